@@ -1,0 +1,121 @@
+"""Exact kernels of infinitely wide neural networks, and models fitted with them.
+
+Only the names in `__all__` are public. They load on first use, so that importing the package is instant.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from widelimit.core.errors import (
+        AccuracyError,
+        ArchitectureError,
+        FileFormatError,
+        ResourceError,
+        SingularMatrixWarning,
+        WidelimitError,
+    )
+    from widelimit.data.preprocessing import ZCA, Standardize
+    from widelimit.data.reading import read
+    from widelimit.data.sampling import subsample
+    from widelimit.kernels.classic import Linear, Rbf
+    from widelimit.kernels.neural import Kernel
+    from widelimit.models.estimators import KernelClassifier, KernelRegressor
+    from widelimit.models.files import load, save
+    from widelimit.networks.activations import (
+        Abs,
+        Cos,
+        Elementwise,
+        Erf,
+        Gelu,
+        Identity,
+        LeakyRelu,
+        NormalizedRff,
+        Relu,
+        Rff,
+        Sin,
+        Tanh,
+    )
+    from widelimit.networks.layers import AvgPool, Conv, Dense, Flatten, GlobalAvgPool, LayerNorm, Residual, Serial
+    from widelimit.networks.presets import mlp, myrtle
+    from widelimit.networks.serialization import from_json, to_json
+    from widelimit.solvers.cholesky import Cholesky
+    from widelimit.solvers.interface import Solution, solve
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Abs",
+    "AccuracyError",
+    "ArchitectureError",
+    "AvgPool",
+    "Cholesky",
+    "Conv",
+    "Cos",
+    "Dense",
+    "Elementwise",
+    "Erf",
+    "FileFormatError",
+    "Flatten",
+    "Gelu",
+    "GlobalAvgPool",
+    "Identity",
+    "Kernel",
+    "KernelClassifier",
+    "KernelRegressor",
+    "LayerNorm",
+    "LeakyRelu",
+    "Linear",
+    "NormalizedRff",
+    "Rbf",
+    "Relu",
+    "Residual",
+    "ResourceError",
+    "Rff",
+    "Serial",
+    "Sin",
+    "SingularMatrixWarning",
+    "Solution",
+    "Standardize",
+    "Tanh",
+    "WidelimitError",
+    "ZCA",
+    "from_json",
+    "load",
+    "mlp",
+    "myrtle",
+    "read",
+    "save",
+    "solve",
+    "subsample",
+    "to_json",
+]
+
+_NAMES_BY_MODULE = {
+    "core.errors": "AccuracyError ArchitectureError FileFormatError ResourceError SingularMatrixWarning WidelimitError",
+    "data.preprocessing": "ZCA Standardize",
+    "data.reading": "read",
+    "data.sampling": "subsample",
+    "kernels.classic": "Linear Rbf",
+    "kernels.neural": "Kernel",
+    "models.estimators": "KernelClassifier KernelRegressor",
+    "models.files": "load save",
+    "networks.activations": "Abs Cos Elementwise Erf Gelu Identity LeakyRelu NormalizedRff Relu Rff Sin Tanh",
+    "networks.layers": "AvgPool Conv Dense Flatten GlobalAvgPool LayerNorm Residual Serial",
+    "networks.presets": "mlp myrtle",
+    "networks.serialization": "from_json to_json",
+    "solvers.cholesky": "Cholesky",
+    "solvers.interface": "Solution solve",
+}
+
+
+def __getattr__(name: str) -> object:
+    for module, names in _NAMES_BY_MODULE.items():
+        if name in names.split():
+            globals()[name] = getattr(import_module(f"widelimit.{module}"), name)
+            return globals()[name]
+    raise AttributeError(f"module 'widelimit' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return [*__all__, "__version__"]

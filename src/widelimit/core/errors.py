@@ -1,0 +1,25 @@
+"""The errors and warnings that users see."""
+
+
+class WidelimitError(ValueError):
+    """A bad value or an impossible request. The message names the cause and the remedy."""
+
+
+class ArchitectureError(WidelimitError):
+    """A network that has no infinite-width limit, or does not fit its input."""
+
+
+class AccuracyError(WidelimitError):
+    """A result that cannot be computed to its stated accuracy."""
+
+
+class ResourceError(WidelimitError):
+    """A job that does not fit in memory or on the disk."""
+
+
+class FileFormatError(WidelimitError):
+    """A data, model or network file that cannot be read."""
+
+
+class SingularMatrixWarning(UserWarning):
+    """The kernel matrix is singular at its precision, so the pseudo-inverse was used."""

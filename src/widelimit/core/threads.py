@@ -1,0 +1,70 @@
+"""Running work on all cores in a way that Ctrl-C can stop."""
+
+import os
+import threading
+from collections import deque
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import cache
+from typing import TypeVar
+
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+
+def thread_count() -> int:
+    """The usable cores, or fewer if OMP_NUM_THREADS says so, as joblib and Dask workers do."""
+    limit = os.environ.get("OMP_NUM_THREADS", "")
+    return min(_cores(), int(limit)) if limit.isdecimal() and int(limit) > 0 else _cores()
+
+
+@cache
+def _cores() -> int:
+    import joblib  # unlike os.cpu_count, it knows affinity masks and container quotas
+
+    return joblib.cpu_count()
+
+
+def run_all(
+    work: Callable[[Item], Result],
+    items: Iterable[Item],
+    *,
+    threads: int,
+    finished: Callable[[Result], object] = lambda result: None,
+    cancel: Callable[[], object] = lambda: None,
+) -> None:
+    """Call `work` on each item. `finished` runs in the caller's thread; `cancel` tells running work to give up."""
+    pending: deque[Future[Result]] = deque()
+    with ThreadPoolExecutor(threads) as pool:
+        try:
+            for item in items:
+                pending.append(pool.submit(work, item))
+                if len(pending) > 8 * threads:
+                    finished(_result(pending.popleft()))
+            while pending:
+                finished(_result(pending.popleft()))
+        except BaseException:
+            cancel()
+            pool.shutdown(cancel_futures=True)
+            raise
+
+
+def interruptible(work: Callable[[], Result]) -> Result:
+    """Make one long LAPACK call in a side thread, since Python handles Ctrl-C only between calls."""
+    future: Future[Result] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return _result(future)
+
+
+def _result(future: Future[Result]) -> Result:
+    # A wait with no timeout ignores Ctrl-C on Windows, and wherever another thread received the signal.
+    while not future.done():
+        wait([future], timeout=0.2)
+    return future.result()

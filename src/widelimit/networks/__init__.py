@@ -1,0 +1,1 @@
+"""What a network is: layers, activations, presets, and the checked plan they lower to."""

@@ -1,0 +1,254 @@
+"""Activations. Each states its value and its two Gaussian expectations once, for every engine.
+
+Throughout, (u, v) is centred Gaussian with covariance `cov`, and `first` and `second` are the summaries of the
+two variances. A summary is computed once per input, and the expectations once per pair.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from widelimit.core.checks import Array, real_number
+from widelimit.core.errors import WidelimitError
+from widelimit.networks.layers import Layer
+from widelimit.networks.maths import Maths, Summary, Term
+from widelimit.networks.quadrature import gaussian_expectation
+
+
+class Activation(Layer):
+    _kinked: ClassVar[bool] = False  # its derivative jumps, so E σ'σ' has infinite slope at parallel inputs
+
+    def _value(self, xp: Any, z: Term) -> Term:
+        raise NotImplementedError
+
+    def _summarize(self, xp: Maths, var: Term) -> Summary:
+        return (var,)
+
+    def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
+        """E σ(u) σ(v) and E σ'(u) σ'(v)."""
+        raise NotImplementedError
+
+    def _covariance(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> Term:
+        return self._expectations(xp, cov, first, second)[0]
+
+
+class Identity(Activation):
+    """σ(z) = z."""
+
+    def _value(self, xp: Any, z: Term) -> Term:
+        return z
+
+    def _summarize(self, xp: Maths, var: Term) -> Summary:
+        return ()
+
+    def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
+        return cov, 1.0
+
+
+class _Homogeneous(Activation):
+    """σ(cz) = c σ(z) for c > 0, so the expectations depend on the two norms and the angle."""
+
+    def _summarize(self, xp: Maths, var: Term) -> Summary:
+        norm = xp.sqrt(var)
+        return norm, xp.reciprocal(norm)
+
+
+class _TwoSlopes(_Homogeneous):
+    """σ(z) = a z + (1 − a) max(z, 0)."""
+
+    _kinked = True
+
+    def _left_slope(self) -> float:
+        raise NotImplementedError
+
+    def _value(self, xp: Any, z: Term) -> Term:
+        return z * (z > 0) + self._left_slope() * z * (z <= 0)
+
+    def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
+        slope = self._left_slope()
+        value, derivative = (term * ((1 - slope) ** 2 / 2) for term in xp.arc_cosine(cov, first, second))
+        return (value + slope * cov, derivative + slope) if slope else (value, derivative)
+
+
+class Relu(_TwoSlopes):
+    """σ(z) = max(z, 0)."""
+
+    def _left_slope(self) -> float:
+        return 0.0
+
+
+class Abs(_TwoSlopes):
+    """σ(z) = |z|."""
+
+    def _left_slope(self) -> float:
+        return -1.0
+
+
+class LeakyRelu(_TwoSlopes):
+    """σ(z) = z for z > 0, and slope · z otherwise."""
+
+    slope: float
+
+    def __post_init__(self) -> None:
+        self._set(slope=real_number("LeakyRelu's slope", self.slope))
+
+    def _left_slope(self) -> float:
+        return self.slope
+
+
+class _SumOfErfs(Activation):
+    """σ(z) = Σ weight · erf(rate · z)."""
+
+    _terms: ClassVar[tuple[tuple[float, float], ...]]
+
+    def _summarize(self, xp: Maths, var: Term) -> Summary:
+        return tuple(1 / xp.sqrt(var + 0.5 / rate**2) for _, rate in self._terms)
+
+    def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
+        value: Term = 0.0
+        derivative: Term = 0.0
+        for (weight1, rate1), shrink1 in zip(self._terms, first, strict=True):
+            for (weight2, rate2), shrink2 in zip(self._terms, second, strict=True):
+                weight, shrink = 2 / math.pi * weight1 * weight2, shrink1 * shrink2
+                sine = cov * shrink
+                # The floor holds exactly, and keeps rounding at a huge variance from dividing by 0.
+                cosine = xp.sqrt(xp.maximum(1 - sine * sine, shrink * (0.5 / (rate1 * rate2))))
+                value = value + weight * xp.arcsin(sine)
+                derivative = derivative + weight * shrink / cosine
+        return value, derivative
+
+
+class Erf(_SumOfErfs):
+    """σ(z) = erf(z)."""
+
+    _terms = ((1.0, 1.0),)
+
+    def _value(self, xp: Any, z: Term) -> Term:
+        return xp.erf(z)
+
+
+class Tanh(_SumOfErfs):
+    """σ(z) = tanh(z). Its kernel is the exact one of a sum of six Erfs that is within 3e-7 of tanh."""
+
+    # A least-squares fit to tanh and its derivative, exact in the slope at 0 and the limit at infinity.
+    _terms = (
+        (0.011176748785, 0.387525844184),
+        (0.122947891830, 0.529517991581),
+        (0.331949551948, 0.717196611869),
+        (0.364159869126, 0.966965947315),
+        (0.154841854442, 1.295375002521),
+        (0.014924083868, 1.742885629952),
+    )
+
+    def _value(self, xp: Any, z: Term) -> Term:
+        return xp.tanh(z)
+
+
+class Gelu(Activation):
+    """σ(z) = z Φ(z), with Φ the standard normal distribution function."""
+
+    def _value(self, xp: Any, z: Term) -> Term:
+        return z * (1 + xp.erf(z / math.sqrt(2))) / 2
+
+    def _summarize(self, xp: Maths, var: Term) -> Summary:
+        shrink = 1 / xp.sqrt(1 + var)
+        return shrink, var * shrink
+
+    def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
+        (shrink1, size1), (shrink2, size2) = first, second
+        shrink = shrink1 * shrink2
+        sine = cov * shrink
+        cosine_squared = xp.maximum(1 - sine * sine, shrink)  # an exact floor, as for Erf
+        factor = 1 / (2 * math.pi) / xp.sqrt(cosine_squared)
+        both_pass = 0.25 + xp.arcsin(sine) / (2 * math.pi)
+        value = cov * both_pass + (sine * sine * shrink + size1 * size2 * cosine_squared) * factor
+        bend = shrink1 * shrink1 + shrink2 * shrink2 + shrink * shrink / cosine_squared
+        return value, both_pass + sine * factor * bend
+
+
+def _sine_and_cosine(xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
+    """e^(−(var₁ + var₂) / 2) times sinh and cosh of cov, in a form that neither overflows nor cancels."""
+    size = xp.abs(cov)
+    larger = xp.exp(size - (first[0] + second[0]) / 2) / 2
+    drop = xp.expm1(-2 * size)
+    return xp.copysign(larger * drop, cov), larger * (2 + drop)
+
+
+class Sin(Activation):
+    """σ(z) = sin(z)."""
+
+    def _value(self, xp: Any, z: Term) -> Term:
+        return xp.sin(z)
+
+    def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
+        return _sine_and_cosine(xp, cov, first, second)
+
+
+class Cos(Activation):
+    """σ(z) = cos(z)."""
+
+    def _value(self, xp: Any, z: Term) -> Term:
+        return xp.cos(z)
+
+    def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
+        sines, cosines = _sine_and_cosine(xp, cov, first, second)
+        return cosines, sines
+
+
+class Rff(Activation):
+    """σ(z) = √2 sin(√γ z + π/4), the random Fourier feature: its kernel is exp(−γ E(u − v)² / 2)."""
+
+    gamma: float = 1.0
+
+    def __post_init__(self) -> None:
+        self._set(gamma=real_number("Rff's gamma", self.gamma, positive=True))
+
+    def _value(self, xp: Any, z: Term) -> Term:
+        return math.sqrt(2) * xp.sin(math.sqrt(self.gamma) * z + math.pi / 4)
+
+    def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
+        value = xp.exp(self.gamma * (cov - (first[0] + second[0]) / 2))
+        return value, self.gamma * value
+
+
+class NormalizedRff(_Homogeneous):
+    """σ(z) = r · Rff(z / r), with r the RMS over channels: the Gaussian kernel of Shankar et al. (2020)."""
+
+    gamma: float = 1.0
+
+    def __post_init__(self) -> None:
+        self._set(gamma=real_number("NormalizedRff's gamma", self.gamma, positive=True))
+
+    def _value(self, xp: Any, z: Term) -> Term:
+        rms = xp.sqrt((z * z).mean(-1)[..., None])
+        return rms * Rff(self.gamma)._value(xp, z * xp.reciprocal(rms))
+
+    def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
+        (norm1, inverse1), (norm2, inverse2) = first, second
+        closeness = xp.exp(self.gamma * (cov * inverse1 * inverse2 - 1))
+        return norm1 * norm2 * closeness, self.gamma * closeness
+
+
+class Elementwise(Activation):
+    """Your own activation, from two NumPy functions, integrated numerically on the slow path.
+
+    Each expectation is accurate to 1e-7 of its Cauchy–Schwarz bound, or an error is raised. The functions may have
+    a kink or a jump at 0, and should be smooth elsewhere. A network that holds one cannot be saved.
+    """
+
+    function: Callable[[Array], Array]
+    derivative: Callable[[Array], Array]
+
+    def __post_init__(self) -> None:
+        if not (callable(self.function) and callable(self.derivative)):
+            raise WidelimitError("Elementwise takes two functions of a NumPy array: the activation and its derivative.")
+
+    def _value(self, xp: Any, z: Term) -> Term:
+        return self.function(z)
+
+    def _covariance(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> Term:
+        return gaussian_expectation(self.function, cov, first[0], second[0], "function")
+
+    def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
+        derivative = gaussian_expectation(self.derivative, cov, first[0], second[0], "derivative")
+        return self._covariance(xp, cov, first, second), derivative

@@ -1,0 +1,173 @@
+"""Layers: frozen values that compare, hash, pickle and print as the code that builds them."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import KW_ONLY, dataclass, fields, replace
+from typing import Self, TypeAlias, dataclass_transform
+
+from widelimit.core.checks import one_of, real_number, whole_number
+from widelimit.core.errors import ArchitectureError, WidelimitError
+
+Size: TypeAlias = int | tuple[int, ...]
+
+
+@dataclass_transform(frozen_default=True)
+class Layer:
+    def __init_subclass__(cls, *, init: bool = True) -> None:
+        dataclass(frozen=True, repr=False, init=init)(cls)
+
+    def __repr__(self) -> str:
+        arguments = []
+        for field in fields(self):  # type: ignore[arg-type]
+            value = getattr(self, field.name)
+            if not field.kw_only:
+                arguments.append(repr(value))
+            elif value != field.default:
+                arguments.append(f"{field.name}={value!r}")
+        return f"{type(self).__name__}({', '.join(arguments)})"
+
+    def _set(self, **checked: object) -> None:
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+
+def _size(name: str, value: object) -> Size:
+    if not isinstance(value, tuple | list):
+        return whole_number(name, value)
+    if len(value) not in (1, 2):
+        raise WidelimitError(f"{name} must be one number, or one for each of 1 or 2 spatial axes, not {value!r}.")
+    return tuple(whole_number(name, part) for part in value)
+
+
+def _check_weights(layer: "Dense | Conv") -> None:
+    name = type(layer).__name__
+    layer._set(
+        width=whole_number(f"{name}'s width", layer.width),
+        w_std=real_number(f"{name}'s w_std", layer.w_std, minimum=0),
+        b_std=real_number(f"{name}'s b_std", layer.b_std, minimum=0),
+    )
+
+
+class Dense(Layer):
+    """h = w_std · W a / √fan_in + b_std · b, over the channels. With b_std = 0 there is no bias parameter."""
+
+    width: int
+    _: KW_ONLY
+    w_std: float = 1.0
+    b_std: float = 0.0
+
+    def __post_init__(self) -> None:
+        _check_weights(self)
+
+
+class Conv(Layer):
+    """A 1-D or 2-D convolution, scaled like `Dense` with fan_in = filter area × channels.
+
+    `padding` is "same" (zeros), "valid" or "circular".
+    """
+
+    width: int
+    size: Size = 3
+    _: KW_ONLY
+    stride: Size = 1
+    padding: str = "same"
+    w_std: float = 1.0
+    b_std: float = 0.0
+
+    def __post_init__(self) -> None:
+        _check_weights(self)
+        self._set(size=_size("Conv's size", self.size), stride=_size("Conv's stride", self.stride))
+        one_of("Conv's padding", self.padding, ("same", "valid", "circular"))
+
+
+class AvgPool(Layer):
+    """The mean over each window. `stride` defaults to `size`; an incomplete last window is dropped."""
+
+    size: Size = 2
+    _: KW_ONLY
+    stride: Size | None = None
+
+    def __post_init__(self) -> None:
+        self._set(size=_size("AvgPool's size", self.size))
+        if self.stride is not None:
+            stride = _size("AvgPool's stride", self.stride)
+            self._set(stride=None if stride == self.size else stride)
+
+
+class GlobalAvgPool(Layer):
+    """The mean over all positions, which leaves a vector of channels."""
+
+
+class Flatten(Layer):
+    """All positions and channels as one vector."""
+
+
+class LayerNorm(Layer):
+    """Normalization over the channels, with no gain, bias or epsilon. It gives 0 at variance 0."""
+
+
+class Container(Layer, init=False):
+    layers: tuple[Layer, ...]
+
+    def __init__(self, *layers: Layer) -> None:
+        for number, layer in enumerate(layers, 1):
+            check_layer(f"Layer {number} of {type(self).__name__}", layer)
+        self._set(layers=layers)
+
+    def __repr__(self) -> str:
+        return f"{type(self).__name__}({', '.join(map(repr, self.layers))})"
+
+    def with_width(self, width: int) -> Self:
+        """This network with every width but the last set to `width`. The exact kernel stays the same."""
+        width = whole_number("width", width)
+        widths = [layer.width for layer in leaves(self) if isinstance(layer, Dense | Conv)]
+        return self._with_widths(iter([width] * (len(widths) - 1) + widths[-1:]))
+
+    def _with_widths(self, widths: Iterator[int]) -> Self:
+        def rebuilt(layer: Layer) -> Layer:
+            if isinstance(layer, Container):
+                return layer._with_widths(widths)
+            return replace(layer, width=next(widths)) if isinstance(layer, Dense | Conv) else layer
+
+        return type(self)(*map(rebuilt, self.layers))
+
+    def parameter_count(self, input_shape: int | Sequence[int]) -> int:
+        """The number of weights and biases of the finite network, for one sample of shape `input_shape`."""
+        from widelimit.networks.lowering import count_parameters
+
+        return count_parameters(self, input_shape)
+
+
+class Serial(Container, init=False):
+    """Layers applied in order.
+
+    >>> Serial(Dense(512, b_std=0.1), LayerNorm(), Dense(1)).with_width(8)
+    Serial(Dense(8, b_std=0.1), LayerNorm(), Dense(1))
+    """
+
+    def __init__(self, *layers: Layer) -> None:
+        super().__init__(*layers)
+
+
+class Residual(Container, init=False):
+    """x + g(x), where g is the given layers. g must keep the shape of x and end in a Dense or Conv."""
+
+    def __init__(self, *layers: Layer) -> None:
+        super().__init__(*layers)
+
+
+def check_layer(name: str, layer: object) -> None:
+    if isinstance(layer, Layer):
+        return
+    if isinstance(layer, type) and issubclass(layer, Layer):
+        raise ArchitectureError(f"{name} is the class {layer.__name__}. Call it: {layer.__name__}().")
+    hint = " Unpack it: Serial(*layers)." if isinstance(layer, list | tuple) else ""
+    raise ArchitectureError(f"{name} must be a widelimit layer or network, not a {type(layer).__name__}.{hint}")
+
+
+def leaves(net: Layer) -> Iterator[Layer]:
+    """The layers that are not containers, in order."""
+    if isinstance(net, Container):
+        for layer in net.layers:
+            yield from leaves(layer)
+    else:
+        yield net

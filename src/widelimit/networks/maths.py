@@ -1,0 +1,68 @@
+"""The small maths namespace over which activations state their formulas, and its NumPy form."""
+
+from typing import Any, Protocol, TypeAlias
+
+import numpy as np
+from scipy import special
+
+Term: TypeAlias = Any  # an array, or a value in generated code; it supports + - * /
+Summary: TypeAlias = tuple[Term, ...]  # what a formula needs to know about one input's variance
+
+# In float64, a cosine this close to ±1 is rounding error on parallel inputs. The NTK's factor has infinite
+# slope there, and would turn 1e-16 into 1e-8.
+PARALLEL_GAP = 32 * float(np.finfo(np.float64).eps)
+
+
+class Maths(Protocol):
+    """The operations of the two Gaussian expectations. Each engine supplies its own best form."""
+
+    def abs(self, x: Term) -> Term: ...
+    def sqrt(self, x: Term) -> Term: ...
+    def exp(self, x: Term) -> Term: ...
+    def expm1(self, x: Term) -> Term: ...
+    def maximum(self, x: Term, y: Term) -> Term: ...
+    def copysign(self, size: Term, sign: Term) -> Term: ...
+
+    def arcsin(self, x: Term) -> Term:
+        """With x clipped to [−1, 1]."""
+
+    def reciprocal(self, x: Term) -> Term:
+        """1 / x for x > 0, and 0 for x = 0."""
+
+    def arc_cosine(self, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
+        """s (sin θ + (π − θ) cos θ) / π and (π − θ) / π, where cos θ = cov / s. A summary is (norm, 1 / norm)."""
+
+
+class NumpyMaths:
+    abs = staticmethod(np.abs)
+    sqrt = staticmethod(np.sqrt)
+    exp = staticmethod(np.exp)
+    expm1 = staticmethod(np.expm1)
+    maximum = staticmethod(np.maximum)
+    copysign = staticmethod(np.copysign)
+
+    # Only the activations' values need these, so compiled engines do without them.
+    sin = staticmethod(np.sin)
+    cos = staticmethod(np.cos)
+    tanh = staticmethod(np.tanh)
+    erf = staticmethod(special.erf)
+
+    def arcsin(self, x: Term) -> Term:
+        return np.arcsin(np.clip(x, -1, 1))
+
+    def reciprocal(self, x: Term) -> Term:
+        return 1 / np.where(x == 0, np.inf, x)
+
+    def cosine(self, cov: Term, inverse1: Term, inverse2: Term) -> Term:
+        cosine = cov * inverse1 * inverse2
+        return np.where(np.abs(cosine) > 1 - PARALLEL_GAP, np.sign(cosine), cosine)
+
+    def arc_cosine(self, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
+        (norm1, inverse1), (norm2, inverse2) = first, second
+        cosine = self.cosine(cov, inverse1, inverse2)
+        sine = np.sqrt((1 - cosine) * (1 + cosine))
+        rest = np.arccos(-cosine) / np.pi
+        return norm1 * norm2 * (sine / np.pi + rest * cosine), rest
+
+
+NUMPY: Any = NumpyMaths()

@@ -1,0 +1,120 @@
+"""The plan: a network for one input shape, as the few primitives that engines know.
+
+Every image is two-dimensional here. A sequence is an image of height 1.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeAlias
+
+from widelimit.networks.activations import Activation
+from widelimit.networks.maths import Maths, Summary, Term
+
+
+@dataclass(frozen=True)
+class Window:
+    """Along one axis, output t is the mean of the `size` inputs from t · stride − before."""
+
+    size: int
+    stride: int
+    before: int
+    inputs: int
+    outputs: int
+    circular: bool = False
+
+
+Windows: TypeAlias = tuple[Window, Window]
+
+
+@dataclass(frozen=True)
+class Affine:
+    """Fresh weights: a convolution if it has windows, and otherwise dense."""
+
+    w_var: float
+    b_var: float
+    windows: Windows | None = None
+
+    def apply(self, cov: Term, ntk: Term | None) -> tuple[Term, Term | None]:
+        """The rule for Σ and Θ, once the engine has averaged both over the windows. Θ is None for the NNGP."""
+        cov = self.w_var * cov + self.b_var
+        return cov, None if ntk is None else self.w_var * ntk + cov
+
+
+@dataclass(frozen=True)
+class Pointwise:
+    activation: Activation
+
+    def summarize(self, xp: Maths, var: Term) -> Summary:
+        return self.activation._summarize(xp, var)
+
+    def apply(self, xp: Maths, cov: Term, ntk: Term | None, first: Summary, second: Summary) -> tuple[Term, Term]:
+        if ntk is None:
+            return self.activation._covariance(xp, cov, first, second), None
+        value, derivative = self.activation._expectations(xp, cov, first, second)
+        return value, ntk * derivative
+
+
+@dataclass(frozen=True)
+class Normalize:
+    def summarize(self, xp: Maths, var: Term) -> Summary:
+        return (xp.reciprocal(xp.sqrt(var)),)
+
+    def apply(self, xp: Maths, cov: Term, ntk: Term | None, first: Summary, second: Summary) -> tuple[Term, Term]:
+        return cov * first[0] * second[0], None if ntk is None else ntk * first[0] * second[0]
+
+
+@dataclass(frozen=True)
+class Average:
+    """A pool: the mean over windows of one image and, separately, of the other."""
+
+    windows: Windows
+
+
+@dataclass(frozen=True)
+class Collapse:
+    """The end of the spatial axes: the mean over all pairs of positions, or (flattening) over equal positions."""
+
+    all_pairs: bool
+
+
+@dataclass(frozen=True)
+class Sum:
+    """The input plus a branch that keeps its shape and ends in fresh weights."""
+
+    branch: tuple["Step", ...]
+
+
+Step: TypeAlias = Affine | Pointwise | Normalize | Average | Collapse | Sum
+Nonlinear: TypeAlias = Pointwise | Normalize
+
+
+@dataclass(frozen=True)
+class Plan:
+    """`body` takes images to vectors and ends in a Collapse; for vector inputs it is empty. `head` follows it."""
+
+    image: tuple[int, int]
+    channels: int
+    body: tuple[Step, ...]
+    head: tuple[Step, ...]
+
+    @property
+    def steps(self) -> tuple[Step, ...]:
+        return self.body + self.head
+
+    @property
+    def pooled(self) -> bool:
+        """Whether different positions of the two images ever meet."""
+        return any(isinstance(step, Average) or step == Collapse(all_pairs=True) for step in self.body)
+
+
+def walk(steps: Iterable[Step]) -> Iterator[Step]:
+    """Every step but the sums, in the order in which they run."""
+    for step in steps:
+        if isinstance(step, Sum):
+            yield from walk(step.branch)
+        else:
+            yield step
+
+
+def is_kinked(step: Step) -> bool:
+    return isinstance(step, Pointwise) and step.activation._kinked

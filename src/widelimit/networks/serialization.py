@@ -1,0 +1,91 @@
+"""Networks to and from JSON."""
+
+import json
+from dataclasses import MISSING, fields
+from typing import Any
+
+from widelimit.core.errors import FileFormatError, WidelimitError
+from widelimit.core.formats import check_format
+from widelimit.networks import activations, layers
+from widelimit.networks.layers import Container, Layer
+
+_FORMAT = "widelimit-network"
+_VERSION = 1
+_DEEPEST = 50
+
+_TYPES: dict[str, Any] = {
+    name: kind
+    for module in (layers, activations)
+    for name, kind in vars(module).items()
+    if isinstance(kind, type)
+    and issubclass(kind, Layer)
+    and not name.startswith("_")
+    and kind not in (Layer, Container, activations.Activation, activations.Elementwise)
+}
+
+
+def to_json(net: Layer) -> str:
+    """The network as versioned JSON text.
+
+    >>> from widelimit import myrtle
+    >>> from_json(to_json(myrtle(5))) == myrtle(5)
+    True
+    """
+    layers.check_layer("net", net)
+    return json.dumps({"format": _FORMAT, "version": _VERSION, "network": _encode(net)}, indent=2)
+
+
+def from_json(text: str | bytes) -> Layer:
+    """The network that `to_json` wrote. Arguments that have defaults may be left out."""
+    if not isinstance(text, str | bytes):
+        raise WidelimitError(f"from_json takes JSON text, not a {type(text).__name__}. For a file, pass its contents.")
+    try:
+        # As bytes, so that the parser also accepts a byte-order mark.
+        document = json.loads(text.encode() if isinstance(text, str) else text, object_pairs_hook=_distinct_keys)
+    except (ValueError, RecursionError) as error:
+        raise FileFormatError(f"The network is not valid JSON: {error}.") from None
+    check_format(document, _FORMAT, _VERSION, "The network JSON")
+    return _decode(document.get("network"), "network", 0)
+
+
+def _distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    result: dict[str, Any] = {}
+    for key, value in pairs:
+        if key in result:
+            raise ValueError(f'"{key}" is given twice in one object')
+        result[key] = value
+    return result
+
+
+def _encode(layer: Any) -> dict[str, Any]:
+    name = type(layer).__name__
+    if _TYPES.get(name) is not type(layer):
+        raise WidelimitError(
+            f"A network with {name} cannot be saved, because it holds Python code. Use a built-in activation."
+        )
+    if isinstance(layer, Container):
+        return {"type": name, "layers": [_encode(part) for part in layer.layers]}
+    return {"type": name, **{field.name: getattr(layer, field.name) for field in fields(layer)}}
+
+
+def _decode(entry: Any, place: str, depth: int) -> Layer:
+    def problem(cause: object) -> FileFormatError:
+        return FileFormatError(f"In the network JSON, at {place}: {cause}")
+
+    name = entry.get("type") if isinstance(entry, dict) else None
+    if not isinstance(name, str) or name not in _TYPES:
+        raise problem(f'a layer is an object whose "type" is one of {", ".join(_TYPES)}; found {name or entry!r:.60}.')
+    kind, arguments = _TYPES[name], {key: value for key, value in entry.items() if key != "type"}
+    known = [field.name for field in fields(kind)]
+    if unknown := [key for key in arguments if key not in known]:
+        raise problem(f'{name} has no setting "{unknown[0]}". It has: {", ".join(known) or "none"}.')
+    if missing := [field.name for field in fields(kind) if field.default is MISSING and field.name not in arguments]:
+        raise problem(f'{name} needs "{missing[0]}".')
+    if issubclass(kind, Container):
+        if not isinstance(entry["layers"], list) or depth >= _DEEPEST:
+            raise problem(f'"layers" must be a list, nested at most {_DEEPEST} deep.')
+        return kind(*(_decode(part, f"{place}.layers[{at}]", depth + 1) for at, part in enumerate(entry["layers"])))
+    try:
+        return kind(**arguments)
+    except WidelimitError as error:
+        raise problem(error) from None
