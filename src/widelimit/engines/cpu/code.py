@@ -1,0 +1,145 @@
+"""A writer for one LLVM function: integers, pointers, loops and branches.
+
+It writes text, because the text is the key of the compiled-code cache and so is made again in every process.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TypeAlias
+
+ENTRY_POINT = "run"
+
+
+@dataclass(frozen=True)
+class Int:
+    """A 64-bit integer that is known only at run time."""
+
+    code: Code
+    name: str
+
+    def __str__(self) -> str:
+        return self.name
+
+    def _with(self, operation: str, other: Index) -> Int:
+        return Int(self.code, self.code.value(f"{operation} nsw i64 {self}, {other}"))
+
+    def __add__(self, other: Index) -> Int:
+        return self if other == 0 else self._with("add", other)
+
+    def __sub__(self, other: Index) -> Int:
+        return self if other == 0 else self._with("sub", other)
+
+    def __mul__(self, other: Index) -> Int:
+        return self if other == 1 else self._with("mul", other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def remainder(self, divisor: int) -> Int:
+        return Int(self.code, self.code.value(f"urem i64 {self}, {divisor}"))
+
+    def wrapped(self, length: int) -> Int:
+        """This value modulo `length`, given that it is below twice that."""
+        inside = self.code.compare("slt", self, length)
+        return Int(self.code, self.code.value(f"select i1 {inside}, i64 {self}, i64 {self - length}"))
+
+
+Index: TypeAlias = Int | int
+
+
+@dataclass(frozen=True)
+class Pointer:
+    code: Code
+    name: str
+    type: str  # of the elements that an index counts
+
+    def __add__(self, index: Index) -> Pointer:
+        return Pointer(
+            self.code, self.code.value(f"getelementptr {self.type}, ptr {self.name}, i64 {index}"), self.type
+        )
+
+    def to(self, element_type: str) -> Pointer:
+        return Pointer(self.code, self.name, element_type)
+
+    def read(self, index: Index = 0) -> str:
+        return self.code.value(f"load {self.type}, ptr {(self + index).name}, align 4")
+
+    def write(self, value: str, index: Index = 0) -> None:
+        self.code.do(f"store {self.type} {value}, ptr {(self + index).name}, align 4")
+
+    def integer(self, index: Index = 0) -> Int:
+        """An element of an int32 table."""
+        return Int(self.code, self.code.value(f"sext i32 {self.to('i32').read(index)} to i64"))
+
+
+class Code:
+    def __init__(self) -> None:
+        self._arguments: list[str] = []
+        self._variables: list[str] = []
+        self._lines: list[str] = []
+        self._declarations: dict[str, None] = {}
+        self._numbers = itertools.count()
+
+    def pointer_argument(self, name: str, element_type: str) -> Pointer:
+        self._arguments.append(f"ptr noalias %{name}")
+        return Pointer(self, f"%{name}", element_type)
+
+    def integer_argument(self, name: str) -> Int:
+        self._arguments.append(f"i64 %{name}")
+        return Int(self, f"%{name}")
+
+    def variable(self, value_type: str) -> Pointer:
+        """A mutable local. LLVM keeps it in a register."""
+        name = f"%local{next(self._numbers)}"
+        self._variables.append(f"{name} = alloca {value_type}")
+        return Pointer(self, name, value_type)
+
+    def do(self, instruction: str) -> None:
+        self._lines.append(instruction)
+
+    def value(self, instruction: str) -> str:
+        name = f"%v{next(self._numbers)}"
+        self.do(f"{name} = {instruction}")
+        return name
+
+    def intrinsic(self, name: str, value_type: str, *operands: str) -> str:
+        """Call an LLVM intrinsic whose operands and result have one type."""
+        self._declarations[f"declare {value_type} @{name}({', '.join([value_type] * len(operands))})"] = None
+        return self.value(f"call {value_type} @{name}({', '.join(f'{value_type} {one}' for one in operands)})")
+
+    def compare(self, relation: str, left: Index, right: Index) -> str:
+        return self.value(f"icmp {relation} i64 {left}, {right}")
+
+    def clear(self, start: Pointer, size: int) -> None:
+        """Write zeros over `size` bytes, a multiple of 64."""
+        with self.loop(0, size // 64) as at:
+            start.to("<16 x i32>").write("zeroinitializer", at)
+
+    @contextmanager
+    def when(self, condition: str) -> Iterator[None]:
+        label = f"when{next(self._numbers)}"
+        self.do(f"br i1 {condition}, label %{label}, label %{label}.end\n{label}:")
+        yield
+        self.do(f"br label %{label}.end\n{label}.end:")
+
+    @contextmanager
+    def loop(self, start: Index, stop: Index, step: int = 1) -> Iterator[Int]:
+        label, counter = f"loop{next(self._numbers)}", self.variable("i64")
+        counter.write(str(start))
+        self.do(f"br label %{label}.test\n{label}.test:")
+        index = Int(self, counter.read())
+        self.do(f"br i1 {self.compare('slt', index, stop)}, label %{label}, label %{label}.end\n{label}:")
+        yield index
+        counter.write(str(index + step))
+        self.do(f"br label %{label}.test\n{label}.end:")
+
+    def text(self, vector_bits: int) -> str:
+        # The code must not call the C library, even for memset. Without the widths, LLVM halves 512-bit vectors.
+        widths = f'"min-legal-vector-width"="{vector_bits}" "prefer-vector-width"="{vector_bits}"'
+        attributes = f'nounwind "no-builtins" {widths}'
+        header = f"define void @{ENTRY_POINT}({', '.join(self._arguments)}) {attributes} {{"
+        return "\n".join([*self._declarations, header, *self._variables, *self._lines, "ret void", "}"])

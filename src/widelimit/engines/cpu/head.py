@@ -1,0 +1,138 @@
+"""Fully connected layers: one fused float64 pass over a tile of covariances."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from widelimit.core.checks import Array, spans
+from widelimit.core.progress import Advance
+from widelimit.core.threads import run_all, thread_count
+from widelimit.engines.cpu.code import Code
+from widelimit.engines.cpu.functions import VectorMaths, float64_arc_cosine
+from widelimit.engines.cpu.machine import Program
+from widelimit.engines.cpu.vectors import Format, Vec
+from widelimit.engines.reference import propagate_self
+from widelimit.networks.maths import NUMPY
+from widelimit.networks.plan import Affine, Nonlinear, Step, Sum, walk
+
+_VECTORS_TOGETHER = 4
+_ENTRIES_PER_TASK = 1 << 16
+
+
+class HeadSamples(NamedTuple):
+    diagonal: Array
+    fields: Array  # (fields, samples): every nonlinear step's summary, in order
+    variances: list[Array]
+
+
+class Head:
+    """`carries_ntk` says whether a Θ arrives with Σ. Otherwise Σ is x·x', and is first multiplied by `scale`."""
+
+    def __init__(
+        self, steps: tuple[Step, ...], vector_bits: int, *, tangent: bool, carries_ntk: bool, scale: float
+    ) -> None:
+        self._steps, self._tangent, self._carries_ntk, self._scale = steps, tangent, carries_ntk, scale
+        self._format = Format(64, vector_bits // 64)
+        self._nonlinear = [step for step in walk(steps) if isinstance(step, Nonlinear)]
+        self.field_count = sum(len(step.summarize(NUMPY, 1.0)) for step in self._nonlinear)
+
+    def padded(self, columns: int) -> int:
+        """The width of the arrays that `apply` takes: it has no ragged last vector."""
+        block = _VECTORS_TOGETHER * self._format.lanes
+        return -(-columns // block) * block
+
+    def prepare(self, var: Array, ntk: Array) -> HeadSamples:
+        diagonal, variances = propagate_self(
+            self._steps, self._scale * var[:, None], ntk[:, None] if self._tangent else None
+        )
+        fields = np.zeros((self.field_count, self.padded(len(var))))
+        terms = (term for step, v in zip(self._nonlinear, variances, strict=True) for term in step.summarize(NUMPY, v))
+        for field, term in zip(fields, terms, strict=True):
+            field[: len(var)] = term
+        return HeadSamples(diagonal, fields, variances)
+
+    def apply(self, first: HeadSamples, second: HeadSamples, cov: Array, ntk: Array, wanted: Array) -> Array:
+        """Overwrite `cov` with the kernel's entries, and return them without the padding."""
+        program, stride = self._program, cov.shape[1]
+
+        def work(rows: slice) -> None:
+            used = np.flatnonzero(wanted[rows].any(axis=0))
+            if len(used):
+                arrays = cov, ntk, first.fields, second.fields
+                program(*arrays, rows.start, rows.stop, int(used[-1]) + 1, stride, first.fields.shape[1])
+
+        run_all(work, spans(len(cov), max(1, _ENTRIES_PER_TASK // stride)), threads=thread_count())
+        return cov[:, : wanted.shape[1]]
+
+    @cached_property
+    def _program(self) -> Program:
+        return Program(self.text())
+
+    def text(self) -> str:
+        code, form, maths = Code(), self._format, VectorMaths(float64_arc_cosine())
+        covs, ntks, fields1, fields2 = (code.pointer_argument(name, "double") for name in ("cov", "ntk", "a", "b"))
+        start, stop, columns, stride, stride1 = map(code.integer_argument, ("start", "stop", "columns", "n2", "n1"))
+        together = range(_VECTORS_TOGETHER)
+
+        def through(steps: tuple[Step, ...], cov: Any, ntk: Any, fields: Iterator[tuple[Vec, Vec]]) -> tuple[Any, Any]:
+            for step in steps:
+                if isinstance(step, Affine):
+                    cov, ntk = step.apply(cov, ntk)
+                elif isinstance(step, Sum):
+                    branch_cov, branch_ntk = through(step.branch, cov, ntk, fields)
+                    cov, ntk = cov + branch_cov, None if ntk is None else branch_ntk + ntk
+                elif isinstance(step, Nonlinear):
+                    terms = [next(fields) for _ in step.summarize(NUMPY, 1.0)]
+                    cov, ntk = step.apply(maths, cov, ntk, *(tuple(pair[side] for pair in terms) for side in (0, 1)))
+            return cov, ntk
+
+        with code.loop(start, stop) as row, code.loop(0, columns, _VECTORS_TOGETHER * form.lanes) as column:
+            entries = (covs + (row * stride + column)).to(form.type)
+            cov = Vec.load(entries, form, together) * self._scale
+            ntk: Any = 0.0 if self._tangent else None
+            if self._carries_ntk:
+                ntk = Vec.load((ntks + (row * stride + column)).to(form.type), form, together)
+            fields = (
+                (
+                    Vec.broadcast(fields1, form, [stride1 * field + row]),
+                    Vec.load((fields2 + (stride * field + column)).to(form.type), form, together),
+                )
+                for field in range(self.field_count)
+            )
+            result = through(self._steps, cov, ntk, fields)[self._tangent]
+            (result if isinstance(result, Vec) else cov * result).at_scale().store(entries, together)
+        return code.text(form.bits * form.lanes)
+
+
+class _Vectors(NamedTuple):
+    x: Array
+    head: HeadSamples
+
+    @property
+    def diagonal(self) -> Array:
+        return self.head.diagonal
+
+
+class VectorEvaluator:
+    """A network with no convolution: one matrix product, then the fused pass."""
+
+    def __init__(self, steps: tuple[Step, ...], width: int, vector_bits: int, *, tangent: bool) -> None:
+        self._width = width
+        self.head = Head(steps, vector_bits, tangent=tangent, carries_ntk=False, scale=1 / width)
+        self.largest_tile = 2048
+
+    def working_bytes(self, side: int) -> int:
+        return 20 * side * self.head.padded(side) + 16 * side * (self._width + 4 * self.head.field_count)
+
+    def prepare(self, x: Array) -> _Vectors:
+        x = np.ascontiguousarray(x, np.float64).reshape(len(x), -1)
+        return _Vectors(x, self.head.prepare(np.vecdot(x, x), np.zeros(len(x))))
+
+    def tile(self, first: _Vectors, second: _Vectors, wanted: Array, advance: Advance) -> Array:
+        cov = np.zeros((len(first.x), self.head.padded(len(second.x))))
+        np.matmul(first.x, second.x.T, out=cov[:, : len(second.x)])
+        result = self.head.apply(first.head, second.head, cov, cov, wanted)
+        advance(int(np.count_nonzero(wanted)))
+        return result

@@ -1,0 +1,171 @@
+"""Running the generated code of a convolutional plan on all cores.
+
+Every image is first paired with itself in float64, which yields its variances and the diagonal. Pairs then run in
+float32, and those that float32 cannot do accurately run again in float64.
+"""
+
+import threading
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from widelimit.core.checks import Array, spans
+from widelimit.core.progress import Advance
+from widelimit.core.threads import run_all, thread_count
+from widelimit.engines.cpu.conditioning import safe_in_float32
+from widelimit.engines.cpu.head import Head, HeadSamples
+from widelimit.engines.cpu.image_code import SMALLEST_FLOAT32_GAP, FieldLayout, ImageCode
+from widelimit.engines.cpu.machine import Program, aligned_zeros
+from widelimit.engines.cpu.stages import Schedule, split_stages
+from widelimit.engines.cpu.vectors import Format
+from widelimit.networks.maths import NUMPY
+from widelimit.networks.plan import Plan, is_kinked, walk
+
+_ELEMENTS_PER_TASK = 50_000_000  # about a tenth of a second
+
+# The head's input is a mean over many positions, so its rounding error is far below that of one element.
+_SMALLEST_HEAD_GAP = 4e-6
+
+
+class _Images(NamedTuple):
+    fields: dict[int, Array]  # (samples, fields), by bits
+    safe: Array  # in float32
+    inverse_norms: Array  # at the end of the body
+    head: HeadSamples
+
+    @property
+    def diagonal(self) -> Array:
+        return self.head.diagonal
+
+
+class _Variant:
+    """The body in one format, compiled when it is first needed."""
+
+    def __init__(self, schedule: Schedule, layout: FieldLayout, form: Format, *, tangent: bool, record: bool) -> None:
+        self.format, self._schedule = form, schedule
+        self.code = ImageCode(schedule, layout, form, tangent=tangent, record=record)
+        self._program: Program | None = None
+        self._lock = threading.Lock()
+
+    def run(self, job: "_Job", samples: Array, pack: Array, rows: Array) -> Array:
+        """Σ, Θ and the smallest gap, as (3, rows, lanes)."""
+        with self._lock:
+            self._program = program = self._program or Program(self.code.text)
+        out, tables = np.empty((len(rows), 3, self.format.lanes)), (self._schedule.lines, self._schedule.targets)
+        program(job.workspace(self), samples, pack, *tables, rows.astype(np.int32), len(rows), out, job.stop)
+        return out.transpose(1, 0, 2)
+
+
+class _Job:
+    """What the threads of one call share: a flag that stops them, and a workspace each."""
+
+    def __init__(self) -> None:
+        self.stop = np.zeros(1, np.uint8)
+        self._workspaces: dict[tuple[int, _Variant], Array] = {}
+
+    def cancel(self) -> None:
+        self.stop[0] = 1
+
+    def workspace(self, variant: _Variant) -> Array:
+        key = threading.get_ident(), variant
+        if key not in self._workspaces:
+            self._workspaces[key] = aligned_zeros((variant.code.workspace_bytes,), np.dtype(np.uint8))
+        return self._workspaces[key]
+
+
+class ImageEvaluator:
+    def __init__(self, plan: Plan, vector_bits: int, *, tangent: bool) -> None:
+        self._plan, self._tangent = plan, tangent
+        self._schedule = schedule = Schedule(split_stages(plan))
+        self._layout = layout = FieldLayout(schedule.stages, plan.channels)
+        single, double = Format(32, vector_bits // 32), Format(64, vector_bits // 64)
+        self.variants = self._recorder, self._single, self._double = [
+            _Variant(schedule, layout, form, tangent=tangent, record=record)
+            for form, record in ((double, True), (single, False), (double, False))
+        ]
+        self.head = Head(plan.head, vector_bits, tangent=tangent, carries_ntk=tangent, scale=1.0)
+        self._watch_head = tangent and any(map(is_kinked, walk(plan.head)))
+        self._rows_per_task = max(1, _ELEMENTS_PER_TASK // schedule.elements)
+        self.largest_tile = 1024
+
+    def working_bytes(self, side: int) -> int:
+        fields, lanes = self._layout.size, self._single.format.lanes
+        per_thread = self._single.code.workspace_bytes + self._double.code.workspace_bytes + 24 * lanes * fields
+        return (
+            thread_count() * per_thread
+            + self._schedule.targets.nbytes
+            + 40 * side * fields
+            + 40 * side * self.head.padded(side)
+        )
+
+    def prepare(self, x: Array) -> _Images:
+        layout, lanes, job = self._layout, self._recorder.format.lanes, _Job()
+        fields, ends = np.empty((len(x), layout.size)), np.empty((2, len(x)))
+        fields[:, : layout.pixels] = x.reshape(len(x), -1)
+
+        def record(span: slice) -> None:
+            count = span.stop - span.start
+            packs = aligned_zeros((-(-count // lanes), layout.size, lanes), fields.dtype)
+            by_sample = packs.transpose(0, 2, 1)
+            places = np.divmod(np.arange(count), lanes)
+            by_sample[*places, : layout.pixels] = fields[span, : layout.pixels]
+            ends[:, span] = self._recorder.run(job, job.stop, packs, np.arange(len(packs)))[:2].reshape(2, -1)[
+                :, :count
+            ]
+            fields[span] = by_sample[places]
+
+        threads = thread_count()
+        packs_per_task = max(1, min(self._rows_per_task // 2, len(x) // (4 * threads * lanes)))
+        run_all(record, spans(len(x), lanes * packs_per_task), threads=threads, cancel=job.cancel)
+
+        var = np.maximum(ends[0], 0)
+        head = self.head.prepare(var, ends[1])
+        variances = [*fields[:, layout.peaks].T, var, *head.variances]
+        pixels, summaries = fields[:, : layout.pixels], fields[:, layout.pixels : layout.peaks.start]
+        safe = safe_in_float32(self._plan, pixels, summaries, variances, tangent=self._tangent)
+        return _Images({64: fields, 32: fields.astype(np.float32)}, safe, NUMPY.reciprocal(np.sqrt(var)), head)
+
+    def tile(self, first: _Images, second: _Images, wanted: Array, advance: Advance) -> Array:
+        lanes, (height, width) = self._single.format.lanes, wanted.shape
+        if width * -(-height // lanes) < 0.8 * height * -(-width // lanes):  # the longer side fills the lanes better
+            return self.tile(second, first, wanted.T, advance).T
+        job, ends = _Job(), np.zeros((2, height, self.head.padded(width)))
+
+        def compute(variant: _Variant, rows: Array, columns: slice, chosen: Array) -> Array:
+            """Fill in the chosen entries of some rows against one pack, and return their smallest gaps."""
+            gaps, used, bits = np.ones(chosen.shape), chosen.any(axis=1), variant.format.bits
+            if used.any():
+                pack = aligned_zeros((self._layout.size, variant.format.lanes), variant.format.dtype)
+                samples = second.fields[bits][columns]
+                pack[:, : len(samples)], pack[:, len(samples) :] = samples.T, samples[-1, :, None]
+                out = variant.run(job, first.fields[bits], pack, rows[used])[:, :, : len(samples)]
+                ends[:, rows[used], columns] = np.where(chosen[used], out[:2], ends[:, rows[used], columns])
+                gaps[used] = out[2]
+            return gaps
+
+        def work(task: tuple[Array, slice]) -> int:
+            rows, columns = task
+            chosen = wanted[rows, columns]
+            trusted = chosen & first.safe[rows, None] & second.safe[columns]
+            trusted &= compute(self._single, rows, columns, trusted) >= SMALLEST_FLOAT32_GAP
+            trusted &= np.isfinite(ends[:, rows, columns]).all(axis=0)
+            if self._watch_head:
+                with np.errstate(all="ignore"):
+                    cosine = ends[0, rows, columns] * first.inverse_norms[rows, None] * second.inverse_norms[columns]
+                trusted &= 1 - np.abs(cosine) >= _SMALLEST_HEAD_GAP
+            again = chosen & ~trusted
+            for half in spans(again.shape[1], self._double.format.lanes):
+                compute(
+                    self._double, rows, slice(columns.start + half.start, columns.start + half.stop), again[:, half]
+                )
+            return int(np.count_nonzero(chosen))
+
+        run_all(work, self._tasks(wanted), threads=thread_count(), finished=advance, cancel=job.cancel)
+        return self.head.apply(first.head, second.head, ends[0], ends[1], wanted)
+
+    def _tasks(self, wanted: Array) -> Iterator[tuple[Array, slice]]:
+        for columns in spans(wanted.shape[1], self._single.format.lanes):
+            rows = np.flatnonzero(wanted[:, columns].any(axis=1))
+            for span in spans(len(rows), self._rows_per_task):
+                yield rows[span], columns

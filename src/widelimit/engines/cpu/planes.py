@@ -1,0 +1,135 @@
+"""Generated code for one displacement plane: its buffers, its padding and the box filter of a convolution."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from functools import reduce
+from operator import add
+from typing import NamedTuple
+
+from widelimit.engines.cpu.code import Index, Int, Pointer
+from widelimit.engines.cpu.stages import Axis, Stage, convolutions
+from widelimit.engines.cpu.vectors import Variable, Vec
+from widelimit.networks.plan import Window, Windows
+
+
+@dataclass(frozen=True)
+class Extent:
+    """One axis of the plane being computed. Element t relates position p + t to position q + t."""
+
+    axis: Axis
+    positions: int  # in the image, at this point of the stage
+    length: Int
+    p: Int
+    q: Int
+
+    def first(self, t: Int) -> Int:
+        return self.p + t
+
+    def second(self, t: Index) -> Int:
+        return (self.q + t).wrapped(self.positions) if self.axis.cyclic else self.q + t
+
+    def after(self, window: Window) -> "Extent":
+        return replace(self, positions=window.outputs, length=self.length - (window.inputs - window.outputs))
+
+    def padded(self, window: Window, t: Index, offset: int, value: Vec) -> Vec:
+        """A filter tap, or 0 where it lies outside the second image. Only a cyclic line has such taps inside it."""
+        if not self.axis.cyclic or window.circular or offset == window.before:
+            return value
+        inside = value.code.compare("ult", self.second(t) + (offset - window.before), self.positions)
+        return value.each(f"select i1 {inside}, {{type}} {{0}}, {{type}} zeroinitializer").like(value)
+
+
+def _beyond(window: Window) -> int:
+    return window.outputs + window.size - 1 - window.before - window.inputs
+
+
+class Frame(NamedTuple):
+    """The layout of a stage's plane buffers: the largest plane, inside its padding."""
+
+    origin: int
+    stride: int
+    size: int
+
+    @classmethod
+    def around(cls, stage: Stage) -> "Frame":
+        filters = convolutions(stage.steps)
+        top = sum(down.before for down, _ in filters)  # each convolution in place moves the plane up
+        left = max((across.before for _, across in filters), default=0)
+        bottom, right = (max((_beyond(windows[at]) for windows in filters), default=0) for at in (0, 1))
+        stride = left + stage.axes[1].inputs + right
+        return cls(top * stride + left, stride, (top + stage.axes[0].inputs + bottom) * stride)
+
+
+@dataclass(frozen=True, eq=False)
+class Buffer:
+    """A plane in memory."""
+
+    number: int
+    workspace: Pointer
+    origin: int  # in bytes
+    stride: int
+    kind: Vec  # has the format and scale of its contents
+
+    def read(self, rows: Iterable[Index], column: Index) -> Vec:
+        return Vec.load(self._start(), self.kind.format, self._at(rows, column)).like(self.kind)
+
+    def write(self, rows: Iterable[Index], column: Index, value: Vec) -> None:
+        value.store(self._start(), self._at(rows, column))
+
+    def overwritten(self, down: Window, kind: Vec) -> "Buffer":
+        """Where a convolution of this plane can write without a second buffer: over each window's top row."""
+        return replace(self, origin=self.origin - down.before * self.stride * kind.format.bytes, kind=kind)
+
+    def _start(self) -> Pointer:
+        return (self.workspace + self.origin).to(self.kind.format.type)
+
+    def _at(self, rows: Iterable[Index], column: Index) -> list[Index]:
+        return [row * self.stride + column for row in rows]
+
+    def pad(self, windows: Windows, rows: Extent, columns: Extent) -> None:
+        """Fill the border that a convolution reads, with zeros or the opposite edge."""
+        code, zero = self.kind.code, self.kind.constant(0)
+        with code.loop(0, rows.length) as y:
+            for x, source in _border(windows[1], columns):
+                self.write([y], x, zero if source is None else self.read([y], source))
+        with code.loop(-windows[1].before, columns.length + _beyond(windows[1])) as x:
+            for row in range(0 if rows.axis.cyclic else -windows[0].before, 0):
+                self.write([row], x, zero)
+            for row, source in _border(windows[0], rows):
+                self.write([row], x, zero if source is None else self.read([source], x))
+
+    def box_filter(self, windows: Windows, rows: Extent, columns: Extent, ys: list[Int]) -> Callable[[Int], Vec]:
+        """Start consecutive rows. The result gives their window means, and must be called for x = 0, 1, ..."""
+        down, across = windows
+
+        def column_sums(x: Index) -> Vec:
+            cells = self.read([ys[0] + (row - down.before) for row in range(len(ys) + down.size - 1)], x).split()
+            taps = [[rows.padded(down, y, o, cells[at + o]) for o in range(down.size)] for at, y in enumerate(ys)]
+            # Odd rows add downward and even rows upward, so that LLVM finds the sum that two neighbours share.
+            return Vec.join([reduce(add, row[:: 1 if at % 2 else -1]) for at, row in enumerate(taps)])
+
+        # The sums so far of the next size − 1 windows. Each new column completes the first and joins the others.
+        last = across.size - 1
+        leading = [column_sums(offset - across.before) for offset in range(last)]
+        unfinished = [
+            Variable(reduce(add, (columns.padded(across, x, o, leading[x + o]) for o in reversed(range(last - x)))))
+            for x in range(last)
+        ]
+
+        def means(x: Int) -> Vec:
+            column = column_sums(x + (last - across.before))
+            sums = [columns.padded(across, x + ahead, last - ahead, column) for ahead in range(across.size)]
+            sums[:last] = [variable.get() + tap for variable, tap in zip(unfinished, sums, strict=False)]
+            for variable, value in zip(unfinished, sums[1:], strict=True):
+                variable.set(value)
+            return sums[0] / (down.size * across.size)
+
+        return means
+
+
+def _border(window: Window, extent: Extent) -> list[tuple[Index, int | None]]:
+    """Each padding position, with the position that it copies. A line that is not cyclic lists only its end."""
+    if extent.axis.cyclic:
+        outside = [*range(-window.before, 0), *range(window.inputs, window.inputs + _beyond(window))]
+        return [(t, t % window.inputs if window.circular else None) for t in outside]
+    return [(extent.length + offset, None) for offset in range(_beyond(window))]

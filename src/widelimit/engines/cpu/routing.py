@@ -1,0 +1,87 @@
+"""Which of the CPU engine's paths a plan takes."""
+
+import math
+from dataclasses import replace
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from widelimit.core.checks import Array
+from widelimit.core.progress import Advance
+from widelimit.core.threads import thread_count
+from widelimit.engines.cpu.head import VectorEvaluator
+from widelimit.engines.cpu.images import ImageEvaluator
+from widelimit.engines.cpu.machine import host
+from widelimit.engines.cpu.stages import convolutions
+from widelimit.engines.reference import ReferenceEvaluator, window_mean
+from widelimit.engines.tiling import Evaluator, Prepared
+from widelimit.networks.activations import Elementwise
+from widelimit.networks.plan import Average, Collapse, Plan, Pointwise, walk
+
+
+def cpu_evaluator(plan: Plan, *, tangent: bool) -> Evaluator:
+    if _obstacle(plan):
+        return ReferenceEvaluator(plan, tangent, thread_count())
+    return compiled_evaluator(plan, host().vector_bits, tangent)
+
+
+def describe_path(plan: Plan) -> str:
+    if obstacle := _obstacle(plan):
+        return f"general: slow NumPy in float64, because of {obstacle}"
+    plan, bits = _after_input_steps(plan), host().vector_bits
+    if not plan.body:
+        return f"compiled: one matrix product and one fused pass in float64, {bits}-bit SIMD"
+    planes = "displacement planes" if plan.pooled else "one plane per pair"
+    return f"compiled: {planes} in float32 (float64 where accuracy needs it), {bits}-bit SIMD"
+
+
+def _obstacle(plan: Plan) -> str | None:
+    if any(isinstance(step, Pointwise) and isinstance(step.activation, Elementwise) for step in walk(plan.steps)):
+        return "an Elementwise activation"
+    if any(window.stride > 1 for windows in convolutions(plan.body) for window in windows):
+        return "a convolution with a stride"
+    return None
+
+
+@lru_cache(maxsize=32)
+def compiled_evaluator(plan: Plan, vector_bits: int, tangent: bool) -> Evaluator:
+    rest = _after_input_steps(plan)
+    inner: Evaluator
+    if rest.body:
+        inner = ImageEvaluator(rest, vector_bits, tangent=tangent)
+    else:
+        inner = VectorEvaluator(rest.head, rest.channels, vector_bits, tangent=tangent)
+    return inner if rest == plan else _WithInputSteps(plan, len(plan.body) - len(rest.body), inner)
+
+
+def _after_input_steps(plan: Plan) -> Plan:
+    """The plan without its leading pools and flattening, which are far cheaper on the inputs than on their pairs."""
+    match plan.body[:1]:
+        case [Average(windows=(rows, columns))]:
+            return _after_input_steps(replace(plan, image=(rows.outputs, columns.outputs), body=plan.body[1:]))
+        case [Collapse(all_pairs=all_pairs)]:
+            return Plan((1, 1), plan.channels * (1 if all_pairs else math.prod(plan.image)), (), plan.head)
+    return plan
+
+
+class _WithInputSteps:
+    def __init__(self, plan: Plan, count: int, inner: Evaluator) -> None:
+        self._shape, self._steps, self._inner = (*plan.image, plan.channels), plan.body[:count], inner
+        self.largest_tile = inner.largest_tile
+
+    def working_bytes(self, side: int) -> int:
+        pools = self._steps != (Collapse(all_pairs=False),)
+        return self._inner.working_bytes(side) + pools * 24 * side * math.prod(self._shape)
+
+    def prepare(self, x: Array) -> Prepared:
+        x = np.asarray(x, np.float64).reshape(len(x), *self._shape)
+        for step in self._steps:
+            if isinstance(step, Average):
+                x = window_mean(window_mean(x, step.windows[0], [1]), step.windows[1], [2])
+            elif step == Collapse(all_pairs=True):
+                x = x.mean(axis=(1, 2))
+        return self._inner.prepare(x)
+
+    def tile(self, first: Any, second: Any, wanted: Array, advance: Advance) -> Array:
+        return self._inner.tile(first, second, wanted, advance)

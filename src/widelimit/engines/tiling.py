@@ -1,0 +1,109 @@
+"""A whole kernel matrix from tiles that fit in memory, for any engine."""
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+import numpy as np
+import xxhash
+
+from widelimit.core.checks import Array, spans
+from widelimit.core.errors import WidelimitError
+from widelimit.core.memory import Memory, budget, require
+from widelimit.core.progress import Advance, Progress, tracked
+
+# Larger tiles than this are no faster, so the working memory stays small even when more is free.
+_TILE_BYTES = 200_000_000
+
+
+class Prepared(Protocol):
+    """A block of samples, with whatever an engine computes once per sample."""
+
+    @property
+    def diagonal(self) -> Array: ...
+
+
+class Evaluator(Protocol):
+    """One kernel, for one input shape, on one engine."""
+
+    @property
+    def largest_tile(self) -> int:
+        """The most samples on a side of a tile that still lets Ctrl-C and progress through."""
+
+    def working_bytes(self, side: int) -> int:
+        """The memory that a tile of side × side entries needs."""
+
+    def prepare(self, x: Array) -> Prepared: ...
+
+    def tile(self, first: Any, second: Any, wanted: Array, advance: Advance) -> Array:
+        """The entries of two prepared blocks. Only the `wanted` ones need be right, and `advance` counts those."""
+
+
+def tile_side(evaluator: Evaluator, result_bytes: int, memory: Memory, job: str) -> int:
+    allowed, smallest = budget(memory), evaluator.working_bytes(1)
+    remedy = "Use fewer samples at a time" if result_bytes > smallest else "Use smaller images"
+    require(result_bytes + smallest, allowed, job, f"{remedy}, or allow more memory.")
+    room = min(allowed - result_bytes, smallest + _TILE_BYTES)
+    side = evaluator.largest_tile
+    while evaluator.working_bytes(side) > room:
+        side = side * 3 // 4
+    return side
+
+
+def kernel_diagonal(evaluator: Evaluator, x: Array, progress: Progress, memory: Memory) -> Array:
+    side = tile_side(evaluator, 8 * len(x), memory, f"The kernel of samples of shape {x.shape[1:]}")
+    result = np.empty(len(x))
+    with tracked(progress, len(x)) as advance, np.errstate(all="ignore"):
+        for span in spans(len(x), side):
+            result[span] = _finite(evaluator.prepare(x[span]).diagonal)
+            advance(span.stop - span.start)
+    return result
+
+
+def kernel_matrix(evaluator: Evaluator, x1: Array, x2: Array | None, progress: Progress, memory: Memory) -> Array:
+    shape = len(x1), len(x1 if x2 is None else x2)
+    job = f"A {shape[0]:,} × {shape[1]:,} kernel matrix of samples of shape {x1.shape[1:]}"
+    side = tile_side(evaluator, 8 * shape[0] * shape[1], memory, job)
+    identify = _identifier()
+    ids1 = identify(x1)
+    x2, ids2 = (x1, ids1) if x2 is None else (x2, identify(x2))
+    symmetric = np.array_equal(ids1, ids2)
+
+    result = np.empty(shape)
+    total = shape[0] * (shape[0] + 1) // 2 if symmetric else result.size
+    with tracked(progress, total) as advance, np.errstate(all="ignore"):
+        for rows in spans(shape[0], side):
+            first = evaluator.prepare(x1[rows])
+            for columns in spans(rows.stop if symmetric else shape[1], side):
+                on_diagonal = symmetric and rows == columns
+                # Equal samples take the diagonal's value, so that it cannot depend on how it was asked for.
+                equal = ids1[rows, None] == ids2[columns]
+                needed = np.tri(len(equal), dtype=bool) if on_diagonal else np.ones_like(equal)
+                second = first if on_diagonal else evaluator.prepare(x2[columns])
+                tile = evaluator.tile(first, second, needed & ~equal, advance)
+                np.copyto(tile, first.diagonal[:, None], where=equal)
+                result[rows, columns] = _finite(np.where(needed, tile, tile.T) if on_diagonal else tile)
+                if symmetric and not on_diagonal:
+                    result[columns, rows] = tile.T
+                advance(int(np.count_nonzero(needed & equal)))
+                del second, tile
+    return result
+
+
+def _identifier() -> Callable[[Array], Array]:
+    """A function that numbers samples, giving equal samples the same number in every call."""
+    seen: dict[bytes, int] = {}
+
+    def identify(x: Array) -> Array:
+        ids = np.empty(len(x), np.int32)
+        for span in spans(len(x), max(1, (1 << 14) // x[0].size)):
+            block = np.add(x[span], 0.0, dtype=np.float64, order="C")  # adding 0 turns -0.0 into 0.0
+            ids[span] = [seen.setdefault(xxhash.xxh3_128_digest(sample), len(seen)) for sample in block]
+        return ids
+
+    return identify
+
+
+def _finite(values: Array) -> Array:
+    if not np.isfinite(values).all():
+        raise WidelimitError("The kernel overflows float64. Scale the inputs down, or lower w_std or the depth.")
+    return values

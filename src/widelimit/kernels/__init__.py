@@ -1,0 +1,1 @@
+"""Two sets of inputs in, a matrix out."""

@@ -1,0 +1,41 @@
+"""What all of widelimit's own kernels share: checked inputs, tiles, progress and a fingerprint."""
+
+import hashlib
+
+from numpy.typing import ArrayLike
+
+from widelimit.core.checks import Array, sample_pair, samples
+from widelimit.core.kernel import FLOAT64_PRECISION
+from widelimit.core.memory import Memory
+from widelimit.core.progress import Progress
+from widelimit.engines.tiling import Evaluator, kernel_diagonal, kernel_matrix
+
+
+class TiledKernel:
+    def __call__(
+        self, x1: ArrayLike, x2: ArrayLike | None = None, *, progress: Progress = None, memory: Memory = None
+    ) -> Array:
+        """The float64 matrix k(x1[i], x2[j]). Without `x2` it is k(x1, x1), and one triangle is computed."""
+        first, second = sample_pair(x1, x2)
+        return kernel_matrix(self._evaluator(first.shape[1:]), first, second, progress, memory)
+
+    def diag(self, x: ArrayLike, *, progress: Progress = None, memory: Memory = None) -> Array:
+        """The entries k(x[i], x[i]), which equal the diagonal of k(x)."""
+        checked = samples("x", x)
+        return kernel_diagonal(self._evaluator(checked.shape[1:]), checked, progress, memory)
+
+    @property
+    def fingerprint(self) -> str:
+        """Identifies the kernel as a function, whichever engine computes it."""
+        return hashlib.sha256(self._identity().encode()).hexdigest()
+
+    @property
+    def precision(self) -> float:
+        """The rounding error of an entry, as a share of the largest entry."""
+        return FLOAT64_PRECISION
+
+    def _identity(self) -> str:
+        return repr(self)
+
+    def _evaluator(self, input_shape: tuple[int, ...]) -> Evaluator:
+        raise NotImplementedError

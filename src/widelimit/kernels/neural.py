@@ -1,0 +1,80 @@
+"""The exact kernel of an infinitely wide network."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+
+from widelimit.core.checks import one_of
+from widelimit.core.errors import WidelimitError
+from widelimit.core.kernel import FLOAT64_PRECISION
+from widelimit.engines.cpu.routing import cpu_evaluator, describe_path
+from widelimit.engines.reference import ReferenceEvaluator
+from widelimit.engines.tiling import Evaluator
+from widelimit.kernels.base import TiledKernel
+from widelimit.networks.activations import Elementwise
+from widelimit.networks.layers import AvgPool, Flatten, GlobalAvgPool, Layer, check_layer, leaves
+from widelimit.networks.lowering import lower
+from widelimit.networks.quadrature import ACCURACY
+
+_FLOAT32_PRECISION = {"nngp": 1e-6, "ntk": 1e-5}
+
+
+@dataclass(frozen=True)
+class Kernel(TiledKernel):
+    """The NTK, E ⟨∇f(x), ∇f(x')⟩, or the NNGP, E f(x) f(x'), of `net` at infinite width, per output unit.
+
+    Inputs are (n, d), (n, length, channels) or (n, height, width, channels). `engine` is "cpu" (compiled, and what
+    "auto" chooses) or "reference" (plain float64).
+
+    >>> from widelimit import Dense, Relu, Serial
+    >>> Kernel(Serial(Dense(512), Relu(), Dense(1)), kind="ntk")([[1, 0], [0, 1]]).round(4)
+    array([[0.5   , 0.0796],
+           [0.0796, 0.5   ]])
+    """
+
+    net: Layer
+    _: KW_ONLY
+    kind: str = "ntk"
+    engine: str = "auto"
+
+    def __post_init__(self) -> None:
+        check_layer("net", self.net)
+        one_of("kind", self.kind, ("ntk", "nngp"))
+        if self.engine == "gpu":
+            raise WidelimitError('This version of widelimit has no GPU engine. Use the engine "cpu".')
+        one_of("engine", self.engine, ("auto", "cpu", "reference"))
+
+    @property
+    def precision(self) -> float:
+        """The rounding error of an entry, as a share of the largest entry."""
+        if self._own_activations():
+            return ACCURACY
+        return _FLOAT32_PRECISION[self.kind] if self._uses_float32() else FLOAT64_PRECISION
+
+    def path(self, input_shape: int | Sequence[int]) -> str:
+        """How samples of this shape are computed. The first word is "compiled", "general" or "reference"."""
+        plan = lower(self.net, input_shape)
+        return "reference: slow NumPy in float64" if self.engine == "reference" else describe_path(plan)
+
+    def _own_activations(self) -> list[Elementwise]:
+        return [layer for layer in leaves(self.net) if isinstance(layer, Elementwise)]
+
+    def _uses_float32(self) -> bool:
+        """Whether a layer works on positions, on the compiled path."""
+        layers = list(itertools.dropwhile(lambda layer: isinstance(layer, AvgPool), leaves(self.net)))
+        collapses = [isinstance(layer, Flatten | GlobalAvgPool) for layer in layers]
+        return self.engine != "reference" and any(collapses) and not collapses[0]
+
+    def _identity(self) -> str:
+        # Python code has no lasting name, so a user's own activation is known by its values as well.
+        probe = np.sinh(np.linspace(-4, 4, 101))
+        values = [
+            [np.asarray(f(probe)).tolist() for f in (own.function, own.derivative)] for own in self._own_activations()
+        ]
+        return f"{self.kind} {self.net!r} {values}"
+
+    def _evaluator(self, input_shape: tuple[int, ...]) -> Evaluator:
+        plan, tangent = lower(self.net, input_shape), self.kind == "ntk"
+        return ReferenceEvaluator(plan, tangent) if self.engine == "reference" else cpu_evaluator(plan, tangent=tangent)
