@@ -1,0 +1,5 @@
+"""`python -m widelimit`."""
+
+from widelimit.cli.app import main
+
+main()

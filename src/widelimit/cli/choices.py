@@ -1,0 +1,99 @@
+"""From the flags and the data to an unfitted model."""
+
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import widelimit as wl
+from widelimit.cli.output import say
+from widelimit.cli.settings import Placement, Recipe
+from widelimit.core.checks import Array, one_of, real_number
+from widelimit.core.errors import WidelimitError
+from widelimit.core.memory import budget
+from widelimit.networks.layers import Layer
+
+_MYRTLES = {"myrtle5": 5, "myrtle7": 7, "myrtle10": 10}
+_PRESETS = (*_MYRTLES, "mlp")
+_ACTIVATIONS = {
+    type(activation).__name__.lower(): activation
+    for activation in (
+        *(wl.Relu(), wl.LeakyRelu(0.01), wl.Abs(), wl.Erf(), wl.Gelu(), wl.Tanh()),
+        *(wl.Sin(), wl.Cos(), wl.Rff(), wl.NormalizedRff(), wl.Identity()),
+    )
+}
+_STEPS: dict[str, Any] = {"zca": wl.ZCA, "standard": wl.Standardize, "none": lambda: None}
+_MOST_NUMERIC_CLASSES = 20
+
+
+class Choices:
+    """Checks every flag when it is made, so that a typing mistake does not wait for the data."""
+
+    def __init__(self, recipe: Recipe, placement: Placement) -> None:
+        self._recipe, self._placement = recipe, placement
+        for flag, value, allowed in (
+            ("--task", recipe.task, ("classify", "regress")),
+            ("--kind", recipe.kind, ("ntk", "nngp")),
+            ("--preprocess", recipe.preprocess, ("auto", *_STEPS)),
+        ):
+            if value is not None:
+                one_of(flag, value, allowed)
+        name = (recipe.activation or "relu").lower().replace("-", "").replace("_", "")
+        self._activation = _ACTIVATIONS[one_of("--activation", name, _ACTIVATIONS)]
+        self._ridge = _ridge(recipe.ridge)
+        self._preset = recipe.net.lower() if recipe.net and recipe.net.lower() in _PRESETS else None
+        self._own_net = _read_network(recipe) if recipe.net is not None and not self._preset else None
+        wl.Kernel(wl.Serial(), engine=placement.engine)
+        budget(placement.memory)
+
+    def shaped(self, x: Array) -> Array:
+        """Presets take (n, height, width) as grey images, and any data takes (n,) as one column."""
+        grey = x.ndim == 3 and not self._own_net and self._preset != "mlp" and min(x.shape[1:]) >= 4
+        return x[..., None] if grey or x.ndim == 1 else x
+
+    def classifies(self, y: Array) -> bool:
+        if self._recipe.task:
+            return self._recipe.task == "classify"
+        if y.dtype.kind not in "iuf":
+            return True
+        if y[0].size > 1 or np.any(y != np.round(y)):
+            return False
+        # Whole numbers are classes if they are few, or number the classes without a gap and repeat.
+        values = np.unique(y)
+        numbered = values[0] in (0, 1) and values[-1] - values[0] + 1 == len(values) and len(y) >= 5 * len(values)
+        return len(values) <= min(_MOST_NUMERIC_CLASSES, max(2, len(y) // 2)) or bool(numbered and y.dtype.kind != "f")
+
+    def model(self, x: Array, classify: bool) -> Any:
+        recipe, shape = self._recipe, x.shape[1:]
+        name = self._preset or recipe.net or ("myrtle5" if x.ndim == 4 and min(shape[:2]) >= 4 else "mlp")
+        myrtle = name in _MYRTLES
+        if self._own_net:
+            net = self._own_net
+        elif myrtle:
+            net = wl.myrtle(_MYRTLES[name], activation=self._activation)
+        else:
+            net = wl.Serial(*[wl.Flatten()] * (x.ndim > 2), *wl.mlp(3, activation=self._activation).layers)
+        kernel = wl.Kernel(net, kind=recipe.kind or ("nngp" if myrtle else "ntk"), engine=self._placement.engine)
+        kernel.path(shape)
+        step = recipe.preprocess if recipe.preprocess != "auto" else "zca" if myrtle else "standard"
+        say(f"Task: {'classify' if classify else 'regress'}. Kernel: {name} {kernel.kind}. Preprocessing: {step}.")
+        estimator = wl.KernelClassifier if classify else wl.KernelRegressor
+        return estimator(kernel, ridge=self._ridge, preprocess=_STEPS[step](), memory=self._placement.memory)
+
+
+def _ridge(text: str) -> float | str:
+    try:
+        return text if text == "auto" else real_number("--ridge", float(text), minimum=0)
+    except ValueError:
+        raise WidelimitError(f"--ridge must be auto or a number of at least 0, such as 1e-3, not {text!r}.") from None
+
+
+def _read_network(recipe: Recipe) -> Layer:
+    path = Path(recipe.net or "")
+    if not path.is_file():
+        raise WidelimitError(
+            f"--net must be one of {', '.join(_PRESETS)} or a JSON file, and '{recipe.net}' is neither."
+        )
+    if recipe.activation:
+        raise WidelimitError(f"--activation applies to the presets only. Set the activations in {path}.")
+    return wl.from_json(path.read_bytes())

@@ -1,0 +1,19 @@
+"""`widelimit demo`."""
+
+import numpy as np
+from sklearn.datasets import load_digits
+
+import widelimit as wl
+from widelimit.cli.output import Outcome, say
+from widelimit.cli.scores import score
+
+
+def run_demo() -> Outcome:
+    digits = load_digits()
+    x, y = digits.images[..., None], digits.target
+    train = np.isin(np.arange(len(y)), wl.subsample(y, len(y) * 3 // 4))
+    say(f"Fitting the exact Myrtle5 NNGP to {train.sum():,} handwritten digits of 8×8 pixels.")
+    model = wl.KernelClassifier(wl.Kernel(wl.myrtle(5), kind="nngp"), preprocess=wl.Standardize())
+    model.fit(x[train], y[train], progress=True)
+    say(f"Classifying {(~train).sum():,} held-out digits.")
+    return score(model, y[~train], model.predict(x[~train], progress=True))

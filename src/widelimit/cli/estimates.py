@@ -1,0 +1,3 @@
+"""placeholder until the estimator settles"""
+
+estimate_fit = estimate_prediction = None

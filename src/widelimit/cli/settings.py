@@ -1,0 +1,24 @@
+"""The flags, in groups. None means that the user left the choice to us."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What is fitted."""
+
+    task: str | None
+    net: str | None
+    activation: str | None
+    kind: str | None
+    preprocess: str
+    ridge: str
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where and whether the work runs. It does not change the model."""
+
+    engine: str
+    memory: str | None
+    dry_run: bool

@@ -1,0 +1,172 @@
+"""Parquet image sets, in the layout of the Hugging Face hub."""
+
+import io
+import json
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+from PIL import Image, ImageOps
+
+from widelimit.core.checks import Array
+from widelimit.core.memory import budget, require
+from widelimit.data.request import Request
+
+_SPLIT = re.compile(r"(?:^|[-_.])(train|test|validation|valid|val|dev)(?:$|[-_.])")
+_SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})")
+
+
+def read_parquet(request: Request) -> tuple[Array, Array | None]:
+    shards = [replace(request, path=path) for path in _shard_paths(request)]
+    counts = []
+    for shard in shards:
+        with _opened(shard) as file:
+            counts.append(file.metadata.num_rows)
+    if not sum(counts):
+        raise request.problem("it has no rows.")
+    images, targets = _Stack(sum(counts)), []
+    for shard in (shard for shard, count in zip(shards, counts, strict=True) if count):
+        with _opened(shard) as file:
+            column = _image_column(shard, file.schema_arrow)
+            targets.append(_targets(shard, file, column))
+            cells = (cell for batch in file.iter_batches(256, columns=[column]) for cell in batch[0].to_pylist())
+            for row, cell in enumerate(cells):
+                images.add(shard, row, _decoded(shard, row, cell))
+    if len({None if part is None else part.dtype.kind == "U" for part in targets}) > 1:
+        raise request.problem("its files do not all have the same kind of target. Keep one data set in a folder.")
+    return images.array, None if targets[0] is None else np.concatenate(targets)  # type: ignore[arg-type]
+
+
+def _shard_paths(request: Request) -> list[Path]:
+    if not request.path.is_dir():
+        request.choose_split(
+            [request.split.lower()] if request.split and _split_of(request.path) == request.split.lower() else []
+        )
+        return [request.path]
+    by_split: dict[str | None, list[Path]] = {}
+    for path in sorted(path for pattern in ("*", "*/*", "*/*/*") for path in request.path.glob(pattern)):
+        relative = path.relative_to(request.path)
+        if path.suffix.lower() in (".parquet", ".pq") and not any(part.startswith(".") for part in relative.parts):
+            by_split.setdefault(_split_of(relative), []).append(path)
+    if not by_split:
+        raise request.problem("the folder holds no .parquet files. Name a Parquet image set or an .npz file.")
+    paths = by_split[request.choose_split([split for split in by_split if split])]
+    if len(folders := sorted({str(path.parent) for path in paths})) > 1:
+        raise request.problem(f"it holds several data sets ({', '.join(folders)}). Name one of them.")
+    for totals in {int(match[3]) for path in paths if (match := _SHARD.match(path.name))}:
+        if totals != len(paths):
+            raise request.problem(
+                f"the files' names promise {totals} shards, but there are {len(paths)}. Copy it again."
+            )
+    return paths
+
+
+def _split_of(path: Path) -> str | None:
+    if match := _SHARD.match(path.stem.lower()):
+        return match[1]
+    return next((match[1] for name in (path.stem, path.parent.name) if (match := _SPLIT.search(name.lower()))), None)
+
+
+@contextmanager
+def _opened(shard: Request) -> Iterator[Any]:
+    try:
+        with pq.ParquetFile(shard.path) as file:
+            yield file
+    except (pa.ArrowException, OSError) as error:
+        raise shard.problem(f"it cannot be read as Parquet ({error}). Copy or download it again.") from None
+
+
+def _image_column(shard: Request, schema: Any) -> str:
+    def holds_images(kind: Any) -> bool:
+        if pa.types.is_struct(kind):
+            return kind.get_field_index("bytes") >= 0
+        return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+
+    columns = [field.name for field in schema if holds_images(field.type)]
+    if len(columns) != 1:
+        raise shard.problem(
+            f"it must have one column of encoded images, such as PNG bytes, but it has {len(columns)} among: "
+            f"{', '.join(schema.names)}. Save a table of numbers as .npz."
+        )
+    return columns[0]
+
+
+def _class_names(shard: Request, schema: Any) -> dict[str, list[str]]:
+    try:
+        features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
+        return {name: f["names"] for name, f in features.items() if isinstance(f, dict) and "names" in f}
+    except (ValueError, AttributeError) as error:
+        raise shard.problem(f"the class names in its metadata are damaged ({error}). Download it again.") from None
+
+
+def _targets(shard: Request, file: Any, image_column: str) -> Array | None:
+    others, names = (
+        [name for name in file.schema_arrow.names if name != image_column],
+        _class_names(shard, file.schema_arrow),
+    )
+    target = shard.choose_target(others, [name for name in names if name in others])
+    if target is None:
+        return None
+    column = file.read(columns=[target])[0]
+    if column.null_count == len(column):
+        return None
+    if column.null_count:
+        raise shard.problem(f"row {column.to_pylist().index(None)} has no '{target}'. Fill it in or remove the row.")
+    try:
+        values = np.array(column.to_pylist())
+    except ValueError:
+        values = np.array(None)
+    if values.dtype.kind not in "biufU":
+        raise shard.problem(f"the target '{target}' holds {column.type}, not numbers or text. Choose another.")
+    if target not in names or values.dtype.kind != "i":
+        return values
+    if (values == -1).all():  # the hub's mark of a split whose labels are withheld
+        return None
+    if len(bad := np.flatnonzero((values < 0) | (values >= len(names[target])))):
+        raise shard.problem(f"row {bad[0]} has the label {values[bad[0]]}, which names no class. Remove the row.")
+    return np.array(names[target], dtype=str)[values]
+
+
+def _decoded(shard: Request, row: int, cell: Any) -> Array:
+    encoded = cell["bytes"] if isinstance(cell, dict) else cell
+    if not encoded:
+        raise shard.problem(f"row {row} holds no image. Embed the image's bytes, or remove the row.")
+    try:
+        image: Image.Image = Image.open(
+            io.BytesIO(encoded), formats=("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
+        )
+        ImageOps.exif_transpose(image, in_place=True)
+        if image.mode not in ("L", "RGB", "I", "I;16", "F"):
+            image = image.convert("L" if image.mode in ("1", "LA") else "RGB")
+        return np.atleast_3d(np.asarray(image))
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        raise shard.problem(f"the image in row {row} cannot be decoded ({error}). Remove the row.") from None
+
+
+class _Stack:
+    """Images of one size in one array. Grey ones become colour if any is."""
+
+    def __init__(self, count: int) -> None:
+        self._count, self._filled = count, 0
+        self.array: Array = np.empty(0)
+
+    def add(self, shard: Request, row: int, image: Array) -> None:
+        if self._filled and (image.shape[:2], image.dtype) != (self.array.shape[1:3], self.array.dtype):
+            raise shard.problem(
+                f"the image in row {row} is {image.shape[:2]} {image.dtype}, but earlier ones are "
+                f"{self.array.shape[1:3]} {self.array.dtype}. Convert them to one size and depth."
+            )
+        if not self._filled or image.shape[2] > self.array.shape[3]:
+            job = f"Reading {self._count:,} images of shape {image.shape}"
+            require(self._count * image.nbytes, budget(None), job, "Use fewer or smaller images.")
+            earlier, self.array = self.array[: self._filled], np.empty((self._count, *image.shape), image.dtype)
+            if self._filled:
+                self.array[: self._filled] = earlier
+        self.array[self._filled] = image
+        self._filled += 1

@@ -1,0 +1,105 @@
+"""Preprocessing steps: scikit-learn transformers that keep the samples' shape."""
+
+from collections.abc import Iterator
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
+from sklearn.utils.validation import check_is_fitted
+
+from widelimit.core.checks import Array, real_number, spans
+from widelimit.core.errors import WidelimitError
+from widelimit.core.memory import budget, require
+from widelimit.core.threads import interruptible
+from widelimit.data.validation import fitting_samples, matching_samples
+
+_VALUES_PER_CHUNK = 1 << 22
+
+
+def _chunks(x: Array) -> Iterator[slice]:
+    return spans(len(x), max(1, _VALUES_PER_CHUNK // x[0].size))
+
+
+class Preprocessor(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+    def fit(self, X: ArrayLike, y: object = None) -> Self:
+        """Learn from the training samples. `y` is ignored."""
+        with fitting_samples(self, X) as x:
+            self._learn(x)
+        return self
+
+    def transform(self, X: ArrayLike) -> Array:
+        """The float64 result, shaped like `X`."""
+        check_is_fitted(self)
+        x = matching_samples(self, X)
+        result = np.empty(x.shape)
+        for span in _chunks(x):
+            result[span] = self._apply(x[span]).reshape(x[span].shape)
+        return result
+
+    def _learn(self, x: Array) -> None:
+        raise NotImplementedError
+
+    def _apply(self, x: Array) -> Array:
+        raise NotImplementedError
+
+
+class ZCA(Preprocessor):
+    """Whitening: x ↦ U (E + eps)^(−1/2) Uᵀ x, where U E Uᵀ = XᵀX / N over the training samples.
+
+    With `normalize`, each sample first loses its own mean and is scaled to unit norm. A constant sample becomes 0.
+    """
+
+    def __init__(self, *, eps: float = 1e-5, normalize: bool = True) -> None:
+        self.eps = eps
+        self.normalize = normalize
+
+    def _rows(self, x: Array) -> Array:
+        rows = np.array(x, np.float64).reshape(len(x), -1)
+        if self.normalize:
+            rows -= rows[:, :1].copy()  # so that a constant sample is exactly 0, not rounding error scaled up
+            rows -= rows.mean(axis=1, keepdims=True)
+            for norm in (np.inf, 2):  # in two steps, since squares can overflow or vanish
+                sizes = np.linalg.norm(rows, norm, axis=1, keepdims=True)
+                rows /= np.where(sizes > 0, sizes, 1)
+        return rows
+
+    def _learn(self, x: Array) -> None:
+        eps, (count, size) = real_number("ZCA's eps", self.eps, minimum=0), (len(x), x[0].size)
+        job = f"ZCA of {count:,} samples of {size:,} values"
+        require(48 * size * min(count, size), budget(None), job, "Use smaller images, or no ZCA.")
+        if count < size:
+            _, singular, axes = interruptible(lambda: np.linalg.svd(self._rows(x), full_matrices=False))
+            variances = singular**2 / count
+        else:
+            moments = np.zeros((size, size))
+            for span in _chunks(x):
+                rows = self._rows(x[span])
+                moments += rows.T @ rows
+            variances, vectors = interruptible(lambda: np.linalg.eigh(moments / count))
+            variances, axes = np.maximum(variances, 0), np.ascontiguousarray(vectors.T)
+        if eps == 0 and (count < size or variances.min() <= 1e-13 * variances.max()):
+            raise WidelimitError("ZCA with eps=0 would divide by 0: these samples span too few directions. Raise eps.")
+        # With fewer samples than values, all directions that they do not span share one gain.
+        self.other_gain_ = eps**-0.5 if count < size else 0.0
+        self.components_, self.gains_ = axes, (variances + eps) ** -0.5
+
+    def _apply(self, x: Array) -> Array:
+        rows = self._rows(x)
+        return (
+            rows @ self.components_.T * (self.gains_ - self.other_gain_)
+        ) @ self.components_ + self.other_gain_ * rows
+
+
+class Standardize(Preprocessor):
+    """Mean 0 and variance 1 for each channel of an image or column of a table. A constant one is only shifted."""
+
+    def _learn(self, x: Array) -> None:
+        channels, count = x.shape[-1], x.size // x.shape[-1]
+        origin = x[0].reshape(-1, channels)[0].astype(np.float64)  # so that a constant channel has variance exactly 0
+        mean = sum((x[span].reshape(-1, channels) - origin).sum(axis=0) for span in _chunks(x)) / count + origin
+        variance = sum(np.square(x[span].reshape(-1, channels) - mean).sum(axis=0) for span in _chunks(x)) / count
+        self.mean_, self.scale_ = mean, np.where(variance > 0, np.sqrt(variance), 1)
+
+    def _apply(self, x: Array) -> Array:
+        return (x - self.mean_) / self.scale_

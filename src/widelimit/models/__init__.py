@@ -1,0 +1,1 @@
+"""Estimators, and the files they are saved in."""

@@ -1,0 +1,1 @@
+"""A kernel matrix and targets in, coefficients out."""
