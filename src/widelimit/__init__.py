@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from widelimit.data.sampling import subsample
     from widelimit.kernels.classic import Linear, Rbf
     from widelimit.kernels.neural import Kernel
+    from widelimit.matrices.base import Gram
+    from widelimit.matrices.factory import gram
     from widelimit.models.estimators import KernelClassifier, KernelRegressor
     from widelimit.models.files import load, save
     from widelimit.networks.activations import (
@@ -39,17 +41,23 @@ if TYPE_CHECKING:
     from widelimit.networks.layers import AvgPool, Conv, Dense, Flatten, GlobalAvgPool, LayerNorm, Residual, Serial
     from widelimit.networks.presets import mlp, myrtle
     from widelimit.networks.serialization import from_json, to_json
+    from widelimit.solvers.boosting import Boosting
     from widelimit.solvers.cholesky import Cholesky
+    from widelimit.solvers.conjugate_gradient import ConjugateGradient
+    from widelimit.solvers.flow import GradientFlow
     from widelimit.solvers.interface import Solution, solve
 
 __version__ = "0.1.0"
 
 __all__ = [
+    "ZCA",
     "Abs",
     "AccuracyError",
     "ArchitectureError",
     "AvgPool",
+    "Boosting",
     "Cholesky",
+    "ConjugateGradient",
     "Conv",
     "Cos",
     "Dense",
@@ -59,6 +67,8 @@ __all__ = [
     "Flatten",
     "Gelu",
     "GlobalAvgPool",
+    "GradientFlow",
+    "Gram",
     "Identity",
     "Kernel",
     "KernelClassifier",
@@ -79,8 +89,8 @@ __all__ = [
     "Standardize",
     "Tanh",
     "WidelimitError",
-    "ZCA",
     "from_json",
+    "gram",
     "load",
     "mlp",
     "myrtle",
@@ -98,13 +108,18 @@ _NAMES_BY_MODULE = {
     "data.sampling": "subsample",
     "kernels.classic": "Linear Rbf",
     "kernels.neural": "Kernel",
+    "matrices.base": "Gram",
+    "matrices.factory": "gram",
     "models.estimators": "KernelClassifier KernelRegressor",
     "models.files": "load save",
     "networks.activations": "Abs Cos Elementwise Erf Gelu Identity LeakyRelu NormalizedRff Relu Rff Sin Tanh",
     "networks.layers": "AvgPool Conv Dense Flatten GlobalAvgPool LayerNorm Residual Serial",
     "networks.presets": "mlp myrtle",
     "networks.serialization": "from_json to_json",
+    "solvers.boosting": "Boosting",
     "solvers.cholesky": "Cholesky",
+    "solvers.conjugate_gradient": "ConjugateGradient",
+    "solvers.flow": "GradientFlow",
     "solvers.interface": "Solution solve",
 }
 

@@ -20,6 +20,7 @@ Limit = Annotated[int | None, Option(min=1, metavar="N", help="Use a seeded samp
 Seed = Annotated[int, Option(min=0, metavar="N", help="The seed of --limit.")]
 Engine = Annotated[str, Option(metavar="auto|cpu|reference", help="What computes the kernel.")]
 MemoryLimit = Annotated[str | None, Option(metavar="SIZE", help="Such as 2GB. Default: most of what is free.")]
+Store = Annotated[Path | None, Option(metavar="DIR", help="Keep kernel entries here, to resume or reuse them.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the path and the expected time, memory and disk, and stop.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 
@@ -64,8 +65,13 @@ def fit(
         str, Option(metavar="auto|zca|standard|none", help="auto is zca for Myrtle, otherwise standard.")
     ] = "auto",
     ridge: Annotated[str, Option(metavar="auto|NUMBER", help="auto chooses it on the training data.")] = "auto",
+    flips: Annotated[bool, Option("--flips", help="Also train on each image's mirror.")] = False,
+    solver: Annotated[str | None, Option(metavar="cholesky|cg|boosting|flow", help="Default: by size.")] = None,
+    time: Annotated[float | None, Option(metavar="T", help="When the flow stops. Default: inf.")] = None,
+    block_size: Annotated[int | None, Option(min=1, metavar="M", help="The samples in a block of boosting.")] = None,
     split: Split = None,
     engine: Engine = "auto",
+    store: Store = None,
     memory: MemoryLimit = None,
     dry_run: DryRun = False,
     as_json: AsJson = False,
@@ -75,8 +81,12 @@ def fit(
         from widelimit.cli.fitting import run_fit
         from widelimit.data.request import Request
 
-        recipe = Recipe(task, net, activation, kind, preprocess, ridge)
-        report(run_fit(Request(data, target, split), output, recipe, limit, seed, Placement(engine, memory, dry_run)))
+        recipe = Recipe(task, net, activation, kind, preprocess, ridge, flips, solver, time, block_size)
+        report(
+            run_fit(
+                Request(data, target, split), output, recipe, limit, seed, Placement(engine, memory, store, dry_run)
+            )
+        )
 
 
 @app.command()
@@ -88,6 +98,7 @@ def evaluate(
     target: Target = None,
     split: Split = None,
     engine: Engine = "auto",
+    store: Store = None,
     memory: MemoryLimit = None,
     dry_run: DryRun = False,
     as_json: AsJson = False,
@@ -98,7 +109,9 @@ def evaluate(
         from widelimit.data.request import Request
 
         report(
-            run_evaluate(model, Request(data, target, split, "test"), limit, seed, Placement(engine, memory, dry_run))
+            run_evaluate(
+                model, Request(data, target, split, "test"), limit, seed, Placement(engine, memory, store, dry_run)
+            )
         )
 
 
@@ -109,6 +122,7 @@ def predict(
     output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Default: standard output.")] = None,
     split: Split = None,
     engine: Engine = "auto",
+    store: Store = None,
     memory: MemoryLimit = None,
     dry_run: DryRun = False,
 ) -> None:
@@ -118,7 +132,7 @@ def predict(
         from widelimit.data.request import Request
 
         request = Request(data, None, split, "test", labelled=False)
-        if estimate := run_predict(model, request, output, Placement(engine, memory, dry_run)):
+        if estimate := run_predict(model, request, output, Placement(engine, memory, store, dry_run)):
             report(estimate)
 
 

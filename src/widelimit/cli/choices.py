@@ -11,6 +11,7 @@ from widelimit.cli.settings import Placement, Recipe
 from widelimit.core.checks import Array, one_of, real_number
 from widelimit.core.errors import WidelimitError
 from widelimit.core.memory import budget
+from widelimit.matrices.store import store_root
 from widelimit.networks.layers import Layer
 
 _MYRTLES = {"myrtle5": 5, "myrtle7": 7, "myrtle10": 10}
@@ -40,11 +41,10 @@ class Choices:
                 one_of(flag, value, allowed)
         name = (recipe.activation or "relu").lower().replace("-", "").replace("_", "")
         self._activation = _ACTIVATIONS[one_of("--activation", name, _ACTIVATIONS)]
-        self._ridge = _ridge(recipe.ridge)
+        self._ridge, self._solver = _ridge(recipe.ridge), _solver(recipe)
         self._preset = recipe.net.lower() if recipe.net and recipe.net.lower() in _PRESETS else None
         self._own_net = _read_network(recipe) if recipe.net is not None and not self._preset else None
-        wl.Kernel(wl.Serial(), engine=placement.engine)
-        budget(placement.memory)
+        check_placement(placement)
 
     def shaped(self, x: Array) -> Array:
         """Presets take (n, height, width) as grey images, and any data takes (n,) as one column."""
@@ -77,8 +77,42 @@ class Choices:
         kernel.path(shape)
         step = recipe.preprocess if recipe.preprocess != "auto" else "zca" if myrtle else "standard"
         say(f"Task: {'classify' if classify else 'regress'}. Kernel: {name} {kernel.kind}. Preprocessing: {step}.")
-        estimator = wl.KernelClassifier if classify else wl.KernelRegressor
-        return estimator(kernel, ridge=self._ridge, preprocess=_STEPS[step](), memory=self._placement.memory)
+        settings = {"ridge": self._ridge, "solver": self._solver, "preprocess": _STEPS[step]()}
+        settings |= {"store": self._placement.store, "memory": self._placement.memory}
+        if recipe.flips and not (classify and x.ndim == 4):
+            raise WidelimitError("--flips is for classifying images. Leave it out.")
+        return (
+            wl.KernelClassifier(kernel, flips=recipe.flips, **settings)
+            if classify
+            else wl.KernelRegressor(kernel, **settings)
+        )
+
+
+def check_placement(placement: Placement) -> None:
+    wl.Kernel(wl.Serial(), engine=placement.engine)
+    budget(placement.memory)
+    if placement.store is not None:
+        store_root(placement.store)
+
+
+def _solver(recipe: Recipe) -> Any:
+    """--time and --block-size each imply their solver."""
+    name = recipe.solver
+    for flag, value, owner in (("--time", recipe.time, "flow"), ("--block-size", recipe.block_size, "boosting")):
+        if value is not None:
+            if name not in (None, owner):
+                raise WidelimitError(f"{flag} is a setting of --solver {owner}, not of {name}. Leave one out.")
+            name = owner
+    if name is None:
+        return None
+    flow = wl.GradientFlow() if recipe.time is None else wl.GradientFlow(recipe.time)
+    solvers = {
+        "cholesky": wl.Cholesky(),
+        "cg": wl.ConjugateGradient(),
+        "boosting": wl.Boosting(recipe.block_size),
+        "flow": flow,
+    }
+    return solvers[one_of("--solver", name, solvers)]
 
 
 def _ridge(text: str) -> float | str:

@@ -43,12 +43,16 @@ def run_fit(
     say(f"Using {len(chosen):,} of {len(x):,} samples of shape {x.shape[1:]}.")
     model = choices.model(x, classify)
     if placement.dry_run or not output:
-        return estimate_fit(model, x, y, len(chosen))
+        return estimate_fit(model, x, len(chosen))
 
-    if len(chosen) < len(x) and model.preprocess is not None:
-        model.preprocess.fit(x)  # on the whole split, since it needs no labels and no kernel
-    model.fit(x[chosen], y[chosen], progress=True)
+    if len(chosen) < len(x):
+        if model.preprocess is not None:  # on the whole split, since it needs no labels and no kernel
+            model.preprocess.fit(np.concatenate([x, x[:, :, ::-1]]) if recipe.flips else x)
+        x, y = x[chosen], y[chosen]
+    model.fit(x, y.ravel() if classify and y[0].size == 1 else y, progress=True)
     model.target_name_ = request.target
     wl.save(model, output)
-    text = f"Saved {output}: {len(chosen):,} samples, ridge {model.ridge_:.3g}."
-    return Outcome(text, {"n": len(chosen), "ridge": model.ridge_, "model": str(output)})
+    solver = type(model.solver_).__name__
+    text = f"Saved {output}: {len(x):,} samples, ridge {model.ridge_:.3g}, {solver} (residual {model.residual_:.1e})."
+    figures = {"n": len(x), "ridge": model.ridge_, "solver": solver, "residual": model.residual_}
+    return Outcome(text, {**figures, "converged": model.converged_, "model": str(output)})

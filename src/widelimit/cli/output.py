@@ -1,6 +1,7 @@
 """Results go to standard output; messages, warnings and errors to standard error."""
 
 import json
+import logging
 import os
 import sys
 import time
@@ -41,6 +42,9 @@ def reporting(as_json: bool) -> Iterator[Callable[[Outcome], None]]:
             print(outcome.text, flush=True)
             say(f"Done in {format_seconds(seconds)}.")
 
+    library = logging.getLogger("widelimit")
+    library.setLevel(logging.INFO)
+    library.handlers = [logging.StreamHandler(sys.stderr)]
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")

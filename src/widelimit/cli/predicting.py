@@ -12,6 +12,7 @@ from sklearn.base import is_classifier
 from sklearn.pipeline import Pipeline
 
 import widelimit as wl
+from widelimit.cli.choices import check_placement
 from widelimit.cli.estimates import estimate_prediction
 from widelimit.cli.fitting import check_output, read_labelled
 from widelimit.cli.output import Outcome, say
@@ -20,10 +21,9 @@ from widelimit.cli.settings import Placement
 from widelimit.core.atomic import replacing
 from widelimit.core.checks import Array, real_array
 from widelimit.core.errors import WidelimitError
-from widelimit.core.memory import budget
 from widelimit.data.reading import read_request
 from widelimit.data.request import Request
-from widelimit.models.estimators import KernelModel
+from widelimit.models.base import KernelModel
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
@@ -58,14 +58,13 @@ def run_predict(path: Path, request: Request, output: Path | None, placement: Pl
 
 def _open(path: Path, placement: Placement) -> tuple[list[Any], Any]:
     """A saved pipeline's leading steps, and its estimator, set to run where the flags say."""
-    wl.Kernel(wl.Serial(), engine=placement.engine)
-    budget(placement.memory)
+    check_placement(placement)
     *steps, model = _flattened(wl.load(path))
     if not isinstance(model, KernelModel):
         raise WidelimitError(f"{path} holds a {type(model).__name__}, which makes no predictions. Name a fitted model.")
     if isinstance(model.kernel_, wl.Kernel):
         model.kernel_ = replace(model.kernel_, engine=placement.engine)
-    return steps, model.set_params(memory=placement.memory)
+    return steps, model.set_params(memory=placement.memory, store=placement.store)
 
 
 def _flattened(model: Any) -> list[Any]:

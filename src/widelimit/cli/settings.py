@@ -1,6 +1,7 @@
 """The flags, in groups. None means that the user left the choice to us."""
 
 from dataclasses import dataclass
+from pathlib import Path
 
 
 @dataclass(frozen=True)
@@ -13,6 +14,10 @@ class Recipe:
     kind: str | None
     preprocess: str
     ridge: str
+    flips: bool
+    solver: str | None
+    time: float | None
+    block_size: int | None
 
 
 @dataclass(frozen=True)
@@ -21,4 +26,5 @@ class Placement:
 
     engine: str
     memory: str | None
+    store: Path | None
     dry_run: bool

@@ -3,7 +3,7 @@
 import os
 import secrets
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from widelimit.core.errors import WidelimitError
@@ -21,8 +21,11 @@ def check_writable(path: Path) -> None:
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[Path]:
-    """Yield an empty temporary file to write. It replaces `path` only if the block succeeds."""
+def replacing(path: Path, *, first_wins: bool = False) -> Iterator[Path]:
+    """Yield an empty temporary file to write. It replaces `path` only if the block succeeds.
+
+    With `first_wins`, a file that another process has put there meanwhile stays.
+    """
     check_writable(path)
     path = path.resolve()  # write through a symbolic link, as open() would
     temporary = path.with_name(f".{secrets.token_hex(8)}.partial")
@@ -31,6 +34,10 @@ def replacing(path: Path) -> Iterator[Path]:
         yield temporary
         with temporary.open("rb+") as file:
             os.fsync(file.fileno())
-        os.replace(temporary, path)
+        if first_wins:
+            with suppress(OSError):  # it exists, or the file system has no hard links
+                os.link(temporary, path)
+        if not (first_wins and path.exists()):
+            os.replace(temporary, path)
     finally:
         temporary.unlink(missing_ok=True)

@@ -22,7 +22,7 @@ def whole_number(name: str, value: object, *, minimum: int = 1) -> int:
 
 
 def real_number(name: str, value: object, *, minimum: float = -math.inf, positive: bool = False) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(value) < 1e150:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(float(value)) < 1e150:
         raise WidelimitError(f"{name} must be a finite number, below 1e150 in size, not {value!r}.")
     number = float(value) + 0.0  # -0.0 would equal 0.0 and yet print differently
     if positive and number <= 0:

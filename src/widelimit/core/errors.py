@@ -21,5 +21,9 @@ class FileFormatError(WidelimitError):
     """A data, model or network file that cannot be read."""
 
 
+class DamagedFileError(FileFormatError):
+    """Unlike a file from a newer release, it may be replaced."""
+
+
 class SingularMatrixWarning(UserWarning):
     """The kernel matrix is singular at its precision, so the pseudo-inverse was used."""

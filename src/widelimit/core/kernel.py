@@ -1,26 +1,43 @@
-"""What the estimators need from a kernel. Users can write their own."""
+"""What the library needs from a kernel, so that users can write their own.
 
-from typing import Protocol, runtime_checkable
+A kernel is a call `k(x1, x2=None)`. A store also needs its `fingerprint`, and error bars its `diag(x)`. It may state
+the `precision` of its entries, and `transform(x)`: columns whose inner product it is.
+"""
 
-from numpy.typing import ArrayLike
+from typing import Any
 
-from widelimit.core.checks import Array
+import numpy as np
+
+from widelimit.core.checks import Array, real_array, real_number
+from widelimit.core.errors import WidelimitError
+from widelimit.core.progress import Callback
 
 FLOAT64_PRECISION = 1e-14
+FLOAT32_PRECISION = 1e-6
 
 
-@runtime_checkable
-class KernelFunction(Protocol):
-    def __call__(self, x1: ArrayLike, x2: ArrayLike | None = None) -> Array:
-        """The (n1, n2) matrix of entries."""
+class OwnKernel:
+    """Marks widelimit's kernels, whose call takes `progress` and `memory`, and computes one triangle."""
 
-    def diag(self, x: ArrayLike) -> Array:
-        """The (n,) entries k(x, x)."""
 
-    @property
-    def fingerprint(self) -> str:
-        """Text that is equal for two kernels only if they are the same function."""
+def check_kernel(kernel: object) -> None:
+    if not callable(kernel) or isinstance(kernel, type):
+        raise WidelimitError(
+            f"kernel must be a kernel, such as Kernel(net), Rbf(1.0) or a function of (x1, x2), not {kernel!r:.80}."
+        )
 
-    @property
-    def precision(self) -> float:
-        """The rounding error of an entry, as a share of the largest entry."""
+
+def precision_of(kernel: object) -> float:
+    return real_number("The kernel's precision", getattr(kernel, "precision", FLOAT64_PRECISION), minimum=0)
+
+
+def entries_of(kernel: Any, x1: Array, x2: Array | None, progress: Callback | None, memory: int) -> Array:
+    if isinstance(kernel, OwnKernel):
+        return kernel(x1, x2, progress=progress, memory=max(memory, 1))  # type: ignore[operator]
+    # In float64, since byte images would overflow in the user's own arithmetic.
+    first = np.asarray(x1, np.float64)
+    second = first if x2 is None else np.asarray(x2, np.float64)
+    entries = np.array(real_array("The kernel's result", kernel(first, second)), np.float64, order="C")
+    if entries.shape != (len(first), len(second)):
+        raise WidelimitError(f"The kernel must return the shape {len(first), len(second)}, not {entries.shape}.")
+    return entries

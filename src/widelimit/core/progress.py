@@ -32,6 +32,19 @@ def tracked(progress: Progress, total: int, label: str = "Kernel") -> Iterator[A
     yield add
 
 
+def forwarding(advance: Advance, units: int) -> Callback:
+    """A callback for one part of a larger job. By the time the part is done, it has advanced the job by `units`."""
+    counted = 0
+
+    def report(done: int, total: int) -> None:
+        nonlocal counted
+        reached = max(counted, units * done // total)
+        advance(reached - counted)
+        counted = reached
+
+    return report
+
+
 @contextmanager
 def _bar(label: str) -> Iterator[Callback]:
     from rich import progress as rich

@@ -49,8 +49,10 @@ def run_all(
             raise
 
 
-def interruptible(work: Callable[[], Result]) -> Result:
+def interruptible(work: Callable[[], Result], *, quick: bool = False) -> Result:
     """Make one long LAPACK call in a side thread, since Python handles Ctrl-C only between calls."""
+    if quick:
+        return work()
     future: Future[Result] = Future()
 
     def run() -> None:

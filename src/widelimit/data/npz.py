@@ -32,8 +32,9 @@ def read_npz(request: Request) -> tuple[Array, Array | None]:
         target = request.choose_target([name for name in keys if name != inputs[0]], {"arr_1"} & set(keys))
 
         def array(key: str) -> Array:
-            member = f"{key}.npy" if f"{key}.npy" in archive.zip.namelist() else key
-            require(archive.zip.getinfo(member).file_size, budget(None), f"Reading {request.path}", "Split the file.")
+            assert archive.zip
+            size = sum(member.file_size for member in archive.zip.infolist() if member.filename == f"{key}.npy")
+            require(size, budget(None), f"Reading {request.path}", "Split the file.")
             return np.asarray(archive[key])
 
         x = real_array(f"{request.path}: {keys[inputs[0]]}", array(keys[inputs[0]]))

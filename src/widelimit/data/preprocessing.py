@@ -10,6 +10,7 @@ from sklearn.utils.validation import check_is_fitted
 
 from widelimit.core.checks import Array, real_number, spans
 from widelimit.core.errors import WidelimitError
+from widelimit.core.hashing import OwnStep, fit_fingerprint
 from widelimit.core.memory import budget, require
 from widelimit.core.threads import interruptible
 from widelimit.data.validation import fitting_samples, matching_samples
@@ -21,11 +22,13 @@ def _chunks(x: Array) -> Iterator[slice]:
     return spans(len(x), max(1, _VALUES_PER_CHUNK // x[0].size))
 
 
-class Preprocessor(OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+class Preprocessor(OwnStep, OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
     def fit(self, X: ArrayLike, y: object = None) -> Self:
         """Learn from the training samples. `y` is ignored."""
         with fitting_samples(self, X) as x:
             self._learn(x)
+            # Equal fits get equal fingerprints, though their last bits differ between machines.
+            self.fingerprint_ = fit_fingerprint(self, x)
         return self
 
     def transform(self, X: ArrayLike) -> Array:

@@ -57,7 +57,7 @@ def _mix(step: Affine | Average | Collapse, tensor: Array) -> Array:
 def window_mean(tensor: Array, window: Window, axes: Sequence[int]) -> Array:
     """The mean over a window's offsets, each applied to all of `axes` at once."""
     span = (window.outputs - 1) * window.stride + 1
-    padding = window.before, max(span + window.size - 1 - window.before - window.inputs, 0)
+    padding = window.before, max(window.after, 0)
     if any(padding):
         widths = [padding if axis in axes else (0, 0) for axis in range(tensor.ndim)]
         tensor = np.pad(tensor, widths, mode="wrap") if window.circular else np.pad(tensor, widths)
@@ -114,7 +114,7 @@ class ReferenceEvaluator:
         return 8 * (_LIVE_TENSORS * batch * self.threads + 2 * side * per_sample + 3 * side * side)
 
     def prepare(self, x: Array) -> _Samples:
-        x = np.asarray(x, np.float64).reshape(len(x), *self.plan.image, self.plan.channels)
+        x = np.ascontiguousarray(x, np.float64).reshape(len(x), *self.plan.image, self.plan.channels)
 
         def work(span: slice) -> tuple[Array, list[Array]]:
             with np.errstate(all="ignore"):

@@ -1,13 +1,12 @@
 """A whole kernel matrix from tiles that fit in memory, for any engine."""
 
-from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
-import xxhash
 
 from widelimit.core.checks import Array, spans
 from widelimit.core.errors import WidelimitError
+from widelimit.core.hashing import sample_numbering
 from widelimit.core.memory import Memory, budget, require
 from widelimit.core.progress import Advance, Progress, tracked
 
@@ -63,7 +62,7 @@ def kernel_matrix(evaluator: Evaluator, x1: Array, x2: Array | None, progress: P
     shape = len(x1), len(x1 if x2 is None else x2)
     job = f"A {shape[0]:,} × {shape[1]:,} kernel matrix of samples of shape {x1.shape[1:]}"
     side = tile_side(evaluator, 8 * shape[0] * shape[1], memory, job)
-    identify = _identifier()
+    identify = sample_numbering()
     ids1 = identify(x1)
     x2, ids2 = (x1, ids1) if x2 is None else (x2, identify(x2))
     symmetric = np.array_equal(ids1, ids2)
@@ -86,21 +85,18 @@ def kernel_matrix(evaluator: Evaluator, x1: Array, x2: Array | None, progress: P
                     result[columns, rows] = tile.T
                 advance(int(np.count_nonzero(needed & equal)))
                 del second, tile
+    if symmetric:
+        _equalize_copies(result, ids1, side)
     return result
 
 
-def _identifier() -> Callable[[Array], Array]:
-    """A function that numbers samples, giving equal samples the same number in every call."""
-    seen: dict[bytes, int] = {}
-
-    def identify(x: Array) -> Array:
-        ids = np.empty(len(x), np.int32)
-        for span in spans(len(x), max(1, (1 << 14) // x[0].size)):
-            block = np.add(x[span], 0.0, dtype=np.float64, order="C")  # adding 0 turns -0.0 into 0.0
-            ids[span] = [seen.setdefault(xxhash.xxh3_128_digest(sample), len(seen)) for sample in block]
-        return ids
-
-    return identify
+def _equalize_copies(matrix: Array, ids: Array, side: int) -> None:
+    """k(a, b) and k(b, a) round differently. A solve would magnify that between the rows of equal samples."""
+    originals = np.unique(ids, return_index=True)[1][ids]
+    copies = np.flatnonzero(originals != np.arange(len(ids)))
+    for view in (matrix, matrix.T):
+        for span in spans(len(copies), max(1, side * side // len(ids))):
+            view[copies[span]] = view[originals[copies[span]]]
 
 
 def _finite(values: Array) -> Array:

@@ -5,13 +5,13 @@ import hashlib
 from numpy.typing import ArrayLike
 
 from widelimit.core.checks import Array, sample_pair, samples
-from widelimit.core.kernel import FLOAT64_PRECISION
+from widelimit.core.kernel import FLOAT64_PRECISION, OwnKernel
 from widelimit.core.memory import Memory
 from widelimit.core.progress import Progress
 from widelimit.engines.tiling import Evaluator, kernel_diagonal, kernel_matrix
 
 
-class TiledKernel:
+class TiledKernel(OwnKernel):
     def __call__(
         self, x1: ArrayLike, x2: ArrayLike | None = None, *, progress: Progress = None, memory: Memory = None
     ) -> Array:
@@ -39,3 +39,7 @@ class TiledKernel:
 
     def _evaluator(self, input_shape: tuple[int, ...]) -> Evaluator:
         raise NotImplementedError
+
+    def _ignores_mirroring(self, input_shape: tuple[int, ...]) -> bool:
+        """Whether k(mirror x, mirror x') = k(x, x') for all images of this shape."""
+        return False

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 from scipy.spatial.distance import cdist
 
-from widelimit.core.checks import Array, real_number
+from widelimit.core.checks import Array, real_number, samples
 from widelimit.core.progress import Advance
 from widelimit.engines.tiling import Evaluator
 from widelimit.kernels.base import TiledKernel
@@ -16,16 +17,26 @@ from widelimit.kernels.base import TiledKernel
 _LARGEST_SQUARED_NORM = 1e3
 
 
+class _FlatKernel(TiledKernel):
+    def _ignores_mirroring(self, input_shape: tuple[int, ...]) -> bool:
+        return True
+
+
 @dataclass(frozen=True)
-class Linear(TiledKernel):
+class Linear(_FlatKernel):
     """k(x, x') = x·x'."""
+
+    def transform(self, x: ArrayLike) -> Array:
+        """The columns whose inner product this kernel is: each sample as one float64 row."""
+        checked = samples("x", x)
+        return np.asarray(checked, np.float64).reshape(len(checked), -1)
 
     def _evaluator(self, input_shape: tuple[int, ...]) -> Evaluator:
         return _Products(math.prod(input_shape))
 
 
 @dataclass(frozen=True)
-class Rbf(TiledKernel):
+class Rbf(_FlatKernel):
     """k(x, x') = exp(−‖x − x'‖² / 2σ²).
 
     >>> Rbf(1.0)([[0.0]], [[1.0]]).round(4)

@@ -16,6 +16,7 @@ from widelimit.kernels.base import TiledKernel
 from widelimit.networks.activations import Elementwise
 from widelimit.networks.layers import AvgPool, Flatten, GlobalAvgPool, Layer, check_layer, leaves
 from widelimit.networks.lowering import lower
+from widelimit.networks.plan import Affine, Average, walk
 from widelimit.networks.quadrature import ACCURACY
 
 _FLOAT32_PRECISION = {"nngp": 1e-6, "ntk": 1e-5}
@@ -78,3 +79,7 @@ class Kernel(TiledKernel):
     def _evaluator(self, input_shape: tuple[int, ...]) -> Evaluator:
         plan, tangent = lower(self.net, input_shape), self.kind == "ntk"
         return ReferenceEvaluator(plan, tangent) if self.engine == "reference" else cpu_evaluator(plan, tangent=tangent)
+
+    def _ignores_mirroring(self, input_shape: tuple[int, ...]) -> bool:
+        steps = (step for step in walk(lower(self.net, input_shape).body) if isinstance(step, Affine | Average))
+        return all(step.windows[1].before == step.windows[1].after for step in steps if step.windows)

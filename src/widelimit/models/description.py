@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,12 @@ from widelimit.kernels.neural import Kernel
 from widelimit.models.estimators import KernelClassifier, KernelRegressor
 from widelimit.networks.layers import Layer
 from widelimit.networks.serialization import from_json, to_json
+from widelimit.solvers.boosting import Boosting
 from widelimit.solvers.cholesky import Cholesky
+from widelimit.solvers.conjugate_gradient import ConjugateGradient
+from widelimit.solvers.flow import GradientFlow
 
-_VALUES = {kind.__name__: kind for kind in (Kernel, Linear, Rbf, Cholesky)}
+_VALUES = {kind.__name__: kind for kind in (Kernel, Linear, Rbf, Cholesky, ConjugateGradient, Boosting, GradientFlow)}
 _ESTIMATORS = {kind.__name__: kind for kind in (KernelRegressor, KernelClassifier, ZCA, Standardize)}
 _WHERE_WORK_RUNS = ("engine", "memory", "store", "client")  # these belong to a machine, not to a model
 
@@ -39,7 +43,9 @@ def describe(model: Any) -> tuple[Any, dict[str, Array]]:
     def encode(value: Any) -> Any:
         kind = type(value).__name__
         if isinstance(value, np.generic) and value.dtype.kind in "biufU":
-            return value.item()
+            return encode(value.item())
+        if isinstance(value, float) and not math.isfinite(value):  # JSON has no infinity
+            return {"type": "float", "text": repr(value)}
         if value is None or isinstance(value, bool | int | float | str):
             return value
         if isinstance(value, tuple | list):
@@ -48,7 +54,7 @@ def describe(model: Any) -> tuple[Any, dict[str, Array]]:
             name = names.setdefault(id(value), str(len(names)))
             arrays[name] = np.asarray(value, value.dtype.newbyteorder("=") if value.itemsize <= 8 else float, order="C")
             return {"type": "array", "name": name}
-        if isinstance(value, np.ndarray):
+        if isinstance(value, np.ndarray) and value.dtype.kind in "UO":
             return {"type": "labels", "dtype": value.dtype.str, "items": encode(value.tolist())}
         if isinstance(value, Layer):
             return {"type": "network", "json": json.loads(to_json(value))}
@@ -78,6 +84,8 @@ def rebuild(entry: Any, arrays: dict[str, Array]) -> Any:
     match entry["type"]:
         case "array":
             return arrays[entry["name"]]
+        case "float":
+            return float(entry["text"])
         case "labels":
             return np.array(entry["items"], entry["dtype"])
         case "network":

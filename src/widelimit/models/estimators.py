@@ -1,82 +1,199 @@
 """Kernel ridge regression and classification as scikit-learn estimators."""
 
+import os
 from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin, clone
-from sklearn.utils.validation import check_is_fitted
+from scipy.special import softmax
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from widelimit.core.checks import Array, real_array, real_number
-from widelimit.core.memory import Memory, budget, require
+from widelimit.core.checks import Array, real_array
+from widelimit.core.errors import WidelimitError
+from widelimit.core.memory import Memory
 from widelimit.core.progress import Progress
-from widelimit.data.validation import fitting_samples, matching_samples
-from widelimit.kernels.neural import Kernel
-from widelimit.models.ridge import fit_ridge
-from widelimit.networks.presets import mlp
+from widelimit.data.validation import as_widelimit_errors, fitting_samples, matching_samples
+from widelimit.models.base import Fit, KernelModel
+from widelimit.models.calibration import best_sharpness
+from widelimit.models.posterior import Posterior
+from widelimit.solvers.flow import GradientFlow
+from widelimit.solvers.interface import LARGEST_AUTOMATIC_CHOLESKY
+from widelimit.solvers.system import Solver
+
+_CALIBRATION_SAMPLES = 1500
 
 
-class KernelModel(BaseEstimator):
+def _given(estimator: KernelModel, y: ArrayLike | None) -> ArrayLike:
+    if y is None:
+        raise WidelimitError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
+    return y
+
+
+class KernelRegressor(RegressorMixin, KernelModel):
+    """Kernel ridge regression, f(z) = k(z, X) α + b, with an unpenalized intercept b.
+
+    `kernel` is a kernel, "precomputed", or None for the NTK of `mlp(3)`. The ridge is absolute, and "auto" chooses it
+    by leave-one-out. `preprocess` is a step such as `ZCA()`, which is fitted on X unless it is fitted already.
+    `store` is a folder that keeps the kernel's entries, and `memory` a size such as "2GB".
+
+    >>> from widelimit import Linear
+    >>> KernelRegressor(Linear(), ridge=1).fit([[0], [1], [2]], [10, 11, 12]).predict([[3]]).round(4)
+    array([12.3333])
+    """
+
+    _tolerance = 1e-4
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_error_bars"}
+
+    def fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None, *, progress: Progress = None
+    ) -> Self:
+        """`y` has shape (n,) or (n, c)."""
+        with fitting_samples(self, X) as x:
+            targets = real_array("y", _given(self, y)).astype(np.float64)
+            if targets.ndim > 2:
+                raise WidelimitError(f"y must have shape (n,) or (n, c), not {targets.shape}.")
+            support, weights = self._support(x, targets, sample_weight)
+            self.target_shape_ = targets.shape[1:]
+            fit = self._fit(
+                x, targets.reshape(len(x), -1)[support], support, weights, progress, flips=False, held_out=0
+            )
+            self.scale_ = self._scale(fit)
+            # A small matrix is kept, so that the first error bars do not compute it again.
+            small = len(support) <= LARGEST_AUTOMATIC_CHOLESKY and not self._precomputed
+            self._error_bars: dict[str, Any] = {"regression": fit.regression} if small else {}
+        return self
+
+    def _scale(self, fit: Fit) -> Any:
+        """s = √(yᵀα / (N − 1)) for each target, or None for a single sample."""
+        units = np.maximum(np.abs([fit.targets, fit.spread]).max(axis=(0, 1)), 1e-300)  # keeps the squares in range
+        squares = np.sum(fit.targets / units * (self.dual_coef_ / units), axis=0)
+        if not fit.regression.system(self.ridge_).may_be_singular:
+            squares += self.weights_ @ (fit.spread / units) ** 2 / self.ridge_
+        freedom = len(fit.targets) - self.centred_
+        return units * np.sqrt(np.maximum(squares, 0) / freedom) if freedom else None
+
+    def predict(
+        self, X: ArrayLike, return_std: bool = False, *, noise: bool = True, progress: Progress = None
+    ) -> Array | tuple[Array, Array]:
+        """Predictions shaped like `y` and, with `return_std`, the Gaussian process's standard deviations.
+
+        With `noise` they are those of a new observation, and without, those of the function.
+        """
+        check_is_fitted(self)
+        x = matching_samples(self, X)
+        if not return_std:
+            return self._outputs(x, progress).reshape(len(x), *self.target_shape_)
+        posterior, samples = self._posterior(progress), self._training_set()
+        outputs, variances = posterior.predict(samples.cross(x), samples.diagonal(x), self.dual_coef_, progress)
+        mean, std = outputs + self.intercept_, np.outer(np.sqrt(variances + noise * self.ridge_), self.scale_)
+        return mean.reshape(len(x), *self.target_shape_), std.reshape(len(x), *self.target_shape_)
+
+    def _posterior(self, progress: Progress) -> Posterior:
+        if isinstance(self.kernel_, str):
+            raise WidelimitError("return_std needs each k(z, z), which a precomputed matrix lacks. Pass a kernel.")
+        if self.scale_ is None:
+            raise WidelimitError("return_std needs at least two training samples.")
+        if isinstance(self.solver_, GradientFlow) and self.solver_.time < np.inf:
+            raise WidelimitError("A flow that stops early has no Gaussian process's error bars. Use a ridge instead.")
+        kept = self.__dict__.setdefault("_error_bars", {})
+        if "posterior" not in kept:
+            regression = kept.pop("regression", None) or self._regression(None, progress is True)
+            kept["posterior"] = Posterior(regression, self.ridge_)
+        return kept["posterior"]
+
+
+class KernelClassifier(ClassifierMixin, KernelModel):
+    """Kernel ridge regression on centred one-hot labels. The largest output wins.
+
+    The settings are those of `KernelRegressor`. `flips` adds each image's mirror to the training set.
+
+    >>> KernelClassifier().fit([[0, 1], [0, 2], [1, 0], [2, 0]], ["up", "up", "right", "right"]).predict([[3, 1]])
+    array(['right'], dtype='<U5')
+    """
+
+    _tolerance = 1e-3  # outputs are compared with each other, on a scale of 1
+
     def __init__(
         self,
         kernel: Any = None,
         *,
         ridge: float | str = "auto",
+        solver: Solver | None = None,
         fit_intercept: bool = True,
         preprocess: Any = None,
+        flips: bool = False,
+        store: str | os.PathLike[str] | None = None,
         memory: Memory = None,
     ) -> None:
-        self.kernel = kernel
-        self.ridge = ridge
-        self.fit_intercept = fit_intercept
-        self.preprocess = preprocess
-        self.memory = memory
-
-    def _fit(self, x: Array, targets: Array, progress: Progress) -> None:
-        require(48 * len(x) ** 2, budget(self.memory), f"Fitting {len(x):,} samples", "Use fewer samples.")
-        self.kernel_ = Kernel(mlp(3)) if self.kernel is None else self.kernel
-        step = self.preprocess
-        self.preprocess_ = step if step is None or hasattr(step, "input_shape_") else clone(step).fit(x)
-        self.x_train_ = x.copy()
-        matrix = self.kernel_(self._prepared(x), progress=progress, memory=self.memory)
-        ridge = None if self.ridge == "auto" else real_number("ridge", self.ridge, minimum=0)
-        self.dual_coef_, self.intercept_, self.ridge_ = fit_ridge(
-            matrix, targets, ridge, self.fit_intercept, self.kernel_.precision
+        super().__init__(
+            kernel,
+            ridge=ridge,
+            solver=solver,
+            fit_intercept=fit_intercept,
+            preprocess=preprocess,
+            store=store,
+            memory=memory,
         )
+        self.flips = flips
 
-    def _prepared(self, x: Array) -> Array:
-        return x if self.preprocess_ is None else self.preprocess_.transform(x)
+    def fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None, *, progress: Progress = None
+    ) -> Self:
+        """`y` holds one class for each sample: numbers or text."""
+        with fitting_samples(self, X) as x:
+            labels = _class_labels(_given(self, y))
+            support, weights = self._support(x, labels, sample_weight)
+            self.classes_, numbers = np.unique(labels[support], return_inverse=True)
+            count = len(self.classes_)
+            if count < 2:
+                raise WidelimitError(f"y has only one class, {self.classes_.tolist()[0]!r}. Add samples of another.")
+            targets = (numbers[:, None] == np.arange(count)) - 1 / count
+            search = self._fit(
+                x, targets, support, weights, progress, flips=self.flips, held_out=_CALIBRATION_SAMPLES
+            ).search
+            assert search is not None
+            # Stopping a flow at time t shrinks much as a ridge of 1 / t does.
+            early = 1 / max(self.solver.rate * self.solver.time, 1e-100) if isinstance(self.solver, GradientFlow) else 0
+            self.sharpness_ = best_sharpness(
+                search.predictions(self.ridge_ + early), search.y + 1 / count, search.weights
+            )
+        return self
 
-    def _outputs(self, X: ArrayLike, progress: Progress) -> Array:
+    def _class_outputs(self, X: ArrayLike, progress: Progress) -> Array:
         check_is_fitted(self)
-        x = self._prepared(matching_samples(self, X))
-        cross = self.kernel_(x, self._prepared(self.x_train_), progress=progress, memory=self.memory)
-        return cross @ self.dual_coef_ + self.intercept_
+        return self._outputs(matching_samples(self, X), progress)
 
-
-class KernelRegressor(RegressorMixin, KernelModel):
-    """Kernel ridge regression with an unpenalized intercept."""
-
-    def fit(self, X: ArrayLike, y: ArrayLike, *, progress: Progress = None) -> Self:
-        with fitting_samples(self, X) as x:
-            targets = real_array("y", y).astype(np.float64)
-            self.target_shape_ = targets.shape[1:]
-            self._fit(x, targets.reshape(len(x), -1), progress)
-        return self
+    def decision_function(self, X: ArrayLike, *, progress: Progress = None) -> Array:
+        """The outputs, of shape (n, classes). For two classes, the second's less the first's, of shape (n,)."""
+        outputs = self._class_outputs(X, progress)
+        return outputs[:, 1] - outputs[:, 0] if len(self.classes_) == 2 else outputs
 
     def predict(self, X: ArrayLike, *, progress: Progress = None) -> Array:
-        return self._outputs(X, progress).reshape(-1, *self.target_shape_)
-
-
-class KernelClassifier(ClassifierMixin, KernelModel):
-    """Regression on centred one-hot labels; the largest output wins."""
-
-    def fit(self, X: ArrayLike, y: ArrayLike, *, progress: Progress = None) -> Self:
-        with fitting_samples(self, X) as x:
-            self.classes_, labels = np.unique(np.asarray(y), return_inverse=True)
-            self._fit(x, np.eye(len(self.classes_))[labels] - 1 / len(self.classes_), progress)
-        return self
-
-    def predict(self, X: ArrayLike, *, progress: Progress = None) -> Array:
-        best = self._outputs(X, progress).argmax(axis=1)
+        best = self._class_outputs(X, progress).argmax(axis=1)
         return self.classes_[best]
+
+    def predict_proba(self, X: ArrayLike, *, progress: Progress = None) -> Array:
+        """A softmax of the outputs, calibrated on the training samples' leave-one-out predictions."""
+        return softmax(self._class_outputs(X, progress) * self.sharpness_, axis=1)
+
+
+def _class_labels(y: ArrayLike) -> Array:
+    with as_widelimit_errors():
+        labels = column_or_1d(y, warn=True)
+        if labels.dtype.kind == "f":
+            real_array("y", labels)
+        try:
+            check_classification_targets(labels)
+        except TypeError:
+            raise WidelimitError("y mixes text with numbers or missing values. Make every class text.") from None
+    return labels

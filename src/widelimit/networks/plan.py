@@ -22,6 +22,11 @@ class Window:
     outputs: int
     circular: bool = False
 
+    @property
+    def after(self) -> int:
+        """The padding at the far end. It is negative where inputs are dropped."""
+        return (self.outputs - 1) * self.stride + self.size - self.before - self.inputs
+
 
 Windows: TypeAlias = tuple[Window, Window]
 

@@ -30,7 +30,7 @@ class _Series(NamedTuple):
     size: Array  # √E f²
     tail: Array  # the norm of the terms left out
     doubt: Array  # how far two quadrature rules disagree
-    index: Array  # of each input variance
+    place: Array  # of each input variance
 
 
 def gaussian_expectation(function: Function, cov: Array, var1: Array, var2: Array, role: str) -> Array:
@@ -52,12 +52,12 @@ def gaussian_expectation(function: Function, cov: Array, var1: Array, var2: Arra
     result = np.zeros(cosine.shape)
     for term1, term2 in zip(a.coefficients[::-1], b.coefficients[::-1], strict=True):
         result *= cosine
-        result += term1[a.index] * term2[b.index]
+        result += term1[a.place] * term2[b.place]
 
-    size1, size2 = a.size[a.index], b.size[b.index]
+    size1, size2 = a.size[a.place], b.size[b.place]
     allowed = ACCURACY / 4 * size1 * size2
-    error = a.tail[a.index] * b.tail[b.index] * np.abs(cosine) ** _SERIES_TERMS
-    hard = error + a.doubt[a.index] * size2 + b.doubt[b.index] * size1 > allowed
+    error = a.tail[a.place] * b.tail[b.place] * np.abs(cosine) ** _SERIES_TERMS
+    hard = error + a.doubt[a.place] * size2 + b.doubt[b.place] * size1 > allowed
     entries = np.stack([np.broadcast_to(term, hard.shape)[hard] for term in (std1, std2, cosine, allowed)])
     # Small batches, so that a function that cannot be integrated is refused quickly.
     batches = [_refined(checked, entries[:, span], role) for span in spans(entries.shape[1], 64)]

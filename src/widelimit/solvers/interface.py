@@ -1,15 +1,29 @@
-"""`solve`, and what it returns."""
+"""`solve`: choosing a solver, and judging what it returns."""
 
-from dataclasses import dataclass
+import math
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn.exceptions import ConvergenceWarning
 
-from widelimit.core.checks import Array, real_array, real_number, spans
-from widelimit.core.errors import WidelimitError
-from widelimit.core.kernel import FLOAT64_PRECISION
-from widelimit.solvers.cholesky import Cholesky
-from widelimit.solvers.spectrum import noise_level
+from widelimit.core.checks import Array, real_array, real_number
+from widelimit.core.errors import AccuracyError, SingularMatrixWarning, WidelimitError
+from widelimit.core.kernel import FLOAT32_PRECISION, FLOAT64_PRECISION
+from widelimit.core.memory import Memory, budget
+from widelimit.core.progress import Progress, forwarding, tracked
+from widelimit.matrices.base import ArrayGram, FeatureGram, Gram
+from widelimit.solvers.cholesky import Cholesky, cholesky_bytes
+from widelimit.solvers.conjugate_gradient import ConjugateGradient
+from widelimit.solvers.flow import GradientFlow
+from widelimit.solvers.spectrum import eigh_bytes
+from widelimit.solvers.system import Solver, System, noise_level
+
+LARGEST_AUTOMATIC_CHOLESKY = 8000
+_PROGRESS_UNITS = 1000
 
 
 @dataclass(frozen=True, eq=False)
@@ -17,30 +31,130 @@ class Solution:
     """The coefficients α, with their evidence."""
 
     coef: Array  # shaped like y
-    residual: float  # ‖(K + λI)α − y‖ / ‖y‖
+    residual: float  # ‖(K + λI)α − y‖ / ‖y‖, from a product of its own
     converged: bool
     history: Array  # the residual after each step
-    singular: bool  # whether α is the pseudo-inverse's
+    singular: bool  # whether K + λI was found singular, so that α gives the pseudo-inverse's predictions
+    solver: Solver
+    weights: Array | None = None  # the primal θ = Φᵀα, if K was kept as features
 
 
 def solve(
-    K: ArrayLike, y: ArrayLike, *, ridge: float = 0.0, solver: Cholesky | None = None, precision: float | None = None
+    K: ArrayLike | Gram,
+    y: ArrayLike,
+    *,
+    ridge: float = 0.0,
+    solver: Solver | None = None,
+    precision: float | None = None,
+    memory: Memory = None,
+    progress: Progress = None,
 ) -> Solution:
-    """α = (K + λI)⁻¹ y for a symmetric positive semidefinite K of shape (n, n), and y of shape (n,) or (n, c).
+    """α = (K + λI)⁻¹ y for a positive semidefinite array or Gram K of shape (n, n), and y of shape (n,) or (n, c).
+
+    With no `solver`, one is chosen by size and memory. `precision` is that of K's entries: a Gram knows its own, and
+    an array's is taken from its dtype. `memory` defaults to what a Gram's own budget leaves.
 
     >>> solve([[2, 1], [1, 2]], [3, 3]).coef.round(6)
     array([1., 1.])
     """
-    matrix, targets = real_array("K", K), real_array("y", y).astype(np.float64)
-    ridge = real_number("ridge", ridge, minimum=0)
-    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
-        raise WidelimitError(f"K must be square, but has shape {matrix.shape}.")
-    if precision is None:
-        precision = 1e-6 if matrix.dtype == np.float32 else FLOAT64_PRECISION
-    for rows in spans(len(matrix), 256):
-        if not np.allclose(matrix[rows], matrix[:, rows].T, atol=1e-4 * np.abs(matrix.diagonal()).max()):
-            raise WidelimitError("K is not symmetric.")
-    matrix, columns = np.asarray(matrix, np.float64), targets.reshape(len(targets), -1)
-    coef, singular = (solver or Cholesky())._solve(matrix, columns, ridge, noise_level(matrix.diagonal(), precision))
-    residual = float(np.linalg.norm(matrix @ coef + ridge * coef - columns) / (np.linalg.norm(columns) or 1))
-    return Solution(coef.reshape(targets.shape), residual, True, np.array([residual]), singular)
+    targets, ridge = real_array("y", y).astype(np.float64), real_number("ridge", ridge, minimum=0)
+    check_solver(solver)
+    if precision is not None:
+        precision = real_number("precision", precision, minimum=0)
+    gram = K if isinstance(K, Gram) else array_gram("K", real_array("K", K), precision, budget(memory))
+    if not gram._symmetric:
+        raise WidelimitError("K must be the Gram matrix of the training samples with themselves: gram(kernel, x).")
+    if targets.ndim > 2 or len(targets) != gram.shape[0]:
+        raise WidelimitError(f"y must have one row for each of K's {gram.shape[0]}, but its shape is {targets.shape}.")
+    noise = noise_level(gram._diagonal(), gram.precision if precision is None else precision)
+    system = System(gram, ridge, noise, gram._spare_bytes if memory is None else budget(memory))
+    solution = solve_system(system, targets.reshape(len(targets), -1), solver, progress, ConjugateGradient())
+    coef = solution.coef.reshape(targets.shape)
+    return replace(solution, coef=coef, weights=gram._weights(coef) if isinstance(gram, FeatureGram) else None)
+
+
+def check_solver(solver: object) -> None:
+    if solver is not None and not isinstance(solver, Solver):
+        raise WidelimitError(
+            f"solver must be None, Cholesky(), ConjugateGradient(), Boosting() or GradientFlow(), not {solver!r}."
+        )
+
+
+def array_gram(name: str, matrix: Array, precision: float | None, allowed: int) -> Gram:
+    by_dtype = {"float16": 1e-3, "float32": FLOAT32_PRECISION}.get(matrix.dtype.name, FLOAT64_PRECISION)
+    return ArrayGram.checked(name, matrix, by_dtype if precision is None else precision, allowed)
+
+
+def solve_system(
+    system: System, y: Array, solver: Solver | None, progress: Progress, iterative: ConjugateGradient
+) -> Solution:
+    """With no `solver`, `iterative` is the one for large systems."""
+    if (diagonal := system.gram._diagonal()).min() < -100 * system.noise:
+        raise WidelimitError(f"The matrix is not positive semidefinite: its diagonal holds {diagonal.min():.3g}.")
+    with _reporting(system, progress) as system:
+        for candidate in [solver] if solver else _automatic(system, iterative):
+            solution = _judged(system, y, candidate)
+            if solution.converged:
+                break
+    if not solution.converged:
+        if isinstance(solution.solver, GradientFlow):
+            remedy = 'Allow more memory, add a ridge, or use a shorter time or the method "eigh".'
+        else:
+            remedy = "Use a larger ridge, more steps or another solver."
+        message = (
+            f"{type(solution.solver).__name__} did not converge: the relative residual is {solution.residual:.3g}."
+        )
+        warnings.warn(f"{message} {remedy}", ConvergenceWarning, stacklevel=3)
+    elif solution.singular and not isinstance(solution.solver, GradientFlow):
+        warnings.warn(
+            "The kernel matrix is singular at its precision, so the predictions are the pseudo-inverse's. A ridge "
+            f"well above {2 * system.noise:.1e} would avoid that.",
+            SingularMatrixWarning,
+            stacklevel=3,
+        )
+    return solution
+
+
+@contextmanager
+def _reporting(system: System, progress: Progress) -> Iterator[System]:
+    with tracked(progress, _PROGRESS_UNITS, "Solve ") as advance:
+        forward = forwarding(advance, _PROGRESS_UNITS)
+        yield replace(system, report=lambda share: forward(int(share * (_PROGRESS_UNITS - 1)), _PROGRESS_UNITS))  # type: ignore[arg-type]
+        forward(1, 1)
+
+
+def cholesky_fits(system: System) -> bool:
+    return (eigh_bytes if system.may_be_singular else cholesky_bytes)(system.size) <= system.memory
+
+
+def _automatic(system: System, iterative: ConjugateGradient) -> list[Solver]:
+    """The solvers to try, in order."""
+    size = system.size
+    if not cholesky_fits(system):
+        return [iterative]
+    if size <= LARGEST_AUTOMATIC_CHOLESKY:
+        return [Cholesky()]
+    return [replace(iterative, steps=size // 100), Cholesky()]  # by then, factoring would have been as quick
+
+
+def _judged(system: System, y: Array, solver: Solver) -> Solution:
+    unit = 2.0 ** math.frexp(np.abs(y).max())[1]  # so that squares of tiny or huge targets stay in range
+    y = y / unit
+    attempt = solver._solve(system, y)
+    if not np.isfinite(attempt.coef).all():
+        raise AccuracyError(
+            f"{type(solver).__name__} overflowed. Check that K is a kernel, and scale it or add a ridge."
+        )
+    left = y - system.times(attempt.coef)
+    residual = float(np.linalg.norm(left) / (np.linalg.norm(y) or 1))
+    converged, singular = attempt.accurate, attempt.singular
+    if attempt.tolerance is not None and residual > attempt.tolerance:
+        # No α does better if all that is left lies in the null space.
+        converged = singular = system.may_be_singular and _in_null_space(system, left)
+    history = np.array(attempt.history or [residual])
+    return Solution(unit * attempt.coef, residual, converged, history, singular, solver)
+
+
+def _in_null_space(system: System, vectors: Array) -> bool:
+    floor = 2 * system.noise + 1e-13 * system.gram._diagonal().sum()
+    return bool(np.linalg.norm(system.times(vectors)) <= floor * np.linalg.norm(vectors))

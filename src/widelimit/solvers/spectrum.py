@@ -1,6 +1,5 @@
-"""Eigendecompositions of kernel matrices, and the level below which an eigenvalue is only rounding error."""
+"""Eigendecompositions of kernel matrices that know which eigenvalues are only rounding error."""
 
-import math
 from dataclasses import dataclass
 
 import numpy as np
@@ -9,28 +8,21 @@ from widelimit.core.checks import Array
 from widelimit.core.errors import WidelimitError
 from widelimit.core.threads import interruptible
 
-EIGH_COPIES = 4  # LAPACK's copy of the matrix, the eigenvectors and twice that of workspace
 
-
-def noise_level(diagonal: Array, precision: float) -> float:
-    """The size of the eigenvalues that rounding alone produces.
-
-    Independent errors of size e give eigenvalues up to 2e√N, and a typical error is far below the stated precision.
-    The second term is the factorization's own error.
-    """
-    entries = precision * np.abs(diagonal).max() * math.sqrt(len(diagonal)) / 30
-    return float(max(entries, 4 * np.finfo(np.float64).eps * np.abs(diagonal).sum()))
+def eigh_bytes(size: int) -> int:
+    """The matrix, LAPACK's copy of it, the eigenvectors, and two more for workspace."""
+    return 5 * 8 * size * size
 
 
 @dataclass(frozen=True)
 class Spectrum:
-    values: Array  # ascending; those that are only noise are 0
+    values: Array  # ascending, and not negative
     vectors: Array
     noise: float
 
     @classmethod
     def of(cls, matrix: Array, noise: float) -> "Spectrum":
-        values, vectors = interruptible(lambda: np.linalg.eigh(matrix))
+        values, vectors = interruptible(lambda: np.linalg.eigh(matrix), quick=len(matrix) < 1000)
         if -values[0] > max(1e-4 * values[-1], 100 * noise):
             raise WidelimitError(
                 f"The matrix is not positive semidefinite: its eigenvalues run from {values[0]:.3g} to "

@@ -29,7 +29,7 @@ _LN2_REST = -2.1219444005469058e-4
 def _shortened(series: tuple[float, ...], low: float, high: float, degree: int) -> tuple[float, ...]:
     """A near-minimax polynomial for a Taylor series: its Chebyshev expansion on [low, high], cut short."""
     expansion = Polynomial(series).convert(domain=[low, high], kind=Chebyshev)
-    return tuple(expansion.cutdeg(degree).convert(kind=Polynomial).coef.tolist())
+    return tuple(map(float, expansion.cutdeg(degree).convert(kind=Polynomial).coef.real))
 
 
 @cache

@@ -5,7 +5,7 @@ position, then each such step's largest variance. A *pack* interleaves the field
 
     run(workspace, samples, pack, lines, targets, rows, count, out, stop)
 
-pairs each of `count` chosen rows of `samples` with the pack. A recording program instead pairs each of `count`
+pairs each of `count` chosen rows of `samples` with the pack. In the role "both" it instead pairs each of `count`
 packs with itself, and fills in its fields on the way: the plane d = 0 holds the variances, and it comes first.
 Per row or pack, `out` receives three float64 vectors: Σ, Θ, and the least 1 − |cos θ| met at a kink.
 """
@@ -39,6 +39,8 @@ class _Operation(NamedTuple):
     fields: int = 0  # a nonlinear step's offset among the fields
     peak: int = 0  # and that of its largest variance
 
+
+Role: TypeAlias = Literal["first", "second", "both"]  # which image of a pair the pack holds
 
 # Σ and Θ, after those of any open skip connections. Θ is None for the NNGP, and 0.0 before the first weights.
 _State: TypeAlias = list[Any]
@@ -81,8 +83,8 @@ class _Plane:
 
 
 class ImageCode:
-    def __init__(self, schedule: Schedule, layout: FieldLayout, form: Format, *, tangent: bool, record: bool) -> None:
-        self._schedule, self._layout, self._format, self._record = schedule, layout, form, record
+    def __init__(self, schedule: Schedule, layout: FieldLayout, form: Format, role: Role, *, tangent: bool) -> None:
+        self._schedule, self._layout, self._format, self._role = schedule, layout, form, role
         self._tangent, self._tensors = tangent, 2 if tangent else 1
         self._code = code = Code()
         self._workspace = code.pointer_argument("workspace", "i8")
@@ -100,8 +102,8 @@ class ImageCode:
         self._buffers: dict[tuple[int, int], int] = {}
 
         with code.loop(0, count) as turn:
-            self._sample = None if record else samples + rows.integer(turn) * layout.size
-            self._pack = pack + turn * layout.size if record else pack
+            self._sample = samples + rows.integer(turn) * layout.size
+            self._pack = pack + turn * layout.size if role == "both" else pack
             code.clear(self._workspace, band_bytes)
             results = self._pair(stop)
             for at, result in enumerate(results):
@@ -152,11 +154,11 @@ class ImageCode:
 
     def _plane_variants(self, number: int, rows: Any, columns: Any) -> None:
         axes = self._schedule.stages[number].axes
-        extents = [
+        down, across = [
             Extent(a, a.inputs, line.length, line.p, line.q) for a, line in zip(axes, (rows, columns), strict=True)
         ]
-        plane, incoming = _Plane(number, *extents, recording=False), self._pooled  # type: ignore[call-arg]
-        if not self._record:
+        plane, incoming = _Plane(number, down, across, recording=False), self._pooled
+        if self._role != "both":
             self._plane(plane, incoming, rows, columns)
             return
         displacement = rows.p + rows.q + columns.p + columns.q
@@ -214,8 +216,13 @@ class ImageCode:
         rows, columns = plane.rows, plane.columns
         first = [(rows.first(y) * columns.positions + columns.first(x)) * count + offset for y in ys]
         second = [(rows.second(y) * columns.positions + columns.second(x)) * count + offset for y in ys]
-        load, array = (Vec.broadcast, self._sample) if self._sample else (Vec.load, self._pack)
-        return load(array, self._format, first), Vec.load(self._pack, self._format, second)
+
+        def field(role: Role, indices: list[Int]) -> Vec:
+            if self._role in (role, "both"):
+                return Vec.load(self._pack, self._format, indices)
+            return Vec.broadcast(self._sample, self._format, indices)
+
+        return field("first", first), field("second", second)
 
     def _products(self, plane: _Plane) -> _Source:
         channels = self._layout.channels
@@ -266,7 +273,7 @@ class ImageCode:
             return column
 
         return replace(
-            plane, rows=plane.rows.after(step.windows[0]), columns=plane.columns.after(step.windows[1])
+            plane, rows=plane.rows.filtered(step.windows[0]), columns=plane.columns.filtered(step.windows[1])
         ), source
 
     def _apply(self, plane: _Plane, operation: _Operation, state: _State, ys: list[Int], x: Int) -> _State:

@@ -15,7 +15,7 @@ from widelimit.core.progress import Advance
 from widelimit.core.threads import run_all, thread_count
 from widelimit.engines.cpu.conditioning import safe_in_float32
 from widelimit.engines.cpu.head import Head, HeadSamples
-from widelimit.engines.cpu.image_code import SMALLEST_FLOAT32_GAP, FieldLayout, ImageCode
+from widelimit.engines.cpu.image_code import SMALLEST_FLOAT32_GAP, FieldLayout, ImageCode, Role
 from widelimit.engines.cpu.machine import Program, aligned_zeros
 from widelimit.engines.cpu.stages import Schedule, split_stages
 from widelimit.engines.cpu.vectors import Format
@@ -42,9 +42,9 @@ class _Images(NamedTuple):
 class _Variant:
     """The body in one format, compiled when it is first needed."""
 
-    def __init__(self, schedule: Schedule, layout: FieldLayout, form: Format, *, tangent: bool, record: bool) -> None:
+    def __init__(self, schedule: Schedule, layout: FieldLayout, form: Format, role: Role, *, tangent: bool) -> None:
         self.format, self._schedule = form, schedule
-        self.code = ImageCode(schedule, layout, form, tangent=tangent, record=record)
+        self.code = ImageCode(schedule, layout, form, role, tangent=tangent)
         self._program: Program | None = None
         self._lock = threading.Lock()
 
@@ -78,26 +78,28 @@ class ImageEvaluator:
     def __init__(self, plan: Plan, vector_bits: int, *, tangent: bool) -> None:
         self._plan, self._tangent = plan, tangent
         self._schedule = schedule = Schedule(split_stages(plan))
-        self._layout = layout = FieldLayout(schedule.stages, plan.channels)
-        single, double = Format(32, vector_bits // 32), Format(64, vector_bits // 64)
-        self.variants = self._recorder, self._single, self._double = [
-            _Variant(schedule, layout, form, tangent=tangent, record=record)
-            for form, record in ((double, True), (single, False), (double, False))
-        ]
+        self._layout = FieldLayout(schedule.stages, plan.channels)
+        self._vector_bits, self._lanes = vector_bits, vector_bits // 32
+        self._variants: dict[tuple[int, Role], _Variant] = {}
+        self._lock = threading.Lock()
+        self._recorder = self.variant(64, "both")
         self.head = Head(plan.head, vector_bits, tangent=tangent, carries_ntk=tangent, scale=1.0)
         self._watch_head = tangent and any(map(is_kinked, walk(plan.head)))
         self._rows_per_task = max(1, _ELEMENTS_PER_TASK // schedule.elements)
         self.largest_tile = 1024
 
+    def variant(self, bits: int, role: Role) -> _Variant:
+        with self._lock:
+            if (bits, role) not in self._variants:
+                form = Format(bits, self._vector_bits // bits)
+                self._variants[bits, role] = _Variant(self._schedule, self._layout, form, role, tangent=self._tangent)
+            return self._variants[bits, role]
+
     def working_bytes(self, side: int) -> int:
-        fields, lanes = self._layout.size, self._single.format.lanes
-        per_thread = self._single.code.workspace_bytes + self._double.code.workspace_bytes + 24 * lanes * fields
-        return (
-            thread_count() * per_thread
-            + self._schedule.targets.nbytes
-            + 40 * side * fields
-            + 40 * side * self.head.padded(side)
-        )
+        # A thread has a float32 and a float64 workspace, and the first may keep its bands in float64.
+        per_thread = 3 * self._recorder.code.workspace_bytes + 24 * self._lanes * self._layout.size
+        per_sample = 40 * (self._layout.size + self.head.padded(side))
+        return thread_count() * per_thread + self._schedule.targets.nbytes + side * per_sample
 
     def prepare(self, x: Array) -> _Images:
         layout, lanes, job = self._layout, self._recorder.format.lanes, _Job()
@@ -127,19 +129,28 @@ class ImageEvaluator:
         return _Images({64: fields, 32: fields.astype(np.float32)}, safe, NUMPY.reciprocal(np.sqrt(var)), head)
 
     def tile(self, first: _Images, second: _Images, wanted: Array, advance: Advance) -> Array:
-        lanes, (height, width) = self._single.format.lanes, wanted.shape
-        if width * -(-height // lanes) < 0.8 * height * -(-width // lanes):  # the longer side fills the lanes better
-            return self.tile(second, first, wanted.T, advance).T
-        job, ends = _Job(), np.zeros((2, height, self.head.padded(width)))
+        height, width = wanted.shape
+        ends = np.zeros((2, height, self.head.padded(width)))
+        # The side that fills the lanes better is packed. The arithmetic, and so every bit, is the same either way.
+        if width * -(-height // self._lanes) < 0.8 * height * -(-width // self._lanes):
+            self._body(second, first, "first", wanted.T, ends[:, :, :width].transpose(0, 2, 1), advance)
+        else:
+            self._body(first, second, "second", wanted, ends[:, :, :width], advance)
+        return self.head.apply(first.head, second.head, ends[0], ends[1], wanted)
 
-        def compute(variant: _Variant, rows: Array, columns: slice, chosen: Array) -> Array:
+    def _body(self, single: _Images, packed: _Images, role: Role, wanted: Array, ends: Array, advance: Advance) -> None:
+        """Fill `ends` with the wanted Σ and Θ. Its rows are the `single` images, and its columns the packed ones."""
+        job = _Job()
+
+        def compute(bits: int, rows: Array, columns: slice, chosen: Array) -> Array:
             """Fill in the chosen entries of some rows against one pack, and return their smallest gaps."""
-            gaps, used, bits = np.ones(chosen.shape), chosen.any(axis=1), variant.format.bits
+            gaps, used = np.ones(chosen.shape), chosen.any(axis=1)
             if used.any():
+                variant = self.variant(bits, role)
                 pack = aligned_zeros((self._layout.size, variant.format.lanes), variant.format.dtype)
-                samples = second.fields[bits][columns]
+                samples = packed.fields[bits][columns]
                 pack[:, : len(samples)], pack[:, len(samples) :] = samples.T, samples[-1, :, None]
-                out = variant.run(job, first.fields[bits], pack, rows[used])[:, :, : len(samples)]
+                out = variant.run(job, single.fields[bits], pack, rows[used])[:, :, : len(samples)]
                 ends[:, rows[used], columns] = np.where(chosen[used], out[:2], ends[:, rows[used], columns])
                 gaps[used] = out[2]
             return gaps
@@ -147,25 +158,22 @@ class ImageEvaluator:
         def work(task: tuple[Array, slice]) -> int:
             rows, columns = task
             chosen = wanted[rows, columns]
-            trusted = chosen & first.safe[rows, None] & second.safe[columns]
-            trusted &= compute(self._single, rows, columns, trusted) >= SMALLEST_FLOAT32_GAP
+            trusted = chosen & single.safe[rows, None] & packed.safe[columns]
+            trusted &= compute(32, rows, columns, trusted) >= SMALLEST_FLOAT32_GAP
             trusted &= np.isfinite(ends[:, rows, columns]).all(axis=0)
             if self._watch_head:
                 with np.errstate(all="ignore"):
-                    cosine = ends[0, rows, columns] * first.inverse_norms[rows, None] * second.inverse_norms[columns]
+                    cosine = ends[0, rows, columns] * single.inverse_norms[rows, None] * packed.inverse_norms[columns]
                 trusted &= 1 - np.abs(cosine) >= _SMALLEST_HEAD_GAP
             again = chosen & ~trusted
-            for half in spans(again.shape[1], self._double.format.lanes):
-                compute(
-                    self._double, rows, slice(columns.start + half.start, columns.start + half.stop), again[:, half]
-                )
+            for half in spans(again.shape[1], self._lanes // 2):
+                compute(64, rows, slice(columns.start + half.start, columns.start + half.stop), again[:, half])
             return int(np.count_nonzero(chosen))
 
         run_all(work, self._tasks(wanted), threads=thread_count(), finished=advance, cancel=job.cancel)
-        return self.head.apply(first.head, second.head, ends[0], ends[1], wanted)
 
     def _tasks(self, wanted: Array) -> Iterator[tuple[Array, slice]]:
-        for columns in spans(wanted.shape[1], self._single.format.lanes):
+        for columns in spans(wanted.shape[1], self._lanes):
             rows = np.flatnonzero(wanted[:, columns].any(axis=1))
             for span in spans(len(rows), self._rows_per_task):
                 yield rows[span], columns

@@ -28,7 +28,7 @@ class Extent:
     def second(self, t: Index) -> Int:
         return (self.q + t).wrapped(self.positions) if self.axis.cyclic else self.q + t
 
-    def after(self, window: Window) -> "Extent":
+    def filtered(self, window: Window) -> "Extent":
         return replace(self, positions=window.outputs, length=self.length - (window.inputs - window.outputs))
 
     def padded(self, window: Window, t: Index, offset: int, value: Vec) -> Vec:
@@ -37,10 +37,6 @@ class Extent:
             return value
         inside = value.code.compare("ult", self.second(t) + (offset - window.before), self.positions)
         return value.each(f"select i1 {inside}, {{type}} {{0}}, {{type}} zeroinitializer").like(value)
-
-
-def _beyond(window: Window) -> int:
-    return window.outputs + window.size - 1 - window.before - window.inputs
 
 
 class Frame(NamedTuple):
@@ -55,7 +51,7 @@ class Frame(NamedTuple):
         filters = convolutions(stage.steps)
         top = sum(down.before for down, _ in filters)  # each convolution in place moves the plane up
         left = max((across.before for _, across in filters), default=0)
-        bottom, right = (max((_beyond(windows[at]) for windows in filters), default=0) for at in (0, 1))
+        bottom, right = (max((windows[at].after for windows in filters), default=0) for at in (0, 1))
         stride = left + stage.axes[1].inputs + right
         return cls(top * stride + left, stride, (top + stage.axes[0].inputs + bottom) * stride)
 
@@ -92,11 +88,11 @@ class Buffer:
         with code.loop(0, rows.length) as y:
             for x, source in _border(windows[1], columns):
                 self.write([y], x, zero if source is None else self.read([y], source))
-        with code.loop(-windows[1].before, columns.length + _beyond(windows[1])) as x:
+        with code.loop(-windows[1].before, columns.length + windows[1].after) as x:
             for row in range(0 if rows.axis.cyclic else -windows[0].before, 0):
                 self.write([row], x, zero)
-            for row, source in _border(windows[0], rows):
-                self.write([row], x, zero if source is None else self.read([source], x))
+            for edge, source in _border(windows[0], rows):
+                self.write([edge], x, zero if source is None else self.read([source], x))
 
     def box_filter(self, windows: Windows, rows: Extent, columns: Extent, ys: list[Int]) -> Callable[[Int], Vec]:
         """Start consecutive rows. The result gives their window means, and must be called for x = 0, 1, ..."""
@@ -130,6 +126,6 @@ class Buffer:
 def _border(window: Window, extent: Extent) -> list[tuple[Index, int | None]]:
     """Each padding position, with the position that it copies. A line that is not cyclic lists only its end."""
     if extent.axis.cyclic:
-        outside = [*range(-window.before, 0), *range(window.inputs, window.inputs + _beyond(window))]
+        outside = [*range(-window.before, 0), *range(window.inputs, window.inputs + window.after)]
         return [(t, t % window.inputs if window.circular else None) for t in outside]
-    return [(extent.length + offset, None) for offset in range(_beyond(window))]
+    return [(extent.length + offset, None) for offset in range(window.after)]

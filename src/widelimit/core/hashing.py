@@ -1,0 +1,50 @@
+"""Identifying data by its values, whatever its dtype and memory order."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from widelimit.core.checks import Array, spans
+
+
+class OwnStep:
+    """Marks widelimit's preprocessing steps. Their fitted state is plain data, and includes a `fingerprint_`."""
+
+
+def _canonical_blocks(x: Array) -> Iterator[tuple[slice, Array]]:
+    for span in spans(len(x), max(1, (1 << 14) // x[0].size)):
+        yield span, np.add(x[span], 0.0, dtype="float64", order="C")  # adding 0 turns -0.0 into 0.0
+
+
+def data_hash(x: Array) -> str:
+    digest = xxhash.xxh3_128(repr(x.shape).encode())
+    for _, block in _canonical_blocks(x):
+        digest.update(block.data)
+    return digest.hexdigest()
+
+
+def json_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def fit_fingerprint(step: Any, x: Array) -> str:
+    """Identifies what a preprocessing step learns from `x`."""
+    settings = {name: float(value) for name, value in step.get_params().items()}
+    return json_hash([type(step).__name__, settings, data_hash(x)])
+
+
+def sample_numbering() -> Callable[[Array], Array]:
+    """A function that numbers samples, giving equal samples the same number in every call."""
+    seen: dict[bytes, int] = {}
+
+    def number(x: Array) -> Array:
+        numbers = np.empty(len(x), np.int32)
+        for span, block in _canonical_blocks(x):
+            numbers[span] = [seen.setdefault(xxhash.xxh3_128_digest(sample), len(seen)) for sample in block]
+        return numbers
+
+    return number

@@ -1,0 +1,1 @@
+"""A Gram matrix wherever it lives: in memory, on disk, or computed again when it is needed."""

@@ -1,0 +1,136 @@
+"""The interface of every Gram matrix, and its two simplest forms."""
+
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from widelimit.core.checks import Array, real_array, spans
+from widelimit.core.errors import WidelimitError
+from widelimit.core.memory import budget, require
+from widelimit.core.progress import Progress, tracked
+
+
+class Gram:
+    """A kernel matrix that need not be in memory. `gram` makes one.
+
+    It has a `shape` and a `precision`. `g @ v` multiplies, and `np.asarray(g)` gives all of it.
+    """
+
+    shape: tuple[int, int]
+    _symmetric: bool
+    _spare_bytes: int  # what its memory budget leaves for a solver
+
+    __array_ufunc__ = None  # so that `v @ g` is an error, and does not build the whole matrix unasked
+
+    @property
+    def precision(self) -> float:
+        """The rounding error of its coarsest entries, as a share of the largest entry."""
+        raise NotImplementedError
+
+    def compute(self, *, progress: Progress = None) -> Self:
+        """Compute now every entry that will be kept, in memory or in the store."""
+        with tracked(progress, 1) as advance:
+            advance(1)
+        return self
+
+    def diagonal(self) -> Array:
+        if not self._symmetric:
+            raise WidelimitError("Only the Gram matrix of one set of samples has a diagonal.")
+        return self._diagonal().copy()
+
+    def block(self, rows: ArrayLike | slice, columns: ArrayLike | slice) -> Array:
+        """The entries at these rows and columns, each a slice, a list of indices or a mask."""
+        try:
+            chosen = [np.arange(size)[at].reshape(-1) for size, at in zip(self.shape, (rows, columns), strict=True)]  # type: ignore[index]
+        except IndexError as error:
+            raise WidelimitError(f"The block is not inside a matrix of shape {self.shape}: {error}.") from None
+        size = len(chosen[0]), len(chosen[1])
+        remedy = "Multiply with it or solve with it instead, or take a smaller block."
+        require(8 * size[0] * size[1], budget(None), f"An array of {size[0]:,} × {size[1]:,} entries", remedy)
+        return self._block(*chosen) if all(size) else np.empty(size)
+
+    def __matmul__(self, v: ArrayLike) -> Array:
+        vectors = np.asarray(real_array("v", v), np.float64)
+        if vectors.ndim > 2 or len(vectors) != self.shape[1]:
+            raise WidelimitError(f"A matrix of shape {self.shape} cannot multiply an array of shape {vectors.shape}.")
+        return self._product(vectors.reshape(len(vectors), -1)).reshape(self.shape[0], *vectors.shape[1:])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.asarray(self.block(slice(None), slice(None)), dtype)
+
+    def __repr__(self) -> str:
+        return f"<Gram of shape {self.shape}>"
+
+    def _diagonal(self) -> Array:
+        raise NotImplementedError
+
+    def _product(self, vectors: Array, progress: Progress = None) -> Array:
+        raise NotImplementedError
+
+    def _blocks(self, requests: Sequence[tuple[Array, Array]]) -> list[Array]:
+        """New arrays for several (rows, columns) at once, since each request may cost a pass over a store."""
+        raise NotImplementedError
+
+    def _block(self, rows: Array, columns: Array) -> Array:
+        return self._blocks([(rows, columns)])[0]
+
+
+class ArrayGram(Gram):
+    """A symmetric matrix that the caller already holds."""
+
+    def __init__(self, matrix: Array, precision: float, spare_bytes: int) -> None:
+        self._matrix, self._precision, self._spare_bytes = matrix, precision, spare_bytes
+        self.shape, self._symmetric = (len(matrix), len(matrix)), True
+
+    @classmethod
+    def checked(cls, name: str, matrix: Array, precision: float, spare_bytes: int) -> Self:
+        if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+            raise WidelimitError(f"{name} must be a square kernel matrix, but has shape {matrix.shape}.")
+        tolerance = max(10 * precision, 1e-5) * np.abs(matrix.diagonal().astype(float)).max()
+        for rows in spans(len(matrix), 64):
+            if np.abs(np.subtract(matrix[rows], matrix[:, rows].T, dtype=float)).max() > tolerance:
+                raise WidelimitError(
+                    f"{name} is not symmetric. Pass the kernel of the training samples with themselves."
+                )
+        return cls(matrix, precision, spare_bytes)
+
+    @property
+    def precision(self) -> float:
+        return self._precision
+
+    def _diagonal(self) -> Array:
+        return self._matrix.diagonal().astype(np.float64)
+
+    def _product(self, vectors: Array, progress: Progress = None) -> Array:
+        # By strips, so that a float32 matrix is never converted whole.
+        return np.concatenate([self._matrix[rows] @ vectors for rows in spans(self.shape[0], 256)])
+
+    def _blocks(self, requests: Sequence[tuple[Array, Array]]) -> list[Array]:
+        return [np.asarray(self._matrix[np.ix_(rows, columns)], np.float64) for rows, columns in requests]
+
+
+class FeatureGram(Gram):
+    """Φ₁Φ₂ᵀ, kept as its features. A product goes through the primal weights Φ₂ᵀv, so no n × n matrix exists."""
+
+    def __init__(self, first: Array, second: Array, precision: float, spare_bytes: int) -> None:
+        self._first, self._second, self._precision, self._spare_bytes = first, second, precision, spare_bytes
+        self.shape, self._symmetric = (len(first), len(second)), first is second
+
+    @property
+    def precision(self) -> float:
+        return self._precision
+
+    def _diagonal(self) -> Array:
+        return np.vecdot(self._first, self._first)
+
+    def _weights(self, vectors: Array) -> Array:
+        return self._second.T @ vectors
+
+    def _product(self, vectors: Array, progress: Progress = None) -> Array:
+        self.compute(progress=progress)
+        return self._first @ self._weights(vectors)
+
+    def _blocks(self, requests: Sequence[tuple[Array, Array]]) -> list[Array]:
+        return [self._first[rows] @ self._second[columns].T for rows, columns in requests]

@@ -1,0 +1,119 @@
+"""`gram`: choosing where a matrix lives."""
+
+import logging
+import math
+import os
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from widelimit.core.checks import real_array, sample_pair
+from widelimit.core.errors import WidelimitError
+from widelimit.core.hashing import data_hash
+from widelimit.core.kernel import OwnKernel, check_kernel, precision_of
+from widelimit.core.memory import Memory, budget, format_bytes, require
+from widelimit.matrices.base import FeatureGram, Gram
+from widelimit.matrices.grid import LARGEST_SIDE, Grid
+from widelimit.matrices.on_disk import OnDisk
+from widelimit.matrices.preprocessing import fitted_step, identity
+from widelimit.matrices.source import Source, preprocessed
+from widelimit.matrices.store import MatrixFolder, store_root
+from widelimit.matrices.tiled import InMemory, TiledGram
+
+_log = logging.getLogger(__name__)
+_MOST_TILES_PER_SIDE = 1000  # beyond that, the bookkeeping of tiny tiles would take longer than their entries
+LARGEST_KEPT_SHARE = 0.7  # of the memory; a solver needs the rest
+
+
+def gram(
+    kernel: Any,
+    x1: ArrayLike,
+    x2: ArrayLike | None = None,
+    *,
+    preprocess: Any = None,
+    store: str | os.PathLike[str] | None = None,
+    memory: Memory = None,
+) -> Gram:
+    """The matrix k(x1, x2), computed when it is used. Without `x2`, only one triangle is computed.
+
+    With a `store` folder it lives on disk, and the same call resumes it. Otherwise it stays in memory as far as
+    `memory` allows, and the rest is computed again each time. `preprocess` is applied to both inputs. If it is not
+    fitted, a copy is fitted on the columns' samples, as in k(new, train).
+
+    >>> from widelimit import Rbf
+    >>> (gram(Rbf(1.0), [[0.0], [1.0]]) @ [1, 1]).round(4)
+    array([1.6065, 1.6065])
+    """
+    check_kernel(kernel)
+    first, second = sample_pair(x1, x2)
+    allowed, root = budget(memory), None if store is None else store_root(store)
+    step = fitted_step(preprocess, first if second is None else second, root)
+    return gram_of(Source(kernel, first, second, step), root, allowed, reused=True)
+
+
+def gram_of(source: Source, root: Path | None, allowed: int, *, reused: bool) -> Gram:
+    """A matrix that is not `reused` keeps nothing in memory."""
+    if source.x2 is not None and source.x1.shape == source.x2.shape and data_hash(source.x1) == data_hash(source.x2):
+        source.x2 = None
+    job = f"A {source.shape[0]:,} × {source.shape[1]:,} kernel matrix"
+    free, symmetric = allowed - source.input_bytes, source.x2 is None
+
+    def check(tile_bytes: int) -> None:
+        require(source.input_bytes + tile_bytes, allowed, job, "Allow more memory, or use fewer samples.")
+
+    if root is not None:
+        folder = MatrixFolder(root, _identity(source), Grid.even(source.shape, symmetric, LARGEST_SIDE, fine=True))
+        check(6 * folder.grid.largest_tile_bytes)
+        source.working_bytes = free // 2
+        return TiledGram(source, folder.grid, OnDisk(source, folder), free - 3 * folder.grid.largest_tile_bytes)
+
+    smallest_side = max(8, max(source.shape) // _MOST_TILES_PER_SIDE)
+    check(256 * smallest_side**2)
+    if features := _feature_gram(source, free):
+        return features
+    # A user's own kernel computes the whole square of a diagonal tile, so those must be small.
+    fine = symmetric and not isinstance(source.kernel, OwnKernel)
+    grid = Grid.even(source.shape, symmetric, min(LARGEST_SIDE, math.isqrt(free // 256)), fine=fine)
+    if not reused or grid.bytes <= LARGEST_KEPT_SHARE * free:
+        kept = grid.bytes * reused
+        source.working_bytes = spare = free - kept
+    else:
+        kept, source.working_bytes, spare = free // 2, free // 6, free // 3
+        message = "%s takes %s, and only %s fits in memory: the rest is computed again each time. A store avoids that."
+        _log.info(message, job, format_bytes(grid.bytes), format_bytes(kept))
+    return TiledGram(source, grid, InMemory(source, grid, kept), spare)
+
+
+def _feature_gram(source: Source, free: int) -> Gram | None:
+    """The explicit features, where the kernel has them and they are the smaller form."""
+    if not hasattr(source.kernel, "transform"):
+        return None
+    width = np.shape(source.kernel.transform(preprocessed(source.step, source.x1[:1])))[1]
+    size = 8 * width * (source.shape[0] if source.x2 is None else sum(source.shape))
+    if 2 * width > max(source.shape) or size > LARGEST_KEPT_SHARE * free:
+        return None
+
+    def features(x: Any) -> Any:
+        return np.asarray(real_array("The kernel's features", source.kernel.transform(x)), np.float64)
+
+    first = features(source.inputs[0])
+    second = first if source.x2 is None else features(source.inputs[1])
+    with np.errstate(over="ignore"):
+        if not all(np.isfinite(np.vecdot(part, part)).all() for part in (first, second)):
+            raise WidelimitError("The kernel overflows float64. Scale the inputs down.")
+    return FeatureGram(first, second, precision_of(source.kernel), free - size)
+
+
+def _identity(source: Source) -> dict[str, Any]:
+    fingerprint = getattr(source.kernel, "fingerprint", None)
+    if not isinstance(fingerprint, str):
+        raise WidelimitError("A store needs the kernel to have a `fingerprint`: text that changes whenever it does.")
+    return {
+        "kernel": fingerprint,
+        "shape": list(source.shape),
+        "rows": data_hash(source.x1),
+        "columns": None if source.x2 is None else data_hash(source.x2),
+        "preprocessing": identity(source.step),
+    }

@@ -1,0 +1,89 @@
+"""Keeping tiles in a store, in pieces small enough that a crash loses little."""
+
+import math
+import time
+
+import numpy as np
+
+from widelimit.core.checks import Array
+from widelimit.core.kernel import precision_of
+from widelimit.core.progress import Advance
+from widelimit.matrices.grid import Region
+from widelimit.matrices.source import Source
+from widelimit.matrices.store import MatrixFolder
+
+_SECONDS_PER_SAVE = 20.0  # well under a minute, since some inputs are three times slower than others
+_SHORTEST_TIMING = 0.25  # a shorter call measures its overhead more than its speed
+
+
+class OnDisk:
+    def __init__(self, source: Source, folder: MatrixFolder) -> None:
+        self._source, self._folder, self._precision = source, folder, precision_of(source.kernel)
+        self._entries_per_second = 0.0
+
+    @property
+    def precision(self) -> float:
+        """A tile that is missing, or coarser than this kernel, will be computed by this kernel."""
+        stored = (self._folder.precision(region) for region in self._folder.grid)
+        return max(found if found is not None and 0 <= found < self._precision else self._precision for found in stored)
+
+    def keeps(self, region: Region) -> bool:
+        return True
+
+    def tile(self, region: Region, advance: Advance | None = None) -> Array:
+        return self._obtain(region, advance or (lambda units: None), part=False)[0]
+
+    def _obtain(self, region: Region, advance: Advance, *, part: bool) -> tuple[Array, float]:
+        stored = self._folder.read(region, part=part)
+        if stored and stored[1] <= self._precision:
+            advance(region.entries)
+            return stored
+        if not self._entries_per_second:
+            self._folder.make_room()
+            self._probe(region)
+        started = any(saved.shape != region.shape for saved in self._folder.parts_of(region))
+        if region.entries > 1 and (started or not self._small_enough(region)):
+            values, precision = self._from_halves(region, advance)
+            if part:  # its halves are on disk already
+                return values, precision
+            self._folder.write(region, values, precision, part=False)
+        else:
+            values, precision = self._timed(region)[0], self._precision
+            self._folder.write(region, values, precision, part=part)
+            advance(region.entries)
+        if not part:
+            self._folder.drop_parts(region)
+        return values, precision
+
+    def _from_halves(self, region: Region, advance: Advance) -> tuple[Array, float]:
+        values, precisions = np.empty(region.shape), []
+        for half in region.halves():
+            rows = slice(half.top - region.top, half.bottom - region.top)
+            columns = slice(half.left - region.left, half.right - region.left)
+            values[rows, columns], precision = self._obtain(half, advance, part=True)
+            if region.triangular and not half.triangular:
+                values[columns, rows] = values[rows, columns].T
+            precisions.append(precision)
+        return values, max(precisions)
+
+    def _small_enough(self, region: Region) -> bool:
+        quick = region.entries <= _SECONDS_PER_SAVE * self._entries_per_second
+        return quick and 2 * region.bytes <= self._source.working_bytes
+
+    def _timed(self, region: Region) -> tuple[Array, float]:
+        self._source.inputs  # noqa: B018  (preprocessing happens once, and is not the kernel's time)
+        start = time.perf_counter()
+        values = self._source.tile(region)
+        seconds = max(time.perf_counter() - start, 1e-6)
+        speed = region.entries / seconds
+        self._entries_per_second = speed if seconds > _SHORTEST_TIMING else max(speed, self._entries_per_second)
+        return values, seconds
+
+    def _probe(self, region: Region) -> None:
+        """Measure the speed on corners that are thrown away, so that a fast kernel's pieces never depend on timing."""
+        largest = max(1, math.isqrt(self._source.working_bytes // 16))
+        for turn, side in enumerate((1, 4, 16, 64, 256)):
+            height, width = (min(side, size, largest) for size in region.shape)
+            _, seconds = self._timed(region._replace(bottom=region.top + height, right=region.left + width))
+            if self._small_enough(region) or (turn and seconds > _SHORTEST_TIMING):  # the first may compile
+                return

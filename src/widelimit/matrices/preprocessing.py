@@ -1,0 +1,86 @@
+"""Fitting a Gram's preprocessing, once for all who share a store.
+
+ZCA's last bits differ between machines and thread counts. Entries from two such fits must not meet in one matrix.
+"""
+
+import copy
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from widelimit.core.array_files import read_arrays, write_arrays
+from widelimit.core.checks import Array
+from widelimit.core.errors import DamagedFileError, WidelimitError
+from widelimit.core.hashing import OwnStep, data_hash, fit_fingerprint, json_hash
+from widelimit.matrices.store import writing
+
+_FORMAT = "widelimit-preprocessing"
+_VERSION = 1
+
+
+def is_fitted(step: Any) -> bool:
+    from sklearn.exceptions import NotFittedError
+    from sklearn.utils.validation import check_is_fitted
+
+    if not (hasattr(step, "fit") and hasattr(step, "transform")) or isinstance(step, type):
+        raise WidelimitError(f"preprocess must be a transformer such as ZCA() or Standardize(), not {step!r}.")
+    try:
+        check_is_fitted(step)
+    except NotFittedError:
+        return False
+    return True
+
+
+def fitted_step(step: Any, x: Array, store: Path | None) -> Any:
+    """A fitted copy of `step`. If it is not fitted yet, it learns from `x`."""
+    if step is None:
+        return None
+    ready = is_fitted(step)
+    # Our own steps replace their arrays when they are fitted again, so a copy may share them.
+    step = copy.copy(step) if isinstance(step, OwnStep) else copy.deepcopy(step)
+    if store is None:
+        return step if ready else step.fit(x)
+    if not isinstance(step, OwnStep):
+        raise WidelimitError(
+            f"A store cannot keep a {type(step).__name__}. Use ZCA or Standardize, or transform first."
+        )
+    return _shared(step, ready, x, store)
+
+
+def _shared(step: Any, ready: bool, x: Array, store: Path) -> Any:
+    fingerprint = step.fingerprint_ if ready else fit_fingerprint(step, x)
+    path = store / "preprocessing" / f"{fingerprint}.safetensors"
+    if path.exists():
+        try:
+            return _restored(step, path, fingerprint)
+        except DamagedFileError:
+            path.unlink(missing_ok=True)
+    state = {name: value for name, value in vars(step if ready else step.fit(x)).items() if name.endswith("_")}
+    state.pop("feature_names_in_", None)  # a Gram passes plain arrays
+    arrays = {name: value for name, value in state.items() if isinstance(value, np.ndarray)}
+    with writing(path, first_wins=True) as temporary:
+        write_arrays(temporary, _FORMAT, _VERSION, {name: state[name] for name in state.keys() - arrays.keys()}, arrays)
+    return _restored(step, path, fingerprint)
+
+
+def _restored(step: Any, path: Path, fingerprint: str) -> Any:
+    plain, arrays = read_arrays(path, _FORMAT, _VERSION)
+    if plain.get("fingerprint_") != fingerprint:
+        raise DamagedFileError(f"{path} belongs to other data.")
+    vars(step).update(
+        {name: tuple(value) if isinstance(value, list) else value for name, value in plain.items()}, **arrays
+    )
+    return step
+
+
+def identity(step: Any) -> dict[str, str] | None:
+    """What a manifest records of a fitted step. Its exact bits count, in case the stored fit had to be replaced."""
+    if step is None:
+        return None
+    bits = [
+        data_hash(value)
+        for _, value in sorted(vars(step).items())
+        if np.ndim(value) and np.asarray(value).dtype == float
+    ]
+    return {"type": type(step).__name__, "fit": step.fingerprint_, "bits": json_hash(bits)}

@@ -1,0 +1,49 @@
+"""Where entries come from: a kernel, its raw inputs and their preprocessing."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from widelimit.core.checks import Array, samples
+from widelimit.core.kernel import entries_of
+from widelimit.core.progress import Advance, forwarding
+from widelimit.matrices.grid import Region
+
+
+@dataclass
+class Source:
+    kernel: Any
+    x1: Array
+    x2: Array | None
+    step: Any  # fitted preprocessing, or None
+    working_bytes: int = 0  # for each call of the kernel
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.x1), len(self.x1 if self.x2 is None else self.x2)
+
+    @property
+    def input_bytes(self) -> int:
+        return 0 if self.step is None else sum(8 * x.size for x in (self.x1, self.x2) if x is not None)
+
+    @cached_property
+    def inputs(self) -> tuple[Array, Array]:
+        first = preprocessed(self.step, self.x1)
+        return first, first if self.x2 is None else preprocessed(self.step, self.x2)
+
+    def tile(self, region: Region, advance: Advance | None = None) -> Array:
+        first, second = self.inputs
+        report = forwarding(advance or (lambda units: None), region.entries)
+        others = None if region.triangular else second[region.columns]
+        values = entries_of(self.kernel, first[region.rows], others, report, self.working_bytes)
+        report(1, 1)
+        return values
+
+    def block(self, rows: Array, columns: Array) -> Array:
+        first, second = self.inputs
+        others = None if self.x2 is None and rows is columns else second[columns]
+        return entries_of(self.kernel, first[rows], others, None, self.working_bytes + 8 * len(rows) * len(columns))
+
+
+def preprocessed(step: Any, x: Array) -> Array:
+    return x if step is None else samples("The preprocessing's result", step.transform(x))

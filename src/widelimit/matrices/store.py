@@ -1,0 +1,151 @@
+"""The files of a store. docs/formats.md describes them."""
+
+import errno
+import json
+import logging
+import os
+import re
+import shutil
+import struct
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from widelimit.core.atomic import replacing
+from widelimit.core.checks import Array
+from widelimit.core.errors import ResourceError, WidelimitError
+from widelimit.core.formats import check_format
+from widelimit.core.hashing import json_hash
+from widelimit.core.memory import format_bytes
+from widelimit.matrices.grid import Grid, Region
+
+_log = logging.getLogger(__name__)
+_FORMAT = "widelimit-gram"
+_VERSION = 1
+_HEADER = struct.Struct("<8sd16s")  # magic, precision, checksum
+_MAGIC = b"WLTILE01"
+_TILE_NAME = re.compile(r"(\d+)-(\d+)_(\d+)-(\d+)\.tile")
+_ABANDONED_SECONDS = 3600
+
+
+def store_root(store: object) -> Path:
+    if not isinstance(store, str | os.PathLike):
+        raise WidelimitError(f"store must be the path of a folder, not {store!r}.")
+    if Path(store).exists() and not Path(store).is_dir():
+        raise WidelimitError(f"The store {store} is a file. Name a folder.")
+    return Path(store).expanduser()
+
+
+@contextmanager
+def writing(path: Path, *, first_wins: bool = False) -> Iterator[Path]:
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with replacing(path, first_wins=first_wins) as temporary:
+            yield temporary
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+        raise ResourceError(
+            f"Cannot write to the store at {path.parent}: {error.strerror}. Finished tiles are kept: "
+            f"{'free some disk space' if full else 'make it writable'} and run the same command again."
+        ) from None
+
+
+class MatrixFolder:
+    """One matrix: a manifest, whole tiles, and the parts of tiles that are under way."""
+
+    def __init__(self, root: Path, identity: dict[str, Any], grid: Grid) -> None:
+        """`grid` applies to a new matrix. One that exists keeps its own."""
+        self._key, self._identity = json_hash(identity), identity
+        self._path = root / self._key
+        self._manifest = self._path / "manifest.json"
+        stored = self._stored_grid(grid)
+        self.grid, self._described = stored or grid, stored is not None
+
+    def _stored_grid(self, like: Grid) -> Grid | None:
+        try:
+            manifest = json.loads(self._manifest.read_bytes())
+            if isinstance(manifest["version"], int) and manifest["version"] > _VERSION:
+                check_format(manifest, _FORMAT, _VERSION, str(self._manifest))
+            if manifest.pop("checksum") == json_hash(manifest) and manifest["identity"] == self._identity:
+                return Grid(tuple(manifest["row_edges"]), tuple(manifest["column_edges"]), like.symmetric)
+        except WidelimitError:
+            raise
+        except (OSError, ValueError, LookupError, TypeError):
+            pass
+        return None  # it is written again; the tiles carry their own checks
+
+    def _describe(self) -> None:
+        edges = {"row_edges": self.grid.row_edges, "column_edges": self.grid.column_edges}
+        manifest = {"format": _FORMAT, "version": _VERSION, "identity": self._identity, **edges}
+        with writing(self._manifest) as temporary:
+            temporary.write_text(json.dumps({**manifest, "checksum": json_hash(manifest)}))
+        self._described = True
+
+    def _file(self, region: Region, part: bool) -> Path:
+        return (
+            self._path / ("parts" if part else "") / f"{region.top}-{region.bottom}_{region.left}-{region.right}.tile"
+        )
+
+    def _checksum(self, region: Region, precision: float, values: Array) -> bytes:
+        """It covers the matrix and the place too, so that a tile copied elsewhere is refused."""
+        digest = xxhash.xxh3_128(self._key.encode() + struct.pack("<4qd", *region[:4], precision))
+        digest.update(values.data)
+        return digest.digest()
+
+    def precision(self, region: Region) -> float | None:
+        """What a whole tile's header states, or None if there is no such tile."""
+        with suppress(OSError, struct.error), self._file(region, part=False).open("rb") as file:
+            return float(_HEADER.unpack(file.read(_HEADER.size))[1])
+        return None
+
+    def read(self, region: Region, *, part: bool) -> tuple[Array, float] | None:
+        """A tile and its precision, or None if it is missing or damaged."""
+        path, values = self._file(region, part), np.empty(region.shape, "<f8")
+        try:
+            with path.open("rb") as file:
+                magic, precision, checksum = _HEADER.unpack(file.read(_HEADER.size))
+                complete = file.readinto(values.data) == values.nbytes
+            if complete and magic == _MAGIC and checksum == self._checksum(region, precision, values):
+                return values, precision
+        except FileNotFoundError:
+            return None
+        except (OSError, struct.error):
+            pass
+        _log.warning("%s is damaged, and is being computed again.", path)
+        return None
+
+    def write(self, region: Region, values: Array, precision: float, *, part: bool) -> None:
+        if not self._described:
+            self._describe()
+        values = np.ascontiguousarray(values, "<f8")
+        with writing(self._file(region, part)) as temporary, temporary.open("wb") as file:
+            file.write(_HEADER.pack(_MAGIC, precision, self._checksum(region, precision, values)))
+            file.write(values.data)
+
+    def parts_of(self, region: Region) -> list[Region]:
+        names = filter(None, (_TILE_NAME.fullmatch(path.name) for path in self._path.glob("parts/*.tile")))
+        parts = (Region(int(name[1]), int(name[2]), int(name[3]), int(name[4]), False) for name in names)
+        return [part for part in parts if region.contains(part)]
+
+    def drop_parts(self, region: Region) -> None:
+        for part in self.parts_of(region):
+            self._file(part, part=True).unlink(missing_ok=True)
+
+    def make_room(self) -> None:
+        """Clear away what killed runs were writing, and refuse a matrix that cannot fit."""
+        for path in self._path.glob("**/.*.partial"):
+            with suppress(OSError):
+                if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                    path.unlink()
+        needed = self.grid.bytes - sum(path.stat().st_size for path in self._path.glob("*.tile"))
+        free = shutil.disk_usage(next(path for path in self._path.absolute().parents if path.exists())).free
+        if needed > free:
+            raise ResourceError(
+                f"The store needs {format_bytes(needed)} more at {self._path.parent}, but the disk has "
+                f"{format_bytes(free)} free. Free some space, put the store on another disk, or use fewer samples."
+            )

@@ -1,0 +1,198 @@
+"""What the regressor and the classifier share."""
+
+import dataclasses
+import logging
+import numbers
+import os
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
+from sklearn.utils import Tags
+
+from widelimit.core.checks import Array, real_array, real_number
+from widelimit.core.errors import WidelimitError
+from widelimit.core.hashing import sample_numbering
+from widelimit.core.kernel import check_kernel
+from widelimit.core.memory import Memory, budget
+from widelimit.core.progress import Progress
+from widelimit.kernels.mirrored import mirror
+from widelimit.kernels.neural import Kernel
+from widelimit.matrices.preprocessing import fitted_step, is_fitted
+from widelimit.matrices.store import store_root
+from widelimit.models.leave_one_out import LeaveOneOut
+from widelimit.models.regression import Distinct, Regression
+from widelimit.models.training_set import PrecomputedSet, TrainingSet, commutes_with_mirroring
+from widelimit.networks.presets import mlp
+from widelimit.solvers.conjugate_gradient import ConjugateGradient
+from widelimit.solvers.flow import GradientFlow
+from widelimit.solvers.interface import check_solver, solve_system
+from widelimit.solvers.system import Solver
+
+_log = logging.getLogger(__name__)
+LARGEST_RIDGE_SEARCH = 4000  # samples; the eigendecomposition takes ten seconds on two cores
+
+
+class Fit(NamedTuple):
+    """What a fit leaves for the estimator's own finishing steps."""
+
+    regression: Regression
+    targets: Array  # as they were solved for
+    spread: Array  # of each target from the mean of its sample's copies
+    search: LeaveOneOut | None
+
+
+class KernelModel(BaseEstimator):
+    _tolerance: float  # of conjugate gradients, when they are chosen automatically
+
+    def __init__(
+        self,
+        kernel: Any = None,
+        *,
+        ridge: float | str = "auto",
+        solver: Solver | None = None,
+        fit_intercept: bool = True,
+        preprocess: Any = None,
+        store: str | os.PathLike[str] | None = None,
+        memory: Memory = None,
+    ) -> None:
+        self.kernel = kernel
+        self.ridge = ridge
+        self.solver = solver
+        self.fit_intercept = fit_intercept
+        self.preprocess = preprocess
+        self.store = store
+        self.memory = memory
+
+    def get_params(self, deep: bool = True) -> dict[str, Any]:
+        """The settings, with those of the kernel and the solver as `kernel__sigma` and the like."""
+        params = super().get_params(deep)
+        for name in ("kernel", "solver") if deep else ():
+            params |= {f"{name}__{field}": getattr(params[name], field) for field in _settings_of(params[name])}
+        return params
+
+    def set_params(self, **params: Any) -> Self:
+        """Kernels and solvers are frozen, so a setting such as `kernel__sigma` replaces them."""
+        for name in ("kernel", "solver"):
+            value = params.get(name, getattr(self, name))
+            keys = {field: f"{name}__{field}" for field in _settings_of(value)}
+            if changes := {field: params.pop(key) for field, key in keys.items() if key in params}:
+                params[name] = dataclasses.replace(value, **changes)
+            nested = [key for key in params if key.startswith(f"{name}__")]
+            if nested and not hasattr(value, "set_params"):
+                raise WidelimitError(f"{nested[0]} is not a setting of the {name} {value!r:.80}.")
+        return super().set_params(**params)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.pairwise = self._precomputed
+        return tags
+
+    @property
+    def _precomputed(self) -> bool:
+        return isinstance(self.kernel, str) and self.kernel == "precomputed"
+
+    def _support(self, x: Array, y: Array, sample_weight: ArrayLike | None) -> tuple[Array, Array]:
+        """The samples whose weight is not 0, and their weights."""
+        if len(y) != len(x):
+            raise WidelimitError(f"X has {len(x):,} samples and y has {len(y):,}. Give each sample one target.")
+        if self._precomputed and x.shape != (len(x), len(x)):
+            raise WidelimitError(f"A precomputed kernel must be a square matrix, but X has shape {x.shape}.")
+        given: Any = 1.0 if sample_weight is None else sample_weight
+        given = np.full(len(x), given) if isinstance(given, numbers.Real) else given
+        weights = real_array("sample_weight", given).astype(float)
+        if weights.shape != (len(x),) or weights.min() < 0:
+            raise WidelimitError(f"sample_weight must hold a number of at least 0 for each of the {len(x):,} samples.")
+        if not weights.any():
+            raise WidelimitError("Every sample weight is zero. At least one must be positive.")
+        return np.flatnonzero(weights), weights[weights > 0]
+
+    def _fit(
+        self,
+        x: Array,
+        targets: Array,
+        support: Array,
+        weights: Array,
+        progress: Progress,
+        *,
+        flips: bool,
+        held_out: int,
+    ) -> Fit:
+        """`held_out` asks for leave-one-out on so many samples, even if the ridge is given."""
+        check_solver(self.solver)
+        if isinstance(self.ridge, str) and self.ridge != "auto":
+            raise WidelimitError(f'ridge must be "auto" or a number of at least 0, not {self.ridge!r}.')
+        flow = isinstance(self.solver, GradientFlow)
+        ridge = (0.0 if flow else None) if self.ridge == "auto" else real_number("ridge", self.ridge, minimum=0)
+
+        self.support_, self.weights_ = support, weights
+        self._keep_samples(x, flips)
+        regression, distinct = (
+            self._regression(x, progress),
+            Distinct.of(sample_numbering()(x)[support], targets, weights),
+        )
+        search = None
+        if ridge is None or held_out:
+            most = LARGEST_RIDGE_SEARCH if ridge is None else held_out
+            search = LeaveOneOut(regression, distinct, self.fit_intercept, most)
+            ridge = search.best_ridge() if ridge is None else ridge
+
+        # Equal samples get their mean target. No prediction changes, and α loses a huge part that K only cancels.
+        shared = distinct.targets[distinct.groups]
+        spread, targets = targets - shared, np.tile(shared, (2 if self.flips_ == "doubled" else 1, 1))
+        offset = regression.mean(targets) * self.fit_intercept
+        system, iterative = regression.system(ridge), ConjugateGradient(tol=self._tolerance)
+        solution = solve_system(system, regression.scaled(targets - offset), self.solver, progress is True, iterative)
+        self.dual_coef_, self.intercept_ = regression.model(solution.coef, offset)
+        self.ridge_, self.solver_ = ridge, solution.solver
+        self.residual_, self.converged_ = solution.residual, solution.converged
+        return Fit(regression, targets - offset, spread, search)
+
+    def _keep_samples(self, x: Array, flips: bool) -> None:
+        self.kernel_ = Kernel(mlp(3)) if self.kernel is None else self.kernel
+        self.centred_ = bool(self.fit_intercept) and not isinstance(self.solver, GradientFlow)
+        self.flips_, self.preprocess_, self.x_train_ = "none", None, np.empty(0)
+        if self._precomputed:
+            if flips or self.preprocess is not None or self.store is not None:
+                raise WidelimitError("A precomputed kernel takes no flips, preprocess or store. Leave them out.")
+            return
+        check_kernel(self.kernel_)
+        if flips and x.ndim != 4:
+            raise WidelimitError(
+                f"flips needs images of shape (n, height, width, channels), but X has shape {x.shape}."
+            )
+        # A copy protects the model from later changes to X, but is not worth most of a small budget.
+        affordable = 4 * x.nbytes <= budget(self.memory)
+        self.x_train_ = x = x[self.support_] if affordable or len(self.support_) < len(x) else x
+        learns = self.preprocess is not None and not is_fitted(self.preprocess)
+        root = None if self.store is None else store_root(self.store)
+        self.preprocess_ = fitted_step(self.preprocess, np.concatenate([x, mirror(x)]) if flips and learns else x, root)
+        if flips:
+            self.flips_ = "folded" if commutes_with_mirroring(self.kernel_, self.preprocess_, x) else "doubled"
+            _log.info(
+                "Mirror images: %s.", "folded into the kernel" if self.flips_ == "folded" else "twice the samples"
+            )
+
+    def _training_set(self, matrix: Array | None = None) -> Any:
+        allowed = budget(self.memory)
+        if isinstance(self.kernel_, str):
+            return PrecomputedSet(self.x_train_ if matrix is None else matrix, self.support_, allowed)
+        root = None if self.store is None else store_root(self.store)
+        copied = self.x_train_.nbytes if 4 * self.x_train_.nbytes <= allowed else 0
+        step = self.preprocess_ if root is None else fitted_step(self.preprocess_, self.x_train_, root)
+        return TrainingSet(self.kernel_, step, self.x_train_, self.flips_, root, allowed - copied)
+
+    def _regression(self, matrix: Array | None, progress: Progress) -> Regression:
+        samples = self._training_set(matrix)
+        gram = samples.gram().compute(progress=progress)
+        weights = np.tile(self.weights_, gram.shape[0] // len(self.weights_))
+        return Regression(gram, weights, samples.precision, centred=self.centred_)
+
+    def _outputs(self, x: Array, progress: Progress) -> Array:
+        return self._training_set().outputs(x, self.dual_coef_, progress) + self.intercept_
+
+
+def _settings_of(value: Any) -> list[str]:
+    frozen_value = dataclasses.is_dataclass(value) and not isinstance(value, type) and not hasattr(value, "get_params")
+    return [field.name for field in dataclasses.fields(value) if field.init] if frozen_value else []

@@ -1,0 +1,47 @@
+"""The Gaussian process's variance at new samples."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from widelimit.core.checks import Array, spans
+from widelimit.core.progress import Progress, tracked
+from widelimit.matrices.base import Gram
+from widelimit.models.regression import Regression
+from widelimit.solvers.cholesky import factorize
+from widelimit.solvers.conjugate_gradient import ConjugateGradient
+from widelimit.solvers.interface import cholesky_fits, solve_system
+
+_LARGEST_BATCH = 2048
+_LARGEST_ITERATIVE_BATCH = 128
+
+
+class Posterior:
+    """It factors the training matrix once if that fits in memory, and otherwise solves for each batch."""
+
+    def __init__(self, regression: Regression, ridge: float) -> None:
+        system, gram = regression.system(ridge), regression.gram
+        self._roots, self._shares, self._means = gram.roots, gram.shares * gram.centred, gram.means
+        self._intercept_variance = gram.centred * ridge / gram.weights.sum()
+        self._solve: Callable[[Array], Array]
+        if cholesky_fits(system):
+            self._solve, largest = factorize(system).solve, _LARGEST_BATCH
+        else:
+            solver, largest = ConjugateGradient(tol=1e-8), _LARGEST_ITERATIVE_BATCH
+            self._solve = lambda y: solve_system(system, y, solver, None, solver).coef
+        self._batch = max(1, min(largest, system.memory // (400 * system.size)))
+
+    def predict(self, cross: Gram, diagonal: Array, coef: Array, progress: Progress) -> tuple[Array, Array]:
+        """k(Z, X) α, and the variance in units of the scale s², from one computation of the entries."""
+        outputs, variances, everything = [], [], np.arange(cross.shape[1])
+        with tracked(progress, cross.shape[0]) as advance:
+            for rows in spans(cross.shape[0], self._batch):
+                entries = cross._block(np.arange(rows.start, rows.stop), everything)
+                outputs.append(entries @ coef)
+                # In the feature space centred on the training mean, the intercept's share of the variance separates.
+                own_means, grand_mean = entries @ self._shares, self._means @ self._shares
+                centred = self._roots[:, None] * (entries.T - self._means[:, None] - own_means + grand_mean)
+                prior = diagonal[rows] - 2 * own_means + grand_mean + self._intercept_variance
+                variances.append(prior - np.vecdot(centred.T, self._solve(centred).T))
+                advance(len(entries))
+        return np.concatenate(outputs), np.maximum(np.concatenate(variances), 0)

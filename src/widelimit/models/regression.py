@@ -1,0 +1,53 @@
+"""Weighted kernel ridge regression with an unpenalized intercept, as a system that any solver can take."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from widelimit.core.checks import Array
+from widelimit.matrices.adjusted import AdjustedGram
+from widelimit.matrices.base import Gram
+from widelimit.solvers.system import System, noise_level
+
+
+class Distinct(NamedTuple):
+    """The training samples, with equal ones merged."""
+
+    firsts: Array
+    groups: Array  # of each sample
+    weights: Array
+    targets: Array
+
+    @classmethod
+    def of(cls, numbers: Array, y: Array, weights: Array) -> "Distinct":
+        """`numbers` are equal for equal samples."""
+        _, firsts, groups = np.unique(numbers, return_index=True, return_inverse=True)
+        totals, means = np.bincount(groups, weights), y[firsts]
+        np.add.at(means, groups, (weights / totals[groups])[:, None] * (y - means[groups]))
+        return cls(firsts, groups, totals, means)
+
+
+class Regression:
+    """Minimize Σ wᵢ (yᵢ − f(xᵢ) − b)² + λ‖f‖². In the scaled and centred terms of `gram`, (K̃ + λI) β = ỹ."""
+
+    def __init__(self, gram: Gram, weights: Array, precision: float, *, centred: bool) -> None:
+        self.plain, self.gram = gram, AdjustedGram(gram, weights, centred=centred)
+        self.precision = max(precision, gram.precision)
+        self._system = System(self.gram, 0.0, noise_level(self.gram.plain_diagonal, self.precision), gram._spare_bytes)
+
+    def system(self, ridge: float) -> System:
+        return replace(self._system, ridge=ridge)
+
+    def mean(self, y: Array) -> Array:
+        return y[0] + self.gram.shares @ (y - y[0])  # exact for a constant target
+
+    def scaled(self, y: Array) -> Array:
+        return self.gram.roots[:, None] * y
+
+    def model(self, solution: Array, offset: Array) -> tuple[Array, Array]:
+        """α and b, from the β of targets from which `offset` was subtracted."""
+        coef = self.scaled(solution)
+        if self.gram.centred:  # an inexact solver leaves a sum, which the uncentred kernel would magnify
+            coef -= np.outer(self.gram.shares, coef.sum(axis=0))
+        return coef, offset - self.gram.means @ coef

@@ -1,0 +1,80 @@
+"""A model's training samples, as the Gram matrices that fitting and predicting need."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from widelimit.core.checks import Array, real_array, spans
+from widelimit.core.errors import WidelimitError
+from widelimit.core.kernel import precision_of
+from widelimit.core.progress import Progress
+from widelimit.kernels.mirrored import Folded, mirror
+from widelimit.matrices.base import Gram
+from widelimit.matrices.factory import gram_of
+from widelimit.matrices.source import Source, preprocessed
+from widelimit.solvers.interface import array_gram
+
+
+def commutes_with_mirroring(kernel: Any, step: Any, x: Array) -> bool:
+    """Whether a training set with its mirror images reduces to a system of its own size."""
+    if step is not None:
+        # A fitted step is what it is, so try it: on noise, which has a part in every direction.
+        probe = x[:1] + np.random.default_rng(0).standard_normal((2, *x.shape[1:])) * (float(x[:16].std()) or 1)
+        x, other = preprocessed(step, probe), preprocessed(step, mirror(probe))
+        if x.ndim != 4 or np.abs(mirror(x) - other).max() > 1e-7 * np.abs(x).max():
+            return False
+    return hasattr(kernel, "_ignores_mirroring") and kernel._ignores_mirroring(x.shape[1:])
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    kernel: Any
+    step: Any
+    x: Array
+    flips: str  # "none", "folded" (into the kernel) or "doubled" (appended to the samples)
+    store: Path | None
+    memory: int
+
+    def _gram(self, new: Array | None, *, reused: bool) -> Gram:
+        kernel = Folded(self.kernel) if self.flips == "folded" else self.kernel
+        x = np.concatenate([self.x, mirror(self.x)]) if self.flips == "doubled" else self.x
+        source = Source(kernel, x, None, self.step) if new is None else Source(kernel, new, x, self.step)
+        return gram_of(source, self.store, self.memory - (x is not self.x) * x.nbytes, reused=reused)
+
+    @property
+    def precision(self) -> float:
+        return precision_of(self.kernel)
+
+    def gram(self) -> Gram:
+        return self._gram(None, reused=True)
+
+    def cross(self, new: Array) -> Gram:
+        return self._gram(new, reused=False)
+
+    def outputs(self, new: Array, coef: Array, progress: Progress) -> Array:
+        return self.cross(new)._product(coef, progress)
+
+    def diagonal(self, new: Array) -> Array:
+        if not hasattr(self.kernel, "diag"):
+            raise WidelimitError("return_std needs the kernel to have a method diag(x), which returns each k(x, x).")
+        parts = (self.kernel.diag(np.asarray(preprocessed(self.step, new[at]), float)) for at in spans(len(new), 1024))
+        return np.concatenate([real_array("The kernel's diagonal", part) for part in parts])
+
+
+@dataclass(frozen=True)
+class PrecomputedSet:
+    """The user passes the entries: (n, n) to fit, and (m, n) to predict."""
+
+    x: Array  # empty once the fit is over
+    support: Array  # the samples whose weight is not 0
+    memory: int
+    precision: float = 0.0  # the matrix states its own
+
+    def gram(self) -> Gram:
+        whole = len(self.support) == len(self.x)
+        return array_gram("X", self.x if whole else self.x[np.ix_(self.support, self.support)], None, self.memory)
+
+    def outputs(self, new: Array, coef: Array, progress: Progress) -> Array:
+        return np.concatenate([new[rows][:, self.support] @ coef for rows in spans(len(new), 256)])

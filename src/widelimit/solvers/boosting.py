@@ -1,0 +1,91 @@
+"""Block boosting (Vinnichenko 2020)."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+
+from widelimit.core.checks import Array, real_number, spans, whole_number
+from widelimit.core.memory import require
+from widelimit.matrices.base import ArrayGram
+from widelimit.solvers.cholesky import factorize
+from widelimit.solvers.descent import WORKING_VECTORS, Descent, SearchSpace
+from widelimit.solvers.spectrum import eigh_bytes
+from widelimit.solvers.system import Attempt, Solver, System
+
+_REMEMBERED_STEPS = 30
+
+
+@dataclass(frozen=True)
+class Boosting(Solver):
+    """Each step splits the samples into fresh random blocks, fits each block to its residuals, and averages the fits.
+
+    Samples that fill no block sit the step out. A fixed `rate` adds that multiple of the average, as published; any
+    rate below 2 converges. By default the step is the one that leaves the least residual, over the average and the
+    recent steps. It stops when each target's relative residual is below `tol`, or after `steps`.
+    """
+
+    block_size: int | None = None
+    _: KW_ONLY
+    steps: int = 1000
+    rate: float | None = None
+    tol: float = 1e-4
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        self._set(
+            block_size=None if self.block_size is None else whole_number("block_size", self.block_size),
+            steps=whole_number("steps", self.steps),
+            rate=None if self.rate is None else real_number("rate", self.rate, positive=True),
+            tol=real_number("tol", self.tol, minimum=0),
+            seed=whole_number("seed", self.seed, minimum=0),
+        )
+
+    def _solve(self, system: System, y: Array) -> Attempt:
+        remembered = max(1, min(_REMEMBERED_STEPS, system.memory // (8 * y.nbytes))) if self.rate is None else 0
+        room = system.memory - (WORKING_VECTORS + 2 * remembered) * y.nbytes
+        block_size = self._block_size(system.size, room)
+        needed = system.memory - room + _block_bytes(block_size)
+        job = f"Boosting {system.size:,} rows in blocks of {block_size:,}"
+        require(needed, system.memory, job, "Allow more memory, or use a smaller block size.")
+        together = 1 + (system.memory - needed) // (8 * block_size**2)
+
+        rng, descent = (
+            np.random.default_rng(self.seed),
+            Descent(system, y, self.tol, self.steps, patient=bool(self.rate)),
+        )
+        space = SearchSpace(system, remembered * y.shape[1], energy=False)
+        while not descent.finished:
+            count = system.size // block_size
+            blocks = np.sort(rng.permutation(system.size)[: count * block_size].reshape(count, block_size), axis=1)
+            average = _fit_blocks(system, blocks, descent.residual, together) / count
+            if self.rate is not None:
+                descent.step(self.rate * average, self.rate * system.times(average))
+            elif step := space.best_step(average, descent.residual):
+                descent.step(*step)
+            elif block_size < system.size:  # other blocks may find something
+                descent.step(0 * y, 0 * y)
+            else:
+                break
+        return descent.attempt()
+
+    def _block_size(self, size: int, room: int) -> int:
+        if self.block_size is not None:
+            return min(self.block_size, size)
+        # With blocks of √N, their solves and the product with K both cost N² per step.
+        largest = min(max(256, 16 * math.isqrt(size)), math.isqrt(max(room, 0) // _block_bytes(1)))
+        return size // -(-size // max(largest, 1))
+
+
+def _block_bytes(block_size: int) -> int:
+    return 8 * block_size**2 + eigh_bytes(block_size)
+
+
+def _fit_blocks(system: System, blocks: Array, residual: Array, together: int) -> Array:
+    coef = np.zeros_like(residual)
+    for group in spans(len(blocks), together):
+        matrices = system.gram._blocks([(block, block) for block in blocks[group]])
+        for block in blocks[group][::-1]:
+            small = System(ArrayGram(matrices.pop(), 0, 0), system.ridge, system.noise, system.memory)
+            coef[block] = factorize(small).solve(residual[block])
+    return coef

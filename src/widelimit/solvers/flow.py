@@ -1,0 +1,142 @@
+"""Gradient flow: training in continuous time, which needs no inverse and so works for singular K."""
+
+import math
+from dataclasses import KW_ONLY, dataclass
+
+import numpy as np
+from scipy.linalg import expm
+
+from widelimit.core.checks import Array, one_of, real_number
+from widelimit.core.memory import require
+from widelimit.solvers.descent import WORKING_VECTORS
+from widelimit.solvers.spectrum import Spectrum, eigh_bytes
+from widelimit.solvers.system import Attempt, Solver, System
+
+_LARGEST_AUTOMATIC_EIGH = 4000
+_LARGEST_KRYLOV_BASIS = 6000
+_LANCZOS_TOLERANCE = 1e-10
+
+
+@dataclass(frozen=True)
+class GradientFlow(Solver):
+    """α_t = A⁻¹(I − e^(−rate · time · A)) y with A = K + λI: gradient descent on ½‖f(X) − y‖², from f = 0.
+
+    At infinite time it is the pseudo-inverse's solution. `method` is "eigh", "expm" (a block matrix exponential) or
+    "lanczos", which needs only products with K; "auto" chooses by size. `converged` means that α_t is accurate.
+
+    >>> from widelimit import solve
+    >>> K = np.array([[2.0, 1.0], [1.0, 2.0]])
+    >>> (K @ solve(K, [1, 0], solver=GradientFlow(1.0)).coef).round(4)
+    array([0.7912, 0.159 ])
+    """
+
+    time: float = math.inf
+    _: KW_ONLY
+    rate: float = 1.0
+    method: str = "auto"
+
+    def __post_init__(self) -> None:
+        forever = isinstance(self.time, float) and self.time == math.inf
+        self._set(time=math.inf if forever else real_number("time", self.time, minimum=0))
+        self._set(rate=real_number("rate", self.rate, positive=True))
+        one_of("method", self.method, ("auto", "eigh", "expm", "lanczos"))
+
+    def _solve(self, system: System, y: Array) -> Attempt:
+        method, size = self.method, system.size
+        if method == "auto":
+            method = "eigh" if size <= _LARGEST_AUTOMATIC_EIGH and eigh_bytes(size) <= system.memory else "lanczos"
+        if method != "lanczos":
+            needed = eigh_bytes(size) if method == "eigh" else 3 * eigh_bytes(size + y.shape[1])
+            job = f"The gradient flow of {size:,} rows by {method}"
+            require(needed, system.memory, job, 'Allow more memory, or use the method "lanczos".')
+        return {"eigh": _by_eigh, "expm": _by_expm, "lanczos": _by_lanczos}[method](system, y, self.rate * self.time)
+
+
+def _by_eigh(system: System, y: Array, duration: float) -> Attempt:
+    return _filtered(Spectrum.of(system.dense_kernel(), system.noise), system.ridge, y, duration)
+
+
+def _filtered(spectrum: Spectrum, ridge: float, y: Array, duration: float) -> Attempt:
+    inverse = spectrum.inverse_values(ridge)
+    if duration == math.inf:
+        return Attempt(spectrum.apply(inverse, y), [], singular=not inverse.all())
+    # In a null direction the coefficient grows with time, and changes no prediction.
+    gains = np.where(inverse > 0, -np.expm1(-duration * (spectrum.values + ridge)) * inverse, duration)
+    return Attempt(spectrum.apply(gains, y), [])
+
+
+def _by_expm(system: System, y: Array, duration: float) -> Attempt:
+    scale = float(np.abs(system.gram._diagonal()).sum()) + system.ridge or 1.0
+    matrix, noise = (
+        (system.dense_kernel() + system.ridge * np.eye(system.size)) / scale,
+        max(system.noise / scale, 1e-15),
+    )
+    stuck = np.zeros_like(y)
+    if system.may_be_singular and duration * system.noise > 1e-12:
+        # Over a long time, the rounding errors of null directions would swamp the rest. Set those directions aside.
+        null = _null_projector(matrix, noise)
+        stuck, matrix = null @ y, matrix + null
+    # After this long, every other direction has converged.
+    span = min(duration * scale, 50 / max(noise, system.ridge / scale))
+    block = np.block([[-span * matrix, y - stuck], [np.zeros((y.shape[1], system.size + y.shape[1]))]])
+    coef = span / scale * expm(block)[: system.size, system.size :]
+    if duration == math.inf:
+        return Attempt(coef, [], singular=bool(stuck.any()))
+    return Attempt(coef + duration * stuck, [])
+
+
+def _null_projector(matrix: Array, noise: float) -> Array:
+    """e^(−tA) at the time when an eigenvalue of `noise` has decayed to ½, rounded to 0 or 1 by McWeeny's iteration."""
+    projector = expm(-math.log(2) / (2 * noise) * (matrix + noise * np.eye(len(matrix))))
+    for _ in range(100):
+        square = projector @ projector
+        settled = np.abs(square - projector).max() < 1e-12
+        projector = 3 * square - 2 * square @ projector
+        projector = (projector + projector.T) / 2
+        if settled:
+            break
+    return projector * (projector.trace() > 0.5)
+
+
+def _by_lanczos(system: System, y: Array, duration: float) -> Attempt:
+    """Block Lanczos with full reorthogonalization: the flow of K's projection on a growing Krylov space."""
+    size, room = system.size, system.memory - WORKING_VECTORS * y.nbytes
+    capacity = min(size, _LARGEST_KRYLOV_BASIS)
+    while capacity > y.shape[1] and 8 * capacity * (size + capacity) + eigh_bytes(capacity) > room:
+        capacity = capacity * 7 // 8
+    needed = system.memory - room + 8 * size * min(size, 4 * y.shape[1])
+    require(needed, system.memory, f"The gradient flow of {size:,} rows", "Allow more memory, or use fewer samples.")
+
+    basis, projected = np.empty((capacity, size)), np.zeros((capacity, capacity))
+    sizes = np.linalg.norm(y, axis=0)
+    new = _beyond(basis[:0], y / np.where(sizes > 0, sizes, 1), 1e-14)
+    best, used, next_check = Attempt(np.zeros_like(y), [], accurate=not new.shape[1]), 0, 1
+    while new.shape[1] and used + new.shape[1] <= capacity:
+        start, used = used, used + new.shape[1]
+        basis[start:used], image = new.T, system.gram._product(new)
+        projected[start:used, :used] = (basis[:used] @ image).T  # eigh reads only the lower triangle
+        new = _beyond(basis[:used], image, 1e-15 * np.abs(projected.diagonal()).sum())[:, : size - used]
+        if used < next_check and new.shape[1] and used + new.shape[1] <= capacity:
+            continue
+        spectrum = Spectrum.of(projected[:used, :used], system.noise)
+        small = _filtered(spectrum, system.ridge, basis[:used] @ y, duration)
+        coef, next_check = basis[:used].T @ small.coef, used + max(3 * y.shape[1], used // 5)
+        # Rounding limits the accuracy to the condition number times 1e-16.
+        gain = min(duration, spectrum.inverse_values(system.ridge).max())
+        tolerance = min(1e-6, max(_LANCZOS_TOLERANCE, 1e-15 * gain * spectrum.values[-1]))
+        change, length = np.linalg.norm(coef - best.coef, axis=0), np.linalg.norm(coef, axis=0)
+        settled = not new.shape[1] or (start > 0 and (change <= tolerance * length).all())
+        best = Attempt(coef, [], small.singular, accurate=bool(settled))
+        system.report(used / capacity)
+        if settled:
+            break
+    return best
+
+
+def _beyond(basis: Array, vectors: Array, floor: float) -> Array:
+    """Orthonormal columns for the part of `vectors`, stronger than `floor`, that the rows of `basis` do not span."""
+    for least in (floor, 0.5):  # a weak part is mostly rounding error, and no longer orthogonal once it is scaled up
+        vectors = vectors - basis.T @ (basis @ vectors)
+        left, singular, _ = np.linalg.svd(vectors - basis.T @ (basis @ vectors), full_matrices=False)
+        vectors = left[:, singular > least]
+    return vectors

@@ -1,0 +1,66 @@
+"""What every solver receives and returns."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from widelimit.core.checks import Array
+from widelimit.matrices.base import Gram
+
+
+def noise_level(diagonal: Array, precision: float) -> float:
+    """The size of the eigenvalues that rounding alone produces.
+
+    Independent errors of size e give eigenvalues up to 2e√N, and a typical error is far below the stated precision.
+    The second term is the factorization's own error.
+    """
+    sizes = np.abs(diagonal)
+    entries = precision * sizes.max() * math.sqrt(len(sizes)) / 30
+    return float(max(entries, 4 * np.finfo(np.float64).eps * sizes.sum(), 1e-300))
+
+
+@dataclass(frozen=True)
+class System:
+    """A = K + ridge · I."""
+
+    gram: Gram
+    ridge: float
+    noise: float
+    memory: int  # the bytes that a solver may allocate
+    report: Callable[[float], None] = field(default=lambda share_done: None)
+
+    @property
+    def size(self) -> int:
+        return self.gram.shape[0]
+
+    @property
+    def may_be_singular(self) -> bool:
+        return self.ridge <= 2 * self.noise
+
+    def times(self, vectors: Array) -> Array:
+        return self.gram._product(vectors) + self.ridge * vectors
+
+    def dense_kernel(self) -> Array:
+        everything = np.arange(self.size)
+        return self.gram._block(everything, everything)
+
+
+class Attempt(NamedTuple):
+    coef: Array
+    history: list[float]  # the relative residual after each step of an iterative solver
+    singular: bool = False  # directions of K were left out, as the pseudo-inverse leaves them
+    tolerance: float | None = None  # which the true residual must meet
+    accurate: bool = True  # for a solver that is not judged by its residual
+
+
+class Solver:
+    def _solve(self, system: System, y: Array) -> Attempt:
+        """`y` has one column for each target."""
+        raise NotImplementedError
+
+    def _set(self, **checked: object) -> None:
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
