@@ -1,0 +1,47 @@
+PYTHON ?= python3
+BIN := .venv/bin
+PEER := .venv-peer
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: demo test lint bench bench-solvers peer-values clean
+
+demo: .venv/.base
+	$(BIN)/widelimit demo
+
+test: .venv/.dev
+	$(BIN)/python -m pytest $(FLAGS)
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: .venv/.bench $(PEER)/.installed
+	$(BIN)/python benchmarks/kernel_speed.py --peer $(PEER)/bin/python $(FLAGS)
+
+bench-solvers: .venv/.base
+	$(BIN)/python benchmarks/solver_speed.py $(FLAGS)
+
+peer-values: .venv/.base $(PEER)/.installed
+	$(BIN)/python benchmarks/record_peer_values.py --peer $(PEER)/bin/python
+
+clean:
+	rm -rf .venv $(PEER) build dist
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+.venv/.base: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.dev .venv/.bench: .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
+	$(INSTALL) --editable ".[$*]"
+	touch $@
+
+# Neural Tangents needs an old JAX and TensorFlow, which in turn need Python 3.11.
+$(PEER)/.installed: benchmarks/peer-requirements.txt
+	$(PYTHON) -m venv $(PEER)
+	$(PEER)/bin/python -m pip install --quiet --requirement $<
+	touch $@

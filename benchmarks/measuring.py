@@ -1,0 +1,54 @@
+"""Time and memory measurements that the benchmarks share."""
+
+import multiprocessing
+import threading
+import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Any
+
+import psutil
+
+
+def best_seconds(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
+    """The best time of each call. They take turns, so that a busy spell of the machine hits all of them."""
+    best = dict.fromkeys(calls, float("inf"))
+    for _ in range(rounds):
+        for name, call in calls.items():
+            start = time.perf_counter()
+            call()
+            best[name] = min(best[name], time.perf_counter() - start)
+    return best
+
+
+def time_and_memory(call: Callable[[], Any]) -> tuple[Any, float, int]:
+    """A call's result, its seconds, and the most that the process's resident memory grew during it."""
+    process, finished = psutil.Process(), threading.Event()
+    sizes = [process.memory_info().rss]
+
+    def watch() -> None:
+        while not finished.wait(0.02):
+            sizes.append(process.memory_info().rss)
+
+    threading.Thread(target=watch, daemon=True).start()
+    start = time.perf_counter()
+    result = call()
+    seconds = time.perf_counter() - start
+    finished.set()
+    return result, seconds, max(sizes) - sizes[0]
+
+
+def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:
+    """Memory that an earlier measurement freed would otherwise hide this one's growth."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        return pool.submit(function, *arguments).result()
+
+
+def print_row(*cells: object) -> None:
+    print("| " + " | ".join(map(str, cells)) + " |", flush=True)
+
+
+def print_header(*names: str) -> None:
+    print()
+    print_row(*names)
+    print_row(*["---"] * len(names))

@@ -1,0 +1,148 @@
+"""The compiled engine against the reference."""
+
+import os
+import subprocess
+import sys
+
+import llvmlite.binding as llvm
+import numpy as np
+import pytest
+from architectures import ACTIVATIONS, awkward_inputs, random_network, relative_error
+from sklearn.datasets import load_digits, load_sample_image
+
+import widelimit as wl
+from widelimit.engines.cpu.image_code import ImageCode
+from widelimit.engines.cpu.machine import Target, optimized
+from widelimit.engines.cpu.routing import compiled_evaluator
+from widelimit.engines.tiling import kernel_matrix
+from widelimit.networks.lowering import lower
+
+both_kinds = pytest.mark.parametrize("kind", ["nngp", "ntk"])
+
+
+def assert_engines_agree(net, kind, x):
+    kernel = wl.Kernel(net, kind=kind, engine="cpu")
+    assert kernel.path(x.shape[1:]).startswith("compiled")
+    assert kernel.precision <= {"nngp": 1e-5, "ntk": 1e-4}[kind]
+    assert relative_error(kernel(x), wl.Kernel(net, kind=kind, engine="reference")(x)) < max(kernel.precision, 1e-9)
+
+
+@both_kinds
+@pytest.mark.parametrize("seed", range(24))
+def test_random_architectures(seed, kind):
+    net, shape = random_network(seed)
+    for scale in (1, 30):
+        assert_engines_agree(net, kind, scale * awkward_inputs(shape, seed))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)
+def test_every_activation_at_small_and_large_variance(activation):
+    conv = wl.Conv(4, w_std=1.3)
+    net = wl.Serial(conv, activation, conv, activation, wl.GlobalAvgPool(), wl.Dense(1))
+    for scale in (0.01, 1, 5, 100):
+        assert_engines_agree(net, "ntk", scale * awkward_inputs((5, 4, 2), 0))
+
+
+@both_kinds
+def test_photographs_with_flat_sky(kind):
+    photo = load_sample_image("china.jpg")
+    x = np.stack([photo[y : y + 32, x : x + 32] for y, x in ((0, 500), (4, 560), (200, 200), (380, 40), (0, 500))])
+    assert_engines_agree(wl.myrtle(5), kind, x)
+    assert_engines_agree(wl.myrtle(10), kind, wl.ZCA().fit_transform(x[:, :16, :16]))
+
+
+@both_kinds
+def test_digits_on_a_blank_background(kind):
+    net = wl.myrtle(7)
+    biased = wl.Serial(*[wl.Conv(4, w_std=1.4, b_std=0.1), wl.Relu()] * 6, wl.GlobalAvgPool(), wl.Dense(1))
+    x = np.pad(load_digits().images[:9], ((0, 0), (2, 2), (2, 2)))[..., None]
+    assert_engines_agree(net, kind, x)
+    assert_engines_agree(biased, kind, x)
+
+
+@both_kinds
+def test_a_pool_whose_terms_nearly_cancel(kind):
+    noise = np.random.default_rng(0).standard_normal((4, 6, 6, 1))
+    checkerboard = (-1.0) ** np.add.outer(np.arange(6), np.arange(6))[..., None]
+    net = wl.Serial(wl.Dense(4), wl.AvgPool(2), wl.LayerNorm(), wl.Erf(), wl.Flatten(), wl.Dense(1))
+    assert_engines_agree(net, kind, checkerboard + 1e-2 * noise)
+
+
+@both_kinds
+def test_large_pools_and_many_channels_on_flat_images(kind):
+    net = wl.Serial(wl.Conv(4), wl.Erf(), wl.AvgPool(10), wl.Conv(4), wl.GlobalAvgPool(), wl.Dense(1))
+    assert_engines_agree(net, kind, np.array([0.1, 0.3, 0.7])[:, None, None, None] * np.ones((20, 10, 300)))
+
+
+def test_entries_do_not_depend_on_their_lane_or_tile():
+    x1, x2 = np.random.default_rng(0).standard_normal((2, 19, 4, 5, 2))
+    kernel = wl.Kernel(wl.myrtle(5))
+    whole = kernel(x1, x2)
+    assert np.array_equal(np.hstack([kernel(x1, x2[[at]]) for at in range(19)]), whole)
+    assert np.array_equal(np.vstack([kernel(x1[[at]], x2) for at in range(19)]), whole)
+
+
+@pytest.mark.parametrize("vector_bits", [128, 256, 512])
+def test_every_vector_width(vector_bits):
+    """LLVM splits vectors that are wider than this machine's, so all three run anywhere."""
+    net, x = wl.myrtle(5), awkward_inputs((4, 4, 1), 0)
+    x = np.concatenate([x, x[:5] + 1])
+    matrix = kernel_matrix(compiled_evaluator(lower(net, x.shape[1:]), vector_bits, True), x, None, None, None)
+    assert relative_error(matrix, wl.Kernel(net, engine="reference")(x)) < 1e-5
+
+
+@pytest.mark.parametrize(
+    ("target", "instruction"),
+    [
+        (Target("aarch64-unknown-linux-gnu", "neoverse-n1", "+neon"), "fmla\tv"),
+        (Target("x86_64-unknown-linux-gnu", "skylake-avx512", "+avx,+avx512f"), "%zmm"),
+        (Target("x86_64-unknown-linux-gnu", "x86-64", "+sse2"), "sqrtps"),
+    ],
+)
+def test_other_processors_get_vector_code_with_no_library_calls(target, instruction):
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    conv = wl.Conv(4)
+    net = wl.Serial(conv, wl.Relu(), wl.AvgPool(), conv, wl.Gelu(), conv, wl.Sin(), wl.Flatten())
+    evaluator = compiled_evaluator(lower(net, (6, 6, 1)), target.vector_bits, True)
+    code = evaluator.variant(32, "second").code
+    assert isinstance(code, ImageCode)
+    machine = target.machine()
+    assembly = machine.emit_assembly(optimized(code.text, machine))
+    assert instruction in assembly
+    assert "\tcall" not in assembly
+    assert "\tbl\t" not in assembly
+
+
+def test_paths():
+    def path(*layers, engine="cpu"):
+        return wl.Kernel(wl.Serial(*layers, wl.Dense(1)), engine=engine).path((8, 8, 1))
+
+    assert "displacement planes" in path(wl.Conv(4), wl.GlobalAvgPool())
+    assert "one plane" in path(wl.Conv(4), wl.Flatten())
+    assert "matrix product" in path(wl.AvgPool(), wl.Flatten())
+    assert "general" in path(wl.Conv(4, stride=2), wl.Flatten())
+    assert "Elementwise" in path(wl.Conv(4), wl.Elementwise(np.sin, np.cos), wl.Flatten())
+    assert "reference" in path(wl.Flatten(), engine="reference")
+
+
+def test_an_unpooled_network_handles_images_whose_pairs_of_pixels_would_not_fit():
+    x = np.random.default_rng(0).standard_normal((3, 300, 300, 1))
+    assert_engines_agree(wl.Serial(wl.Conv(4), wl.Relu(), wl.Flatten(), wl.Dense(1)), "ntk", x)
+
+
+def test_compiled_code_is_cached_between_processes_and_survives_damage(tmp_path):
+    def run(cache):
+        program = "import widelimit as wl; print(wl.Kernel(wl.mlp(2))([[1, 2], [3, -4]]).tolist())"
+        environment = {**os.environ, "WIDELIMIT_CACHE": str(cache)}
+        return subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, check=True).stdout
+
+    first = run(tmp_path)
+    (cached,) = tmp_path.iterdir()
+    contents, written = cached.read_bytes(), cached.stat().st_mtime_ns
+    assert run(tmp_path) == first
+    assert cached.stat().st_mtime_ns == written
+    cached.write_bytes(contents[:200] + bytes(len(contents) - 200))
+    assert run(tmp_path) == first
+    assert cached.read_bytes() == contents
+    assert run(cached / "not a folder") == first

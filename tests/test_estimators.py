@@ -1,0 +1,221 @@
+import math
+import pickle
+
+import numpy as np
+import pytest
+from architectures import relative_error
+from counting import CountingKernel
+from sklearn.datasets import load_digits
+from sklearn.gaussian_process import GaussianProcessRegressor
+from sklearn.gaussian_process.kernels import RBF, ConstantKernel
+from sklearn.kernel_ridge import KernelRidge
+from sklearn.linear_model import Ridge
+from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import widelimit as wl
+from widelimit.models import base
+
+RNG = np.random.default_rng(0)
+X, Z = RNG.standard_normal((60, 3)), RNG.standard_normal((9, 3))
+Y = np.sin(2 * X[:, 0]) + X[:, 1] + 0.2 * RNG.standard_normal(60) + 5
+WEIGHTS = RNG.uniform(0.2, 3, 60)
+RBF_KERNEL = wl.Rbf(1.5)
+DIGITS, LABELS = load_digits().images[..., None] / 16, load_digits().target
+SOLVERS = [None, wl.ConjugateGradient(tol=1e-11, rank=10), wl.Boosting(25, tol=1e-11)]
+
+
+@parametrize_with_checks([wl.KernelRegressor(), wl.KernelClassifier(), wl.ZCA(), wl.Standardize()])
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("weights", [None, WEIGHTS])
+@pytest.mark.parametrize("solver", [*SOLVERS, wl.GradientFlow()], ids=repr)
+def test_matches_kernel_ridge(solver, weights):
+    model = wl.KernelRegressor(RBF_KERNEL, ridge=0.3, solver=solver, fit_intercept=False).fit(X, Y, weights)
+    peer = KernelRidge(alpha=0.3, kernel="rbf", gamma=1 / 4.5).fit(X, Y, weights)
+    np.testing.assert_allclose(model.predict(Z), peer.predict(Z), rtol=1e-8)
+
+
+@pytest.mark.parametrize("weights", [None, WEIGHTS, WEIGHTS * (WEIGHTS > 1)])
+@pytest.mark.parametrize("solver", SOLVERS, ids=repr)
+def test_the_intercept_is_not_penalized(solver, weights):
+    model = wl.KernelRegressor(wl.Linear(), ridge=7, solver=solver).fit(X + 10, Y, weights)
+    np.testing.assert_allclose(model.predict(Z), Ridge(7).fit(X + 10, Y, weights).predict(Z), rtol=1e-8)
+
+
+def test_singular_matrix_at_ridge_zero():
+    x = [[1, 0], [1, 0], [0, 1]]
+    for intercept in (False, True):
+        with pytest.warns(wl.SingularMatrixWarning):
+            model = wl.KernelRegressor(wl.Linear(), ridge=0, fit_intercept=intercept).fit(x, [0, 2, 5])
+        np.testing.assert_allclose(model.predict(x), [1, 1, 5])
+
+
+def test_a_flow_has_no_ridge_and_starts_from_the_mean():
+    model = wl.KernelRegressor(RBF_KERNEL, solver=wl.GradientFlow(2.0)).fit(X, Y)
+    values, vectors = np.linalg.eigh(RBF_KERNEL(X))
+    expected = Y.mean() + vectors @ (-np.expm1(-2 * values) * (vectors.T @ (Y - Y.mean())))
+    assert model.ridge_ == 0
+    np.testing.assert_allclose(model.predict(X), expected)
+
+
+@pytest.mark.parametrize("intercept", [True, False])
+@pytest.mark.parametrize("weights", [np.ones(60), WEIGHTS])
+def test_the_automatic_ridge_has_the_least_leave_one_out_error(intercept, weights):
+    matrix = RBF_KERNEL(X)
+
+    def refitted_error(ridge):
+        total = 0
+        for left_out in range(60):
+            rest = np.arange(60) != left_out
+            system = np.block(
+                [[matrix[rest][:, rest] + np.diag(ridge / weights[rest]), np.ones((59, 1))], [np.ones(59), 0]]
+            )
+            size = 59 + intercept
+            coef = np.linalg.solve(system[:size, :size], np.append(Y[rest], 0)[:size])
+            total += weights[left_out] * (np.append(matrix[left_out, rest], 1)[:size] @ coef - Y[left_out]) ** 2
+        return total
+
+    ridge = wl.KernelRegressor(RBF_KERNEL, fit_intercept=intercept).fit(X, Y, weights).ridge_
+    assert refitted_error(ridge) < 1.01 * min(map(refitted_error, np.geomspace(1e-6, 100, 40)))
+
+
+def test_duplicates_do_not_drive_the_automatic_ridge_to_zero():
+    once, twice = (wl.KernelRegressor(RBF_KERNEL).fit(np.tile(X, (n, 1)), np.tile(Y, n)) for n in (1, 2))
+    np.testing.assert_allclose(twice.predict(Z), once.predict(Z))
+
+
+def test_beyond_one_eigendecomposition_the_ridge_comes_from_a_subsample(monkeypatch):
+    x = RNG.uniform(-3, 3, (1200, 1))
+    y = np.sin(2 * x[:, 0]) + 0.3 * RNG.standard_normal(1200)
+    monkeypatch.setattr(base, "LARGEST_RIDGE_SEARCH", 200)
+    for model in (wl.KernelRegressor(wl.Rbf(0.5)), wl.KernelRegressor(wl.Rbf(0.5), memory="3MB")):
+        assert np.std(model.fit(x, y).predict(x) - np.sin(2 * x[:, 0])) < 0.05
+
+
+@pytest.mark.parametrize("memory", [None, "45kB"])
+@pytest.mark.parametrize("intercept", [False, True])
+def test_error_bars_match_a_gaussian_process(intercept, memory):
+    """A constant kernel of huge variance is an unpenalized intercept."""
+    x = np.concatenate([X[:55], X[:5]])  # five samples were measured twice
+    covariance = RBF(1.5) + ConstantKernel(1e7 if intercept else 1e-20)
+    peer = GaussianProcessRegressor(covariance, alpha=0.3 / WEIGHTS, optimizer=None).fit(x, Y)
+    scale = math.sqrt(Y @ peer.alpha_ / (60 - intercept))
+    mean, std = peer.predict(Z, return_std=True)
+    model = wl.KernelRegressor(RBF_KERNEL, ridge=0.3, fit_intercept=intercept).fit(x, Y, WEIGHTS)
+    model = pickle.loads(pickle.dumps(model)).set_params(memory=memory)
+    np.testing.assert_allclose(model.predict(Z, return_std=True, noise=False), [mean, scale * std], rtol=1e-5)
+    np.testing.assert_allclose(model.predict(Z, return_std=True)[1], scale * np.sqrt(std**2 + 0.3), rtol=1e-5)
+
+
+def test_error_bars_follow_the_units_and_shape_of_y_but_not_its_offset():
+    def fitted(y):
+        model = wl.KernelRegressor(RBF_KERNEL).fit(X, y)
+        return (*model.predict(Z, return_std=True), model.ridge_)
+
+    mean, std, ridge = fitted(Y)
+    for y, expected in (
+        (Y + 1000, (mean + 1000, std, ridge)),
+        (1000 * Y, (1000 * mean, 1000 * std, ridge)),
+        (Y[:, None], (mean[:, None], std[:, None], ridge)),
+        (np.outer(Y, [1, -2]), (np.outer(mean, [1, -2]), np.outer(std, [1, 2]), ridge)),
+    ):
+        for actual, wanted in zip(fitted(y), expected, strict=True):
+            np.testing.assert_allclose(actual, wanted, rtol=1e-9, strict=True)
+
+
+def test_error_bars_do_not_compute_the_training_matrix_again():
+    kernel = CountingKernel()
+    model = wl.KernelRegressor(kernel).fit(X, Y)
+    kernel.entries = 0
+    model.predict(Z, return_std=True)
+    assert kernel.entries == 9 * 60
+
+
+def test_precomputed_equals_the_kernel_also_in_cross_validation():
+    direct, precomputed = wl.KernelRegressor(RBF_KERNEL), wl.KernelRegressor("precomputed")
+    np.testing.assert_allclose(cross_val_score(precomputed, RBF_KERNEL(X), Y), cross_val_score(direct, X, Y))
+    weights = WEIGHTS * (WEIGHTS > 1)
+    expected = direct.fit(X, Y, weights).predict(Z)
+    np.testing.assert_allclose(precomputed.fit(RBF_KERNEL(X), Y, weights).predict(RBF_KERNEL(Z, X)), expected)
+
+
+def test_searching_a_kernels_settings_in_a_pipeline():
+    pipeline = make_pipeline(StandardScaler(), wl.KernelRegressor(wl.Rbf(9)))
+    search = GridSearchCV(pipeline, {"kernelregressor__kernel__sigma": [0.01, 1.5]}, cv=3).fit(X, Y)
+    assert search.best_estimator_[-1].kernel_ == wl.Rbf(1.5)
+    with pytest.raises(wl.WidelimitError, match="kernel__gamma"):
+        wl.KernelRegressor(RBF_KERNEL).set_params(kernel__gamma=1)
+
+
+@pytest.mark.parametrize("ridge", ["auto", 1.0])
+def test_probabilities_are_calibrated(ridge):
+    x = RNG.standard_normal((6000, 2))
+    truth = 1 / (1 + np.exp(-2 * x[:, 0]))
+    model = wl.KernelClassifier(wl.Rbf(3), ridge=ridge).fit(x[:1000], (RNG.random(6000) < truth)[:1000])
+    assert np.abs(model.predict_proba(x[1000:])[:, 1] - truth[1000:]).mean() < 0.04
+
+
+@pytest.mark.filterwarnings("ignore::widelimit.SingularMatrixWarning")
+@pytest.mark.parametrize("ridge", [0, "auto"])
+@pytest.mark.parametrize("kind", ["nngp", "ntk"])
+def test_the_two_engines_predict_alike_even_with_duplicates(kind, ridge):
+    x, y = np.concatenate([DIGITS[:50], DIGITS[:10]]), np.concatenate([LABELS[:55], LABELS[5:10]])
+    cpu, reference = (
+        wl.KernelClassifier(wl.Kernel(wl.myrtle(5), kind=kind, engine=engine), ridge=ridge)
+        .fit(x, y)
+        .decision_function(DIGITS[100:120])
+        for engine in ("cpu", "reference")
+    )
+    assert relative_error(cpu, reference) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("kernel", "width", "step", "route"),
+    [
+        (wl.Kernel(wl.myrtle(5), kind="nngp"), 8, wl.ZCA(eps=1e-2), "folded"),
+        (wl.Kernel(wl.myrtle(5), kind="nngp"), 7, None, "doubled"),  # its pool drops the last column
+        (wl.Kernel(wl.Serial(wl.Conv(4, 2), wl.Relu(), wl.Flatten())), 8, None, "doubled"),  # padded on one side
+        (wl.Kernel(wl.Serial(wl.Conv(4, stride=2), wl.Relu(), wl.Flatten())), 7, wl.Standardize(), "folded"),
+        (wl.Kernel(wl.Serial(wl.Conv(4, stride=2), wl.Relu(), wl.Flatten())), 8, None, "doubled"),
+        (wl.Rbf(30), 8, wl.ZCA(eps=1e-2).fit(DIGITS[:200]), "doubled"),
+        (CountingKernel(), 8, None, "doubled"),
+    ],
+)
+def test_flips_equal_training_on_the_mirror_images(kernel, width, step, route):
+    x, y, new = DIGITS[:40, :, :width], LABELS[:40], DIGITS[40:50, :, :width]
+    model = wl.KernelClassifier(kernel, ridge=0.01, preprocess=step, flips=True).fit(x, y, WEIGHTS[:40])
+    explicit = wl.KernelClassifier(kernel, ridge=0.01, preprocess=step)
+    explicit.fit(np.concatenate([x, x[:, :, ::-1]]), np.tile(y, 2), np.tile(WEIGHTS[:40], 2))
+    assert model.flips_ == route
+    assert len(model.dual_coef_) == {"folded": 40, "doubled": 80}[route]
+    assert relative_error(model.decision_function(new), explicit.decision_function(new)) < 1e-3
+
+
+@pytest.mark.parametrize(
+    ("model", "x", "y", "message"),
+    [
+        (wl.KernelRegressor(), X, Y[:5], "60 samples and y has 5"),
+        (wl.KernelRegressor(), X, np.where(Y > 6, np.nan, Y), "y contains NaN"),
+        (wl.KernelRegressor(), np.where(X > 2, np.inf, X), Y, "X contains infinity"),
+        (wl.KernelRegressor(ridge=-1), X, Y, "at least 0"),
+        (wl.KernelRegressor(ridge="best"), X, Y, "auto"),
+        (wl.KernelRegressor(solver="cg"), X, Y, "ConjugateGradient"),
+        (wl.KernelRegressor(wl.mlp(2)), X, Y, r"Kernel\(net\)"),
+        (wl.KernelRegressor(preprocess="zca"), X, Y, r"ZCA\(\)"),
+        (wl.KernelRegressor(memory="lots"), X, Y, "2GB"),
+        (wl.KernelRegressor(memory="1kB"), X, Y, "needs"),
+        (wl.KernelRegressor("precomputed"), X, Y, "square"),
+        (wl.KernelClassifier(), X, np.ones(60), "one class"),
+        (wl.KernelClassifier(), X, Y, "continuous"),
+        (wl.KernelClassifier(flips=True), X, Y > 5, "needs images"),
+    ],
+)
+def test_bad_input_names_its_cause_and_leaves_the_model_unfitted(model, x, y, message):
+    with pytest.raises(wl.WidelimitError, match=message):
+        model.fit(x, y)
+    assert not [name for name in vars(model) if name.endswith("_")]
