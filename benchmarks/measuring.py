@@ -1,13 +1,11 @@
 """Time and memory measurements that the benchmarks share."""
 
 import multiprocessing
-import threading
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
 from typing import Any
-
-import psutil
 
 
 def best_seconds(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
@@ -22,20 +20,15 @@ def best_seconds(calls: dict[str, Callable[[], object]], rounds: int) -> dict[st
 
 
 def time_and_memory(call: Callable[[], Any]) -> tuple[Any, float, int]:
-    """A call's result, its seconds, and the most that the process's resident memory grew during it."""
-    process, finished = psutil.Process(), threading.Event()
-    sizes = [process.memory_info().rss]
+    """A call's result, its seconds, and the most that the process's resident memory grew during it. Linux only."""
 
-    def watch() -> None:
-        while not finished.wait(0.02):
-            sizes.append(process.memory_info().rss)
+    def peak() -> int:
+        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
-    threading.Thread(target=watch, daemon=True).start()
-    start = time.perf_counter()
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before, start = peak(), time.perf_counter()
     result = call()
-    seconds = time.perf_counter() - start
-    finished.set()
-    return result, seconds, max(sizes) - sizes[0]
+    return result, time.perf_counter() - start, peak() - before
 
 
 def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:

@@ -11,8 +11,8 @@ from architectures import ACTIVATIONS, awkward_inputs, random_network, relative_
 from sklearn.datasets import load_digits, load_sample_image
 
 import widelimit as wl
+from widelimit.core.llvm.machine import Target, optimized
 from widelimit.engines.cpu.image_code import ImageCode
-from widelimit.engines.cpu.machine import Target, optimized
 from widelimit.engines.cpu.routing import compiled_evaluator
 from widelimit.engines.tiling import kernel_matrix
 from widelimit.networks.lowering import lower

@@ -30,7 +30,7 @@ def test_contract(make, inputs):
     gram, expected = make(*inputs)
     assert gram.shape == expected.shape
     assert 0 < gram.precision < 1e-12
-    for shape in ((), (1,), (3,)):
+    for shape in ((), (1,), (3,), (10,), (16,), (17,)):
         v = RNG.standard_normal((gram.shape[1], *shape))
         np.testing.assert_allclose(gram @ v, expected @ v, atol=1e-12, strict=True)
     np.asarray(gram)[:] = 0  # the caller's copy
@@ -44,6 +44,19 @@ def test_contract(make, inputs):
     assert gram.compute(progress=lambda *pair: seen.append(pair)) is gram
     assert seen == sorted(seen)
     assert seen[-1][0] == seen[-1][1]
+
+
+@pytest.mark.parametrize("stored", [False, True])
+def test_a_matrix_large_enough_for_threads(tmp_path, stored):
+    x, v = RNG.standard_normal((2300, 5)), RNG.standard_normal((2300, 5))
+    gram, expected = wl.gram(wl.Rbf(2), x, store=tmp_path if stored else None), gaussian(x, x)
+    first = gram @ v
+    np.testing.assert_allclose(first, expected @ v, atol=1e-11)
+    for tile in list(tmp_path.glob("*/*.tile"))[:2]:
+        tile.write_bytes(tile.read_bytes()[:-8] + bytes(8))
+    assert np.array_equal(gram @ v, first)
+    rows = RNG.permutation(2300)[:700]
+    np.testing.assert_allclose(gram.block(rows, rows[::-1]), expected[np.ix_(rows, rows[::-1])], atol=1e-13)
 
 
 def test_misuse_is_explained(make):

@@ -74,8 +74,8 @@ def test_the_cutoff_follows_the_precision_of_the_entries():
 
 
 def test_cholesky_in_tiles_matches_one_lapack_call():
-    x = RNG.standard_normal((1031, 6))
-    expected = np.linalg.solve(wl.Rbf(1)(x) + 1e-3 * np.eye(1031), x)
+    x = RNG.standard_normal((3101, 6))
+    expected = np.linalg.solve(wl.Rbf(1)(x) + 1e-3 * np.eye(3101), x)
     assert relative_error(wl.solve(wl.gram(wl.Rbf(1), x), x, ridge=1e-3, solver=wl.Cholesky()).coef, expected) < 1e-10
 
 

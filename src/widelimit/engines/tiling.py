@@ -67,7 +67,7 @@ def kernel_matrix(evaluator: Evaluator, x1: Array, x2: Array | None, progress: P
     x2, ids2 = (x1, ids1) if x2 is None else (x2, identify(x2))
     symmetric = np.array_equal(ids1, ids2)
 
-    result = np.empty(shape)
+    result = np.empty(shape)  # its pages cost nothing until they are written
     total = shape[0] * (shape[0] + 1) // 2 if symmetric else result.size
     with tracked(progress, total) as advance, np.errstate(all="ignore"):
         for rows in spans(shape[0], side):
@@ -80,7 +80,11 @@ def kernel_matrix(evaluator: Evaluator, x1: Array, x2: Array | None, progress: P
                 second = first if on_diagonal else evaluator.prepare(x2[columns])
                 tile = evaluator.tile(first, second, needed & ~equal, advance)
                 np.copyto(tile, first.diagonal[:, None], where=equal)
-                result[rows, columns] = _finite(np.where(needed, tile, tile.T) if on_diagonal else tile)
+                tile = _finite(np.where(needed, tile, tile.T) if on_diagonal else tile)
+                if tile.shape == shape and tile.flags.c_contiguous:
+                    result = tile
+                else:
+                    result[rows, columns] = tile
                 if symmetric and not on_diagonal:
                     result[columns, rows] = tile.T
                 advance(int(np.count_nonzero(needed & equal)))

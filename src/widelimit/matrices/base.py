@@ -10,6 +10,7 @@ from widelimit.core.checks import Array, real_array, spans
 from widelimit.core.errors import WidelimitError
 from widelimit.core.memory import budget, require
 from widelimit.core.progress import Progress, tracked
+from widelimit.matrices.indexing import as_slice, gathered
 
 
 class Gram:
@@ -108,7 +109,8 @@ class ArrayGram(Gram):
         return np.concatenate([self._matrix[rows] @ vectors for rows in spans(self.shape[0], 256)])
 
     def _blocks(self, requests: Sequence[tuple[Array, Array]]) -> list[Array]:
-        return [np.asarray(self._matrix[np.ix_(rows, columns)], np.float64) for rows, columns in requests]
+        parts = (gathered(self._matrix, as_slice(rows), as_slice(columns)) for rows, columns in requests)
+        return [np.array(part, np.float64, order="C") for part in parts]
 
 
 class FeatureGram(Gram):

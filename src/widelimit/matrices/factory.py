@@ -14,6 +14,7 @@ from widelimit.core.errors import WidelimitError
 from widelimit.core.hashing import data_hash
 from widelimit.core.kernel import OwnKernel, check_kernel, precision_of
 from widelimit.core.memory import Memory, budget, format_bytes, require
+from widelimit.core.threads import thread_count
 from widelimit.matrices.base import FeatureGram, Gram
 from widelimit.matrices.grid import LARGEST_SIDE, Grid
 from widelimit.matrices.on_disk import OnDisk
@@ -65,9 +66,10 @@ def gram_of(source: Source, root: Path | None, allowed: int, *, reused: bool) ->
 
     if root is not None:
         folder = MatrixFolder(root, _identity(source), Grid.even(source.shape, symmetric, LARGEST_SIDE, fine=True))
-        check(6 * folder.grid.largest_tile_bytes)
-        source.working_bytes = free // 2
-        return TiledGram(source, folder.grid, OnDisk(source, folder), free - 3 * folder.grid.largest_tile_bytes)
+        tile_bytes = folder.grid.largest_tile_bytes
+        check(6 * tile_bytes)
+        source.working_bytes, readers = free // 2, min(thread_count(), free // (6 * tile_bytes))
+        return TiledGram(source, folder.grid, OnDisk(source, folder, readers), free - (readers + 2) * tile_bytes)
 
     smallest_side = max(8, max(source.shape) // _MOST_TILES_PER_SIDE)
     check(256 * smallest_side**2)

@@ -1,6 +1,7 @@
 """Keeping tiles in a store, in pieces small enough that a crash loses little."""
 
 import math
+import threading
 import time
 
 import numpy as np
@@ -17,9 +18,9 @@ _SHORTEST_TIMING = 0.25  # a shorter call measures its overhead more than its sp
 
 
 class OnDisk:
-    def __init__(self, source: Source, folder: MatrixFolder) -> None:
+    def __init__(self, source: Source, folder: MatrixFolder, readers: int) -> None:
         self._source, self._folder, self._precision = source, folder, precision_of(source.kernel)
-        self._entries_per_second = 0.0
+        self._entries_per_second, self.readers, self._thread = 0.0, readers, threading.local()
 
     @property
     def precision(self) -> float:
@@ -29,6 +30,12 @@ class OnDisk:
 
     def keeps(self, region: Region) -> bool:
         return True
+
+    def ready(self, region: Region) -> Array | None:
+        if not hasattr(self._thread, "buffer"):  # fresh pages for every tile would cost more than reading it
+            self._thread.buffer = np.empty(self._folder.grid.largest_tile_bytes // 8, "<f8")
+        stored = self._folder.read(region, part=False, buffer=self._thread.buffer)
+        return stored[0] if stored and stored[1] <= self._precision else None
 
     def tile(self, region: Region, advance: Advance | None = None) -> Array:
         return self._obtain(region, advance or (lambda units: None), part=False)[0]

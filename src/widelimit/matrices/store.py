@@ -103,9 +103,10 @@ class MatrixFolder:
             return float(_HEADER.unpack(file.read(_HEADER.size))[1])
         return None
 
-    def read(self, region: Region, *, part: bool) -> tuple[Array, float] | None:
+    def read(self, region: Region, *, part: bool, buffer: Array | None = None) -> tuple[Array, float] | None:
         """A tile and its precision, or None if it is missing or damaged."""
-        path, values = self._file(region, part), np.empty(region.shape, "<f8")
+        path, size = self._file(region, part), region.bytes // 8
+        values = (np.empty(size, "<f8") if buffer is None else buffer[:size]).reshape(region.shape)
         try:
             with path.open("rb") as file:
                 magic, precision, checksum = _HEADER.unpack(file.read(_HEADER.size))
@@ -116,7 +117,8 @@ class MatrixFolder:
             return None
         except (OSError, struct.error):
             pass
-        _log.warning("%s is damaged, and is being computed again.", path)
+        if buffer is None:  # a read into a buffer is a first look, and would say it twice
+            _log.warning("%s is damaged, and is being computed again.", path)
         return None
 
     def write(self, region: Region, values: Array, precision: float, *, part: bool) -> None:

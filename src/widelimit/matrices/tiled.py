@@ -1,25 +1,33 @@
 """A Gram matrix as tiles, which a keeper holds in memory, holds on disk, or computes again."""
 
-from collections.abc import Sequence
-from typing import Protocol, Self
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, Protocol, Self
 
 import numpy as np
 
-from widelimit.core.checks import Array, spans
+from widelimit.core.checks import Array
 from widelimit.core.kernel import precision_of
 from widelimit.core.progress import Advance, Progress, tracked
+from widelimit.core.threads import run_all, thread_count
 from widelimit.matrices.base import Gram
 from widelimit.matrices.grid import Grid, Region
+from widelimit.matrices.indexing import as_slice, gathered, outer
+from widelimit.matrices.products import MOST_COMPILED_VECTORS, tile_products
 from widelimit.matrices.source import Source
 
-_STRIP_BYTES = 1 << 20
+_SMALLEST_PARALLEL_BYTES = 20_000_000
 
 
 class Keeper(Protocol):
+    readers: int  # the threads that may call `ready` at once
+
     @property
     def precision(self) -> float: ...
 
     def keeps(self, region: Region) -> bool: ...
+
+    def ready(self, region: Region) -> Array | None:
+        """A tile that needs no computing. It is valid until this thread asks for the next."""
 
     def tile(self, region: Region, advance: Advance | None = None) -> Array:
         """Its values, which the caller must not change. `advance` counts its entries, however they are obtained."""
@@ -30,6 +38,7 @@ class InMemory:
 
     def __init__(self, source: Source, grid: Grid, limit: int) -> None:
         self._source, self.precision = source, precision_of(source.kernel)
+        self.readers = thread_count()
         self._kept: dict[Region, Array | None] = {}
         for region in grid:
             limit -= region.bytes
@@ -40,8 +49,11 @@ class InMemory:
     def keeps(self, region: Region) -> bool:
         return region in self._kept
 
+    def ready(self, region: Region) -> Array | None:
+        return self._kept.get(region)
+
     def tile(self, region: Region, advance: Advance | None = None) -> Array:
-        values = self._kept.get(region)
+        values = self.ready(region)
         if values is None:
             values = self._source.tile(region, advance)
             if self.keeps(region):
@@ -79,17 +91,49 @@ class TiledGram(Gram):
 
     def _product(self, vectors: Array, progress: Progress = None) -> Array:
         result = np.zeros((self.shape[0], vectors.shape[1]))
-        with tracked(progress, self._grid.entries) as advance:
-            for region in self._grid:
-                tile, rows, columns = self._keeper.tile(region, advance), region.rows, region.columns
-                if not self._symmetric or region.triangular:
-                    result[rows] += tile @ vectors[columns]
-                    continue
-                # A strip is still in cache when its transpose is used.
-                for strip in spans(len(tile), max(1, _STRIP_BYTES // tile[0].nbytes)):
-                    result[rows][strip] += tile[strip] @ vectors[columns]
-                    result[columns] += tile[strip].T @ vectors[rows][strip]
+
+        def multiply(region: Region, tile: Array) -> tuple[Array, Array | None]:
+            mirrored = self._symmetric and not region.triangular
+            return tile_products(tile, vectors[region.columns], vectors[region.rows] if mirrored else None)
+
+        def add(region: Region, products: tuple[Array, Array | None]) -> None:
+            result[region.rows] += products[0]
+            if products[1] is not None:
+                result[region.columns] += products[1]
+
+        self._visit(list(self._grid), multiply, add, progress, parallel=vectors.shape[1] <= MOST_COMPILED_VECTORS)
         return result
+
+    def _visit(
+        self,
+        regions: list[Region],
+        use: Callable[[Region, Array], Any],
+        collect: Callable[[Region, Any], object],
+        progress: Progress,
+        *,
+        parallel: bool = True,
+    ) -> None:
+        """`use` tiles that are ready on several threads, and `collect` the results in order, so sums are repeatable.
+
+        The other tiles are computed in this thread, where the kernel has all cores and Ctrl-C can stop it.
+        """
+        with tracked(progress, sum(region.entries for region in regions)) as advance:
+
+            def try_ready(region: Region) -> tuple[Region, list[Any]]:
+                tile = self._keeper.ready(region)
+                return region, [] if tile is None else [use(region, tile)]
+
+            def finish(attempt: tuple[Region, list[Any]]) -> None:
+                region, results = attempt
+                collect(region, results[0] if results else use(region, self._keeper.tile(region, advance)))
+                advance(region.entries * len(results))
+
+            threads = self._keeper.readers if parallel and self._grid.bytes > _SMALLEST_PARALLEL_BYTES else 1
+            if threads > 1:
+                run_all(try_ready, regions, threads=threads, finished=finish)
+            else:
+                for region in regions:
+                    finish((region, []))
 
     def _blocks(self, requests: Sequence[tuple[Array, Array]]) -> list[Array]:
         scattered = sum(len(rows) * len(columns) for rows, columns in requests) < self._grid.entries // 2
@@ -99,21 +143,19 @@ class TiledGram(Gram):
         places = [
             (_by_tile(rows, self._grid.row_edges), _by_tile(cols, self._grid.column_edges)) for rows, cols in requests
         ]
-        for region in self._grid:
-            copies = [
-                (block, rows.get(region.top), cols.get(region.left))
-                for block, (rows, cols) in zip(blocks, places, strict=True)
-            ]
-            if self._symmetric and not region.triangular:
-                copies += [
-                    (block.T, cols.get(region.top), rows.get(region.left))
-                    for block, (rows, cols) in zip(blocks, places, strict=True)
-                ]
-            tile = None
-            for block, down, across in copies:
-                if down and across:
-                    tile = self._keeper.tile(region) if tile is None else tile
-                    block[_outer(down[0], across[0])] = tile[_outer(down[1], across[1])]
+
+        def copies(region: Region) -> Iterator[tuple[Array, Any, Any]]:
+            for block, (rows, columns) in zip(blocks, places, strict=True):
+                if region.top in rows and region.left in columns:
+                    yield block, rows[region.top], columns[region.left]
+                if self._symmetric and not region.triangular and region.top in columns and region.left in rows:
+                    yield block.T, columns[region.top], rows[region.left]
+
+        def copy(region: Region, tile: Array) -> None:
+            for block, down, across in copies(region):
+                block[outer(down[0], across[0])] = gathered(tile, down[1], across[1])
+
+        self._visit([region for region in self._grid if any(copies(region))], copy, lambda *_: None, None)
         return blocks
 
 
@@ -122,13 +164,4 @@ def _by_tile(indices: Array, edges: tuple[int, ...]) -> dict[int, tuple[Array | 
     starts = np.array(edges)[np.searchsorted(edges, indices, side="right") - 1]
     order = np.argsort(starts, kind="stable")
     groups = np.split(order, np.flatnonzero(np.diff(starts[order])) + 1)
-    return {int(starts[at[0]]): (_as_slice(at), _as_slice(indices[at] - starts[at])) for at in groups}
-
-
-def _as_slice(indices: Array) -> Array | slice:
-    """Slices copy several times faster than index arrays."""
-    return slice(indices[0], indices[-1] + 1) if (np.diff(indices) == 1).all() else indices
-
-
-def _outer(rows: Array | slice, columns: Array | slice) -> tuple[Array | slice, Array | slice]:
-    return (rows, columns) if isinstance(rows, slice) or isinstance(columns, slice) else (rows[:, None], columns)
+    return {int(starts[at[0]]): (as_slice(at), as_slice(indices[at] - starts[at])) for at in groups}

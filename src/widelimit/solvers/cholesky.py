@@ -5,12 +5,14 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import solve_triangular
+from scipy.linalg import blas, lapack
 
 from widelimit.core.checks import Array, spans
 from widelimit.core.memory import require
 from widelimit.solvers.spectrum import Spectrum, eigh_bytes
 from widelimit.solvers.system import Attempt, Solver, System
+
+_LARGEST_TILE = 1536
 
 
 @dataclass(frozen=True)
@@ -27,12 +29,12 @@ class Inverse(NamedTuple):
     singular: bool
 
 
-def _strip_height(size: int) -> int:
-    return min(1024, max(128, size // 8))
+def _tile_side(size: int) -> int:
+    return -(-size // -(-size // _LARGEST_TILE))
 
 
 def cholesky_bytes(size: int) -> int:
-    return 4 * size * (size + 5 * min(size, _strip_height(size)))
+    return 4 * size * (size + _tile_side(size)) + 8 * _tile_side(size) ** 2
 
 
 def factorize(system: System) -> Inverse:
@@ -52,41 +54,51 @@ def factorize(system: System) -> Inverse:
 
 
 class _Factor:
-    """L in K + λI = L Lᵀ, as strips of rows. One LAPACK call could overflow 32-bit indices, and ignores Ctrl-C."""
+    """L in K + λI = L Lᵀ, as tiles. One LAPACK call could overflow 32-bit indices, and would ignore Ctrl-C.
 
-    def __init__(self, strips: list[tuple[slice, Array]]) -> None:
-        self._strips = strips
+    All arithmetic goes through SciPy. NumPy has a BLAS of its own, and their idle threads would fight for the cores.
+    """
+
+    def __init__(self, size: int) -> None:
+        self._size, self._spans = size, list(spans(size, _tile_side(size)))
+        self._tiles: list[list[Array]] = []
 
     @classmethod
     def of(cls, system: System) -> "_Factor | None":
-        strips: list[tuple[slice, Array]] = []
-        for rows in spans(system.size, _strip_height(system.size)):
-            strip = system.gram._block(np.arange(rows.start, rows.stop), np.arange(rows.stop))
-            for columns, above in strips:
-                strip[:, columns] -= strip[:, : columns.start] @ above[:, : columns.start].T
-                strip[:, columns] = solve_triangular(above[:, columns], strip[:, columns].T, lower=True).T
-            corner = strip[:, rows] - strip[:, : rows.start] @ strip[:, : rows.start].T
-            corner[np.diag_indices_from(corner)] += system.ridge
-            try:
-                strip[:, rows] = np.linalg.cholesky(corner)
-            except np.linalg.LinAlgError:
+        factor, indices = cls(system.size), np.arange(system.size)
+        for i, rows in enumerate(factor._spans):
+            # The transposes of the tiles above the diagonal are in the column order that BLAS overwrites in place.
+            row = [
+                tile.T for tile in system.gram._blocks([(indices[at], indices[rows]) for at in factor._spans[: i + 1]])
+            ]
+            for j, above in enumerate(factor._tiles):
+                for k in range(j):
+                    row[j] = blas.dgemm(-1.0, row[k], above[k], 1.0, row[j], trans_b=True, overwrite_c=True)
+                row[j] = blas.dtrsm(1.0, above[j], row[j], side=1, lower=True, trans_a=True, overwrite_b=True)
+                row[i] = blas.dsyrk(-1.0, row[j], 1.0, row[i], lower=True, overwrite_c=True)
+            row[i][np.diag_indices_from(row[i])] += system.ridge
+            row[i], failed = lapack.dpotrf(row[i], lower=True, clean=False, overwrite_a=True)
+            if failed:
                 return None
-            strips.append((rows, strip))
+            factor._tiles.append(row)
             system.report((rows.stop / system.size) ** 3)
-        return cls(strips)
+        return factor
 
     def solve(self, y: Array) -> Array:
-        x = y.copy()
-        for rows, strip in self._strips:
-            x[rows] = solve_triangular(strip[:, rows], x[rows] - strip[:, : rows.start] @ x[: rows.start], lower=True)
-        for rows, strip in reversed(self._strips):
-            x[rows] = solve_triangular(strip[:, rows], x[rows], lower=True, trans="T")
-            x[: rows.start] -= strip[:, : rows.start].T @ x[rows]
-        return x
+        parts = [y[rows] for rows in self._spans]
+        for i, row in enumerate(self._tiles):
+            for j in range(i):
+                parts[i] = blas.dgemm(-1.0, row[j], parts[j], 1.0, parts[i])
+            parts[i] = blas.dtrsm(1.0, row[i], parts[i], lower=True)
+        for i, row in reversed(list(enumerate(self._tiles))):
+            parts[i] = blas.dtrsm(1.0, row[i], parts[i], lower=True, trans_a=True)
+            for j in range(i):
+                parts[j] = blas.dgemm(-1.0, row[j], parts[i], 1.0, parts[j], trans_a=True)
+        return np.concatenate(parts)
 
     def smallest_eigenvalue(self) -> float:
         """By inverse iteration. A factorization can succeed on a singular matrix, by the luck of rounding."""
-        probe = np.random.default_rng(0).standard_normal((self._strips[-1][0].stop, 1))
+        probe = np.random.default_rng(0).standard_normal((self._size, 1))
         for _ in range(4):
             probe = self.solve(probe / np.abs(probe).max())
         return float(1 / np.abs(probe).max())

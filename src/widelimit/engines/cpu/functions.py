@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial, polynomial
 
-from widelimit.engines.cpu.vectors import Variable, Vec
+from widelimit.core.llvm.vectors import Variable, Vec
 from widelimit.networks.maths import PARALLEL_GAP, Summary
 
 ArcCosine: TypeAlias = tuple[Sequence[float], Sequence[float]]

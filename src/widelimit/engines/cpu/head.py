@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from widelimit.core.checks import Array, spans
+from widelimit.core.llvm.machine import Program
+from widelimit.core.llvm.vectors import Format, Vec
+from widelimit.core.llvm.writer import Code
 from widelimit.core.progress import Advance
 from widelimit.core.threads import run_all, thread_count
-from widelimit.engines.cpu.code import Code
 from widelimit.engines.cpu.functions import VectorMaths, float64_arc_cosine
-from widelimit.engines.cpu.machine import Program
-from widelimit.engines.cpu.vectors import Format, Vec
 from widelimit.engines.reference import propagate_self
 from widelimit.networks.maths import NUMPY
 from widelimit.networks.plan import Affine, Nonlinear, Step, Sum, walk

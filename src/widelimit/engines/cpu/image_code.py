@@ -18,11 +18,11 @@ from functools import partial, reduce
 from operator import add
 from typing import Any, Literal, NamedTuple, TypeAlias
 
-from widelimit.engines.cpu.code import Code, Index, Int, Pointer
+from widelimit.core.llvm.vectors import Format, Variable, Vec
+from widelimit.core.llvm.writer import Code, Index, Int, Pointer
 from widelimit.engines.cpu.functions import VectorMaths, float32_arc_cosine
 from widelimit.engines.cpu.planes import Buffer, Extent, Frame
 from widelimit.engines.cpu.stages import Line, Schedule, Stage
-from widelimit.engines.cpu.vectors import Format, Variable, Vec
 from widelimit.networks.maths import NUMPY, Summary
 from widelimit.networks.plan import Affine, Average, Nonlinear, Step, Sum, is_kinked, walk
 

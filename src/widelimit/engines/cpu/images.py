@@ -11,14 +11,14 @@ from typing import NamedTuple
 import numpy as np
 
 from widelimit.core.checks import Array, spans
+from widelimit.core.llvm.machine import Program, aligned_zeros
+from widelimit.core.llvm.vectors import Format
 from widelimit.core.progress import Advance
 from widelimit.core.threads import run_all, thread_count
 from widelimit.engines.cpu.conditioning import safe_in_float32
 from widelimit.engines.cpu.head import Head, HeadSamples
 from widelimit.engines.cpu.image_code import SMALLEST_FLOAT32_GAP, FieldLayout, ImageCode, Role
-from widelimit.engines.cpu.machine import Program, aligned_zeros
 from widelimit.engines.cpu.stages import Schedule, split_stages
-from widelimit.engines.cpu.vectors import Format
 from widelimit.networks.maths import NUMPY
 from widelimit.networks.plan import Plan, is_kinked, walk
 

@@ -6,9 +6,9 @@ from functools import reduce
 from operator import add
 from typing import NamedTuple
 
-from widelimit.engines.cpu.code import Index, Int, Pointer
+from widelimit.core.llvm.vectors import Variable, Vec
+from widelimit.core.llvm.writer import Index, Int, Pointer
 from widelimit.engines.cpu.stages import Axis, Stage, convolutions
-from widelimit.engines.cpu.vectors import Variable, Vec
 from widelimit.networks.plan import Window, Windows
 
 

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from widelimit.core.checks import Array
+from widelimit.core.llvm.machine import host
 from widelimit.core.progress import Advance
 from widelimit.core.threads import thread_count
 from widelimit.engines.cpu.head import VectorEvaluator
 from widelimit.engines.cpu.images import ImageEvaluator
-from widelimit.engines.cpu.machine import host
 from widelimit.engines.cpu.stages import convolutions
 from widelimit.engines.reference import ReferenceEvaluator, window_mean
 from widelimit.engines.tiling import Evaluator, Prepared

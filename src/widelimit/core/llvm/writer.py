@@ -42,6 +42,9 @@ class Int:
     def remainder(self, divisor: int) -> Int:
         return Int(self.code, self.code.value(f"urem i64 {self}, {divisor}"))
 
+    def at_most(self, limit: Index) -> Int:
+        return Int(self.code, self.code.intrinsic("llvm.smin.i64", "i64", str(self), str(limit)))
+
     def wrapped(self, length: int) -> Int:
         """This value modulo `length`, given that it is below twice that."""
         inside = self.code.compare("slt", self, length)

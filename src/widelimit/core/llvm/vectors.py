@@ -9,7 +9,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from widelimit.engines.cpu.code import Code, Index, Pointer
+from widelimit.core.llvm.writer import Code, Index, Pointer
 
 _LARGEST_SCALE = 2.0**16  # so that registers stay near their true values, well inside float32's range
 

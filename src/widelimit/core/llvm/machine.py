@@ -3,6 +3,7 @@
 import ctypes
 import hashlib
 import logging
+import math
 import os
 import threading
 from contextlib import suppress
@@ -19,7 +20,7 @@ from widelimit import __version__
 from widelimit.core.atomic import replacing
 from widelimit.core.checks import Array
 from widelimit.core.errors import WidelimitError
-from widelimit.engines.cpu.code import ENTRY_POINT
+from widelimit.core.llvm.writer import ENTRY_POINT
 
 _log = logging.getLogger(__name__)
 _LLVM_LOCK = threading.Lock()  # LLVM's global context is not thread-safe
@@ -121,7 +122,7 @@ def _write_cached(path: Path, compiled: bytes) -> None:
 
 def aligned_zeros(shape: tuple[int, ...], dtype: np.dtype) -> Array:
     """Zeros that start on a cache line: a vector that straddles two lines costs two loads."""
-    size = int(np.prod(shape)) * dtype.itemsize
+    size = math.prod(shape) * dtype.itemsize
     raw = np.zeros(size + _CACHE_LINE, np.uint8)
     start = -raw.ctypes.data % _CACHE_LINE
     return raw[start : start + size].view(dtype).reshape(shape)

@@ -1,0 +1,1 @@
+"""Writing, compiling and caching SIMD code. The CPU engine and the Gram products use it."""
