@@ -47,6 +47,7 @@ def run_fit(
 
     if len(chosen) < len(x):
         if model.preprocess is not None:  # on the whole split, since it needs no labels and no kernel
+            say(f"Fitting the preprocessing to all {len(x):,} samples.")
             model.preprocess.fit(np.concatenate([x, x[:, :, ::-1]]) if recipe.flips else x)
         x, y = x[chosen], y[chosen]
     model.fit(x, y.ravel() if classify and y[0].size == 1 else y, progress=True)

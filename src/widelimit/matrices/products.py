@@ -26,16 +26,11 @@ def tile_products(tile: Array, right: Array, left: Array | None) -> tuple[Array,
         return tile @ right, None if left is None else tile.T @ left
     form = Format(64, host().vector_bits // 64)
     registers = -(-count // form.lanes)
-    sizes = (width, height) * (1 if left is None else 2)
-    right_in, down, *transposed = (aligned_zeros((size, registers * form.lanes), form.dtype) for size in sizes)
-    across, left_in = transposed or (0, 0)
-    right_in[:, :count] = right
-    if left is not None:
-        transposed[1][:, :count] = left
-    _program(form, registers, left is not None)(
-        tile, right_in, down, left_in, across, height, width, tile.strides[0] // 8
-    )
-    return down[:, :count], transposed[0][:, :count] if transposed else None
+    arrays = [aligned_zeros((size, registers * form.lanes), form.dtype) for size in (width, height, height, width)]
+    right_in, down, left_in, across = (array[:, :count] for array in arrays)
+    right_in[:], left_in[:] = right, 0 if left is None else left
+    _program(form, registers, left is not None)(tile, *arrays, height, width, tile.strides[0] // 8)
+    return down, None if left is None else across
 
 
 @cache

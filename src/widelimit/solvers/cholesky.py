@@ -68,9 +68,8 @@ class _Factor:
         factor, indices = cls(system.size), np.arange(system.size)
         for i, rows in enumerate(factor._spans):
             # The transposes of the tiles above the diagonal are in the column order that BLAS overwrites in place.
-            row = [
-                tile.T for tile in system.gram._blocks([(indices[at], indices[rows]) for at in factor._spans[: i + 1]])
-            ]
+            wanted = [(indices[at], indices[rows]) for at in factor._spans[: i + 1]]
+            row = [tile.T for tile in system.gram._blocks(wanted)]
             for j, above in enumerate(factor._tiles):
                 for k in range(j):
                     row[j] = blas.dgemm(-1.0, row[k], above[k], 1.0, row[j], trans_b=True, overwrite_c=True)

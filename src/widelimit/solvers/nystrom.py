@@ -22,16 +22,10 @@ def preconditioner(system: System, rank: int, seed: int) -> Callable[[Array], Ar
     factor, left = _pivoted_factor(system, rank, np.random.default_rng(seed))
     if left is None:
         return _whole_inverse(system, factor)
-    # Woodbury's identity for F Fᵀ + D. The floor keeps its subtraction from cancelling to nothing.
-    inverse_roots = (left.mean() + system.ridge + 1e-11 * system.gram._diagonal().sum()) ** -0.5 * np.ones(system.size)
-    factor *= inverse_roots
-    core = interruptible(lambda: np.linalg.inv(np.linalg.cholesky(factor @ factor.T + np.eye(len(factor)))))
-
-    def apply(residual: Array) -> Array:
-        scaled = inverse_roots[:, None] * residual
-        return inverse_roots[:, None] * (scaled - factor.T @ (core.T @ (core @ (factor @ scaled))))
-
-    return apply
+    # Woodbury's identity for F Fᵀ + shift · I. The floor keeps its subtraction from cancelling to nothing.
+    shift = left.mean() + system.ridge + 1e-11 * system.gram._diagonal().sum()
+    core = interruptible(lambda: np.linalg.inv(np.linalg.cholesky(factor @ factor.T + shift * np.eye(len(factor)))))
+    return lambda residual: (residual - factor.T @ (core.T @ (core @ (factor @ residual)))) / shift
 
 
 def _pivoted_factor(system: System, rank: int, rng: np.random.Generator) -> tuple[Array, Array | None]:
