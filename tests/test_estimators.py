@@ -219,3 +219,35 @@ def test_bad_input_names_its_cause_and_leaves_the_model_unfitted(model, x, y, me
     with pytest.raises(wl.WidelimitError, match=message):
         model.fit(x, y)
     assert not [name for name in vars(model) if name.endswith("_")]
+
+
+@pytest.mark.filterwarnings("ignore::widelimit.SingularMatrixWarning")
+@pytest.mark.parametrize("solver", [None, wl.GradientFlow()], ids=repr)
+def test_error_bars_at_ridge_zero_are_those_of_least_squares(solver):
+    weights, (squares,), *_ = np.linalg.lstsq(X, Y)
+    leverage = np.vecdot(Z @ np.linalg.inv(X.T @ X), Z)
+    model = wl.KernelRegressor(wl.Linear(), ridge=0, solver=solver, fit_intercept=False).fit(X, Y)
+    expected = [Z @ weights, np.sqrt(squares / 60 * (1 + leverage))]
+    np.testing.assert_allclose(model.predict(Z, return_std=True), expected, rtol=1e-2)
+
+
+@pytest.mark.parametrize("method", ["eigh", "expm", "lanczos"])
+def test_a_very_long_flow_predicts_like_least_squares(method):
+    model = wl.KernelRegressor(wl.Linear(), solver=wl.GradientFlow(1e14, method=method), fit_intercept=False)
+    np.testing.assert_allclose(model.fit(X, Y).predict(Z), Z @ np.linalg.lstsq(X, Y)[0], rtol=1e-8)
+
+
+def test_an_offset_that_drowns_the_inputs_is_pointed_out():
+    with pytest.warns(wl.SingularMatrixWarning, match="Standardize"):
+        wl.KernelRegressor(wl.Linear()).fit(X + np.array([1.7e9, 0, 0]), Y)
+
+
+def test_changing_x_after_the_fit_never_changes_predictions():
+    x = RNG.standard_normal((60, 3000))
+    new = x[:3].copy()
+    copied, borrowed = (wl.KernelRegressor(wl.Rbf(50), memory=memory).fit(x, Y) for memory in (None, "5MB"))
+    expected = copied.predict(new)
+    x[:] = 0
+    assert np.array_equal(copied.predict(new), expected)
+    with pytest.raises(wl.WidelimitError, match="has changed"):
+        borrowed.predict(new)

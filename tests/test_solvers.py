@@ -215,3 +215,33 @@ class TestBoosting:
             warnings.simplefilter("ignore", wl.SingularMatrixWarning)
             solution = wl.solve(wl.gram(wl.Linear(), X), Y, solver=wl.Boosting(40))
         np.testing.assert_allclose(solution.weights, np.linalg.lstsq(X, Y)[0], atol=1e-8)
+
+
+LOW_RANK, NOISE = np.random.default_rng(0).standard_normal((300, 20)), np.random.default_rng(1).standard_normal(300)
+
+
+@pytest.mark.parametrize("ridge", [1e-7, 1e-5])
+def test_lanczos_is_not_fooled_by_a_huge_part_near_the_null_space(ridge):
+    coef = wl.solve(LOW_RANK @ LOW_RANK.T, NOISE, ridge=ridge, solver=wl.GradientFlow(method="lanczos")).coef
+    expected = np.linalg.solve(LOW_RANK.T @ LOW_RANK + ridge * np.eye(20), LOW_RANK.T @ NOISE)
+    assert relative_error(LOW_RANK.T @ coef, expected) < 1e-11 / ridge
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_conjugate_gradients_recognize_a_least_squares_solution(seed):
+    with pytest.warns(wl.SingularMatrixWarning):
+        solution = wl.solve(LOW_RANK @ LOW_RANK.T, NOISE, solver=wl.ConjugateGradient(seed=seed))
+    assert solution.converged
+    assert relative_error(LOW_RANK.T @ solution.coef, np.linalg.lstsq(LOW_RANK, NOISE)[0]) < 1e-9
+
+
+def test_conjugate_gradients_outlast_a_rising_residual():
+    assert wl.solve(wl.Rbf(1)(LOW_RANK[:, :2]), NOISE, ridge=1e-4, solver=wl.ConjugateGradient(rank=0)).converged
+
+
+def test_a_small_unsolved_target_is_not_hidden_by_a_large_solved_one():
+    y = np.column_stack([1e9 * np.linalg.eigh(K)[1][:, -1], Y[:, 0]])
+    with pytest.warns(ConvergenceWarning):
+        solution = wl.solve(K, y, ridge=1e-6, solver=wl.ConjugateGradient(rank=0, steps=2))
+    assert solution.residual < 1e-6
+    assert not solution.converged

@@ -218,3 +218,20 @@ def test_a_store_of_version_1_still_opens(tmp_path):
         kept, fresh = (wl.gram(wl.Kernel(wl.mlp(1)), *inputs, preprocess=wl.ZCA(), store=s) for s in (store, None))
         np.testing.assert_allclose(np.asarray(kept), np.asarray(fresh), rtol=1e-8)
     assert files == {path: path.stat().st_ino for path in store.rglob("*")}
+
+
+def test_inputs_changed_after_the_gram_was_made_never_reach_the_store(tmp_path):
+    x = X.copy()
+    gram = wl.gram(CountingKernel(), x, store=tmp_path)
+    gram.block([0], [0])
+    x[100] *= 2
+    with pytest.raises(wl.WidelimitError, match="were changed"):
+        gram.compute()
+    assert np.array_equal(stored(tmp_path, memory="15kB")[0], EXPECTED)
+
+
+def test_a_setting_changed_after_the_fit_gets_no_stale_entries(tmp_path):
+    step = wl.ZCA().fit(X)
+    stored(tmp_path, preprocess=step)
+    x = step.set_params(normalize=False).transform(X)
+    np.testing.assert_allclose(stored(tmp_path, preprocess=step)[0], CountingKernel()(x, x))

@@ -58,6 +58,10 @@ def estimate_fit(model: Any, x: Array, count: int) -> Outcome:
         kernel_seconds *= passes * (1 - allowed / 2 / matrix_bytes)
         note = f"The matrix takes {format_bytes(matrix_bytes)}, so much of it would be computed again at each step. "
         note += "Use --store or --limit."
+    least = 8 * size * values * (step is not None) + (0 if step is None or count < len(x) else step._fit_bytes(x))
+    least += solver_bytes if isinstance(model.solver, wl.Cholesky) else eigh_bytes(min(size, 64))
+    if least > allowed:
+        note = f"It would be refused: it needs at least {format_bytes(least)}, and {format_bytes(allowed)} may be used."
     memory = min(memory + matrix_bytes * (model.store is None), x.nbytes + allowed)
     disk = kept + matrix_bytes * (model.store is not None)
     return _outcome(model.kernel, x, count, kernel_seconds + flops / _flops_per_second(), memory, disk, note)

@@ -14,6 +14,9 @@ from widelimit.core.checks import Array, spans
 class OwnStep:
     """Marks widelimit's preprocessing steps. Their fitted state is plain data, and includes a `fingerprint_`."""
 
+    def _fit_bytes(self, x: Array) -> int:
+        return 0
+
 
 def _canonical_blocks(x: Array) -> Iterator[tuple[slice, Array]]:
     for span in spans(len(x), max(1, (1 << 14) // x[0].size)):
@@ -27,14 +30,22 @@ def data_hash(x: Array) -> str:
     return digest.hexdigest()
 
 
+def sample_hashes(x: Array) -> Array:
+    hashes = (xxhash.xxh3_64_intdigest(sample) for _, block in _canonical_blocks(x) for sample in block)
+    return np.fromiter(hashes, np.uint64, len(x))
+
+
+def settings_of(step: Any) -> dict[str, float]:
+    return {name: float(value) for name, value in step.get_params().items()}
+
+
 def json_hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
 def fit_fingerprint(step: Any, x: Array) -> str:
     """Identifies what a preprocessing step learns from `x`."""
-    settings = {name: float(value) for name, value in step.get_params().items()}
-    return json_hash([type(step).__name__, settings, data_hash(x)])
+    return json_hash([type(step).__name__, settings_of(step), data_hash(x)])
 
 
 def sample_numbering() -> Callable[[Array], Array]:

@@ -19,7 +19,7 @@ _VALUES_PER_CHUNK = 1 << 22
 
 
 def _chunks(x: Array) -> Iterator[slice]:
-    return spans(len(x), max(1, _VALUES_PER_CHUNK // x[0].size))
+    return spans(len(x), max(1, min(_VALUES_PER_CHUNK, max(x.size // 8, 1 << 14)) // x[0].size))
 
 
 class Preprocessor(OwnStep, OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
@@ -57,6 +57,9 @@ class ZCA(Preprocessor):
         self.eps = eps
         self.normalize = normalize
 
+    def _fit_bytes(self, x: Array) -> int:
+        return 48 * x[0].size * min(len(x), x[0].size)
+
     def _rows(self, x: Array) -> Array:
         rows = np.array(x, np.float64).reshape(len(x), -1)
         if self.normalize:
@@ -70,7 +73,7 @@ class ZCA(Preprocessor):
     def _learn(self, x: Array) -> None:
         eps, (count, size) = real_number("ZCA's eps", self.eps, minimum=0), (len(x), x[0].size)
         job = f"ZCA of {count:,} samples of {size:,} values"
-        require(48 * size * min(count, size), budget(None), job, "Use smaller images, or no ZCA.")
+        require(self._fit_bytes(x), budget(None), job, "Use smaller images, or no ZCA.")
         if count < size:
             _, singular, axes = interruptible(lambda: np.linalg.svd(self._rows(x), full_matrices=False))
             variances = singular**2 / count

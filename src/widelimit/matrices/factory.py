@@ -50,7 +50,7 @@ def gram(
     check_kernel(kernel)
     first, second = sample_pair(x1, x2)
     allowed, root = budget(memory), None if store is None else store_root(store)
-    step = fitted_step(preprocess, first if second is None else second, root)
+    step = fitted_step(preprocess, first if second is None else second, root, allowed)
     return gram_of(Source(kernel, first, second, step), root, allowed, reused=True)
 
 
@@ -67,9 +67,10 @@ def gram_of(source: Source, root: Path | None, allowed: int, *, reused: bool) ->
     if root is not None:
         folder = MatrixFolder(root, _identity(source), Grid.even(source.shape, symmetric, LARGEST_SIDE, fine=True))
         tile_bytes = folder.grid.largest_tile_bytes
-        check(6 * tile_bytes)
-        source.working_bytes, readers = free // 2, min(thread_count(), free // (6 * tile_bytes))
-        return TiledGram(source, folder.grid, OnDisk(source, folder, readers), free - (readers + 2) * tile_bytes)
+        check(3 * tile_bytes)
+        source.working_bytes = min(free // 2, free - 2 * tile_bytes)
+        readers = max(1, min(thread_count(), free // (6 * tile_bytes)))
+        return TiledGram(source, folder.grid, OnDisk(source, folder, readers), free - (readers + 1) * tile_bytes)
 
     smallest_side = max(8, max(source.shape) // _MOST_TILES_PER_SIDE)
     check(256 * smallest_side**2)

@@ -7,6 +7,8 @@ import time
 import numpy as np
 
 from widelimit.core.checks import Array
+from widelimit.core.errors import WidelimitError
+from widelimit.core.hashing import sample_hashes
 from widelimit.core.kernel import precision_of
 from widelimit.core.progress import Advance
 from widelimit.matrices.grid import Region
@@ -21,6 +23,8 @@ class OnDisk:
     def __init__(self, source: Source, folder: MatrixFolder, readers: int) -> None:
         self._source, self._folder, self._precision = source, folder, precision_of(source.kernel)
         self._entries_per_second, self.readers, self._thread = 0.0, readers, threading.local()
+        self._samples = [source.x1, source.x1 if source.x2 is None else source.x2]
+        self._hashes = [sample_hashes(x) for x in self._samples]
 
     @property
     def precision(self) -> float:
@@ -56,11 +60,18 @@ class OnDisk:
             self._folder.write(region, values, precision, part=False)
         else:
             values, precision = self._timed(region)[0], self._precision
+            self._check_unchanged(region)
             self._folder.write(region, values, precision, part=part)
             advance(region.entries)
         if not part:
             self._folder.drop_parts(region)
         return values, precision
+
+    def _check_unchanged(self, region: Region) -> None:
+        """The matrix is filed under the data as it was. Entries of other data would poison it for good."""
+        for x, hashes, at in zip(self._samples, self._hashes, (region.rows, region.columns), strict=True):
+            if not np.array_equal(sample_hashes(x[at]), hashes[at]):
+                raise WidelimitError("The inputs were changed after this Gram was made. Make it again, or pass a copy.")
 
     def _from_halves(self, region: Region, advance: Advance) -> tuple[Array, float]:
         values, precisions = np.empty(region.shape), []

@@ -12,7 +12,8 @@ import numpy as np
 from widelimit.core.array_files import read_arrays, write_arrays
 from widelimit.core.checks import Array
 from widelimit.core.errors import DamagedFileError, WidelimitError
-from widelimit.core.hashing import OwnStep, data_hash, fit_fingerprint, json_hash
+from widelimit.core.hashing import OwnStep, data_hash, fit_fingerprint, json_hash, settings_of
+from widelimit.core.memory import require
 from widelimit.matrices.store import writing
 
 _FORMAT = "widelimit-preprocessing"
@@ -32,11 +33,13 @@ def is_fitted(step: Any) -> bool:
     return True
 
 
-def fitted_step(step: Any, x: Array, store: Path | None) -> Any:
+def fitted_step(step: Any, x: Array, store: Path | None, allowed: int) -> Any:
     """A fitted copy of `step`. If it is not fitted yet, it learns from `x`."""
     if step is None:
         return None
     ready = is_fitted(step)
+    if not ready and isinstance(step, OwnStep):
+        require(step._fit_bytes(x), allowed, f"Fitting {step}", "Allow more memory, or fit it beforehand.")
     # Our own steps replace their arrays when they are fitted again, so a copy may share them.
     step = copy.copy(step) if isinstance(step, OwnStep) else copy.deepcopy(step)
     if store is None:
@@ -74,7 +77,7 @@ def _restored(step: Any, path: Path, fingerprint: str) -> Any:
     return step
 
 
-def identity(step: Any) -> dict[str, str] | None:
+def identity(step: Any) -> dict[str, Any] | None:
     """What a manifest records of a fitted step. Its exact bits count, in case the stored fit had to be replaced."""
     if step is None:
         return None
@@ -83,4 +86,9 @@ def identity(step: Any) -> dict[str, str] | None:
         for _, value in sorted(vars(step).items())
         if np.ndim(value) and np.asarray(value).dtype == float
     ]
-    return {"type": type(step).__name__, "fit": step.fingerprint_, "bits": json_hash(bits)}
+    return {
+        "type": type(step).__name__,
+        "settings": settings_of(step),
+        "fit": step.fingerprint_,
+        "bits": json_hash(bits),
+    }

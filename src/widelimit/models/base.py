@@ -4,6 +4,7 @@ import dataclasses
 import logging
 import numbers
 import os
+import warnings
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -12,8 +13,8 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 
 from widelimit.core.checks import Array, real_array, real_number
-from widelimit.core.errors import WidelimitError
-from widelimit.core.hashing import sample_numbering
+from widelimit.core.errors import SingularMatrixWarning, WidelimitError
+from widelimit.core.hashing import data_hash, sample_numbering
 from widelimit.core.kernel import check_kernel
 from widelimit.core.memory import Memory, budget
 from widelimit.core.progress import Progress
@@ -27,11 +28,12 @@ from widelimit.models.training_set import PrecomputedSet, TrainingSet, commutes_
 from widelimit.networks.presets import mlp
 from widelimit.solvers.conjugate_gradient import ConjugateGradient
 from widelimit.solvers.flow import GradientFlow
-from widelimit.solvers.interface import check_solver, solve_system
+from widelimit.solvers.interface import Solution, check_solver, solve_system
 from widelimit.solvers.system import Solver
 
 _log = logging.getLogger(__name__)
 LARGEST_RIDGE_SEARCH = 4000  # samples; the eigendecomposition takes ten seconds on two cores
+_TARGET_COPIES = 10  # arrays of the targets' size that a fit holds beside the solver's
 
 
 class Fit(NamedTuple):
@@ -41,6 +43,7 @@ class Fit(NamedTuple):
     targets: Array  # as they were solved for
     spread: Array  # of each target from the mean of its sample's copies
     search: LeaveOneOut | None
+    solution: Solution
 
 
 class KernelModel(BaseEstimator):
@@ -129,9 +132,16 @@ class KernelModel(BaseEstimator):
         self.support_, self.weights_ = support, weights
         self._keep_samples(x, flips)
         regression, distinct = (
-            self._regression(x, progress),
+            self._regression(x, progress, _TARGET_COPIES * targets.nbytes),
             Distinct.of(sample_numbering()(x)[support], targets, weights),
         )
+        if len(distinct.firsts) > 1 and regression.sees_no_differences():
+            warnings.warn(
+                "To this kernel the samples differ by little more than rounding error, so the model can learn little. "
+                "Centre and scale the inputs, for example with preprocess=Standardize().",
+                SingularMatrixWarning,
+                stacklevel=3,
+            )
         search = None
         if ridge is None or held_out:
             most = LARGEST_RIDGE_SEARCH if ridge is None else held_out
@@ -147,11 +157,12 @@ class KernelModel(BaseEstimator):
         self.dual_coef_, self.intercept_ = regression.model(solution.coef, offset)
         self.ridge_, self.solver_ = ridge, solution.solver
         self.residual_, self.converged_ = solution.residual, solution.converged
-        return Fit(regression, targets - offset, spread, search)
+        return Fit(regression, targets - offset, spread, search, solution)
 
     def _keep_samples(self, x: Array, flips: bool) -> None:
         self.kernel_ = Kernel(mlp(3)) if self.kernel is None else self.kernel
         self.centred_ = bool(self.fit_intercept) and not isinstance(self.solver, GradientFlow)
+        self.borrowed_hash_: str | None = None
         self.flips_, self.preprocess_, self.x_train_ = "none", None, np.empty(0)
         if self._precomputed:
             if flips or self.preprocess is not None or self.store is not None:
@@ -163,11 +174,17 @@ class KernelModel(BaseEstimator):
                 f"flips needs images of shape (n, height, width, channels), but X has shape {x.shape}."
             )
         # A copy protects the model from later changes to X, but is not worth most of a small budget.
-        affordable = 4 * x.nbytes <= budget(self.memory)
-        self.x_train_ = x = x[self.support_] if affordable or len(self.support_) < len(x) else x
+        allowed = budget(self.memory)
+        if 4 * x.nbytes <= allowed or len(self.support_) < len(x):
+            x = x[self.support_]
+        else:
+            self.borrowed_hash_ = data_hash(x)
+        self.x_train_ = x
         learns = self.preprocess is not None and not is_fitted(self.preprocess)
         root = None if self.store is None else store_root(self.store)
-        self.preprocess_ = fitted_step(self.preprocess, np.concatenate([x, mirror(x)]) if flips and learns else x, root)
+        self.preprocess_ = fitted_step(
+            self.preprocess, np.concatenate([x, mirror(x)]) if flips and learns else x, root, allowed
+        )
         if flips:
             self.flips_ = "folded" if commutes_with_mirroring(self.kernel_, self.preprocess_, x) else "doubled"
             _log.info(
@@ -178,16 +195,18 @@ class KernelModel(BaseEstimator):
         allowed = budget(self.memory)
         if isinstance(self.kernel_, str):
             return PrecomputedSet(self.x_train_ if matrix is None else matrix, self.support_, allowed)
+        if self.borrowed_hash_ and self.borrowed_hash_ != data_hash(self.x_train_):
+            raise WidelimitError("X was too large to copy within `memory`, and has changed since the fit. Fit again.")
         root = None if self.store is None else store_root(self.store)
         copied = self.x_train_.nbytes if 4 * self.x_train_.nbytes <= allowed else 0
-        step = self.preprocess_ if root is None else fitted_step(self.preprocess_, self.x_train_, root)
+        step = self.preprocess_ if root is None else fitted_step(self.preprocess_, self.x_train_, root, allowed)
         return TrainingSet(self.kernel_, step, self.x_train_, self.flips_, root, allowed - copied)
 
-    def _regression(self, matrix: Array | None, progress: Progress) -> Regression:
+    def _regression(self, matrix: Array | None, progress: Progress, reserved: int = 0) -> Regression:
         samples = self._training_set(matrix)
         gram = samples.gram().compute(progress=progress)
         weights = np.tile(self.weights_, gram.shape[0] // len(self.weights_))
-        return Regression(gram, weights, samples.precision, centred=self.centred_)
+        return Regression(gram, weights, samples.precision, centred=self.centred_, reserved=reserved)
 
     def _outputs(self, x: Array, progress: Progress) -> Array:
         return self._training_set().outputs(x, self.dual_coef_, progress) + self.intercept_

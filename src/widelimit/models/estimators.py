@@ -67,20 +67,26 @@ class KernelRegressor(RegressorMixin, KernelModel):
             fit = self._fit(
                 x, targets.reshape(len(x), -1)[support], support, weights, progress, flips=False, held_out=0
             )
-            self.scale_ = self._scale(fit)
+            self.noise_, self.scale_ = self._noise_and_scale(fit)
             # A small matrix is kept, so that the first error bars do not compute it again.
             small = len(support) <= LARGEST_AUTOMATIC_CHOLESKY and not self._precomputed
             self._error_bars: dict[str, Any] = {"regression": fit.regression} if small else {}
         return self
 
-    def _scale(self, fit: Fit) -> Any:
-        """s = √(yᵀα / (N − 1)) for each target, or None for a single sample."""
+    def _noise_and_scale(self, fit: Fit) -> tuple[float, Any]:
+        """The noise's variance in units of s², and s = √(yᵀα / (N − 1)) for each target (None for one sample)."""
+        system, noise = fit.regression.system(self.ridge_), self.ridge_
         units = np.maximum(np.abs([fit.targets, fit.spread]).max(axis=(0, 1)), 1e-300)  # keeps the squares in range
         squares = np.sum(fit.targets / units * (self.dual_coef_ / units), axis=0)
-        if not fit.regression.system(self.ridge_).may_be_singular:
-            squares += self.weights_ @ (fit.spread / units) ** 2 / self.ridge_
+        unexplained = self.weights_ @ (fit.spread / units) ** 2
+        if system.may_be_singular and (fit.solution.singular or unexplained.any()):
+            # No function fits, so the data is noisy whatever the ridge says. Take the limit of a small ridge.
+            left = fit.regression.scaled(fit.targets) - system.times(fit.solution.coef)
+            unexplained, noise = unexplained + np.sum((left / units) ** 2, axis=0), 10 * system.noise
+        if noise:
+            squares += unexplained / noise
         freedom = len(fit.targets) - self.centred_
-        return units * np.sqrt(np.maximum(squares, 0) / freedom) if freedom else None
+        return noise, units * np.sqrt(np.maximum(squares, 0) / freedom) if freedom else None
 
     def predict(
         self, X: ArrayLike, return_std: bool = False, *, noise: bool = True, progress: Progress = None
@@ -95,7 +101,7 @@ class KernelRegressor(RegressorMixin, KernelModel):
             return self._outputs(x, progress).reshape(len(x), *self.target_shape_)
         posterior, samples = self._posterior(progress), self._training_set()
         outputs, variances = posterior.predict(samples.cross(x), samples.diagonal(x), self.dual_coef_, progress)
-        mean, std = outputs + self.intercept_, np.outer(np.sqrt(variances + noise * self.ridge_), self.scale_)
+        mean, std = outputs + self.intercept_, np.outer(np.sqrt(variances + noise * self.noise_), self.scale_)
         return mean.reshape(len(x), *self.target_shape_), std.reshape(len(x), *self.target_shape_)
 
     def _posterior(self, progress: Progress) -> Posterior:
@@ -108,7 +114,7 @@ class KernelRegressor(RegressorMixin, KernelModel):
         kept = self.__dict__.setdefault("_error_bars", {})
         if "posterior" not in kept:
             regression = kept.pop("regression", None) or self._regression(None, progress is True)
-            kept["posterior"] = Posterior(regression, self.ridge_)
+            kept["posterior"] = Posterior(regression, self.noise_)
         return kept["posterior"]
 
 

@@ -31,10 +31,15 @@ class Distinct(NamedTuple):
 class Regression:
     """Minimize Σ wᵢ (yᵢ − f(xᵢ) − b)² + λ‖f‖². In the scaled and centred terms of `gram`, (K̃ + λI) β = ỹ."""
 
-    def __init__(self, gram: Gram, weights: Array, precision: float, *, centred: bool) -> None:
+    def __init__(self, gram: Gram, weights: Array, precision: float, *, centred: bool, reserved: int = 0) -> None:
         self.plain, self.gram = gram, AdjustedGram(gram, weights, centred=centred)
         self.precision = max(precision, gram.precision)
-        self._system = System(self.gram, 0.0, noise_level(self.gram.plain_diagonal, self.precision), gram._spare_bytes)
+        noise = noise_level(self.gram.plain_diagonal, self.precision)
+        self._system = System(self.gram, 0.0, noise, gram._spare_bytes - reserved, predictions_only=True)
+
+    def sees_no_differences(self) -> bool:
+        """Whether centring left only rounding error, as it does when one input has a huge offset."""
+        return self.gram.centred and self.gram._diagonal().sum() - self.gram.lift < 100 * self._system.noise
 
     def system(self, ridge: float) -> System:
         return replace(self._system, ridge=ridge)

@@ -9,6 +9,7 @@ import numpy as np
 from widelimit.core.checks import Array, real_array, spans
 from widelimit.core.errors import WidelimitError
 from widelimit.core.kernel import precision_of
+from widelimit.core.memory import require
 from widelimit.core.progress import Progress
 from widelimit.kernels.mirrored import Folded, mirror
 from widelimit.matrices.base import Gram
@@ -73,8 +74,11 @@ class PrecomputedSet:
     precision: float = 0.0  # the matrix states its own
 
     def gram(self) -> Gram:
-        whole = len(self.support) == len(self.x)
-        return array_gram("X", self.x if whole else self.x[np.ix_(self.support, self.support)], None, self.memory)
+        if len(self.support) == len(self.x):
+            return array_gram("X", self.x, None, self.memory)
+        size = self.x.itemsize * len(self.support) ** 2
+        require(size, self.memory, "Leaving out the samples of weight 0", "Remove them from X, or allow more memory.")
+        return array_gram("X", self.x[np.ix_(self.support, self.support)], None, self.memory - size)
 
     def outputs(self, new: Array, coef: Array, progress: Progress) -> Array:
         return np.concatenate([new[rows][:, self.support] @ coef for rows in spans(len(new), 256)])

@@ -14,6 +14,7 @@ from widelimit.solvers.spectrum import eigh_bytes
 from widelimit.solvers.system import Attempt, Solver, System
 
 _REMEMBERED_STEPS = 30
+_PATIENCE = 50
 
 
 @dataclass(frozen=True)
@@ -52,7 +53,7 @@ class Boosting(Solver):
 
         rng, descent = (
             np.random.default_rng(self.seed),
-            Descent(system, y, self.tol, self.steps, patient=bool(self.rate)),
+            Descent(system, y, self.tol, self.steps, None if self.rate else _PATIENCE),
         )
         space = SearchSpace(system, remembered * y.shape[1], energy=False)
         while not descent.finished:

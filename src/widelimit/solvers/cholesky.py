@@ -12,7 +12,7 @@ from widelimit.core.memory import require
 from widelimit.solvers.spectrum import Spectrum, eigh_bytes
 from widelimit.solvers.system import Attempt, Solver, System
 
-_LARGEST_TILE = 1536
+_LARGEST_TILE, _SMALLEST_TILE = 1536, 192
 
 
 @dataclass(frozen=True)
@@ -29,12 +29,20 @@ class Inverse(NamedTuple):
     singular: bool
 
 
-def _tile_side(size: int) -> int:
-    return -(-size // -(-size // _LARGEST_TILE))
+def _bytes_with_tiles(size: int, side: int) -> int:
+    return 4 * size * (size + side) + 8 * side**2
 
 
 def cholesky_bytes(size: int) -> int:
-    return 4 * size * (size + _tile_side(size)) + 8 * _tile_side(size) ** 2
+    """The least that a factorization needs."""
+    return _bytes_with_tiles(size, min(size, _SMALLEST_TILE))
+
+
+def _tile_side(system: System) -> int:
+    side = _LARGEST_TILE
+    while side > _SMALLEST_TILE and _bytes_with_tiles(system.size, min(system.size, side)) > system.memory:
+        side //= 2
+    return -(-system.size // -(-system.size // side))
 
 
 def factorize(system: System) -> Inverse:
@@ -59,13 +67,13 @@ class _Factor:
     All arithmetic goes through SciPy. NumPy has a BLAS of its own, and their idle threads would fight for the cores.
     """
 
-    def __init__(self, size: int) -> None:
-        self._size, self._spans = size, list(spans(size, _tile_side(size)))
+    def __init__(self, size: int, side: int) -> None:
+        self._size, self._spans = size, list(spans(size, side))
         self._tiles: list[list[Array]] = []
 
     @classmethod
     def of(cls, system: System) -> "_Factor | None":
-        factor, indices = cls(system.size), np.arange(system.size)
+        factor, indices = cls(system.size, _tile_side(system)), np.arange(system.size)
         for i, rows in enumerate(factor._spans):
             # The transposes of the tiles above the diagonal are in the column order that BLAS overwrites in place.
             wanted = [(indices[at], indices[rows]) for at in factor._spans[: i + 1]]

@@ -47,7 +47,8 @@ class ConjugateGradient(Solver):
         )
 
         precondition = preconditioner(system, rank, self.seed)
-        descent = Descent(system, y, self.tol, self.steps)
+        # The residual can rise for hundreds of steps of a healthy solve, so only a singular one is given up.
+        descent = Descent(system, y, self.tol, self.steps, 300 if system.may_be_singular else self.steps)
         space = SearchSpace(system, _REMEMBERED_STEPS * y.shape[1], energy=True)
         while not descent.finished and (step := space.best_step(precondition(descent.residual), descent.residual)):
             descent.step(*step)

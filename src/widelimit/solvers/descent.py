@@ -7,40 +7,46 @@ import numpy as np
 from widelimit.core.checks import Array
 from widelimit.solvers.system import Attempt, System
 
-_PATIENCE = 50  # steps without a gain of 1%
 WORKING_VECTORS = 12  # arrays of the shape of y that one step holds
 
 
 class Descent:
-    """The coefficients and residual of an iteration. It returns the best that it has seen."""
+    """The coefficients and residual of an iteration. Every target counts alike, whatever its size.
 
-    def __init__(self, system: System, y: Array, tolerance: float, steps: int, *, patient: bool = False) -> None:
-        """A `patient` iteration takes all its steps, and returns the last, however slowly it gains."""
-        self._system, self._tolerance, self._steps, self._patient = system, tolerance, steps, patient
+    It gives up after `patience` steps that gain less than 1%, and returns the best that it has seen. With no
+    patience given, it takes all its steps and returns the last.
+    """
+
+    def __init__(self, system: System, y: Array, tolerance: float, steps: int, patience: int | None) -> None:
+        self._system, self._tolerance, self._steps, self._patience = system, tolerance, steps, patience
         self.coef, self.residual = np.zeros_like(y), y.copy()
         self._sizes = np.linalg.norm(y, axis=0)
         self._history: list[float] = []
         self._best, self._best_coef = math.inf, self.coef
-        self._worst_column = float(self._sizes.any())
+        self._worst, self._moving = float(self._sizes.any()), True
         self._milestone, self._milestone_step = 1.0, 0
 
     @property
     def finished(self) -> bool:
         steps = len(self._history)
-        stalled = not self._patient and steps - self._milestone_step >= _PATIENCE
-        return not self._tolerance < self._worst_column < 1e12 or steps >= self._steps or stalled
+        stalled = self._patience is not None and steps - self._milestone_step >= self._patience
+        return not self._tolerance < self._worst < 1e12 or steps >= self._steps or stalled or not self._moving
+
+    def _relative(self, vectors: Array) -> Array:
+        return np.linalg.norm(vectors, axis=0) / np.where(self._sizes > 0, self._sizes, np.inf)
 
     def step(self, change: Array, image: Array) -> None:
         """Add `change` to the coefficients. `image` is A times it."""
         self.coef = self.coef + change
         self.residual -= image
-        left = np.linalg.norm(self.residual, axis=0)
-        self._worst_column = float((left / np.where(self._sizes > 0, self._sizes, np.inf)).max())
-        self._history.append(float(np.linalg.norm(left) / np.linalg.norm(self._sizes)))
-        if self._patient or self._history[-1] <= self._best or self._worst_column <= self._tolerance:
-            self._best, self._best_coef = self._history[-1], self.coef
-        if self._history[-1] < 0.99 * self._milestone:
-            self._milestone, self._milestone_step = self._history[-1], len(self._history)
+        self._history.append(float(np.linalg.norm(self.residual) / np.linalg.norm(self._sizes)))
+        left = self._relative(self.residual)
+        self._worst, typical = float(left.max()), math.sqrt(np.mean(left**2))
+        self._moving = not 0 < self._relative(image).max() < 1e-13 * typical
+        if self._patience is None or typical <= self._best * (1 + 1e-12) or self._worst <= self._tolerance:
+            self._best, self._best_coef = typical, self.coef
+        if typical < 0.99 * self._milestone:
+            self._milestone, self._milestone_step = typical, len(self._history)
         gained = math.log(max(self._milestone, 1e-300)) / math.log(min(max(self._tolerance, 1e-16), 0.5))
         self._system.report(min(1, max(gained, len(self._history) / self._steps)))
 

@@ -53,16 +53,20 @@ class GradientFlow(Solver):
 
 
 def _by_eigh(system: System, y: Array, duration: float) -> Attempt:
-    return _filtered(Spectrum.of(system.dense_kernel(), system.noise), system.ridge, y, duration)
+    return _filtered(Spectrum.of(system.dense_kernel(), system.noise), system, y, duration)
 
 
-def _filtered(spectrum: Spectrum, ridge: float, y: Array, duration: float) -> Attempt:
-    inverse = spectrum.inverse_values(ridge)
+def _null_gain(system: System, duration: float) -> float:
+    """In a null direction the coefficient grows with time. That changes no prediction, until it drowns them all."""
+    return 0 if duration == math.inf or (system.predictions_only and duration * system.noise > 1e-6) else duration
+
+
+def _filtered(spectrum: Spectrum, system: System, y: Array, duration: float) -> Attempt:
+    inverse = spectrum.inverse_values(system.ridge)
     if duration == math.inf:
         return Attempt(spectrum.apply(inverse, y), [], singular=not inverse.all())
-    # In a null direction the coefficient grows with time, and changes no prediction.
-    gains = np.where(inverse > 0, -np.expm1(-duration * (spectrum.values + ridge)) * inverse, duration)
-    return Attempt(spectrum.apply(gains, y), [])
+    gains = -np.expm1(-duration * (spectrum.values + system.ridge)) * inverse
+    return Attempt(spectrum.apply(np.where(inverse > 0, gains, _null_gain(system, duration)), y), [])
 
 
 def _by_expm(system: System, y: Array, duration: float) -> Attempt:
@@ -80,9 +84,7 @@ def _by_expm(system: System, y: Array, duration: float) -> Attempt:
     span = min(duration * scale, 50 / max(noise, system.ridge / scale))
     block = np.block([[-span * matrix, y - stuck], [np.zeros((y.shape[1], system.size + y.shape[1]))]])
     coef = span / scale * expm(block)[: system.size, system.size :]
-    if duration == math.inf:
-        return Attempt(coef, [], singular=bool(stuck.any()))
-    return Attempt(coef + duration * stuck, [])
+    return Attempt(coef + _null_gain(system, duration) * stuck, [], singular=duration == math.inf and bool(stuck.any()))
 
 
 def _null_projector(matrix: Array, noise: float) -> Array:
@@ -111,6 +113,7 @@ def _by_lanczos(system: System, y: Array, duration: float) -> Attempt:
     sizes = np.linalg.norm(y, axis=0)
     new = _beyond(basis[:0], y / np.where(sizes > 0, sizes, 1), 1e-14)
     best, used, next_check = Attempt(np.zeros_like(y), [], accurate=not new.shape[1]), 0, 1
+    fitted = best.coef
     while new.shape[1] and used + new.shape[1] <= capacity:
         start, used = used, used + new.shape[1]
         basis[start:used], image = new.T, system.gram._product(new)
@@ -119,18 +122,24 @@ def _by_lanczos(system: System, y: Array, duration: float) -> Attempt:
         if used < next_check and new.shape[1] and used + new.shape[1] <= capacity:
             continue
         spectrum = Spectrum.of(projected[:used, :used], system.noise)
-        small = _filtered(spectrum, system.ridge, basis[:used] @ y, duration)
+        small = _filtered(spectrum, system, basis[:used] @ y, duration)
         coef, next_check = basis[:used].T @ small.coef, used + max(3 * y.shape[1], used // 5)
         # Rounding limits the accuracy to the condition number times 1e-16.
         gain = min(duration, spectrum.inverse_values(system.ridge).max())
-        tolerance = min(1e-6, max(_LANCZOS_TOLERANCE, 1e-15 * gain * spectrum.values[-1]))
-        change, length = np.linalg.norm(coef - best.coef, axis=0), np.linalg.norm(coef, axis=0)
-        settled = not new.shape[1] or (start > 0 and (change <= tolerance * length).all())
+        tolerance = max(_LANCZOS_TOLERANCE, 1e-15 * gain * spectrum.values[-1])
+        # The fitted values must settle too, since a huge part of α near the null space can hide the rest.
+        before, fitted = fitted, basis[:used].T @ spectrum.apply(spectrum.values, small.coef)
+        steady = _within(coef, best.coef, min(tolerance, 1e-6)) and _within(fitted, before, min(tolerance, 1e-4))
+        settled = not new.shape[1] or (start > 0 and steady)
         best = Attempt(coef, [], small.singular, accurate=bool(settled))
         system.report(used / capacity)
         if settled:
             break
     return best
+
+
+def _within(values: Array, others: Array, tolerance: float) -> bool:
+    return bool((np.linalg.norm(values - others, axis=0) <= tolerance * np.linalg.norm(values, axis=0)).all())
 
 
 def _beyond(basis: Array, vectors: Array, floor: float) -> Array:

@@ -100,7 +100,7 @@ def solve_system(
         if isinstance(solution.solver, GradientFlow):
             remedy = 'Allow more memory, add a ridge, or use a shorter time or the method "eigh".'
         else:
-            remedy = "Use a larger ridge, more steps or another solver."
+            remedy = "At least one target is above tol. Use a larger ridge, more steps or another solver."
         message = (
             f"{type(solution.solver).__name__} did not converge: the relative residual is {solution.residual:.3g}."
         )
@@ -148,13 +148,14 @@ def _judged(system: System, y: Array, solver: Solver) -> Solution:
     left = y - system.times(attempt.coef)
     residual = float(np.linalg.norm(left) / (np.linalg.norm(y) or 1))
     converged, singular = attempt.accurate, attempt.singular
-    if attempt.tolerance is not None and residual > attempt.tolerance:
+    unsolved = np.linalg.norm(left, axis=0) > (attempt.tolerance or 0) * np.linalg.norm(y, axis=0)
+    if attempt.tolerance is not None and unsolved.any():
         # No α does better if all that is left lies in the null space.
-        converged = singular = system.may_be_singular and _in_null_space(system, left)
+        converged = singular = system.may_be_singular and _in_null_space(system, left[:, unsolved])
     history = np.array(attempt.history or [residual])
     return Solution(unit * attempt.coef, residual, converged, history, singular, solver)
 
 
 def _in_null_space(system: System, vectors: Array) -> bool:
-    floor = 2 * system.noise + 1e-13 * system.gram._diagonal().sum()
-    return bool(np.linalg.norm(system.times(vectors)) <= floor * np.linalg.norm(vectors))
+    floor = 2 * system.noise + 1e-10 * system.gram._diagonal().sum()
+    return bool((np.linalg.norm(system.times(vectors), axis=0) <= floor * np.linalg.norm(vectors, axis=0)).all())

@@ -30,6 +30,7 @@ class System:
     ridge: float
     noise: float
     memory: int  # the bytes that a solver may allocate
+    predictions_only: bool = False  # so α may lose any part in the null space of K
     report: Callable[[float], None] = field(default=lambda share_done: None)
 
     @property
