@@ -143,3 +143,19 @@ def test_elementwise_reaches_its_stated_accuracy(functions):
 def test_elementwise_refuses_what_it_cannot_integrate(functions, variance, message):
     with pytest.raises(wl.AccuracyError, match=message):
         through_kernel(wl.Elementwise(*functions), variance, variance, 0.9, "cpu")
+
+
+def test_elementwise_functions_may_work_in_place_and_a_narrow_bump_is_not_missed():
+    in_place = wl.Elementwise(lambda z: np.tanh(z, out=z), lambda z: 1 - np.tanh(z, out=z) ** 2)
+    assert_matches(in_place, *integrated(DEFINITIONS[wl.Tanh()], 9, 9, 0.99), 9, 9, 0.99, 1e-7)
+    with pytest.raises(wl.AccuracyError):
+        through_kernel(wl.Elementwise(*[lambda z: np.exp(-8 * (z - 50) ** 2)] * 2), 900, 900, 1, "cpu")
+
+
+@pytest.mark.parametrize("engine", ["reference", "cpu"])
+@pytest.mark.parametrize("activation", OSCILLATING, ids=repr)
+def test_a_phase_that_float64_cannot_resolve_is_refused(activation, engine):
+    kernel, times = wl.Kernel(wl.Serial(wl.Dense(1), activation, wl.Flatten()), engine=engine), 1.7e9 + np.arange(4)
+    for shape in ((4, 1), (2, 2, 1)):
+        with pytest.raises(wl.AccuracyError, match="Standardize"):
+            kernel(times.reshape(shape))

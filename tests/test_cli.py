@@ -27,6 +27,7 @@ def _files(tmp_path, monkeypatch):
     x = np.random.default_rng(0).standard_normal((200, 2))
     y = np.sin(x[:, 0]) + x[:, 1]
     np.savez("table.npz", x_train=x[:150], y_train=y[:150], x_test=x[150:], y_test=y[150:])
+    np.savez("holes.npz", x=IMAGES[:4], y=[0, 1, 0, np.nan])
     np.savez("grey.npz", x=IMAGES[:100], y=LABELS[:100])
 
 
@@ -132,6 +133,9 @@ def test_dry_run_names_the_path_and_writes_nothing(tmp_path):
         ("fit table.npz -o m.wl --flips", "images"),
         ("evaluate table.npz digits", "not a widelimit-model file"),
         ("evaluate good.wl grey.npz", "none of its labels"),
+        ("evaluate good.wl holes.npz", "NaN, first in sample 3"),
+        ("fit holes.npz --limit 2 --dry-run", "NaN, first in sample 3"),
+        ("fit table.npz --task classify --dry-run", "continuous"),
         ("predict good.wl table.npz", "shape"),
     ],
 )

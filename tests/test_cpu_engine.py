@@ -146,3 +146,12 @@ def test_compiled_code_is_cached_between_processes_and_survives_damage(tmp_path)
     assert run(tmp_path) == first
     assert cached.read_bytes() == contents
     assert run(cached / "not a folder") == first
+
+
+@pytest.mark.parametrize(("size", "shape"), [(501, (700, 1)), (26, (9, 2)), ((25, 2), (5, 4, 1))])
+def test_wide_filters(size, shape):
+    same, circular = wl.Conv(4, size), wl.Conv(4, size, padding="circular")
+    ending = wl.Flatten() if size == 501 else wl.GlobalAvgPool()
+    x = np.random.default_rng(0).standard_normal((3, *shape))
+    for second in (same, circular):
+        assert_engines_agree(wl.Serial(same, wl.Relu(), second, wl.Erf(), same, ending), "ntk", x)

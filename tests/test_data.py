@@ -145,3 +145,30 @@ def test_missing_empty_and_truncated_files(tmp_path, name):
         path.write_bytes(contents)
         with pytest.raises(wl.FileFormatError, match="again"):
             wl.read(path)
+
+
+@pytest.mark.parametrize("names", [("training", "testing"), ("train1", "test1"), ("a_train-00000-of-00001", "a.test")])
+def test_training_and_test_files_are_never_merged(tmp_path, names):
+    for name, rows in zip(names, (slice(4), slice(4, 6)), strict=True):
+        write_image_set(tmp_path / f"{name}.parquet", IMAGES[rows], LABELS[rows], NAMES)
+    assert [len(wl.read(tmp_path, split=split)[0]) for split in (None, "test")] == [4, 2]
+    write_image_set(tmp_path / "more.parquet", IMAGES, LABELS, NAMES)
+    with pytest.raises(wl.FileFormatError, match=r"more\.parquet belongs to no split"):
+        wl.read(tmp_path)
+
+
+def test_other_ordinary_layouts(tmp_path):
+    write_image_set(tmp_path / "part-00000-of-00001.parquet", IMAGES, LABELS, ["crane", "owl", "crane"])
+    assert wl.read(tmp_path)[1].tolist()[:3] == ["crane (0)", "owl", "crane (2)"]
+    for extra in ({"train_idx": [0]}, {"x_test": IMAGES[:1], "y_test": [1]}):
+        np.savez(tmp_path / "set.npz", x=IMAGES, y=np.char.encode(["é"] * 6, "utf-8"), **extra)
+        assert wl.read(tmp_path / "set.npz")[1].tolist() == ["é"] * 6
+
+
+def test_preprocessing_never_silently_erases_the_data():
+    x = RNG.standard_normal((9, 3))
+    for step in (wl.Standardize(), wl.ZCA()):
+        for scale in (1e-200, 1e200):
+            np.testing.assert_allclose(step.fit_transform(scale * x), step.fit_transform(x), atol=1e-9)
+    with pytest.raises(wl.WidelimitError, match="every sample into 0"):
+        wl.ZCA().fit(x[:, :1])

@@ -134,3 +134,19 @@ def test_myrtle_is_the_published_network(depth, convs):
     stages = [[Conv(64, 3, w_std=2**0.5), Relu()] * count for count in convs]
     head = [Dense(64, w_std=2**0.5), LayerNorm(), Relu(), Dense(10)]
     assert wl.myrtle(depth) == Serial(*stages[0], AvgPool(), *stages[1], AvgPool(), *stages[2], GlobalAvgPool(), *head)
+
+
+def test_with_width_keeps_residual_blocks_valid():
+    def net(a, b, c):
+        return Serial(Residual(Dense(a), Relu(), Dense(3)), Dense(b), Relu(), Dense(c), Residual(Relu(), Dense(c)))
+
+    assert net(9, 7, 5).with_width(4) == net(4, 4, 5)
+
+
+def test_the_deepest_network_that_can_be_built_can_be_saved():
+    net = Dense(1)
+    for _ in range(50):
+        net = Serial(net)
+    assert wl.from_json(wl.to_json(net)) == net
+    with pytest.raises(wl.ArchitectureError, match="50 deep"):
+        Serial(net)

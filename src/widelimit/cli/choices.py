@@ -48,6 +48,8 @@ class Choices:
 
     def shaped(self, x: Array) -> Array:
         """Presets take (n, height, width) as grey images, and any data takes (n,) as one column."""
+        if x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > 4:
+            say(f"Warning: channels come last, so these images have {x.shape[3]}. If not, use x.transpose(0, 2, 3, 1).")
         grey = x.ndim == 3 and not self._own_net and self._preset != "mlp" and min(x.shape[1:]) >= 4
         return x[..., None] if grey or x.ndim == 1 else x
 

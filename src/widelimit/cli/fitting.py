@@ -10,16 +10,19 @@ from widelimit.cli.estimates import estimate_fit
 from widelimit.cli.output import Outcome, say
 from widelimit.cli.settings import Placement, Recipe
 from widelimit.core.atomic import check_writable
-from widelimit.core.checks import Array, samples
+from widelimit.core.checks import Array, real_array, samples
 from widelimit.core.errors import WidelimitError
 from widelimit.data.reading import read_request
 from widelimit.data.request import Request
+from widelimit.models.estimators import class_labels
 
 
 def read_labelled(request: Request) -> tuple[Array, Array]:
     x, y = read_request(request)
     if y is None:
         raise request.problem("it has no targets. Name their column or array with --target, or choose another --split.")
+    if y.dtype.kind != "U":
+        real_array(f"The target in {request.path}", y)
     return x, y
 
 
@@ -42,6 +45,7 @@ def run_fit(
     chosen = wl.subsample(y, limit, seed=seed, stratify=classify) if limit else np.arange(len(y))
     say(f"Using {len(chosen):,} of {len(x):,} samples of shape {x.shape[1:]}.")
     model = choices.model(x, classify)
+    y = class_labels(y.ravel() if y[0].size == 1 else y) if classify else real_array("The target of a regression", y)
     if placement.dry_run or not output:
         return estimate_fit(model, x, len(chosen))
 
@@ -50,7 +54,7 @@ def run_fit(
             say(f"Fitting the preprocessing to all {len(x):,} samples.")
             model.preprocess.fit(np.concatenate([x, x[:, :, ::-1]]) if recipe.flips else x)
         x, y = x[chosen], y[chosen]
-    model.fit(x, y.ravel() if classify and y[0].size == 1 else y, progress=True)
+    model.fit(x, y, progress=True)
     model.target_name_ = request.target
     wl.save(model, output)
     solver = type(model.solver_).__name__

@@ -2,7 +2,9 @@
 
 import math
 import numbers
+import os
 from collections.abc import Collection, Iterator
+from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -21,8 +23,12 @@ def whole_number(name: str, value: object, *, minimum: int = 1) -> int:
     return int(value)
 
 
+def _moderate(value: Any) -> bool:
+    return abs(value if isinstance(value, int) else float(value)) < 1e150  # a huge int has no float
+
+
 def real_number(name: str, value: object, *, minimum: float = -math.inf, positive: bool = False) -> float:
-    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not abs(float(value)) < 1e150:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not _moderate(value):
         raise WidelimitError(f"{name} must be a finite number, below 1e150 in size, not {value!r}.")
     number = float(value) + 0.0  # -0.0 would equal 0.0 and yet print differently
     if positive and number <= 0:
@@ -36,6 +42,12 @@ def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise WidelimitError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
+
+
+def file_path(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise WidelimitError(f"{name} must be a path, not {value!r:.80}.")
+    return Path(value).expanduser()
 
 
 def spans(count: int, step: int) -> Iterator[slice]:

@@ -35,22 +35,23 @@ def run_all(
 ) -> None:
     """Call `work` on each item. `finished` runs in the caller's thread; `cancel` tells running work to give up."""
     pending: deque[Future[Result]] = deque()
-    with ThreadPoolExecutor(threads) as pool:
-        try:
-            for item in items:
-                pending.append(pool.submit(work, item))
-                if len(pending) > 8 * threads:
-                    finished(_result(pending.popleft()))
-            while pending:
+    pool = ThreadPoolExecutor(threads)
+    try:
+        for item in items:
+            pending.append(pool.submit(work, item))
+            if len(pending) > 8 * threads:
                 finished(_result(pending.popleft()))
-        except BaseException:
-            cancel()
-            pool.shutdown(cancel_futures=True)
-            raise
+        while pending:
+            finished(_result(pending.popleft()))
+    except BaseException:
+        cancel()
+        pool.shutdown(wait=False, cancel_futures=True)  # a worker may be in the compiler, which nothing can stop
+        raise
+    pool.shutdown()
 
 
 def interruptible(work: Callable[[], Result], *, quick: bool = False) -> Result:
-    """Make one long LAPACK call in a side thread, since Python handles Ctrl-C only between calls."""
+    """Make one long LAPACK or LLVM call in a side thread, since Python handles Ctrl-C only between calls."""
     if quick:
         return work()
     future: Future[Result] = Future()

@@ -2,7 +2,9 @@
 
 import io
 import json
+import logging
 import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
@@ -16,9 +18,10 @@ from PIL import Image, ImageOps
 
 from widelimit.core.checks import Array
 from widelimit.core.memory import budget, require
-from widelimit.data.request import Request
+from widelimit.data.request import SPLIT_WORDS, Request, split_name
 
-_SPLIT = re.compile(r"(?:^|[-_.])(train|test|validation|valid|val|dev)(?:$|[-_.])")
+_log = logging.getLogger(__name__)
+_SPLIT = re.compile(rf"(?<![a-z])({SPLIT_WORDS})(?![a-z])")
 _SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})")
 
 
@@ -56,9 +59,16 @@ def _shard_paths(request: Request) -> list[Path]:
             by_split.setdefault(_split_of(relative), []).append(path)
     if not by_split:
         raise request.problem("the folder holds no .parquet files. Name a Parquet image set or an .npz file.")
-    paths = by_split[request.choose_split([split for split in by_split if split])]
+    if None in by_split and len(by_split) > 1:
+        raise request.problem(f"{by_split[None][0].name} belongs to no split. Name it after one, or move it out.")
+    named = [split for split in by_split if split and (len(by_split) > 1 or request.split or _SPLIT.search(split))]
+    paths = by_split[request.choose_split(named) or next(iter(by_split))]
+    if len(paths) > 1:
+        _log.info("Reading %d files, %s to %s.", len(paths), paths[0].name, paths[-1].name)
     if len(folders := sorted({str(path.parent) for path in paths})) > 1:
         raise request.problem(f"it holds several data sets ({', '.join(folders)}). Name one of them.")
+    if len({re.sub(r"\d+", "", path.stem) for path in paths}) > 1 and None in by_split:
+        _log.warning("The files in %s name no splits, so all of them are one data set.", request.path)
     for totals in {int(match[3]) for path in paths if (match := _SHARD.match(path.name))}:
         if totals != len(paths):
             raise request.problem(
@@ -68,9 +78,10 @@ def _shard_paths(request: Request) -> list[Path]:
 
 
 def _split_of(path: Path) -> str | None:
-    if match := _SHARD.match(path.stem.lower()):
-        return match[1]
-    return next((match[1] for name in (path.stem, path.parent.name) if (match := _SPLIT.search(name.lower()))), None)
+    matches = (_SPLIT.search(name.lower()) for name in (path.stem, path.parent.name))
+    if word := next((match[1] for match in matches if match), None):
+        return split_name(word)
+    return shard[1] if (shard := _SHARD.match(path.stem.lower())) else None
 
 
 @contextmanager
@@ -100,7 +111,7 @@ def _image_column(shard: Request, schema: Any) -> str:
 def _class_names(shard: Request, schema: Any) -> dict[str, list[str]]:
     try:
         features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
-        return {name: f["names"] for name, f in features.items() if isinstance(f, dict) and "names" in f}
+        return {name: f["names"] for name, f in features.items() if isinstance(f, dict) and f.get("names")}
     except (ValueError, AttributeError) as error:
         raise shard.problem(f"the class names in its metadata are damaged ({error}). Download it again.") from None
 
@@ -130,7 +141,10 @@ def _targets(shard: Request, file: Any, image_column: str) -> Array | None:
         return None
     if len(bad := np.flatnonzero((values < 0) | (values >= len(names[target])))):
         raise shard.problem(f"row {bad[0]} has the label {values[bad[0]]}, which names no class. Remove the row.")
-    return np.array(names[target], dtype=str)[values]
+    counts = Counter(names[target])  # two classes may share a name
+    return np.array([f"{name} ({at})" if counts[name] > 1 else name for at, name in enumerate(names[target])], str)[
+        values
+    ]
 
 
 def _decoded(shard: Request, row: int, cell: Any) -> Array:

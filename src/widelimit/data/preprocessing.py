@@ -72,6 +72,10 @@ class ZCA(Preprocessor):
 
     def _learn(self, x: Array) -> None:
         eps, (count, size) = real_number("ZCA's eps", self.eps, minimum=0), (len(x), x[0].size)
+        if self.normalize not in (True, False):
+            raise WidelimitError(f"ZCA's normalize must be True or False, not {self.normalize!r}.")
+        if not self.normalize and max(abs(float(x.min())), abs(float(x.max()))) > 1e140:
+            raise WidelimitError("ZCA would overflow on values this large. Scale them down.")
         job = f"ZCA of {count:,} samples of {size:,} values"
         require(self._fit_bytes(x), budget(None), job, "Use smaller images, or no ZCA.")
         if count < size:
@@ -84,6 +88,11 @@ class ZCA(Preprocessor):
                 moments += rows.T @ rows
             variances, vectors = interruptible(lambda: np.linalg.eigh(moments / count))
             variances, axes = np.maximum(variances, 0), np.ascontiguousarray(vectors.T)
+        if not variances.any():
+            raise WidelimitError(
+                f"ZCA would turn every sample into 0, since each is constant over its {size} feature(s). Use "
+                "Standardize, or normalize=False."
+            )
         if eps == 0 and (count < size or variances.min() <= 1e-13 * variances.max()):
             raise WidelimitError("ZCA with eps=0 would divide by 0: these samples span too few directions. Raise eps.")
         # With fewer samples than values, all directions that they do not span share one gain.
@@ -101,11 +110,13 @@ class Standardize(Preprocessor):
     """Mean 0 and variance 1 for each channel of an image or column of a table. A constant one is only shifted."""
 
     def _learn(self, x: Array) -> None:
-        channels, count = x.shape[-1], x.size // x.shape[-1]
-        origin = x[0].reshape(-1, channels)[0].astype(np.float64)  # so that a constant channel has variance exactly 0
-        mean = sum((x[span].reshape(-1, channels) - origin).sum(axis=0) for span in _chunks(x)) / count + origin
-        variance = sum(np.square(x[span].reshape(-1, channels) - mean).sum(axis=0) for span in _chunks(x)) / count
-        self.mean_, self.scale_ = mean, np.where(variance > 0, np.sqrt(variance), 1)
+        channels, others = x.shape[-1], tuple(range(x.ndim - 1))
+        low, high = x.min(axis=others).astype(np.float64), x.max(axis=others).astype(np.float64)
+        # Within its range, a constant channel is exactly 0, and no square overflows or vanishes.
+        width, count = np.where(high > low, high - low, 1), x.size // channels
+        mean = sum(((x[span] - low) / width).sum(axis=others) for span in _chunks(x)) / count
+        variance = sum(np.square((x[span] - low) / width - mean).sum(axis=others) for span in _chunks(x)) / count
+        self.mean_, self.scale_ = low + width * mean, np.where(variance > 0, width * np.sqrt(variance), 1)
 
     def _apply(self, x: Array) -> Array:
         return (x - self.mean_) / self.scale_

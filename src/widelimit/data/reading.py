@@ -1,9 +1,8 @@
 """`read`: a file or folder in, arrays out."""
 
 import os
-from pathlib import Path
 
-from widelimit.core.checks import Array
+from widelimit.core.checks import Array, file_path
 from widelimit.data.npz import read_npz
 from widelimit.data.parquet import read_parquet
 from widelimit.data.request import Request
@@ -17,7 +16,7 @@ def read(
     `x` keeps the stored dtype, and images are (n, height, width, channels). `y` holds class names where the data has
     them, and is None if it has no targets. `target` names a column or array. `split` defaults to "train".
     """
-    return read_request(Request(Path(path), target, split))
+    return read_request(Request(file_path("path", path), target, None if split is None else str(split)))
 
 
 def read_request(request: Request) -> tuple[Array, Array | None]:

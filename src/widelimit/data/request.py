@@ -6,7 +6,12 @@ from pathlib import Path
 
 from widelimit.core.errors import FileFormatError
 
+SPLIT_WORDS = "training|train|testing|test|validation|valid|val|dev"
 _TARGET_NAMES = ("y", "label", "labels", "target", "targets", "class")
+
+
+def split_name(word: str) -> str:
+    return word.lower().removesuffix("ing")
 
 
 @dataclass(frozen=True)
@@ -24,7 +29,7 @@ class Request:
         """None if the data has no splits."""
         if not available and self.split is None:
             return None
-        wanted = (self.split or self.usual_split).lower()
+        wanted = split_name(self.split or self.usual_split)
         if wanted not in available:
             remedy = (
                 f"Choose one of {', '.join(sorted(available))} with" if available else "It has no splits: leave out"

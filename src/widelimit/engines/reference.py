@@ -15,7 +15,18 @@ from widelimit.core.checks import Array, spans
 from widelimit.core.progress import Advance
 from widelimit.core.threads import run_all
 from widelimit.networks.maths import NUMPY
-from widelimit.networks.plan import Affine, Average, Collapse, Normalize, Plan, Pointwise, Step, Sum, Window
+from widelimit.networks.plan import (
+    Affine,
+    Average,
+    Collapse,
+    Normalize,
+    Plan,
+    Pointwise,
+    Step,
+    Sum,
+    Window,
+    check_variance,
+)
 
 Variances: TypeAlias = Callable[[Array], tuple[Array, Array]]  # gives each nonlinear step its two variances, in turn
 
@@ -32,6 +43,7 @@ def propagate(steps: Iterable[Step], cov: Array, ntk: Array | None, variances: V
                 cov, ntk = _mix(step, cov), None if ntk is None else _mix(step, ntk)
             case Pointwise() | Normalize():
                 var1, var2 = variances(cov)
+                check_variance(step, var1)
                 cov, ntk = step.apply(NUMPY, cov, ntk, step.summarize(NUMPY, var1), step.summarize(NUMPY, var2))
             case Sum():
                 branch_cov, branch_ntk = propagate(step.branch, cov, ntk, variances)

@@ -70,10 +70,10 @@ class Kernel(TiledKernel):
 
     def _identity(self) -> str:
         # Python code has no lasting name, so a user's own activation is known by its values as well.
-        probe = np.sinh(np.linspace(-4, 4, 101))
-        values = [
-            [np.asarray(f(probe)).tolist() for f in (own.function, own.derivative)] for own in self._own_activations()
-        ]
+        probe = np.sinh(np.linspace(-12, 12, 601))
+        functions = [function for own in self._own_activations() for function in (own.function, own.derivative)]
+        with np.errstate(all="ignore"):
+            values = [np.asarray(function(probe.copy())).tolist() for function in functions]
         return f"{self.kind} {self.net!r} {values}"
 
     def _evaluator(self, input_shape: tuple[int, ...]) -> Evaluator:

@@ -3,7 +3,6 @@
 import errno
 import json
 import logging
-import os
 import re
 import shutil
 import struct
@@ -17,7 +16,7 @@ import numpy as np
 import xxhash
 
 from widelimit.core.atomic import replacing
-from widelimit.core.checks import Array
+from widelimit.core.checks import Array, file_path
 from widelimit.core.errors import ResourceError, WidelimitError
 from widelimit.core.formats import check_format
 from widelimit.core.hashing import json_hash
@@ -34,11 +33,10 @@ _ABANDONED_SECONDS = 3600
 
 
 def store_root(store: object) -> Path:
-    if not isinstance(store, str | os.PathLike):
-        raise WidelimitError(f"store must be the path of a folder, not {store!r}.")
-    if Path(store).exists() and not Path(store).is_dir():
+    root = file_path("store", store)
+    if root.exists() and not root.is_dir():
         raise WidelimitError(f"The store {store} is a file. Name a folder.")
-    return Path(store).expanduser()
+    return root
 
 
 @contextmanager

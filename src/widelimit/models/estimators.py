@@ -157,7 +157,7 @@ class KernelClassifier(ClassifierMixin, KernelModel):
     ) -> Self:
         """`y` holds one class for each sample: numbers or text."""
         with fitting_samples(self, X) as x:
-            labels = _class_labels(_given(self, y))
+            labels = class_labels(_given(self, y))
             support, weights = self._support(x, labels, sample_weight)
             self.classes_, numbers = np.unique(labels[support], return_inverse=True)
             count = len(self.classes_)
@@ -193,10 +193,10 @@ class KernelClassifier(ClassifierMixin, KernelModel):
         return softmax(self._class_outputs(X, progress) * self.sharpness_, axis=1)
 
 
-def _class_labels(y: ArrayLike) -> Array:
+def class_labels(y: ArrayLike) -> Array:
     with as_widelimit_errors():
         labels = column_or_1d(y, warn=True)
-        if labels.dtype.kind == "f":
+        if labels.dtype.kind not in "USO":
             real_array("y", labels)
         try:
             check_classification_targets(labels)

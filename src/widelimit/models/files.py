@@ -1,11 +1,11 @@
 """Model files. Nothing in them is pickled."""
 
 import os
-from pathlib import Path
 from typing import Any
 
 from widelimit.core.array_files import read_arrays, write_arrays
 from widelimit.core.atomic import replacing
+from widelimit.core.checks import file_path
 from widelimit.core.errors import FileFormatError, ResourceError
 from widelimit.models.description import describe, rebuild
 
@@ -16,8 +16,9 @@ _VERSION = 1
 def save(model: Any, path: str | os.PathLike[str]) -> None:
     """Write a fitted estimator, preprocessing step or pipeline of them. `path` is replaced only by a complete file."""
     description, arrays = describe(model)
+    path = file_path("path", path)
     try:
-        with replacing(Path(path)) as temporary:
+        with replacing(path) as temporary:
             write_arrays(temporary, _FORMAT, _VERSION, description, arrays)
     except OSError as error:
         raise ResourceError(
@@ -27,9 +28,10 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
 
 def load(path: str | os.PathLike[str]) -> Any:
     """The model that `save` wrote. Its kernel uses the default engine."""
-    if not Path(path).is_file():
+    path = file_path("path", path)
+    if not path.is_file():
         raise FileFormatError(f"{path}: there is no such model file. Check the path.")
-    description, arrays = read_arrays(Path(path), _FORMAT, _VERSION)
+    description, arrays = read_arrays(path, _FORMAT, _VERSION)
     try:
         return rebuild(description, arrays)
     except (LookupError, TypeError) as error:

@@ -31,6 +31,9 @@ class Activation(Layer):
     def _covariance(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> Term:
         return self._expectations(xp, cov, first, second)[0]
 
+    def _largest_variance(self) -> float:
+        return math.inf
+
 
 class Identity(Activation):
     """σ(z) = z."""
@@ -174,7 +177,13 @@ def _sine_and_cosine(xp: Maths, cov: Term, first: Summary, second: Summary) -> t
     return xp.copysign(larger * drop, cov), larger * (2 + drop)
 
 
-class Sin(Activation):
+class _Wave(Activation):
+    def _largest_variance(self) -> float:
+        """The kernel is the exponential of a difference of variances, whose rounding error is then 1e-6."""
+        return 1e10 / getattr(self, "gamma", 1)
+
+
+class Sin(_Wave):
     """σ(z) = sin(z)."""
 
     def _value(self, xp: Any, z: Term) -> Term:
@@ -184,7 +193,7 @@ class Sin(Activation):
         return _sine_and_cosine(xp, cov, first, second)
 
 
-class Cos(Activation):
+class Cos(_Wave):
     """σ(z) = cos(z)."""
 
     def _value(self, xp: Any, z: Term) -> Term:
@@ -195,7 +204,7 @@ class Cos(Activation):
         return cosines, sines
 
 
-class Rff(Activation):
+class Rff(_Wave):
     """σ(z) = √2 sin(√γ z + π/4), the random Fourier feature: its kernel is exp(−γ E(u − v)² / 2)."""
 
     gamma: float = 1.0

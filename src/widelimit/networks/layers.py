@@ -9,6 +9,8 @@ from widelimit.core.errors import ArchitectureError, WidelimitError
 
 Size: TypeAlias = int | tuple[int, ...]
 
+DEEPEST_NESTING = 50  # deeper ones would exhaust Python's stack when they are copied or saved
+
 
 @dataclass_transform(frozen_default=True)
 class Layer:
@@ -111,16 +113,40 @@ class Container(Layer, init=False):
     def __init__(self, *layers: Layer) -> None:
         for number, layer in enumerate(layers, 1):
             check_layer(f"Layer {number} of {type(self).__name__}", layer)
-        self._set(layers=layers)
+        depth = 1 + max((getattr(layer, "_depth", 0) for layer in layers), default=0)
+        if depth > DEEPEST_NESTING:
+            raise ArchitectureError(
+                f"Networks nest at most {DEEPEST_NESTING} deep. Extend one with *net.layers instead."
+            )
+        self._set(layers=layers, _depth=depth)
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self.layers))})"
 
     def with_width(self, width: int) -> Self:
-        """This network with every width but the last set to `width`. The exact kernel stays the same."""
+        """This network with every width but the last set to `width`. The exact kernel stays the same.
+
+        Widths that a Residual ties to the last one, or to the input's, stay too.
+        """
         width = whole_number("width", width)
-        widths = [layer.width for layer in leaves(self) if isinstance(layer, Dense | Conv)]
-        return self._with_widths(iter([width] * (len(widths) - 1) + widths[-1:]))
+        streams: list[int] = []  # for each Dense and Conv, the values that its output is added to; 0 is the input
+        last = self._follow_streams(0, streams)
+        layers = (layer for layer in leaves(self) if isinstance(layer, Dense | Conv))
+        return self._with_widths(
+            one.width if at in (0, last) else width for one, at in zip(layers, streams, strict=True)
+        )
+
+    def _follow_streams(self, incoming: int, streams: list[int]) -> int:
+        current = incoming
+        for layer in self.layers:
+            if isinstance(layer, Container):
+                current = layer._follow_streams(current, streams)
+            elif isinstance(layer, Dense | Conv):
+                streams.append(current := len(streams) + 1)
+        if not isinstance(self, Residual):
+            return current
+        streams[:] = [incoming if at == current else at for at in streams]
+        return incoming
 
     def _with_widths(self, widths: Iterator[int]) -> Self:
         def rebuilt(layer: Layer) -> Layer:

@@ -1,7 +1,7 @@
 """From a network and an input shape to a checked plan. Every architecture error arises here."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from widelimit.core.checks import whole_number
@@ -57,7 +57,7 @@ class _Signal:
 
     @classmethod
     def entering(cls, input_shape: int | Sequence[int]) -> "_Signal":
-        sizes = input_shape if isinstance(input_shape, Sequence) else (input_shape,)
+        sizes = tuple(input_shape) if isinstance(input_shape, Iterable) else (input_shape,)
         if not 1 <= len(sizes) <= 3:
             raise WidelimitError(
                 f"input_shape is one sample's: (d,), (length, channels) or (height, width, channels), not {sizes!r}."

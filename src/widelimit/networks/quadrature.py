@@ -36,7 +36,7 @@ class _Series(NamedTuple):
 def gaussian_expectation(function: Function, cov: Array, var1: Array, var2: Array, role: str) -> Array:
     def checked(z: Array) -> Array:
         try:
-            values = np.broadcast_to(np.asarray(function(z), dtype=np.float64), z.shape)
+            values = np.broadcast_to(np.asarray(function(z.copy()), dtype=np.float64), z.shape)
         except (TypeError, ValueError) as error:
             raise AccuracyError(f"Elementwise's {role} must map an array to one of the same shape: {error}") from error
         if not np.isfinite(values).all():
@@ -48,7 +48,7 @@ def gaussian_expectation(function: Function, cov: Array, var1: Array, var2: Arra
 
     std1, std2 = np.sqrt(var1), np.sqrt(var2)
     cosine = NUMPY.cosine(cov, NUMPY.reciprocal(std1), NUMPY.reciprocal(std2))
-    a, b = _series(checked, std1), _series(checked, std2)
+    a, b = _series(checked, std1, role), _series(checked, std2, role)
     result = np.zeros(cosine.shape)
     for term1, term2 in zip(a.coefficients[::-1], b.coefficients[::-1], strict=True):
         result *= cosine
@@ -65,7 +65,7 @@ def gaussian_expectation(function: Function, cov: Array, var1: Array, var2: Arra
     return result
 
 
-def _series(function: Function, std: Array) -> _Series:
+def _series(function: Function, std: Array, role: str) -> _Series:
     distinct, index = np.unique(std, return_inverse=True)
     moments = np.empty((2, _SERIES_TERMS + 1, len(distinct)))
     # Different panels, so that a jump near an edge of one rule cannot escape the other.
@@ -78,6 +78,9 @@ def _series(function: Function, std: Array) -> _Series:
     coefficients, size = moments[1, :-1], moments[1, -1]
     tail = np.sqrt(np.maximum(size**2 - (coefficients**2).sum(0), 0))
     doubt = np.linalg.norm(moments[1] - moments[0], axis=0)
+    # What these fine rules cannot resolve, two coarse polar ones might both miss, and so agree.
+    if len(unresolved := distinct[doubt > 10 * ACCURACY * size]):
+        raise _refusal(role, unresolved[0])
     return _Series(coefficients, size, tail, doubt, index.reshape(np.shape(std)))
 
 
@@ -108,10 +111,13 @@ def _refined(function: Function, entries: Array, role: str) -> Array:
         unsettled = unsettled[~(np.abs(result[unsettled] - previous) <= allowed[unsettled])]
         if not len(unsettled):
             return result
-    raise AccuracyError(
-        f"Elementwise cannot integrate its {role} to {ACCURACY:g} at variance "
-        f"{max(std1[unsettled[0]], std2[unsettled[0]]) ** 2:.3g}: it has a kink away from 0, or oscillates or grows "
-        "too fast. Use a built-in or smoother activation, or scale the inputs or w_std down."
+    raise _refusal(role, max(std1[unsettled[0]], std2[unsettled[0]]))
+
+
+def _refusal(role: str, std: float) -> AccuracyError:
+    return AccuracyError(
+        f"Elementwise cannot integrate its {role} to {ACCURACY:g} at variance {std**2:.3g}: it has a kink away from 0, "
+        "or changes or grows too fast. Use a built-in or smoother activation, or scale the inputs or w_std down."
     )
 
 

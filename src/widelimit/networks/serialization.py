@@ -7,11 +7,10 @@ from typing import Any
 from widelimit.core.errors import FileFormatError, WidelimitError
 from widelimit.core.formats import check_format
 from widelimit.networks import activations, layers
-from widelimit.networks.layers import Container, Layer
+from widelimit.networks.layers import DEEPEST_NESTING, Container, Layer
 
 _FORMAT = "widelimit-network"
 _VERSION = 1
-_DEEPEST = 50
 
 _TYPES: dict[str, Any] = {
     name: kind
@@ -82,8 +81,8 @@ def _decode(entry: Any, place: str, depth: int) -> Layer:
     if missing := [field.name for field in fields(kind) if field.default is MISSING and field.name not in arguments]:
         raise problem(f'{name} needs "{missing[0]}".')
     if issubclass(kind, Container):
-        if not isinstance(entry["layers"], list) or depth >= _DEEPEST:
-            raise problem(f'"layers" must be a list, nested at most {_DEEPEST} deep.')
+        if not isinstance(entry["layers"], list) or depth >= DEEPEST_NESTING:
+            raise problem(f'"layers" must be a list, nested at most {DEEPEST_NESTING} deep.')
         return kind(*(_decode(part, f"{place}.layers[{at}]", depth + 1) for at, part in enumerate(entry["layers"])))
     try:
         return kind(**arguments)

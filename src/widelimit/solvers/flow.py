@@ -113,7 +113,6 @@ def _by_lanczos(system: System, y: Array, duration: float) -> Attempt:
     sizes = np.linalg.norm(y, axis=0)
     new = _beyond(basis[:0], y / np.where(sizes > 0, sizes, 1), 1e-14)
     best, used, next_check = Attempt(np.zeros_like(y), [], accurate=not new.shape[1]), 0, 1
-    fitted = best.coef
     while new.shape[1] and used + new.shape[1] <= capacity:
         start, used = used, used + new.shape[1]
         basis[start:used], image = new.T, system.gram._product(new)
@@ -127,9 +126,9 @@ def _by_lanczos(system: System, y: Array, duration: float) -> Attempt:
         # Rounding limits the accuracy to the condition number times 1e-16.
         gain = min(duration, spectrum.inverse_values(system.ridge).max())
         tolerance = max(_LANCZOS_TOLERANCE, 1e-15 * gain * spectrum.values[-1])
-        # The fitted values must settle too, since a huge part of α near the null space can hide the rest.
-        before, fitted = fitted, basis[:used].T @ spectrum.apply(spectrum.values, small.coef)
-        steady = _within(coef, best.coef, min(tolerance, 1e-6)) and _within(fitted, before, min(tolerance, 1e-4))
+        # Kα must not leave the basis either: a huge part of α near the null space can hide an error in the rest.
+        outside = (image - basis[:used].T @ (basis[:used] @ image)) @ small.coef[start:]
+        steady = _small(coef - best.coef, coef, min(tolerance, 1e-6)) and _small(outside, y, min(tolerance, 1e-4))
         settled = not new.shape[1] or (start > 0 and steady)
         best = Attempt(coef, [], small.singular, accurate=bool(settled))
         system.report(used / capacity)
@@ -138,8 +137,8 @@ def _by_lanczos(system: System, y: Array, duration: float) -> Attempt:
     return best
 
 
-def _within(values: Array, others: Array, tolerance: float) -> bool:
-    return bool((np.linalg.norm(values - others, axis=0) <= tolerance * np.linalg.norm(values, axis=0)).all())
+def _small(errors: Array, values: Array, tolerance: float) -> bool:
+    return bool((np.linalg.norm(errors, axis=0) <= tolerance * np.linalg.norm(values, axis=0)).all())
 
 
 def _beyond(basis: Array, vectors: Array, floor: float) -> Array:

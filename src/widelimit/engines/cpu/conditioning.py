@@ -13,7 +13,7 @@ import numpy as np
 
 from widelimit.core.checks import Array
 from widelimit.networks.maths import NUMPY
-from widelimit.networks.plan import Affine, Average, Collapse, Nonlinear, Plan, Step, Sum, is_kinked
+from widelimit.networks.plan import Affine, Average, Collapse, Nonlinear, Plan, Step, Sum, check_variance, is_kinked
 
 _ROUNDING = float(np.finfo(np.float32).eps)
 _LARGEST_NNGP_ERROR = 4e-6
@@ -79,6 +79,7 @@ def _measure(model: _Model, var: Array) -> _Model:
 
 
 def _perturbed(step: Nonlinear, model: _Model, rounding: float) -> _Model:
+    check_variance(step, model.var)
     summary, one = step.summarize(NUMPY, model.var), np.ones_like(model.var)
     var, factor = step.apply(NUMPY, model.var, one, summary, summary)
     cov, perturbed_factor = step.apply(NUMPY, model.var * (1 - model.error - rounding), one, summary, summary)

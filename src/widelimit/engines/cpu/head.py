@@ -1,7 +1,7 @@
 """Fully connected layers: one fused float64 pass over a tile of covariances."""
 
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,11 +11,11 @@ from widelimit.core.llvm.machine import Program
 from widelimit.core.llvm.vectors import Format, Vec
 from widelimit.core.llvm.writer import Code
 from widelimit.core.progress import Advance
-from widelimit.core.threads import run_all, thread_count
+from widelimit.core.threads import interruptible, run_all, thread_count
 from widelimit.engines.cpu.functions import VectorMaths, float64_arc_cosine
 from widelimit.engines.reference import propagate_self
 from widelimit.networks.maths import NUMPY
-from widelimit.networks.plan import Affine, Nonlinear, Step, Sum, walk
+from widelimit.networks.plan import Affine, Nonlinear, Step, Sum, is_long, walk
 
 _VECTORS_TOGETHER = 4
 _ENTRIES_PER_TASK = 1 << 16
@@ -68,13 +68,13 @@ class Head:
 
     @cached_property
     def _program(self) -> Program:
-        return Program(self.text())
+        return interruptible(partial(Program, self.text()))
 
     def text(self) -> str:
         code, form, maths = Code(), self._format, VectorMaths(float64_arc_cosine())
         covs, ntks, fields1, fields2 = (code.pointer_argument(name, "double") for name in ("cov", "ntk", "a", "b"))
         start, stop, columns, stride, stride1 = map(code.integer_argument, ("start", "stop", "columns", "n2", "n1"))
-        together = range(_VECTORS_TOGETHER)
+        together = range(1 if any(map(is_long, self._nonlinear)) else _VECTORS_TOGETHER)
 
         def through(steps: tuple[Step, ...], cov: Any, ntk: Any, fields: Iterator[tuple[Vec, Vec]]) -> tuple[Any, Any]:
             for step in steps:
@@ -88,7 +88,7 @@ class Head:
                     cov, ntk = step.apply(maths, cov, ntk, *(tuple(pair[side] for pair in terms) for side in (0, 1)))
             return cov, ntk
 
-        with code.loop(start, stop) as row, code.loop(0, columns, _VECTORS_TOGETHER * form.lanes) as column:
+        with code.loop(start, stop) as row, code.loop(0, columns, len(together) * form.lanes) as column:
             entries = (covs + (row * stride + column)).to(form.type)
             cov = Vec.load(entries, form, together) * self._scale
             ntk: Any = 0.0 if self._tangent else None

@@ -21,10 +21,10 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from widelimit.core.llvm.vectors import Format, Variable, Vec
 from widelimit.core.llvm.writer import Code, Index, Int, Pointer
 from widelimit.engines.cpu.functions import VectorMaths, float32_arc_cosine
-from widelimit.engines.cpu.planes import Buffer, Extent, Frame
+from widelimit.engines.cpu.planes import LARGEST_UNROLLED_WINDOW, Buffer, Extent, Frame
 from widelimit.engines.cpu.stages import Line, Schedule, Stage
 from widelimit.networks.maths import NUMPY, Summary
-from widelimit.networks.plan import Affine, Average, Nonlinear, Step, Sum, is_kinked, walk
+from widelimit.networks.plan import Affine, Average, Nonlinear, Step, Sum, is_kinked, is_long, walk
 
 # Below this 1 − |cos θ|, float32's rounding error of 3e-7 would cost the NTK's factor more than 1e-5.
 SMALLEST_FLOAT32_GAP = 5e-5
@@ -197,7 +197,8 @@ class ImageCode:
     def _sweep(self, plane: _Plane, source: _Source, operations: list[_Operation], sink: _Sink) -> _State:
         """Take every element from the source through the operations to the sink, several rows at a time."""
         code, height = self._code, plane.rows.length
-        together = 1 if plane.recording or plane.rows.positions == 1 else _ROWS_TOGETHER
+        alone = plane.recording or plane.rows.positions == 1 or any(is_long(one.step) for one in operations)
+        together = 1 if alone else _ROWS_TOGETHER
         whole = height - height.remainder(together)
         blocks: list[tuple[Index, Index, int]] = [(0, whole, together), (whole, height, 1)]
         for start, stop, count in blocks[: 2 if together > 1 else 1]:
@@ -306,6 +307,8 @@ class ImageCode:
     def _buffer_sink(self, plane: _Plane, before: _State, operations: list[Any]) -> _Sink:
         """Write the values that are in registers over the planes that were filtered, which keeps them in cache."""
         frame = Frame.around(self._schedule.stages[plane.stage])
+        # A looped filter reads its columns again, so it cannot write over them.
+        in_place = bool(before) and max(w.size for w in operations[0].step.windows) <= LARGEST_UNROLLED_WINDOW
         busy = {value.number for value in before if isinstance(value, Buffer)}
         spent = [
             value for value in dict.fromkeys(before[-2:]) if isinstance(value, Buffer) and value not in before[:-2]
@@ -319,7 +322,7 @@ class ImageCode:
 
         def keep(ys: list[Int], x: Int, state: _State) -> _State:
             places = itertools.chain(
-                (partial(buffer.overwritten, operations[0].step.windows[0]) for buffer in spent),
+                (partial(buffer.overwritten, operations[0].step.windows[0]) for buffer in spent if in_place),
                 (partial(fresh, number) for number in itertools.count() if number not in busy),
             )
             kept = {value: next(places)(value) for value in dict.fromkeys(state) if isinstance(value, Vec)}

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from functools import reduce
+from functools import partial, reduce
 from operator import add
 from typing import NamedTuple
 
@@ -10,6 +10,8 @@ from widelimit.core.llvm.vectors import Variable, Vec
 from widelimit.core.llvm.writer import Index, Int, Pointer
 from widelimit.engines.cpu.stages import Axis, Stage, convolutions
 from widelimit.networks.plan import Window, Windows
+
+LARGEST_UNROLLED_WINDOW = 24
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Extent:
     def filtered(self, window: Window) -> "Extent":
         return replace(self, positions=window.outputs, length=self.length - (window.inputs - window.outputs))
 
-    def padded(self, window: Window, t: Index, offset: int, value: Vec) -> Vec:
+    def padded(self, window: Window, t: Index, offset: Index, value: Vec) -> Vec:
         """A filter tap, or 0 where it lies outside the second image. Only a cyclic line has such taps inside it."""
         if not self.axis.cyclic or window.circular or offset == window.before:
             return value
@@ -85,18 +87,22 @@ class Buffer:
     def pad(self, windows: Windows, rows: Extent, columns: Extent) -> None:
         """Fill the border that a convolution reads, with zeros or the opposite edge."""
         code, zero = self.kind.code, self.kind.constant(0)
-        with code.loop(0, rows.length) as y:
-            for x, source in _border(windows[1], columns):
-                self.write([y], x, zero if source is None else self.read([y], source))
-        with code.loop(-windows[1].before, columns.length + windows[1].after) as x:
-            for row in range(0 if rows.axis.cyclic else -windows[0].before, 0):
-                self.write([row], x, zero)
-            for edge, source in _border(windows[0], rows):
-                self.write([edge], x, zero if source is None else self.read([source], x))
+        down, across = windows
+
+        # Nothing but wrapping ever overwrites the zeros on the left.
+        left = -across.before if columns.axis.cyclic else 0
+        for start, stop in ((left, 0), (columns.length, columns.length + across.after)):
+            with code.loop(start, stop) as x, code.loop(0, rows.length) as y:
+                self.write([y], x, self.read([y], _wrapped(x, across)) if across.circular else zero)
+        for start, stop in ((-down.before, 0), (rows.length, rows.length + down.after)):
+            with code.loop(start, stop) as y, code.loop(-across.before, columns.length + across.after) as x:
+                self.write([y], x, self.read([_wrapped(y, down)], x) if down.circular else zero)
 
     def box_filter(self, windows: Windows, rows: Extent, columns: Extent, ys: list[Int]) -> Callable[[Int], Vec]:
         """Start consecutive rows. The result gives their window means, and must be called for x = 0, 1, ..."""
         down, across = windows
+        if max(down.size, across.size) > LARGEST_UNROLLED_WINDOW:
+            return partial(self._looped_means, windows, rows, columns, ys)
 
         def column_sums(x: Index) -> Vec:
             cells = self.read([ys[0] + (row - down.before) for row in range(len(ys) + down.size - 1)], x).split()
@@ -122,10 +128,16 @@ class Buffer:
 
         return means
 
+    def _looped_means(self, windows: Windows, rows: Extent, columns: Extent, ys: list[Int], x: Int) -> Vec:
+        """Each window on its own, in float64: so many terms would swell the code and the rounding error."""
+        code, (down, across) = self.kind.code, windows
+        total = Variable(Vec.join([self.kind.constant(0).widened().like(self.kind)] * len(ys)))
+        with code.loop(0, down.size) as dy, code.loop(0, across.size) as dx:
+            cells = self.read([y + dy - down.before for y in ys], x + dx - across.before).split()
+            taps = Vec.join([rows.padded(down, y, dy, cell) for y, cell in zip(ys, cells, strict=True)])
+            total.set(total.get() + columns.padded(across, x, dx, taps).widened())
+        return total.get().converted(self.kind.format) / (down.size * across.size)
 
-def _border(window: Window, extent: Extent) -> list[tuple[Index, int | None]]:
-    """Each padding position, with the position that it copies. A line that is not cyclic lists only its end."""
-    if extent.axis.cyclic:
-        outside = [*range(-window.before, 0), *range(window.inputs, window.inputs + window.after)]
-        return [(t, t % window.inputs if window.circular else None) for t in outside]
-    return [(extent.length + offset, None) for offset in range(window.after)]
+
+def _wrapped(t: Int, window: Window) -> Int:
+    return (t + window.before * window.inputs).remainder(window.inputs)
