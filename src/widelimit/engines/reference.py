@@ -138,9 +138,7 @@ class ReferenceEvaluator:
         diagonals, variances = zip(*parts, strict=True)
         return _Samples(x, np.concatenate(diagonals), [np.concatenate(step) for step in zip(*variances, strict=True)])
 
-    def tile(self, first: _Samples, second: _Samples, wanted: Array, advance: Advance) -> Array:
-        result = np.zeros(wanted.shape)
-
+    def tile(self, first: _Samples, second: _Samples, wanted: Array, advance: Advance, out: Array) -> None:
         def work(batch: tuple[slice, slice]) -> int:
             rows, columns = batch
             pairs = zip(first.variances, second.variances, strict=True)
@@ -152,13 +150,12 @@ class ReferenceEvaluator:
             with np.errstate(all="ignore"):
                 start = self._start(first.x[rows, None], second.x[None, columns])
                 cov, ntk = propagate(self.plan.steps, *start, replay)
-            result[batch] = cov if ntk is None else ntk
+            out[batch] = cov if ntk is None else ntk
             return int(np.count_nonzero(wanted[batch]))
 
         side = max(1, math.isqrt(_VALUES_PER_BATCH // self._values_per_pair))
         batches = ((rows, columns) for rows in spans(len(first.x), side) for columns in spans(len(second.x), side))
         run_all(work, (batch for batch in batches if wanted[batch].any()), threads=self.threads, finished=advance)
-        return result
 
     def _start(self, x1: Array, x2: Array) -> tuple[Array, Array | None]:
         """Σ = x·x' / channels and Θ = 0."""

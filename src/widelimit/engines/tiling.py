@@ -33,8 +33,8 @@ class Evaluator(Protocol):
 
     def prepare(self, x: Array) -> Prepared: ...
 
-    def tile(self, first: Any, second: Any, wanted: Array, advance: Advance) -> Array:
-        """The entries of two prepared blocks. Only the `wanted` ones need be right, and `advance` counts those."""
+    def tile(self, first: Any, second: Any, wanted: Array, advance: Advance, out: Array) -> None:
+        """Fill `out` for two prepared blocks. Only the `wanted` entries need be right, and `advance` counts those."""
 
 
 def tile_side(evaluator: Evaluator, result_bytes: int, memory: Memory, job: str) -> int:
@@ -67,7 +67,7 @@ def kernel_matrix(evaluator: Evaluator, x1: Array, x2: Array | None, progress: P
     x2, ids2 = (x1, ids1) if x2 is None else (x2, identify(x2))
     symmetric = np.array_equal(ids1, ids2)
 
-    result = np.empty(shape)  # its pages cost nothing until they are written
+    result = np.empty(shape)
     total = shape[0] * (shape[0] + 1) // 2 if symmetric else result.size
     with tracked(progress, total) as advance, np.errstate(all="ignore"):
         for rows in spans(shape[0], side):
@@ -78,20 +78,27 @@ def kernel_matrix(evaluator: Evaluator, x1: Array, x2: Array | None, progress: P
                 equal = ids1[rows, None] == ids2[columns]
                 needed = np.tri(len(equal), dtype=bool) if on_diagonal else np.ones_like(equal)
                 second = first if on_diagonal else evaluator.prepare(x2[columns])
-                tile = evaluator.tile(first, second, needed & ~equal, advance)
-                np.copyto(tile, first.diagonal[:, None], where=equal)
-                tile = _finite(np.where(needed, tile, tile.T) if on_diagonal else tile)
-                if tile.shape == shape and tile.flags.c_contiguous:
-                    result = tile
-                else:
-                    result[rows, columns] = tile
-                if symmetric and not on_diagonal:
+                tile = result[rows, columns]
+                evaluator.tile(first, second, needed & ~equal, advance, tile)
+                if equal.any():
+                    np.copyto(tile, first.diagonal[:, None], where=equal)
+                if on_diagonal:
+                    _mirror_lower_triangle(tile)
+                elif symmetric:
                     result[columns, rows] = tile.T
+                _finite(tile)
                 advance(int(np.count_nonzero(needed & equal)))
-                del second, tile
+                del second
     if symmetric:
         _equalize_copies(result, ids1, side)
     return result
+
+
+def _mirror_lower_triangle(tile: Array) -> None:
+    for strip in spans(len(tile), 128):
+        corner = tile[strip, strip]
+        corner[:] = np.where(np.tri(len(corner), dtype=bool), corner, corner.T)
+        tile[: strip.start, strip] = tile[strip, : strip.start].T
 
 
 def _equalize_copies(matrix: Array, ids: Array, side: int) -> None:

@@ -72,16 +72,15 @@ class _Products:
         rows = np.ascontiguousarray(x, np.float64).reshape(len(x), -1)
         return _Rows(rows, self._diagonal(rows))
 
-    def tile(self, first: _Rows, second: _Rows, wanted: Array, advance: Advance) -> Array:
-        entries = self._entries(first.x, second.x)
+    def tile(self, first: _Rows, second: _Rows, wanted: Array, advance: Advance, out: Array) -> None:
+        self._fill(first.x, second.x, out)
         advance(int(np.count_nonzero(wanted)))
-        return entries
 
     def _diagonal(self, x: Array) -> Array:
         return np.vecdot(x, x)
 
-    def _entries(self, x1: Array, x2: Array) -> Array:
-        return x1 @ x2.T
+    def _fill(self, x1: Array, x2: Array, out: Array) -> None:
+        np.matmul(x1, x2.T, out=out)
 
 
 @dataclass
@@ -91,16 +90,16 @@ class _Gaussians(_Products):
     def _diagonal(self, x: Array) -> Array:
         return np.ones(len(x))
 
-    def _entries(self, x1: Array, x2: Array) -> Array:
+    def _fill(self, x1: Array, x2: Array, out: Array) -> None:
         centre = x1.mean(axis=0)
-        a, b = (x1 - centre) / self.sigma, (x2 - centre) / self.sigma
+        a = (x1 - centre) / self.sigma
+        b = a if x2 is x1 else (x2 - centre) / self.sigma  # NumPy then multiplies one triangle
         norms1, norms2 = np.vecdot(a, a), np.vecdot(b, b)
         if max(norms1.max(), norms2.max()) <= _LARGEST_SQUARED_NORM:
-            exponent = a @ b.T
-            exponent -= norms1[:, None] / 2
-            exponent -= norms2 / 2
+            np.matmul(a, b.T, out=out)
+            out -= norms1[:, None] / 2
+            out -= norms2 / 2
         else:
-            exponent = cdist(x1, x2, "sqeuclidean")
-            exponent /= self.sigma
-            exponent /= -2 * self.sigma
-        return np.exp(np.minimum(exponent, 0, out=exponent), out=exponent)
+            np.divide(cdist(x1, x2, "sqeuclidean"), self.sigma, out=out)
+            out /= -2 * self.sigma
+        np.exp(np.minimum(out, 0, out=out), out=out)

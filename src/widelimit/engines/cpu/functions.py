@@ -21,6 +21,7 @@ _EXPM1_SERIES = tuple(1 / math.factorial(k + 1) for k in range(24))  # expm1(x) 
 _Q_SERIES = tuple(math.sqrt(2) / math.pi * term / 2**k for k, term in enumerate(_ARCSIN_SERIES))
 _P_SERIES = tuple(term / (k + 1.5) for k, term in enumerate(_Q_SERIES))
 
+_LONGEST_CHAIN = 7
 _LN2_HEAD = 0.693359375  # few bits, so that its multiples are exact
 _LN2_REST = -2.1219444005469058e-4
 
@@ -41,7 +42,7 @@ def _fitted(series: tuple[float, ...], power: float, degree: int) -> tuple[float
 
 
 def float64_arc_cosine() -> ArcCosine:
-    return _shortened(_P_SERIES, 0, 1, 16), _shortened(_Q_SERIES, 0, 1, 18)
+    return _shortened(_P_SERIES, 0, 1, 15), _shortened(_Q_SERIES, 0, 1, 17)
 
 
 def float32_arc_cosine(*, tangent: bool) -> ArcCosine:
@@ -55,6 +56,9 @@ def float32_arc_cosine(*, tangent: bool) -> ArcCosine:
 
 def _horner(x: Vec, coefficients: Sequence[float]) -> Vec:
     x = x.at_scale()
+    if len(coefficients) > _LONGEST_CHAIN:  # even and odd terms do not wait for each other
+        square = x * x
+        return _horner(square, coefficients[1::2]) * x + _horner(square, coefficients[::2])
     result = x.constant(coefficients[-1])
     for coefficient in coefficients[-2::-1]:
         result = result * x + coefficient

@@ -18,7 +18,7 @@ from widelimit.networks.maths import NUMPY
 from widelimit.networks.plan import Affine, Nonlinear, Step, Sum, is_long, walk
 
 _VECTORS_TOGETHER = 4
-_ENTRIES_PER_TASK = 1 << 16
+_ENTRIES_PER_TASK = 1 << 18
 
 
 class HeadSamples(NamedTuple):
@@ -39,7 +39,7 @@ class Head:
         self.field_count = sum(len(step.summarize(NUMPY, 1.0)) for step in self._nonlinear)
 
     def padded(self, columns: int) -> int:
-        """The width of the arrays that `apply` takes: it has no ragged last vector."""
+        """Rounded up to whole vectors."""
         block = _VECTORS_TOGETHER * self._format.lanes
         return -(-columns // block) * block
 
@@ -53,18 +53,24 @@ class Head:
             field[: len(var)] = term
         return HeadSamples(diagonal, fields, variances)
 
-    def apply(self, first: HeadSamples, second: HeadSamples, cov: Array, ntk: Array, wanted: Array) -> Array:
-        """Overwrite `cov` with the kernel's entries, and return them without the padding."""
-        program, stride = self._program, cov.shape[1]
+    def apply(self, first: HeadSamples, second: HeadSamples, cov: Array, ntk: Array, wanted: Array) -> None:
+        """Overwrite `cov` with the kernel's entries. It and `ntk` have contiguous rows, with equal strides."""
+        program, (height, width) = self._program, cov.shape
+        whole = self.padded(width + 1) - self.padded(1)
+        sizes = first.fields.shape[1], second.fields.shape[1]
 
         def work(rows: slice) -> None:
-            used = np.flatnonzero(wanted[rows].any(axis=0))
-            if len(used):
-                arrays = cov, ntk, first.fields, second.fields
-                program(*arrays, rows.start, rows.stop, int(used[-1]) + 1, stride, first.fields.shape[1])
+            if len(used := np.flatnonzero(wanted[rows, :whole].any(axis=0))):
+                extent = rows.start, rows.stop, int(used[-1]) + 1, cov.strides[0] // 8
+                program(cov, ntk, first.fields, second.fields, *extent, *sizes)
 
-        run_all(work, spans(len(cov), max(1, _ENTRIES_PER_TASK // stride)), threads=thread_count())
-        return cov[:, : wanted.shape[1]]
+        if whole < width:  # the ragged last columns go through a padded copy
+            rest = np.zeros((2, height, self.padded(1)))
+            rest[:, :, : width - whole] = cov[:, whole:], ntk[:, whole:]
+            program(*rest, first.fields, second.fields[:, whole:], 0, height, width - whole, rest.shape[2], *sizes)
+            cov[:, whole:] = rest[0, :, : width - whole]
+        if whole:
+            run_all(work, spans(height, max(1, _ENTRIES_PER_TASK // whole)), threads=thread_count())
 
     @cached_property
     def _program(self) -> Program:
@@ -73,7 +79,9 @@ class Head:
     def text(self) -> str:
         code, form, maths = Code(), self._format, VectorMaths(float64_arc_cosine())
         covs, ntks, fields1, fields2 = (code.pointer_argument(name, "double") for name in ("cov", "ntk", "a", "b"))
-        start, stop, columns, stride, stride1 = map(code.integer_argument, ("start", "stop", "columns", "n2", "n1"))
+        start, stop, columns, stride, n1, n2 = map(
+            code.integer_argument, ("start", "stop", "end", "stride", "n1", "n2")
+        )
         together = range(1 if any(map(is_long, self._nonlinear)) else _VECTORS_TOGETHER)
 
         def through(steps: tuple[Step, ...], cov: Any, ntk: Any, fields: Iterator[tuple[Vec, Vec]]) -> tuple[Any, Any]:
@@ -96,8 +104,8 @@ class Head:
                 ntk = Vec.load((ntks + (row * stride + column)).to(form.type), form, together)
             fields = (
                 (
-                    Vec.broadcast(fields1, form, [stride1 * field + row]),
-                    Vec.load((fields2 + (stride * field + column)).to(form.type), form, together),
+                    Vec.broadcast(fields1, form, [n1 * field + row]),
+                    Vec.load((fields2 + (n2 * field + column)).to(form.type), form, together),
                 )
                 for field in range(self.field_count)
             )
@@ -121,18 +129,16 @@ class VectorEvaluator:
     def __init__(self, steps: tuple[Step, ...], width: int, vector_bits: int, *, tangent: bool) -> None:
         self._width = width
         self.head = Head(steps, vector_bits, tangent=tangent, carries_ntk=False, scale=1 / width)
-        self.largest_tile = 2048
+        self.largest_tile = 4096  # after each product, BLAS's idle threads slow the fused pass for a while
 
     def working_bytes(self, side: int) -> int:
-        return 20 * side * self.head.padded(side) + 16 * side * (self._width + 4 * self.head.field_count)
+        return 6 * side * (side + 400) + 16 * side * (self._width + 4 * self.head.field_count)
 
     def prepare(self, x: Array) -> _Vectors:
         x = np.ascontiguousarray(x, np.float64).reshape(len(x), -1)
         return _Vectors(x, self.head.prepare(np.vecdot(x, x), np.zeros(len(x))))
 
-    def tile(self, first: _Vectors, second: _Vectors, wanted: Array, advance: Advance) -> Array:
-        cov = np.zeros((len(first.x), self.head.padded(len(second.x))))
-        np.matmul(first.x, second.x.T, out=cov[:, : len(second.x)])
-        result = self.head.apply(first.head, second.head, cov, cov, wanted)
+    def tile(self, first: _Vectors, second: _Vectors, wanted: Array, advance: Advance, out: Array) -> None:
+        np.matmul(first.x, second.x.T, out=out)
+        self.head.apply(first.head, second.head, out, out, wanted)
         advance(int(np.count_nonzero(wanted)))
-        return result

@@ -128,15 +128,16 @@ class ImageEvaluator:
         safe = safe_in_float32(self._plan, pixels, summaries, variances, tangent=self._tangent)
         return _Images({64: fields, 32: fields.astype(np.float32)}, safe, NUMPY.reciprocal(np.sqrt(var)), head)
 
-    def tile(self, first: _Images, second: _Images, wanted: Array, advance: Advance) -> Array:
+    def tile(self, first: _Images, second: _Images, wanted: Array, advance: Advance, out: Array) -> None:
         height, width = wanted.shape
-        ends = np.zeros((2, height, self.head.padded(width)))
+        ends = np.zeros((2, height, width))
         # The side that fills the lanes better is packed. The arithmetic, and so every bit, is the same either way.
         if width * -(-height // self._lanes) < 0.8 * height * -(-width // self._lanes):
-            self._body(second, first, "first", wanted.T, ends[:, :, :width].transpose(0, 2, 1), advance)
+            self._body(second, first, "first", wanted.T, ends.transpose(0, 2, 1), advance)
         else:
-            self._body(first, second, "second", wanted, ends[:, :, :width], advance)
-        return self.head.apply(first.head, second.head, ends[0], ends[1], wanted)
+            self._body(first, second, "second", wanted, ends, advance)
+        self.head.apply(first.head, second.head, ends[0], ends[1], wanted)
+        out[:] = ends[0]
 
     def _body(self, single: _Images, packed: _Images, role: Role, wanted: Array, ends: Array, advance: Advance) -> None:
         """Fill `ends` with the wanted Σ and Θ. Its rows are the `single` images, and its columns the packed ones."""

@@ -83,5 +83,5 @@ class _WithInputSteps:
                 x = x.mean(axis=(1, 2))
         return self._inner.prepare(x)
 
-    def tile(self, first: Any, second: Any, wanted: Array, advance: Advance) -> Array:
-        return self._inner.tile(first, second, wanted, advance)
+    def tile(self, first: Any, second: Any, wanted: Array, advance: Advance, out: Array) -> None:
+        self._inner.tile(first, second, wanted, advance, out)
