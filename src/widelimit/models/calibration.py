@@ -3,10 +3,12 @@
 import math
 
 import numpy as np
-from scipy.optimize import minimize_scalar
-from scipy.special import log_softmax
+from scipy.optimize import brentq
+from scipy.special import softmax
 
 from widelimit.core.checks import Array
+
+_LOG_SHARPNESS_RANGE = (-5, 12)
 
 
 def best_sharpness(outputs: Array, shares: Array, weights: Array) -> float:
@@ -15,7 +17,10 @@ def best_sharpness(outputs: Array, shares: Array, weights: Array) -> float:
     doubt = 1 / (len(shares) + 1)
     targets = (weights / weights.sum())[:, None] * ((1 - doubt) * shares + doubt / shares.shape[1])
 
-    def loss(log_sharpness: float) -> float:
-        return -float(np.sum(targets * log_softmax(math.exp(log_sharpness) * outputs, axis=1)))
+    def slope(log_sharpness: float) -> float:
+        """Of the loss, which is convex. Its root is known to twice the digits of its minimum."""
+        probabilities = softmax(math.exp(log_sharpness) * outputs, axis=1)
+        return float(np.sum((targets.sum(axis=1, keepdims=True) * probabilities - targets) * outputs))
 
-    return math.exp(minimize_scalar(loss, bounds=(-5, 12), method="bounded", options={"xatol": 1e-9}).x)
+    low, high = _LOG_SHARPNESS_RANGE
+    return math.exp(low if slope(low) >= 0 else high if slope(high) <= 0 else brentq(slope, low, high))
