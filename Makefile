@@ -3,7 +3,7 @@ BIN := .venv/bin
 PEER := .venv-peer
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench bench-solvers peer-values clean
+.PHONY: demo test lint bench bench-solvers bench-finite peer-values clean
 
 demo: .venv/.base
 	$(BIN)/widelimit demo
@@ -22,6 +22,9 @@ bench: .venv/.bench $(PEER)/.installed
 
 bench-solvers: .venv/.base
 	$(BIN)/python benchmarks/solver_speed.py $(FLAGS)
+
+bench-finite: .venv/.bench
+	$(BIN)/python benchmarks/finite_networks.py $(FLAGS)
 
 peer-values: .venv/.base $(PEER)/.installed
 	$(BIN)/python benchmarks/record_peer_values.py --peer $(PEER)/bin/python

@@ -24,6 +24,9 @@ def signature(function):
 def interface():
     for name in wl.__all__:
         value = getattr(wl, name)
+        if inspect.ismodule(value):
+            yield from (f"{name}.{member}{signature(getattr(value, member))}" for member in value.__all__)
+            continue
         if inspect.isclass(value) and issubclass(value, Exception):
             yield f"{name} < {value.__base__.__name__}"
             continue
@@ -47,7 +50,7 @@ def test_signatures_match_the_snapshot():
 def test_importing_loads_no_heavy_library(program):
     command = [sys.executable, "-c", f"{program}; import sys; print(*sys.modules)"]
     loaded = set(subprocess.run(command, capture_output=True, text=True, check=True).stdout.split())
-    assert not loaded & {"numpy", "scipy", "sklearn", "llvmlite", "pyarrow"}
+    assert not loaded & {"numpy", "scipy", "sklearn", "llvmlite", "pyarrow", "torch"}
 
 
 @pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)

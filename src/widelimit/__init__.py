@@ -7,10 +7,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from widelimit import datasets, function_space
     from widelimit.core.errors import (
         AccuracyError,
         ArchitectureError,
         FileFormatError,
+        MissingExtraError,
         ResourceError,
         SingularMatrixWarning,
         WidelimitError,
@@ -18,10 +20,15 @@ if TYPE_CHECKING:
     from widelimit.data.preprocessing import ZCA, Standardize
     from widelimit.data.reading import read
     from widelimit.data.sampling import subsample
+    from widelimit.finite.empirical import empirical_nngp, empirical_ntk
+    from widelimit.finite.linearized import linearize
+    from widelimit.finite.twin import to_torch
     from widelimit.kernels.classic import Linear, Rbf
+    from widelimit.kernels.empirical import EmpiricalKernel
     from widelimit.kernels.neural import Kernel
     from widelimit.matrices.base import Gram
     from widelimit.matrices.factory import gram
+    from widelimit.models.dynamics import Dynamics, Prediction
     from widelimit.models.estimators import KernelClassifier, KernelRegressor
     from widelimit.models.files import load, save
     from widelimit.networks.activations import (
@@ -61,7 +68,9 @@ __all__ = [
     "Conv",
     "Cos",
     "Dense",
+    "Dynamics",
     "Elementwise",
+    "EmpiricalKernel",
     "Erf",
     "FileFormatError",
     "Flatten",
@@ -76,7 +85,9 @@ __all__ = [
     "LayerNorm",
     "LeakyRelu",
     "Linear",
+    "MissingExtraError",
     "NormalizedRff",
+    "Prediction",
     "Rbf",
     "Relu",
     "Residual",
@@ -89,8 +100,13 @@ __all__ = [
     "Standardize",
     "Tanh",
     "WidelimitError",
+    "datasets",
+    "empirical_nngp",
+    "empirical_ntk",
     "from_json",
+    "function_space",
     "gram",
+    "linearize",
     "load",
     "mlp",
     "myrtle",
@@ -99,17 +115,26 @@ __all__ = [
     "solve",
     "subsample",
     "to_json",
+    "to_torch",
 ]
 
 _NAMES_BY_MODULE = {
-    "core.errors": "AccuracyError ArchitectureError FileFormatError ResourceError SingularMatrixWarning WidelimitError",
-    "data.preprocessing": "ZCA Standardize",
+    "core.errors": (
+        "AccuracyError ArchitectureError FileFormatError MissingExtraError "
+        "ResourceError SingularMatrixWarning WidelimitError"
+    ),
+    "data.preprocessing": "Standardize ZCA",
     "data.reading": "read",
     "data.sampling": "subsample",
+    "finite.empirical": "empirical_nngp empirical_ntk",
+    "finite.linearized": "linearize",
+    "finite.twin": "to_torch",
     "kernels.classic": "Linear Rbf",
+    "kernels.empirical": "EmpiricalKernel",
     "kernels.neural": "Kernel",
     "matrices.base": "Gram",
     "matrices.factory": "gram",
+    "models.dynamics": "Dynamics Prediction",
     "models.estimators": "KernelClassifier KernelRegressor",
     "models.files": "load save",
     "networks.activations": "Abs Cos Elementwise Erf Gelu Identity LeakyRelu NormalizedRff Relu Rff Sin Tanh",
@@ -122,14 +147,29 @@ _NAMES_BY_MODULE = {
     "solvers.flow": "GradientFlow",
     "solvers.interface": "Solution solve",
 }
+_SUBMODULES = ("datasets", "function_space")
 
 
 def __getattr__(name: str) -> object:
+    if name in _SUBMODULES:
+        return import_module(f"widelimit.{name}")
     for module, names in _NAMES_BY_MODULE.items():
         if name in names.split():
-            globals()[name] = getattr(import_module(f"widelimit.{module}"), name)
+            from widelimit.core.errors import MissingExtraError
+
+            try:
+                globals()[name] = getattr(import_module(f"widelimit.{module}"), name)
+            except MissingExtraError as error:  # only a call fails, so that `import *` and help() work without extras
+                return _failing(error)
             return globals()[name]
     raise AttributeError(f"module 'widelimit' has no attribute {name!r}")
+
+
+def _failing(error: Exception) -> object:
+    def call(*args: object, **kwargs: object) -> None:
+        raise error.with_traceback(None)
+
+    return call
 
 
 def __dir__() -> list[str]:

@@ -25,5 +25,9 @@ class DamagedFileError(FileFormatError):
     """Unlike a file from a newer release, it may be replaced."""
 
 
+class MissingExtraError(WidelimitError, ImportError):
+    """An optional dependency that is not installed. The message has the command that installs it."""
+
+
 class SingularMatrixWarning(UserWarning):
     """The kernel matrix is singular at its precision, so the pseudo-inverse was used."""

@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from widelimit.networks.layers import AvgPool, Flatten, GlobalAvgPool, Layer, ch
 from widelimit.networks.lowering import lower
 from widelimit.networks.plan import Affine, Average, walk
 from widelimit.networks.quadrature import ACCURACY
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _FLOAT32_PRECISION = {"nngp": 1e-6, "ntk": 1e-5}
 
@@ -58,6 +62,15 @@ class Kernel(TiledKernel):
         """How samples of this shape are computed. The first word is "compiled", "general" or "reference"."""
         plan = lower(self.net, input_shape)
         return "reference: slow NumPy in float64" if self.engine == "reference" else describe_path(plan)
+
+    def torch(self, x1: Any, x2: Any = None) -> "Tensor":
+        """The same matrix as a float64 tensor that is differentiable in both inputs, also where they are equal.
+
+        It runs the reference engine's code in PyTorch, on the inputs' device.
+        """
+        from widelimit.finite.differentiable import differentiable_kernel
+
+        return differentiable_kernel(self.net, self.kind == "ntk", x1, x2)
 
     def _own_activations(self) -> list[Elementwise]:
         return [layer for layer in leaves(self.net) if isinstance(layer, Elementwise)]

@@ -48,6 +48,8 @@ def gram(
     array([1.6065, 1.6065])
     """
     check_kernel(kernel)
+    if preprocess is None and hasattr(kernel, "_as_arrays"):
+        kernel, x1, x2 = kernel._as_arrays(x1, x2)
     first, second = sample_pair(x1, x2)
     allowed, root = budget(memory), None if store is None else store_root(store)
     step = fitted_step(preprocess, first if second is None else second, root, allowed)
@@ -110,7 +112,10 @@ def _feature_gram(source: Source, free: int) -> Gram | None:
 
 
 def _identity(source: Source) -> dict[str, Any]:
-    fingerprint = getattr(source.kernel, "fingerprint", None)
+    if hasattr(source.kernel, "_fingerprint_on"):  # it runs the user's code, which is known best by what it does
+        fingerprint = source.kernel._fingerprint_on(preprocessed(source.step, source.x1[:1]))
+    else:
+        fingerprint = getattr(source.kernel, "fingerprint", None)
     if not isinstance(fingerprint, str):
         raise WidelimitError("A store needs the kernel to have a `fingerprint`: text that changes whenever it does.")
     return {

@@ -65,7 +65,7 @@ class _TwoSlopes(_Homogeneous):
         raise NotImplementedError
 
     def _value(self, xp: Any, z: Term) -> Term:
-        return z * (z > 0) + self._left_slope() * z * (z <= 0)
+        return xp.leaky_relu(z, self._left_slope())
 
     def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
         slope = self._left_slope()

@@ -44,6 +44,23 @@ def count_parameters(net: Layer, input_shape: int | Sequence[int]) -> int:
     return signal.parameters
 
 
+def sample_shape(input_shape: int | Sequence[int]) -> tuple[int, ...]:
+    sizes = tuple(input_shape) if isinstance(input_shape, Iterable) else (input_shape,)
+    if not 1 <= len(sizes) <= 3:
+        raise WidelimitError(
+            f"input_shape is one sample's: (d,), (length, channels) or (height, width, channels), not {sizes!r}."
+        )
+    return tuple(whole_number("Each size in input_shape", size) for size in sizes)
+
+
+def windows_of(layer: Conv, spatial: Sequence[int]) -> list[Window]:
+    """One for each spatial axis, for a layer that is known to fit them."""
+    sizes, strides = (
+        value if isinstance(value, tuple) else (value,) * len(spatial) for value in (layer.size, layer.stride)
+    )
+    return [_window(*axis, layer.padding) for axis in zip(spatial, sizes, strides, strict=True)]
+
+
 @dataclass
 class _Signal:
     """What is known of the values between two layers."""
@@ -57,12 +74,7 @@ class _Signal:
 
     @classmethod
     def entering(cls, input_shape: int | Sequence[int]) -> "_Signal":
-        sizes = tuple(input_shape) if isinstance(input_shape, Iterable) else (input_shape,)
-        if not 1 <= len(sizes) <= 3:
-            raise WidelimitError(
-                f"input_shape is one sample's: (d,), (length, channels) or (height, width, channels), not {sizes!r}."
-            )
-        *spatial, channels = (whole_number("Each size in input_shape", size) for size in sizes)
+        *spatial, channels = sample_shape(input_shape)
         return cls(tuple(spatial), channels)
 
     def through_network(self, net: Layer) -> list[Step]:

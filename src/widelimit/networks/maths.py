@@ -1,5 +1,6 @@
 """The small maths namespace over which activations state their formulas, and its NumPy form."""
 
+from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -46,6 +47,17 @@ class NumpyMaths:
     cos = staticmethod(np.cos)
     tanh = staticmethod(np.tanh)
     erf = staticmethod(special.erf)
+
+    def leaky_relu(self, x: Term, slope: float) -> Term:
+        return np.where(x > 0, x, slope * x)
+
+    # The reference engine's own operations.
+    einsum = staticmethod(np.einsum)
+    zeros_like = staticmethod(np.zeros_like)
+
+    def pad(self, x: Term, axes: Sequence[int], before: int, after: int, circular: bool) -> Term:
+        widths = [(before, after) if axis in axes else (0, 0) for axis in range(x.ndim)]
+        return np.pad(x, widths, mode="wrap") if circular else np.pad(x, widths)
 
     def arcsin(self, x: Term) -> Term:
         return np.arcsin(np.clip(x, -1, 1))

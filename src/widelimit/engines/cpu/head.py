@@ -45,7 +45,7 @@ class Head:
 
     def prepare(self, var: Array, ntk: Array) -> HeadSamples:
         diagonal, variances = propagate_self(
-            self._steps, self._scale * var[:, None], ntk[:, None] if self._tangent else None
+            NUMPY, self._steps, self._scale * var[:, None], ntk[:, None] if self._tangent else None
         )
         fields = np.zeros((self.field_count, self.padded(len(var))))
         terms = (term for step, v in zip(self._nonlinear, variances, strict=True) for term in step.summarize(NUMPY, v))

@@ -17,6 +17,7 @@ from widelimit.engines.cpu.stages import convolutions
 from widelimit.engines.reference import ReferenceEvaluator, window_mean
 from widelimit.engines.tiling import Evaluator, Prepared
 from widelimit.networks.activations import Elementwise
+from widelimit.networks.maths import NUMPY
 from widelimit.networks.plan import Average, Collapse, Plan, Pointwise, walk
 
 
@@ -78,7 +79,7 @@ class _WithInputSteps:
         x = np.asarray(x, np.float64).reshape(len(x), *self._shape)
         for step in self._steps:
             if isinstance(step, Average):
-                x = window_mean(window_mean(x, step.windows[0], [1]), step.windows[1], [2])
+                x = window_mean(NUMPY, window_mean(NUMPY, x, step.windows[0], [1]), step.windows[1], [2])
             elif step == Collapse(all_pairs=True):
                 x = x.mean(axis=(1, 2))
         return self._inner.prepare(x)
