@@ -201,3 +201,21 @@ def test_the_example_data_sets():
 def test_the_examples_run_and_their_own_assertions_hold(path, capsys):
     runpy.run_path(str(path), run_name="__main__")
     assert capsys.readouterr().out
+
+
+def test_the_hessian_in_inference_mode_and_with_a_pytorch_loss():
+    module, rows = nn.Linear(3, 1, bias=False), X.astype(np.float32)
+    with torch.inference_mode():
+        hessian = function_space.hessian(module, rows, np.arange(6) % 2, [0, 0, 0], loss=nn.BCEWithLogitsLoss())
+    np.testing.assert_allclose(hessian, X.T @ X / 6 / 4, atol=1e-6)
+
+
+def test_the_cross_entropy_has_a_class_for_each_output_of_the_network():
+    dynamics = wl.Dynamics(wl.mlp(1, outputs=10), X, np.arange(6) % 3, loss="cross_entropy")
+    assert dynamics.loss(0) == pytest.approx(6 * math.log(10))
+
+
+def test_directions_that_float32_cannot_resolve_give_a_warning():
+    dynamics = wl.Dynamics.of_module(wl.to_torch(wl.mlp(2, width=64), 1), *wl.datasets.noisy_sine())
+    with pytest.warns(wl.SingularMatrixWarning, match="double"):
+        dynamics.loss(math.inf)

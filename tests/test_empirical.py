@@ -11,6 +11,8 @@ import torch
 from architectures import relative_error
 from torch import nn
 from torch.nn import functional
+from torch.nn.utils import prune
+from torch.utils.checkpoint import checkpoint
 
 import widelimit as wl
 
@@ -126,7 +128,7 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:The output has no gradient")
 @pytest.mark.parametrize("case", MODULES)
 def test_any_module_matches_autograd(case):
     build, shape = MODULES[case]
@@ -271,10 +273,16 @@ def test_models_from_transformers(family):
         (two(lambda m, x: m.b(functional.dropout(x))), {}, "random"),
         (two(lambda m, x: {"u": m.a(x), "v": m.b(x)}), {}, "keys 'u', 'v'.*output="),
         (two(lambda m, x: {"u": m.a(x)}), {"output": "w"}, "has no 'w'"),
+        (two(lambda m, x: m.b(checkpoint(m.a, x, use_reentrant=False))), {}, "checkpointing"),
+        (two(lambda m, x: checkpoint(m.b, m.a(x), use_reentrant=True)), {}, "checkpointing"),
+        (Custom(lambda m, x: functional.dropout(x) @ m.w, w=nn.Parameter(torch.zeros(20))), {}, "random"),
+        (two(lambda m, x: m.b(x - x.mean(0) / 4)).half(), {}, "depends on the rest of its batch"),
+        (nn.Embedding(5, 3), {"x1": [0, 1, 7, 2]}, "index out of range"),
+        (Spread(3, 2), {"x1": dict.fromkeys(["left", "right", "label"], np.ones((2, 3)))}, "label"),
         (two(lambda m, x: m.b(x) / 0), {}, "NaN"),
         (two(lambda m, x: m.b(x * 1e30)), {}, "overflow"),
         (nn.Linear(20, 2), {"output": 0}, "give a function"),
-        (nn.Linear(19, 2), {}, "fails on one sample of x1"),
+        (nn.Linear(19, 2), {}, "fails on these inputs"),
         (nn.LazyLinear(2), {}, "no weights yet"),
         (nn.Tanh(), {}, "no parameter"),
         (wl.mlp(1), {}, "to_torch"),
@@ -287,7 +295,7 @@ def test_models_from_transformers(family):
 )
 def test_mistakes_are_named(module, options, message):
     with pytest.raises(wl.WidelimitError, match=message):
-        wl.empirical_ntk(module, torch.randn(3, 20), **options)
+        wl.empirical_ntk(module, **{"x1": torch.linspace(-2, 2, 60).view(3, 20), **options})
 
 
 @pytest.mark.parametrize("solver", [wl.Cholesky(), wl.ConjugateGradient(), wl.Boosting(tol=1e-6), wl.GradientFlow()])
@@ -328,3 +336,40 @@ def test_a_linearization_is_the_first_order_model(case):
             own += step
             original += 1e-7 * step
     torch.testing.assert_close(linear(x.clone()) - start, (module(x.clone()) - start) / 1e-7, rtol=1e-4, atol=1e-4)
+
+
+def test_a_cache_in_the_module_stays_empty_and_a_stale_one_gives_a_warning():
+    module = Custom(lambda m, x: x @ m.cache.setdefault("w", 2 * m.w) + m.b, w=nn.Parameter(torch.ones(2)), cache={})
+    module.b = nn.Parameter(torch.ones(1))
+    assert wl.empirical_ntk(module, [[1.0, 2.0]]) == 21
+    wl.linearize(module)(torch.ones(1, 2))
+    assert not module.cache
+    module(torch.ones(1, 2))
+    with pytest.warns(UserWarning, match="such as w"):
+        wl.empirical_ntk(module, [[1.0, 2.0]])
+
+
+def test_a_snapshot_outlasts_pruning_and_new_layers():
+    module, x = nn.Sequential(nn.Linear(6, 8), nn.ReLU(), nn.Linear(8, 2)), torch.randn(3, 6)
+    kernel, linear, matrix, outputs = (
+        wl.EmpiricalKernel(module),
+        wl.linearize(module),
+        wl.empirical_ntk(module, x),
+        module(x),
+    )
+    fingerprint = kernel.fingerprint
+    prune.l1_unstructured(module[0], "weight", 0.5)
+    nn.utils.parametrizations.weight_norm(module[2])
+    module[1] = nn.Tanh()
+    changed = module(x)
+    assert np.array_equal(kernel(x), matrix)
+    assert kernel.fingerprint == fingerprint
+    torch.testing.assert_close(linear(x), outputs)
+    assert torch.equal(module(x), changed)
+
+
+def test_tokens_beside_whole_numbers_and_a_recurrent_layer_in_float32():
+    module = Custom(lambda m, pair: m.e(pair[0]) + m.a(pair[1]), e=nn.Embedding(3, 1), a=nn.Linear(1, 1))
+    assert wl.empirical_ntk(module, ([0, 1], [[2], [3]])).tolist() == [[6, 7], [7, 11]]
+    module, x = MODULES["recurrent"][0](), torch.randn(2, 3, 4)
+    torch.testing.assert_close(wl.linearize(module)(x), module(x))

@@ -27,7 +27,7 @@ def _mapped(change: Callable[[Any], Any], x: Any) -> Any:
 class Batch:
     form: Any  # the inputs, with `...` in place of each array
     arrays: list[Array | Tensor]
-    floats: bool = False  # whether integers too take the module's dtype
+    floats: tuple[int, ...] = ()  # the arrays of integers that take the module's dtype too
 
     @classmethod
     def of(cls, name: str, x: Any) -> Self:
@@ -51,11 +51,18 @@ class Batch:
     def __len__(self) -> int:
         return len(self.arrays[0])
 
+    @property
+    def integers(self) -> list[int]:
+        return [at for at, array in enumerate(self.arrays) if "float" not in str(array.dtype)]
+
     def tensors(self, rows: slice | list[int], like: Tensor) -> list[Tensor]:
         """Copies, since a module may change its input in place."""
         parts = (array[rows] for array in self.arrays)
         copies = (part.clone() if isinstance(part, Tensor) else torch.from_numpy(np.array(part)) for part in parts)
-        return [part.to(like if self.floats or part.is_floating_point() else like.device) for part in copies]
+        return [
+            part.to(like if at in self.floats or part.is_floating_point() else like.device)
+            for at, part in enumerate(copies)
+        ]
 
     def filled(self, arrays: Iterable[Any]) -> Any:
         remaining = iter(arrays)

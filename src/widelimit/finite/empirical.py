@@ -1,8 +1,7 @@
 """The kernels of one finite module."""
 
 import itertools
-from collections.abc import Iterator
-from contextlib import contextmanager
+import warnings
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from widelimit.core.memory import Memory, budget, require
 from widelimit.core.progress import Progress, tracked
 from widelimit.finite.batches import Batch
 from widelimit.finite.contraction import contracted
-from widelimit.finite.function import ModuleFunction, Output, Parameters, check_finite
+from widelimit.finite.function import ModuleFunction, Output, Parameters, check_finite, differentiating
 from widelimit.finite.jacobians import Jacobians, NotVectorizableError
 from widelimit.finite.schedule import Job, Schedule, schedule
 from widelimit.finite.survey import Survey
@@ -70,13 +69,6 @@ def empirical_nngp(
     return np.divide(result, outputs if reduce == "mean" else 1, out=result)
 
 
-@contextmanager
-def _differentiating() -> Iterator[None]:
-    """Also inside the caller's no_grad or inference_mode."""
-    with torch.inference_mode(False), torch.enable_grad():
-        yield
-
-
 def _allowed(function: ModuleFunction, memory: Memory) -> int:
     device = function.like.device
     if memory is None and device.type == "cuda":
@@ -86,7 +78,7 @@ def _allowed(function: ModuleFunction, memory: Memory) -> int:
 
 def outputs_of(function: ModuleFunction, name: str, x: Any, memory: Memory) -> Array:
     """The module's values, as (samples, outputs)."""
-    with _differentiating():
+    with differentiating():
         batch, allowed = function.checked(name, x), _allowed(function, memory)
         survey = Survey.of(function, [(batch, 0)])
         each = survey.forward_bytes + survey.largest_bytes + 16 * survey.outputs
@@ -102,7 +94,7 @@ def outputs_of(function: ModuleFunction, name: str, x: Any, memory: Memory) -> A
 def tangent_kernel(
     function: ModuleFunction, x1: Any, x2: Any, reduce: str, memory: Memory, progress: Progress
 ) -> Array:
-    with _differentiating():
+    with differentiating():
         batches = [function.checked(name, x) for name, x in [("x1", x1), ("x2", x2)][: 1 + (x2 is not None)]]
         job = Job((len(batches[0]), len(batches[-1])), x2 is None, reduce == "full")
 
@@ -112,6 +104,12 @@ def tangent_kernel(
             survey = Survey.of(function, samples)
             if not survey.used:
                 raise WidelimitError("The output depends on none of these parameters. Check output= and parameters=.")
+            if unused := [name for name in function.names if name not in survey.used]:
+                warnings.warn(
+                    f"The output has no gradient by {len(unused)} of the parameters, such as {unused[0]}. If it should, "
+                    "clear any cache that the module keeps of them. Otherwise leave them out with parameters=.",
+                    stacklevel=4,
+                )
             shape = (*job.counts, *[survey.outputs] * 2 * job.full)
             plan = schedule(
                 function, survey, job, vectorized, _allowed(function, memory), 8 * int(np.prod(shape, dtype=float))

@@ -1,7 +1,7 @@
 """Any module as a pure function of its weights and its inputs."""
 
 import inspect
-import threading
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -9,28 +9,35 @@ from typing import Any, Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.graph import disable_saved_tensors_hooks
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.overrides import TorchFunctionMode
 
 from widelimit.core.errors import WidelimitError
 from widelimit.finite.batches import Batch
+from widelimit.finite.snapshot import Snapshot
 
 Output: TypeAlias = Callable[[Any], Tensor] | str | int | None
 Parameters: TypeAlias = Iterable[str | Tensor | nn.Module] | str | Tensor | nn.Module | None
 
-_ONE_CALL_AT_A_TIME = threading.RLock()  # a call swaps the module's weights while it runs
+_NO_CHECKPOINTS = "Gradient checkpointing would run its layers again later, on other weights. Turn it off."
+_MOST_INTEGER_INPUTS_TRIED = 4
+
+
+class ModuleError(WidelimitError):
+    """The user's module raised an exception."""
 
 
 @dataclass(frozen=True, eq=False)
 class ModuleFunction:
     module: nn.Module
+    snapshot: Snapshot
     state: dict[str, Tensor]  # every parameter and buffer, detached; a shared one appears once
     names: tuple[str, ...]  # the parameters to differentiate by
     output: Output
 
     @classmethod
     @torch.inference_mode(False)
-    def of(cls, module: object, output: Output, parameters: Parameters, *, snapshot: bool = False) -> Self:
+    def of(cls, module: object, output: Output, parameters: Parameters, *, lasting: bool = False) -> Self:
         if not isinstance(module, nn.Module):
             hint = " Build one with to_torch(net, input_shape)." if type(module).__module__.startswith("wide") else ""
             raise WidelimitError(f"module must be a torch.nn.Module, not a {type(module).__name__}.{hint}")
@@ -38,10 +45,10 @@ class ModuleFunction:
             raise WidelimitError(f"output must be a key, a position or a function, not {output!r:.80}.")
         _check_layers(module)
         state = {
-            name: value.detach().clone() if snapshot else value.detach() for name, value in module.named_parameters()
+            name: value.detach().clone() if lasting else value.detach() for name, value in module.named_parameters()
         }
         state |= {name: value.detach().clone() for name, value in module.named_buffers()}
-        return cls(module, state, _chosen(module, parameters), output)
+        return cls(module, Snapshot(module), state, _chosen(module, parameters), output)
 
     @property
     def like(self) -> Tensor:
@@ -60,39 +67,55 @@ class ModuleFunction:
     def raw(self, weights: Mapping[str, Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """What the module returns in evaluation mode, with `weights` in place of those of its own."""
         # The plain form of attention is the only one with batched and forward derivatives.
-        with _evaluating(self.module, {**self.state, **weights}), sdpa_kernel(SDPBackend.MATH):
-            return self.module(*args, **kwargs)
+        with self.snapshot.installed({**self.state, **weights}), sdpa_kernel(SDPBackend.MATH):
+            try:
+                with disable_saved_tensors_hooks(_NO_CHECKPOINTS):
+                    return self.module(*args, **kwargs)
+            except Exception as error:
+                raise ModuleError(f"The module, in {self.like.dtype}, fails on these inputs: {error}") from error
 
     def __call__(self, weights: Mapping[str, Tensor], x: Any) -> Tensor:
         return picked(self.raw(weights, *_arguments(self.module, x)), self.output)
 
     def checked(self, name: str, x: Any) -> Batch:
         """The inputs, once the module has run on them and treated each sample on its own."""
-        batch = Batch.of(name, x)
-
-        def run(rows: list[int]) -> Tensor:
-            return self({}, batch.inputs(rows, self.like)).detach()
-
-        try:
-            run([0])
-        except WidelimitError:
-            raise
-        except Exception as error:
-            batch = replace(batch, floats=True)  # integers are tokens to one module, and numbers to another
-            try:
-                run([0])
-            except Exception:
-                raise WidelimitError(f"The module fails on one sample of {name}: {error}") from error
-        alone, together = torch.stack([run([0]).flatten(), run([-1]).flatten()]), run([0, -1]).flatten()
-        check_finite(alone)
-        tolerance = 4 * torch.finfo(alone.dtype).eps ** 0.4 * alone.abs().max().clamp(min=1e-2)
-        if alone.numel() != together.numel() or (alone.flatten() - together).abs().max() > tolerance:
+        batch = self._runnable(Batch.of(name, x))
+        # Weights that start at 0 would hide the layers before them.
+        blank = (name for name in self.names if not self.state[name].any())
+        weights = {name: _ramp(self.state[name]) for name in blank}
+        first, last, together = (self(weights, batch.inputs(at, self.like)).detach() for at in ([0], [-1], [0, -1]))
+        alone, eps = check_finite(torch.cat([first.flatten(), last.flatten()])), torch.finfo(first.dtype).eps
+        tolerance = max(4 * eps, min(4 * eps**0.4, 0.005)) * alone.abs().max().clamp(min=1e-2)
+        if alone.numel() != together.numel() or (alone - together.flatten()).abs().max() > tolerance:
             raise WidelimitError(
                 "A sample's output depends on the rest of its batch, or is random even in evaluation mode, so the "
                 "module has no kernel. The samples must be on the first axis of the inputs and of the output "
                 "(batch_first=True)."
             )
         return batch
+
+    def _runnable(self, batch: Batch) -> Batch:
+        """Integers are tokens to one module, and numbers to another. As few as possible become floats."""
+        integers, errors = batch.integers[:_MOST_INTEGER_INPUTS_TRIED], []
+        for count in range(len(integers) + 1):
+            for floats in itertools.combinations(integers, count):
+                try:
+                    self({}, replace(batch, floats=floats).inputs([0], self.like))
+                    return replace(batch, floats=floats)
+                except ModuleError as error:
+                    errors.append(error)
+        raise errors[0]
+
+
+def _ramp(like: Tensor) -> Tensor:
+    return torch.arange(like.numel(), device=like.device).sin().div(10).to(like.dtype).view(like.shape)
+
+
+@contextmanager
+def differentiating() -> Iterator[None]:
+    """Also inside the caller's no_grad or inference_mode."""
+    with torch.inference_mode(False), torch.enable_grad():
+        yield
 
 
 def check_finite(values: Tensor) -> Tensor:
@@ -139,10 +162,12 @@ def _chosen(module: nn.Module, parameters: Parameters) -> tuple[str, ...]:
 def _arguments(module: nn.Module, x: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
     """A tuple or dict is spread over the arguments of `forward` if it fits them, and is otherwise passed whole."""
     args, kwargs = ((), x) if isinstance(x, dict) else (x if isinstance(x, tuple) else (x,), {})
+    signature = getattr(module, "_forward_signature", None) or inspect.signature(module.forward)
     try:
-        getattr(module, "_forward_signature", inspect.signature(module.forward)).bind(*args, **kwargs)
+        signature.bind(*args, **kwargs)
     except TypeError:
-        return (x,), {}
+        if len(signature.parameters) == 1 or not kwargs.keys() & signature.parameters.keys():
+            return (x,), {}
     return args, kwargs
 
 
@@ -173,39 +198,3 @@ def _described(result: Any) -> str:
     if isinstance(result, Tensor):
         return f"a tensor of {result.dtype} and shape {tuple(result.shape)}"
     return f"a {type(result).__name__}" + (f" of {len(result)} parts" if isinstance(result, tuple | list) else "")
-
-
-@contextmanager
-def _evaluating(module: nn.Module, state: dict[str, Tensor]) -> Iterator[None]:
-    """Unlike functional_call, it restores everything, also in a layer that is used twice or caches its weights."""
-    with _ONE_CALL_AT_A_TIME:
-        own = [*module.named_parameters(), *module.named_buffers()]
-        stand_ins = {id(value): state[name] for name, value in own if name in state}
-        saved = [(vars(layer), dict(vars(layer))) for layer in module.modules()]
-        try:
-            for attributes, _ in saved:
-                attributes["training"] = False  # not through eval(), in which some layers merge their weights
-                for group in ("_parameters", "_buffers"):
-                    attributes[group] = {key: stand_ins.get(id(old), old) for key, old in attributes[group].items()}
-            with _Substituting(stand_ins):
-                yield
-        finally:
-            for attributes, before in saved:
-                attributes.clear()
-                attributes.update(before)
-
-
-class _Substituting(TorchFunctionMode):
-    """Reaches the parameters that a module also keeps in a list or a closure."""
-
-    def __init__(self, stand_ins: dict[int, Tensor]) -> None:
-        super().__init__()
-        self._stand_ins = stand_ins
-
-    def _swapped(self, value: Any) -> Any:
-        if type(value) in (list, tuple):
-            return type(value)(map(self._swapped, value))
-        return self._stand_ins.get(id(value), value)
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return func(*self._swapped(args), **{key: self._swapped(value) for key, value in (kwargs or {}).items()})

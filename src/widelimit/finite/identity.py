@@ -40,11 +40,12 @@ def _parts(value: Any) -> Iterator[object]:
 
 def description(function: ModuleFunction) -> list[Any]:
     """The weights, and each layer's code and settings."""
-    layers = [
-        (name, layer.forward, {key: value for key, value in vars(layer).items() if key[0] != "_" and key != "training"})
-        for name, layer in function.module.named_modules()
-    ]
-    return [function.state, function.names, function.output, repr(function.module), layers]
+    with function.snapshot.installed(function.state):
+        layers = [
+            (name, layer.forward, {key: value for key, value in vars(layer).items() if key[0] != "_"})
+            for name, layer in function.module.named_modules()
+        ]
+        return [function.state, function.names, function.output, repr(function.module), layers]
 
 
 def operations(function: ModuleFunction, x: Any) -> list[Any]:

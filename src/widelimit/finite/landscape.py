@@ -1,5 +1,6 @@
 """A model and its loss as functions of one flat vector of parameters, in float64."""
 
+import copy
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -12,12 +13,13 @@ from widelimit.core.checks import Array, real_array
 from widelimit.core.errors import WidelimitError
 from widelimit.core.memory import budget, require
 from widelimit.finite.batches import Batch
-from widelimit.finite.function import ModuleFunction, picked
+from widelimit.finite.function import ModuleFunction, differentiating, picked
 
 
 class Landscape:
     """`model` is a module, or a function of (θ, x) on tensors, which needs `theta`."""
 
+    @differentiating()
     def __init__(self, model: Any, theta: Any) -> None:
         self._model, self._function = model, None
         if isinstance(model, nn.Module):
@@ -49,7 +51,11 @@ class Landscape:
 
         return outputs
 
+    @differentiating()
     def loss_on(self, x: Any, y: Any, loss: Callable[[Tensor, Tensor], Tensor] | None) -> Callable[[Tensor], Tensor]:
+        if not (loss is None or callable(loss)):
+            raise WidelimitError(f"loss must be a PyTorch function of (outputs, y), not {loss!r:.80}.")
+        loss = copy.deepcopy(loss).double() if isinstance(loss, nn.Module) else loss  # it may hold class weights
         outputs, targets = self.function_at(x), _tensor("y", y, keep_integers=loss is not None).to(self.theta.device)
 
         def value(theta: Tensor) -> Tensor:
@@ -57,7 +63,7 @@ class Landscape:
             # (n, 1) against (n,) would broadcast to n × n without complaint.
             alike = f.numel() == targets.numel() and len(f) == len(targets)
             if loss is not None:
-                return loss(f, targets.reshape(f.shape) if alike else targets)
+                return loss(f, targets.reshape(f.shape).to(f) if alike else targets)
             if not alike:
                 raise WidelimitError(f"The outputs have shape {tuple(f.shape)}, and y has {tuple(targets.shape)}.")
             return (f - targets.reshape(f.shape)).square().mean()
@@ -75,6 +81,7 @@ class Landscape:
             rows = [[float(loss(origin + a * axes[0] + b * axes[1])) for a in first.tolist()] for b in second.tolist()]
         return np.array(rows)
 
+    @differentiating()
     def hessian(self, loss: Callable[[Tensor], Tensor]) -> Array:
         size = len(self.theta)
         require(

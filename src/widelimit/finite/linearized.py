@@ -1,6 +1,7 @@
 """A module's first-order model."""
 
 import inspect
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -16,7 +17,7 @@ def linearize(module: nn.Module, *, output: Output = None, parameters: Parameter
     It is called like `module`, and returns one tensor. Its parameters θ start at θ₀, and training it leaves `module`
     alone. `output` and `parameters` are those of `empirical_ntk`.
     """
-    return Linearized(ModuleFunction.of(module, output, parameters, snapshot=True).with_parameters())
+    return Linearized(ModuleFunction.of(module, output, parameters, lasting=True).with_parameters())
 
 
 class Linearized(nn.Module):
@@ -26,6 +27,7 @@ class Linearized(nn.Module):
         for number, value in enumerate(function.state.values()):  # as buffers, so that .to() and state_dict see them
             self.register_buffer(f"start_{number}", value)
         self._function, self._state_names = replace(function, state={}), tuple(function.state)
+        self._recurrent = any(isinstance(layer, nn.RNNBase) for layer in function.module.modules())
         self._forward_signature = inspect.signature(function.module.forward)
 
     def forward(self, *args: Any, **kwargs: Any) -> Tensor:
@@ -38,5 +40,7 @@ class Linearized(nn.Module):
             copies = tuple(x.clone() if isinstance(x, Tensor) else x for x in args)  # for layers that work in place
             return picked(function.raw(weights, copies, kwargs), function.output)
 
-        value, change, *_ = torch.func.jvp(outputs, (start,), (step,))
+        # oneDNN's recurrent layers have no forward derivative.
+        with torch.backends.mkldnn.flags(False, allow_tf32=None) if self._recurrent else nullcontext():
+            value, change, *_ = torch.func.jvp(outputs, (start,), (step,))
         return value + change

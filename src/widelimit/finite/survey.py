@@ -1,5 +1,6 @@
 """Watching a module run on one sample: how it uses each weight, and how much memory its derivatives will take."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -57,6 +58,8 @@ class Survey:
             if (node := pending.pop()) in seen:
                 continue
             seen.add(node)
+            if node.name() == "CheckpointFunctionBackward":
+                raise WidelimitError("Gradient checkpointing hides the layers' weights. Turn it off.")
             if node in watcher.shortcuts:
                 name, others = watcher.shortcuts[node]
                 self.used.add(name)
@@ -108,12 +111,14 @@ class _Watcher(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result, survey = self.count(func(*args, **(kwargs or {}))), self._survey
+        if "conv" in getattr(func, "__name__", "") and len(args) > 1 and getattr(args[1], "ndim", 0) > 2:
+            # PyTorch may unfold the patches, and reorder the weight.
+            patches = math.prod(args[1].shape[2:]) * (result if "transpose" in func.__name__ else args[0]).nbytes
+            survey.largest_bytes = max(survey.largest_bytes, patches)
+            survey.fixed_bytes = max(survey.fixed_bytes, 2 * args[1].nbytes)
         if (use := Use.of(func, args, kwargs or {})) is None:
             return result
         positions = result.numel() // use.widths[1]
-        if use.kind == "convolution":  # PyTorch may unfold the patches, and reorder the weight
-            survey.largest_bytes = max(survey.largest_bytes, positions * use.widths[0] * result.element_size())
-            survey.fixed_bytes = max(survey.fixed_bytes, 2 * use.weight.nbytes)
         if name := self._names.get(id(use.weight)):
             if survey.forms.setdefault(name, (use.kind, *use.widths))[0] != use.kind:
                 survey.irregular.add(name)

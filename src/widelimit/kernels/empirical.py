@@ -34,7 +34,7 @@ class EmpiricalKernel(OwnKernel):
         self, module: "nn.Module", *, reduce: str = "mean", output: Output = None, parameters: Parameters = None
     ) -> None:
         self._reduce = one_of("reduce", reduce, ("mean", "trace"))
-        self._function = ModuleFunction.of(module, output, parameters, snapshot=True).with_parameters()
+        self._function = ModuleFunction.of(module, output, parameters, lasting=True).with_parameters()
 
     def __repr__(self) -> str:
         return f"EmpiricalKernel({type(self._function.module).__name__}, reduce={self._reduce!r})"

@@ -1,6 +1,7 @@
 """What gradient descent does to a wide network, without training one."""
 
 import math
+import warnings
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, Self
@@ -9,12 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit.core.checks import Array, one_of, real_array, real_number, samples
-from widelimit.core.errors import WidelimitError
+from widelimit.core.errors import SingularMatrixWarning, WidelimitError
 from widelimit.core.memory import Memory, budget, require
 from widelimit.kernels.neural import Kernel
 from widelimit.models.losses import Cost, cost_and_targets, squared
 from widelimit.models.trajectories import decays, gains, integrated
-from widelimit.networks.layers import Layer
+from widelimit.networks.layers import Dense, Layer, leaves
 from widelimit.solvers.spectrum import Spectrum, eigh_bytes
 from widelimit.solvers.system import noise_level
 
@@ -56,6 +57,7 @@ class _Infinite:
         self.kernel, self.prior = Kernel(net, kind=kind), Kernel(net, kind="nngp")
         self.x, self.memory = samples("x", x).copy(), memory
         self.count, self.precision, self.outputs = len(self.x), self.kernel.precision, None
+        self.last_width = [1, *(layer.width for layer in leaves(net) if isinstance(layer, Dense))][-1]
 
     def start(self, new: Any, columns: int) -> Array:
         return np.zeros((self.count if new is None else len(samples("x_new", new)), columns))
@@ -70,10 +72,11 @@ class _Finite:
     def __init__(self, module: Any, x: Any, full: bool, output: Any, parameters: Any, memory: Memory) -> None:
         from widelimit.finite import batches, empirical, function
 
-        self._function = function.ModuleFunction.of(module, output, parameters, snapshot=True).with_parameters()
+        self._function = function.ModuleFunction.of(module, output, parameters, lasting=True).with_parameters()
         self._x, self._full, self.memory = batches.Batch.of("x", x).copy().part(slice(None)), full, memory
         self._start = empirical.outputs_of(self._function, "x", self._x, memory)
         self.precision, (self.count, self.outputs) = self._function.precision, self._start.shape
+        self.last_width = self.outputs
 
     def start(self, new: Any, columns: int) -> Array:
         from widelimit.finite.empirical import outputs_of
@@ -142,7 +145,7 @@ class Dynamics:
         targets = real_array("y", y.detach().cpu() if hasattr(y, "detach") else y).astype(np.float64)
         if len(targets) != network.count:
             raise WidelimitError(f"x has {network.count:,} samples and y has {len(targets):,}. Give each one target.")
-        self._cost, self._y = cost_and_targets(loss, targets, network.outputs)
+        self._cost, self._y = cost_and_targets(loss, targets, network.outputs, network.last_width)
         self._start = network.start(None, self._y[0].size)
         size = len(self._start)
         self._require(eigh_bytes(size) * 6 // 5, f"The dynamics of {size:,} values")
@@ -198,6 +201,14 @@ class Dynamics:
         times = np.asarray(time)
         if times.dtype.kind not in "iuf" or not times.size or not (times >= 0).all():
             raise WidelimitError(f"time must be a number of at least 0, or inf, or an array of them, not {time!r:.80}.")
+        spectrum, coarse = self._spectrum, self._network.precision > 1e-10
+        if coarse and self._rate * times.max() * spectrum.noise > 0.1 and not spectrum.inverse_values(0).all():
+            warnings.warn(
+                "The kernel is singular at the precision of float32, and its weakest directions, which start to count "
+                f"at a time of {0.1 / spectrum.noise / self._rate:.2g}, are left out. For a module, use .double().",
+                SingularMatrixWarning,
+                stacklevel=3,
+            )
         return self._rate * times.astype(np.float64).ravel(), times.shape
 
     @cached_property

@@ -28,13 +28,13 @@ def logistic(f: Array, y: Array) -> tuple[float, Array]:
 _NAMED: dict[str, Cost] = {cost.__name__: cost for cost in (squared, cross_entropy, logistic)}
 
 
-def cost_and_targets(loss: str | Cost, y: Array, outputs: int | None) -> tuple[Cost, Array]:
+def cost_and_targets(loss: str | Cost, y: Array, outputs: int | None, last_width: int) -> tuple[Cost, Array]:
     """The targets come back shaped like the outputs: class numbers become one-hot rows."""
     cost = _checked(loss) if callable(loss) else _NAMED[one_of("loss", loss, _NAMED)]
     if y.ndim > 2 and outputs is None:
         raise WidelimitError(f"y must have shape (n,) or (n, c), not {y.shape}.")
     if cost is cross_entropy and y.ndim == 1:
-        classes = outputs or min(max(2, int(y.max()) + 1), 100_000)
+        classes = outputs or (last_width if last_width > 1 else min(max(2, int(y.max()) + 1), 100_000))
         if classes > 1 and ((y != y.round()).any() or y.min() < 0 or y.max() >= classes):
             raise WidelimitError(f"The cross-entropy needs class numbers from 0 to {classes - 1}, or probabilities.")
         y = (y[:, None] == np.arange(classes)).astype(np.float64)
@@ -51,6 +51,11 @@ def cost_and_targets(loss: str | Cost, y: Array, outputs: int | None) -> tuple[C
 
 
 def _checked(loss: Cost) -> Cost:
+    if type(loss).__module__.startswith("torch") or getattr(loss, "__module__", "").startswith("torch"):
+        raise WidelimitError(
+            f"loss must be {', '.join(map(repr, _NAMED))} or a NumPy function that returns (value, gradient), not PyTorch's."
+        )
+
     def cost(f: Array, y: Array) -> tuple[float, Array]:
         try:
             value, gradient = loss(f.copy(), y.copy())
