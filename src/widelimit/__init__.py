@@ -24,8 +24,11 @@ if TYPE_CHECKING:
     from widelimit.finite.linearized import linearize
     from widelimit.finite.twin import to_torch
     from widelimit.kernels.classic import Linear, Rbf
+    from widelimit.kernels.composed import Composed
     from widelimit.kernels.empirical import EmpiricalKernel
     from widelimit.kernels.neural import Kernel
+    from widelimit.kernels.patch_features import PatchFeatures
+    from widelimit.kernels.random_features import RandomFeatures
     from widelimit.matrices.base import Gram
     from widelimit.matrices.factory import gram
     from widelimit.models.dynamics import Dynamics, Prediction
@@ -64,6 +67,7 @@ __all__ = [
     "AvgPool",
     "Boosting",
     "Cholesky",
+    "Composed",
     "ConjugateGradient",
     "Conv",
     "Cos",
@@ -87,7 +91,9 @@ __all__ = [
     "Linear",
     "MissingExtraError",
     "NormalizedRff",
+    "PatchFeatures",
     "Prediction",
+    "RandomFeatures",
     "Rbf",
     "Relu",
     "Residual",
@@ -130,8 +136,11 @@ _NAMES_BY_MODULE = {
     "finite.linearized": "linearize",
     "finite.twin": "to_torch",
     "kernels.classic": "Linear Rbf",
+    "kernels.composed": "Composed",
     "kernels.empirical": "EmpiricalKernel",
     "kernels.neural": "Kernel",
+    "kernels.patch_features": "PatchFeatures",
+    "kernels.random_features": "RandomFeatures",
     "matrices.base": "Gram",
     "matrices.factory": "gram",
     "models.dynamics": "Dynamics Prediction",

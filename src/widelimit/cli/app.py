@@ -61,8 +61,13 @@ def fit(
     ] = None,
     activation: Annotated[str | None, Option(metavar="NAME", help="A preset's activation. Default: relu.")] = None,
     kind: Annotated[str | None, Option(metavar="ntk|nngp", help="Default: nngp for Myrtle, otherwise ntk.")] = None,
+    features: Annotated[
+        int | None, Option(min=1, metavar="N", help="Estimate the NNGP from this many features of small networks.")
+    ] = None,
+    width: Annotated[int | None, Option(min=1, metavar="N", help="Their width, or the filters of --patches.")] = None,
+    patches: Annotated[bool, Option("--patches", help="Use filters taken from the training images.")] = False,
     preprocess: Annotated[
-        str, Option(metavar="auto|zca|standard|none", help="auto is zca for Myrtle, otherwise standard.")
+        str, Option(metavar="auto|zca|standard|none", help="auto is zca for Myrtle, none for patches, else standard.")
     ] = "auto",
     ridge: Annotated[str, Option(metavar="auto|NUMBER", help="auto chooses it on the training data.")] = "auto",
     flips: Annotated[bool, Option("--flips", help="Also train on each image's mirror.")] = False,
@@ -81,7 +86,9 @@ def fit(
         from widelimit.cli.fitting import run_fit
         from widelimit.data.request import Request
 
-        recipe = Recipe(task, net, activation, kind, preprocess, ridge, flips, solver, time, block_size)
+        recipe = Recipe(
+            task, net, activation, kind, features, width, patches, preprocess, ridge, flips, solver, time, block_size
+        )
         report(
             run_fit(
                 Request(data, target, split), output, recipe, limit, seed, Placement(engine, memory, store, dry_run)

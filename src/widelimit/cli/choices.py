@@ -12,10 +12,9 @@ from widelimit.core.checks import Array, one_of, real_number
 from widelimit.core.errors import WidelimitError
 from widelimit.core.memory import budget
 from widelimit.matrices.store import store_root
+from widelimit.models.recipes import PRESETS, SMALLEST_IMAGE, KernelRecipe
 from widelimit.networks.layers import Layer
 
-_MYRTLES = {"myrtle5": 5, "myrtle7": 7, "myrtle10": 10}
-_PRESETS = (*_MYRTLES, "mlp")
 _ACTIVATIONS = {
     type(activation).__name__.lower(): activation
     for activation in (
@@ -40,17 +39,21 @@ class Choices:
             if value is not None:
                 one_of(flag, value, allowed)
         name = (recipe.activation or "relu").lower().replace("-", "").replace("_", "")
-        self._activation = _ACTIVATIONS[one_of("--activation", name, _ACTIVATIONS)]
+        activation = _ACTIVATIONS[one_of("--activation", name, _ACTIVATIONS)] if recipe.activation else None
         self._ridge, self._solver = _ridge(recipe.ridge), _solver(recipe)
-        self._preset = recipe.net.lower() if recipe.net and recipe.net.lower() in _PRESETS else None
+        self._preset = recipe.net.lower() if recipe.net and recipe.net.lower() in PRESETS else None
         self._own_net = _read_network(recipe) if recipe.net is not None and not self._preset else None
+        net = self._own_net or self._preset
+        self._kernels = KernelRecipe(
+            net, activation, recipe.kind, recipe.features, recipe.width, recipe.patches, placement.engine
+        )
         check_placement(placement)
 
     def shaped(self, x: Array) -> Array:
         """Presets take (n, height, width) as grey images, and any data takes (n,) as one column."""
         if x.ndim == 4 and x.shape[1] in (1, 3) and x.shape[3] > 4:
             say(f"Warning: channels come last, so these images have {x.shape[3]}. If not, use x.transpose(0, 2, 3, 1).")
-        grey = x.ndim == 3 and not self._own_net and self._preset != "mlp" and min(x.shape[1:]) >= 4
+        grey = x.ndim == 3 and not self._own_net and self._preset != "mlp" and min(x.shape[1:]) >= SMALLEST_IMAGE
         return x[..., None] if grey or x.ndim == 1 else x
 
     def classifies(self, y: Array) -> bool:
@@ -65,20 +68,13 @@ class Choices:
         numbered = values[0] in (0, 1) and values[-1] - values[0] + 1 == len(values) and len(y) >= 5 * len(values)
         return len(values) <= min(_MOST_NUMERIC_CLASSES, max(2, len(y) // 2)) or bool(numbered and y.dtype.kind != "f")
 
-    def model(self, x: Array, classify: bool) -> Any:
-        recipe, shape = self._recipe, x.shape[1:]
-        name = self._preset or recipe.net or ("myrtle5" if x.ndim == 4 and min(shape[:2]) >= 4 else "mlp")
-        myrtle = name in _MYRTLES
-        if self._own_net:
-            net = self._own_net
-        elif myrtle:
-            net = wl.myrtle(_MYRTLES[name], activation=self._activation)
-        else:
-            net = wl.Serial(*[wl.Flatten()] * (x.ndim > 2), *wl.mlp(3, activation=self._activation).layers)
-        kernel = wl.Kernel(net, kind=recipe.kind or ("nngp" if myrtle else "ntk"), engine=self._placement.engine)
-        kernel.path(shape)
-        step = recipe.preprocess if recipe.preprocess != "auto" else "zca" if myrtle else "standard"
-        say(f"Task: {'classify' if classify else 'regress'}. Kernel: {name} {kernel.kind}. Preprocessing: {step}.")
+    def model(self, x: Array, count: int, classify: bool) -> Any:
+        recipe = self._recipe
+        kernel, name, step, reason = self._kernels.choose(x.shape[1:], count, recipe.flips)
+        step = step if recipe.preprocess == "auto" else recipe.preprocess
+        if reason:
+            say(f"{reason} --net asks for an exact kernel, and --limit for fewer samples.")
+        say(f"Task: {'classify' if classify else 'regress'}. Kernel: {name}. Preprocessing: {step}.")
         settings = {"ridge": self._ridge, "solver": self._solver, "preprocess": _STEPS[step]()}
         settings |= {"store": self._placement.store, "memory": self._placement.memory}
         if recipe.flips and not (classify and x.ndim == 4):
@@ -128,7 +124,7 @@ def _read_network(recipe: Recipe) -> Layer:
     path = Path(recipe.net or "")
     if not path.is_file():
         raise WidelimitError(
-            f"--net must be one of {', '.join(_PRESETS)} or a JSON file, and '{recipe.net}' is neither."
+            f"--net must be one of {', '.join(PRESETS)} or a JSON file, and '{recipe.net}' is neither."
         )
     if recipe.activation:
         raise WidelimitError(f"--activation applies to the presets only. Set the activations in {path}.")

@@ -44,7 +44,7 @@ def run_fit(
     x, classify = samples(str(request.path), choices.shaped(x)), choices.classifies(y)
     chosen = wl.subsample(y, limit, seed=seed, stratify=classify) if limit else np.arange(len(y))
     say(f"Using {len(chosen):,} of {len(x):,} samples of shape {x.shape[1:]}.")
-    model = choices.model(x, classify)
+    model = choices.model(x, len(chosen), classify)
     y = class_labels(y.ravel() if y[0].size == 1 else y) if classify else real_array("The target of a regression", y)
     if placement.dry_run or not output:
         return estimate_fit(model, x, len(chosen))

@@ -62,9 +62,14 @@ def _open(path: Path, placement: Placement) -> tuple[list[Any], Any]:
     *steps, model = _flattened(wl.load(path))
     if not isinstance(model, KernelModel):
         raise WidelimitError(f"{path} holds a {type(model).__name__}, which makes no predictions. Name a fitted model.")
-    if isinstance(model.kernel_, wl.Kernel):
-        model.kernel_ = replace(model.kernel_, engine=placement.engine)
+    model.kernel_ = _on_engine(model.kernel_, placement.engine)
     return steps, model.set_params(memory=placement.memory, store=placement.store)
+
+
+def _on_engine(kernel: Any, engine: str) -> Any:
+    if isinstance(kernel, wl.Composed):
+        return replace(kernel, kernel=_on_engine(kernel.kernel, engine))
+    return replace(kernel, engine=engine) if isinstance(kernel, wl.Kernel) else kernel
 
 
 def _flattened(model: Any) -> list[Any]:

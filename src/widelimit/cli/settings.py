@@ -12,6 +12,9 @@ class Recipe:
     net: str | None
     activation: str | None
     kind: str | None
+    features: int | None
+    width: int | None
+    patches: bool
     preprocess: str
     ridge: str
     flips: bool

@@ -31,6 +31,14 @@ def precision_of(kernel: object) -> float:
     return real_number("The kernel's precision", getattr(kernel, "precision", FLOAT64_PRECISION), minimum=0)
 
 
+def fingerprint_of(kernel: Any, sample: Array) -> str:
+    if hasattr(kernel, "_fingerprint_on"):  # it may run the user's code, which is known best by what it does
+        return kernel._fingerprint_on(sample)
+    if not isinstance(fingerprint := getattr(kernel, "fingerprint", None), str):
+        raise WidelimitError("A store needs the kernel to have a `fingerprint`: text that changes whenever it does.")
+    return fingerprint
+
+
 def entries_of(kernel: Any, x1: Array, x2: Array | None, progress: Callback | None, memory: int) -> Array:
     if isinstance(kernel, OwnKernel):
         return kernel(x1, x2, progress=progress, memory=max(memory, 1))  # type: ignore[operator]

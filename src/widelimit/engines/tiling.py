@@ -53,7 +53,7 @@ def kernel_diagonal(evaluator: Evaluator, x: Array, progress: Progress, memory: 
     result = np.empty(len(x))
     with tracked(progress, len(x)) as advance, np.errstate(all="ignore"):
         for span in spans(len(x), side):
-            result[span] = _finite(evaluator.prepare(x[span]).diagonal)
+            result[span] = finite(evaluator.prepare(x[span]).diagonal)
             advance(span.stop - span.start)
     return result
 
@@ -86,7 +86,7 @@ def kernel_matrix(evaluator: Evaluator, x1: Array, x2: Array | None, progress: P
                     _mirror_lower_triangle(tile)
                 elif symmetric:
                     result[columns, rows] = tile.T
-                _finite(tile)
+                finite(tile)
                 advance(int(np.count_nonzero(needed & equal)))
                 del second
     if symmetric:
@@ -110,7 +110,7 @@ def _equalize_copies(matrix: Array, ids: Array, side: int) -> None:
             view[copies[span]] = view[originals[copies[span]]]
 
 
-def _finite(values: Array) -> Array:
+def finite(values: Array) -> Array:
     if not np.isfinite(values).all():
         raise WidelimitError("The kernel overflows float64. Scale the inputs down, or lower w_std or the depth.")
     return values

@@ -14,7 +14,7 @@ from widelimit.core.errors import WidelimitError
 from widelimit.core.memory import budget, require
 from widelimit.engines.reference import pair_entries, self_entries, values_per_pair
 from widelimit.finite.maths import TORCH
-from widelimit.finite.twin import refuse_own_activations
+from widelimit.networks.activations import refuse_own_activations
 from widelimit.networks.layers import Layer
 from widelimit.networks.lowering import lower
 from widelimit.networks.plan import walk

@@ -106,8 +106,8 @@ def tangent_kernel(
                 raise WidelimitError("The output depends on none of these parameters. Check output= and parameters=.")
             if unused := [name for name in function.names if name not in survey.used]:
                 warnings.warn(
-                    f"The output has no gradient by {len(unused)} of the parameters, such as {unused[0]}. If it should, "
-                    "clear any cache that the module keeps of them. Otherwise leave them out with parameters=.",
+                    f"The output has no gradient by {len(unused)} of the parameters, such as {unused[0]}. If it "
+                    "should, clear any cache that the module keeps of them. Otherwise leave them out with parameters=.",
                     stacklevel=4,
                 )
             shape = (*job.counts, *[survey.outputs] * 2 * job.full)

@@ -10,10 +10,10 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from widelimit.core.checks import one_of, whole_number
-from widelimit.core.errors import ArchitectureError, WidelimitError
+from widelimit.core.errors import WidelimitError
 from widelimit.core.memory import budget, require
 from widelimit.finite.maths import TORCH
-from widelimit.networks.activations import Activation, Elementwise
+from widelimit.networks.activations import Activation, refuse_own_activations
 from widelimit.networks.layers import (
     AvgPool,
     Container,
@@ -24,9 +24,8 @@ from widelimit.networks.layers import (
     Layer,
     Residual,
     check_layer,
-    leaves,
 )
-from widelimit.networks.lowering import count_parameters, sample_shape, windows_of
+from widelimit.networks.lowering import count_parameters, sample_shape, shape_after, windows_of
 from widelimit.networks.plan import Window
 
 PARAMETRIZATIONS = ("ntk", "standard", "lecun", "he", "torch")
@@ -67,11 +66,6 @@ def to_torch(
     )
     whole = builder.module(net)
     return FiniteNetwork(whole if type(whole) is nn.Sequential else nn.Sequential(whole), given, channels_first, dtype)
-
-
-def refuse_own_activations(net: Layer, purpose: str) -> None:
-    if any(isinstance(layer, Elementwise) for layer in leaves(net)):
-        raise ArchitectureError(f"Elementwise holds NumPy functions, which {purpose} cannot run. Use a built-in one.")
 
 
 class FiniteNetwork(nn.Module):
@@ -169,14 +163,14 @@ class _Builder:
             return (Skip if isinstance(layer, Residual) else nn.Sequential)(*map(self.module, layer.layers))
         if isinstance(layer, Dense | Conv):
             return self._weights(layer)
-        self._shape = tuple(apply_fixed(layer, torch.zeros(1, *self._shape)).shape[1:])
+        self._shape = shape_after(layer, self._shape)
         return Fixed(layer)
 
     def _weights(self, layer: Dense | Conv) -> Weights:
         *spatial, channels = self._shape
         windows = windows_of(layer, spatial) if isinstance(layer, Conv) else []
         shape = (layer.width, channels, *(window.size for window in windows))
-        self._shape = (*([window.outputs for window in windows] or spatial), layer.width)
+        self._shape = shape_after(layer, self._shape)
         unit, rng = math.prod(shape[1:]) ** -0.5, self._rng.spawn(1)[0]
         stated = (layer.w_std * unit, layer.b_std)
         sizes = {

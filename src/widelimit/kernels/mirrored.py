@@ -1,11 +1,13 @@
 """The kernel of a training set with its mirror images, at the size of the training set alone."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from widelimit.core.checks import Array, spans
+from widelimit.core.features import FeatureForm, FeatureMap, feature_form
 from widelimit.core.kernel import OwnKernel
 from widelimit.core.progress import Progress, forwarding, tracked
 
@@ -14,6 +16,25 @@ _STRIPS = 8
 
 def mirror(images: Array) -> Array:
     return images[:, :, ::-1]
+
+
+@dataclass(frozen=True)
+class _Even:
+    """The features of a folded inner product. The odd ones cancel, and the others count twice."""
+
+    whole: FeatureMap
+    count: int
+
+    @property
+    def fingerprint(self) -> str:
+        return f"folded {self.whole.fingerprint}"
+
+    def _column_blocks(self, input_shape: tuple[int, ...]) -> list[slice]:
+        return [slice(0, self.count)]
+
+    def _columns(self, x: Array, block: slice, memory: int) -> Array:
+        (everything,) = self.whole._column_blocks(x.shape[1:])
+        return math.sqrt(2) * self.whole._columns(x, everything, memory)[:, block]
 
 
 @dataclass(frozen=True)
@@ -29,6 +50,14 @@ class Folded(OwnKernel):
     @property
     def precision(self) -> float:
         return self.kernel.precision
+
+    @property
+    def _feature_form(self) -> FeatureForm | None:
+        """Mirroring an image negates some of its features, so no mirror image need be computed."""
+        if (form := feature_form(self.kernel)) is None:
+            return None
+        odd_from = form.map._odd_from  # type: ignore[attr-defined]
+        return FeatureForm(_Even(form.map, odd_from)) if form.finish is None else form._replace(odd_from=odd_from)
 
     def __call__(self, x1: Array, x2: Array | None, *, progress: Progress, memory: int) -> Array:
         count = len(x1)

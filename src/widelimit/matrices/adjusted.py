@@ -1,12 +1,13 @@
 """Sample weights and an unpenalized intercept, folded into a Gram matrix so that any solver handles them."""
 
 from collections.abc import Sequence
+from functools import cached_property
 
 import numpy as np
 
 from widelimit.core.checks import Array
 from widelimit.core.progress import Progress
-from widelimit.matrices.base import Gram
+from widelimit.matrices.base import Gram, Root
 
 
 class AdjustedGram(Gram):
@@ -26,6 +27,22 @@ class AdjustedGram(Gram):
         # An entry is Dᵢ Dⱼ (Kᵢⱼ − offsetᵢ − offsetⱼ).
         self.means = base._product(self.shares[:, None])[:, 0] if centred else np.zeros(len(weights))
         self._offsets = self.means - centred * (self.shares @ self.means + self.lift / weights.sum()) / 2
+        if base._root:
+            self._root = Root(base._root.width + centred, self._root_rows)
+
+    @cached_property
+    def _mean_features(self) -> Array:
+        assert self._base._features
+        return self._base._features.transposed_times(self.shares)
+
+    def _root_rows(self, rows: slice) -> Array:
+        assert self._base._root
+        features = self._base._root.rows(rows)
+        if self.centred:
+            features -= self._mean_features
+            features = np.column_stack([features, np.full(len(features), np.sqrt(self.lift / self.weights.sum()))])
+        features *= self.roots[rows, None]
+        return features
 
     @property
     def precision(self) -> float:

@@ -1,7 +1,7 @@
-"""The interface of every Gram matrix, and its two simplest forms."""
+"""The interface of every Gram matrix, and its simplest form."""
 
-from collections.abc import Sequence
-from typing import Any, Self
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,6 +11,16 @@ from widelimit.core.errors import WidelimitError
 from widelimit.core.memory import budget, require
 from widelimit.core.progress import Progress, tracked
 from widelimit.matrices.indexing import as_slice, gathered
+
+if TYPE_CHECKING:
+    from widelimit.matrices.feature_table import FeatureTable
+
+
+class Root(NamedTuple):
+    """Φ in K = ΦΦᵀ."""
+
+    width: int
+    rows: Callable[[slice], Array]  # a new float64 array
 
 
 class Gram:
@@ -22,6 +32,8 @@ class Gram:
     shape: tuple[int, int]
     _symmetric: bool
     _spare_bytes: int  # what its memory budget leaves for a solver
+    _root: Root | None = None
+    _features: "FeatureTable | None" = None  # of the columns' samples, if the entries come from features
 
     __array_ufunc__ = None  # so that `v @ g` is an error, and does not build the whole matrix unasked
 
@@ -111,28 +123,3 @@ class ArrayGram(Gram):
     def _blocks(self, requests: Sequence[tuple[Array, Array]]) -> list[Array]:
         parts = (gathered(self._matrix, as_slice(rows), as_slice(columns)) for rows, columns in requests)
         return [np.array(part, np.float64, order="C") for part in parts]
-
-
-class FeatureGram(Gram):
-    """Φ₁Φ₂ᵀ, kept as its features. A product goes through the primal weights Φ₂ᵀv, so no n × n matrix exists."""
-
-    def __init__(self, first: Array, second: Array, precision: float, spare_bytes: int) -> None:
-        self._first, self._second, self._precision, self._spare_bytes = first, second, precision, spare_bytes
-        self.shape, self._symmetric = (len(first), len(second)), first is second
-
-    @property
-    def precision(self) -> float:
-        return self._precision
-
-    def _diagonal(self) -> Array:
-        return np.vecdot(self._first, self._first)
-
-    def _weights(self, vectors: Array) -> Array:
-        return self._second.T @ vectors
-
-    def _product(self, vectors: Array, progress: Progress = None) -> Array:
-        self.compute(progress=progress)
-        return self._first @ self._weights(vectors)
-
-    def _blocks(self, requests: Sequence[tuple[Array, Array]]) -> list[Array]:
-        return [self._first[rows] @ self._second[columns].T for rows, columns in requests]

@@ -9,13 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit.core.checks import real_array, sample_pair
+from widelimit.core.checks import Array, real_array, sample_pair
 from widelimit.core.errors import WidelimitError
+from widelimit.core.features import feature_form
 from widelimit.core.hashing import data_hash
-from widelimit.core.kernel import OwnKernel, check_kernel, precision_of
+from widelimit.core.kernel import OwnKernel, check_kernel, fingerprint_of
 from widelimit.core.memory import Memory, budget, format_bytes, require
 from widelimit.core.threads import thread_count
-from widelimit.matrices.base import FeatureGram, Gram
+from widelimit.matrices.base import Gram
+from widelimit.matrices.feature_gram import FeatureGram
+from widelimit.matrices.feature_source import FeatureSource, with_features
+from widelimit.matrices.feature_table import FeatureTable
+from widelimit.matrices.fitted_kernels import fitted_kernel
 from widelimit.matrices.grid import LARGEST_SIDE, Grid
 from widelimit.matrices.on_disk import OnDisk
 from widelimit.matrices.preprocessing import fitted_step, identity
@@ -40,8 +45,8 @@ def gram(
     """The matrix k(x1, x2), computed when it is used. Without `x2`, only one triangle is computed.
 
     With a `store` folder it lives on disk, and the same call resumes it. Otherwise it stays in memory as far as
-    `memory` allows, and the rest is computed again each time. `preprocess` is applied to both inputs. If it is not
-    fitted, a copy is fitted on the columns' samples, as in k(new, train).
+    `memory` allows, and the rest is computed again each time. `preprocess` is applied to both inputs. If it or the
+    kernel has still to be fitted, a copy is fitted on the columns' samples, as in k(new, train).
 
     >>> from widelimit import Rbf
     >>> (gram(Rbf(1.0), [[0.0], [1.0]]) @ [1, 1]).round(4)
@@ -53,11 +58,12 @@ def gram(
     first, second = sample_pair(x1, x2)
     allowed, root = budget(memory), None if store is None else store_root(store)
     step = fitted_step(preprocess, first if second is None else second, root, allowed)
+    kernel = fitted_kernel(kernel, first if second is None else second, step, root, allowed)
     return gram_of(Source(kernel, first, second, step), root, allowed, reused=True)
 
 
-def gram_of(source: Source, root: Path | None, allowed: int, *, reused: bool) -> Gram:
-    """A matrix that is not `reused` keeps nothing in memory."""
+def gram_of(source: Source, root: Path | None, allowed: int, *, reused: bool, known: Array | None = None) -> Gram:
+    """A matrix that is not `reused` keeps no entries in memory. `known` is the features of the columns' samples."""
     if source.x2 is not None and source.x1.shape == source.x2.shape and data_hash(source.x1) == data_hash(source.x2):
         source.x2 = None
     job = f"A {source.shape[0]:,} × {source.shape[1]:,} kernel matrix"
@@ -66,33 +72,55 @@ def gram_of(source: Source, root: Path | None, allowed: int, *, reused: bool) ->
     def check(tile_bytes: int) -> None:
         require(source.input_bytes + tile_bytes, allowed, job, "Allow more memory, or use fewer samples.")
 
+    if form := feature_form(source.kernel):
+        check(0)
+        source, held = with_features(source, form, root, free, known)
+        free -= held
+        if form.finish is None and _smaller_as_features(source, root, free, reused):
+            return FeatureGram(source, free - source.allow(free // 4))
+
     if root is not None:
         folder = MatrixFolder(root, _identity(source), Grid.even(source.shape, symmetric, LARGEST_SIDE, fine=True))
         tile_bytes = folder.grid.largest_tile_bytes
         check(3 * tile_bytes)
-        source.working_bytes = min(free // 2, free - 2 * tile_bytes)
+        source.allow(min(free // 2, free - 2 * tile_bytes))
         readers = max(1, min(thread_count(), free // (6 * tile_bytes)))
         return TiledGram(source, folder.grid, OnDisk(source, folder, readers), free - (readers + 1) * tile_bytes)
 
     smallest_side = max(8, max(source.shape) // _MOST_TILES_PER_SIDE)
     check(256 * smallest_side**2)
-    if features := _feature_gram(source, free):
+    if not form and (features := _own_feature_gram(source, free)):
         return features
     # A user's own kernel computes the whole square of a diagonal tile, so those must be small.
     fine = symmetric and not isinstance(source.kernel, OwnKernel)
     grid = Grid.even(source.shape, symmetric, min(LARGEST_SIDE, math.isqrt(free // 256)), fine=fine)
     if not reused or grid.bytes <= LARGEST_KEPT_SHARE * free:
         kept = grid.bytes * reused
-        source.working_bytes = spare = free - kept
+        spare = source.allow(free - kept)
+        if isinstance(source, FeatureSource) and reused and source.suits_one_pass():
+            source.in_one_pass = grid
     else:
-        kept, source.working_bytes, spare = free // 2, free // 6, free // 3
+        kept, spare = free // 2, free // 3
+        source.allow(free // 6)
         message = "%s takes %s, and only %s fits in memory: the rest is computed again each time. A store avoids that."
         _log.info(message, job, format_bytes(grid.bytes), format_bytes(kept))
     return TiledGram(source, grid, InMemory(source, grid, kept), spare)
 
 
-def _feature_gram(source: Source, free: int) -> Gram | None:
-    """The explicit features, where the kernel has them and they are the smaller form."""
+def _smaller_as_features(source: FeatureSource, root: Path | None, free: int, reused: bool) -> bool:
+    kept = root is not None or (source.first.holds and source.second.holds)
+    if not reused or (kept and source.first.shape[1] < min(source.shape)):
+        return True
+    entry_bytes = Grid.even(source.shape, source.x2 is None, LARGEST_SIDE, fine=False).bytes
+    if root is not None or entry_bytes <= LARGEST_KEPT_SHARE * free:
+        return False
+    if not kept:
+        _log.info("Neither the features nor their matrix fits in memory, so every step computes the features again.")
+    return True
+
+
+def _own_feature_gram(source: Source, free: int) -> Gram | None:
+    """The columns of a kernel's `transform`, where they are the smaller form."""
     if not hasattr(source.kernel, "transform"):
         return None
     width = np.shape(source.kernel.transform(preprocessed(source.step, source.x1[:1])))[1]
@@ -108,18 +136,15 @@ def _feature_gram(source: Source, free: int) -> Gram | None:
     with np.errstate(over="ignore"):
         if not all(np.isfinite(np.vecdot(part, part)).all() for part in (first, second)):
             raise WidelimitError("The kernel overflows float64. Scale the inputs down.")
-    return FeatureGram(first, second, precision_of(source.kernel), free - size)
+    rows = FeatureTable(first)
+    columns = rows if first is second else FeatureTable(second)
+    tables = FeatureSource(source.kernel, source.x1, source.x2, source.step, first=rows, second=columns, form=None)
+    return FeatureGram(tables, free - size - tables.allow((free - size) // 4))
 
 
 def _identity(source: Source) -> dict[str, Any]:
-    if hasattr(source.kernel, "_fingerprint_on"):  # it runs the user's code, which is known best by what it does
-        fingerprint = source.kernel._fingerprint_on(preprocessed(source.step, source.x1[:1]))
-    else:
-        fingerprint = getattr(source.kernel, "fingerprint", None)
-    if not isinstance(fingerprint, str):
-        raise WidelimitError("A store needs the kernel to have a `fingerprint`: text that changes whenever it does.")
     return {
-        "kernel": fingerprint,
+        "kernel": fingerprint_of(source.kernel, preprocessed(source.step, source.x1[:1])),
         "shape": list(source.shape),
         "rows": data_hash(source.x1),
         "columns": None if source.x2 is None else data_hash(source.x2),

@@ -7,13 +7,12 @@ import time
 import numpy as np
 
 from widelimit.core.checks import Array
-from widelimit.core.errors import WidelimitError
 from widelimit.core.hashing import sample_hashes
 from widelimit.core.kernel import precision_of
 from widelimit.core.progress import Advance
 from widelimit.matrices.grid import Region
 from widelimit.matrices.source import Source
-from widelimit.matrices.store import MatrixFolder
+from widelimit.matrices.store import MatrixFolder, check_unchanged
 
 _SECONDS_PER_SAVE = 20.0  # well under a minute, since some inputs are three times slower than others
 _SHORTEST_TIMING = 0.25  # a shorter call measures its overhead more than its speed
@@ -68,10 +67,8 @@ class OnDisk:
         return values, precision
 
     def _check_unchanged(self, region: Region) -> None:
-        """The matrix is filed under the data as it was. Entries of other data would poison it for good."""
         for x, hashes, at in zip(self._samples, self._hashes, (region.rows, region.columns), strict=True):
-            if not np.array_equal(sample_hashes(x[at]), hashes[at]):
-                raise WidelimitError("The inputs were changed after this Gram was made. Make it again, or pass a copy.")
+            check_unchanged(x[at], hashes[at])
 
     def _from_halves(self, region: Region, advance: Advance) -> tuple[Array, float]:
         values, precisions = np.empty(region.shape), []
@@ -89,7 +86,7 @@ class OnDisk:
         return quick and 2 * region.bytes <= self._source.working_bytes
 
     def _timed(self, region: Region) -> tuple[Array, float]:
-        self._source.inputs  # noqa: B018  (preprocessing happens once, and is not the kernel's time)
+        self._source.prepare()  # it happens once, and is not the kernel's time
         start = time.perf_counter()
         values = self._source.tile(region)
         seconds = max(time.perf_counter() - start, 1e-6)

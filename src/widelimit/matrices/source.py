@@ -6,7 +6,7 @@ from typing import Any
 
 from widelimit.core.checks import Array, samples
 from widelimit.core.kernel import entries_of
-from widelimit.core.progress import Advance, forwarding
+from widelimit.core.progress import Advance, Progress, forwarding
 from widelimit.matrices.grid import Region
 
 
@@ -25,6 +25,24 @@ class Source:
     @property
     def input_bytes(self) -> int:
         return 0 if self.step is None else sum(8 * x.size for x in (self.x1, self.x2) if x is not None)
+
+    @property
+    def features(self) -> Any:
+        """Those of the columns' samples, if the entries come from features."""
+        return None
+
+    @property
+    def unprepared(self) -> bool:
+        """Whether `prepare` has long work to do."""
+        return False
+
+    def allow(self, working_bytes: int) -> int:
+        self.working_bytes = working_bytes
+        return working_bytes
+
+    def prepare(self, progress: Progress = None) -> None:
+        """Do the work that all tiles share."""
+        self.inputs  # noqa: B018
 
     @cached_property
     def inputs(self) -> tuple[Array, Array]:

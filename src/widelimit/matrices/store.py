@@ -19,7 +19,7 @@ from widelimit.core.atomic import replacing
 from widelimit.core.checks import Array, file_path
 from widelimit.core.errors import ResourceError, WidelimitError
 from widelimit.core.formats import check_format
-from widelimit.core.hashing import json_hash
+from widelimit.core.hashing import json_hash, sample_hashes
 from widelimit.core.memory import format_bytes
 from widelimit.matrices.grid import Grid, Region
 
@@ -137,15 +137,25 @@ class MatrixFolder:
             self._file(part, part=True).unlink(missing_ok=True)
 
     def make_room(self) -> None:
-        """Clear away what killed runs were writing, and refuse a matrix that cannot fit."""
-        for path in self._path.glob("**/.*.partial"):
-            with suppress(OSError):
-                if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
-                    path.unlink()
-        needed = self.grid.bytes - sum(path.stat().st_size for path in self._path.glob("*.tile"))
-        free = shutil.disk_usage(next(path for path in self._path.absolute().parents if path.exists())).free
-        if needed > free:
-            raise ResourceError(
-                f"The store needs {format_bytes(needed)} more at {self._path.parent}, but the disk has "
-                f"{format_bytes(free)} free. Free some space, put the store on another disk, or use fewer samples."
-            )
+        make_room(self._path, "*.tile", self.grid.bytes)
+
+
+def make_room(folder: Path, finished: str, size: int) -> None:
+    """Clear away what killed runs were writing, and refuse `size` bytes of `finished` files if they cannot fit."""
+    for path in folder.glob("**/.*.partial"):
+        with suppress(OSError):
+            if time.time() - path.stat().st_mtime > _ABANDONED_SECONDS:
+                path.unlink()
+    needed = size - sum(path.stat().st_size for path in folder.glob(finished))
+    free = shutil.disk_usage(next(path for path in folder.absolute().parents if path.exists())).free
+    if needed > free:
+        raise ResourceError(
+            f"The store needs {format_bytes(needed)} more at {folder.parent}, but the disk has "
+            f"{format_bytes(free)} free. Free some space, put the store on another disk, or use fewer samples."
+        )
+
+
+def check_unchanged(x: Array, hashes: Array) -> None:
+    """Work is filed under the data as it was. Results for other data would poison it for good."""
+    if not np.array_equal(sample_hashes(x), hashes):
+        raise WidelimitError("The inputs were changed after this Gram was made. Make it again, or pass a copy.")

@@ -1,13 +1,14 @@
 """A Gram matrix as tiles, which a keeper holds in memory, holds on disk, or computes again."""
 
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, Protocol, Self
 
 import numpy as np
 
 from widelimit.core.checks import Array
 from widelimit.core.kernel import precision_of
-from widelimit.core.progress import Advance, Progress, tracked
+from widelimit.core.progress import Advance, Progress, forwarding, tracked
 from widelimit.core.threads import run_all, thread_count
 from widelimit.matrices.base import Gram
 from widelimit.matrices.grid import Grid, Region
@@ -67,6 +68,7 @@ class TiledGram(Gram):
     def __init__(self, source: Source, grid: Grid, keeper: Keeper, spare_bytes: int) -> None:
         self._source, self._grid, self._keeper, self._spare_bytes = source, grid, keeper, spare_bytes
         self.shape, self._symmetric = source.shape, grid.symmetric
+        self._features = source.features
         self._keeps_all = all(map(keeper.keeps, grid))
         self._known_diagonal: Array | None = None
 
@@ -78,10 +80,21 @@ class TiledGram(Gram):
         kept = [region for region in self._grid if self._keeper.keeps(region)]
         if not kept:
             return super().compute(progress=progress)
-        with tracked(progress, sum(region.entries for region in kept)) as advance:
+        with self._tracked(progress, kept) as advance:
             for region in kept:
                 self._keeper.tile(region, advance)
         return self
+
+    @contextmanager
+    def _tracked(self, progress: Progress, regions: list[Region]) -> Iterator[Advance]:
+        """Features come first. They get a bar of their own, or the first half of a callback's total."""
+        entries = sum(region.entries for region in regions)
+        if progress is True and self._source.unprepared:
+            self._source.prepare(progress)
+        with tracked(progress, entries * (1 + self._source.unprepared)) as advance:
+            if self._source.unprepared:
+                self._source.prepare(forwarding(advance, entries))
+            yield advance
 
     def _diagonal(self) -> Array:
         if self._known_diagonal is None:
@@ -117,7 +130,7 @@ class TiledGram(Gram):
 
         The other tiles are computed in this thread, where the kernel has all cores and Ctrl-C can stop it.
         """
-        with tracked(progress, sum(region.entries for region in regions)) as advance:
+        with self._tracked(progress, regions) as advance:
 
             def try_ready(region: Region) -> tuple[Region, list[Any]]:
                 tile = self._keeper.ready(region)

@@ -14,12 +14,15 @@ from sklearn.utils import Tags
 
 from widelimit.core.checks import Array, real_array, real_number
 from widelimit.core.errors import SingularMatrixWarning, WidelimitError
+from widelimit.core.features import feature_form
 from widelimit.core.hashing import data_hash, sample_numbering
 from widelimit.core.kernel import check_kernel
 from widelimit.core.memory import Memory, budget
 from widelimit.core.progress import Progress
 from widelimit.kernels.mirrored import mirror
 from widelimit.kernels.neural import Kernel
+from widelimit.matrices.base import Gram
+from widelimit.matrices.fitted_kernels import fitted_kernel
 from widelimit.matrices.preprocessing import fitted_step, is_fitted
 from widelimit.matrices.store import store_root
 from widelimit.models.leave_one_out import LeaveOneOut
@@ -48,6 +51,8 @@ class Fit(NamedTuple):
 
 class KernelModel(BaseEstimator):
     _tolerance: float  # of conjugate gradients, when they are chosen automatically
+    feature_weights_: Array | None
+    features_: Array | None
 
     def __init__(
         self,
@@ -155,14 +160,26 @@ class KernelModel(BaseEstimator):
         system, iterative = regression.system(ridge), ConjugateGradient(tol=self._tolerance)
         solution = solve_system(system, regression.scaled(targets - offset), self.solver, progress is True, iterative)
         self.dual_coef_, self.intercept_ = regression.model(solution.coef, offset)
+        self._keep_features(regression.plain, progress is True)
         self.ridge_, self.solver_ = ridge, solution.solver
         self.residual_, self.converged_ = solution.residual, solution.converged
         return Fit(regression, targets - offset, spread, search, solution)
+
+    def _keep_features(self, gram: Gram, progress: Progress) -> None:
+        """What spares a prediction the training samples' features: the primal weights, or else those features."""
+        form = feature_form(self.kernel_)
+        if form is None or gram._features is None:
+            return
+        if form.finish is None:
+            self.feature_weights_ = gram._features.transposed_times(self.dual_coef_, progress)
+        else:
+            self.features_ = gram._features.held
 
     def _keep_samples(self, x: Array, flips: bool) -> None:
         self.kernel_ = Kernel(mlp(3)) if self.kernel is None else self.kernel
         self.centred_ = bool(self.fit_intercept) and not isinstance(self.solver, GradientFlow)
         self.borrowed_hash_: str | None = None
+        self.feature_weights_ = self.features_ = None
         self.flips_, self.preprocess_, self.x_train_ = "none", None, np.empty(0)
         if self._precomputed:
             if flips or self.preprocess is not None or self.store is not None:
@@ -185,6 +202,7 @@ class KernelModel(BaseEstimator):
         self.preprocess_ = fitted_step(
             self.preprocess, np.concatenate([x, mirror(x)]) if flips and learns else x, root, allowed
         )
+        self.kernel_ = fitted_kernel(self.kernel_, x, self.preprocess_, root, allowed)
         if flips:
             self.flips_ = "folded" if commutes_with_mirroring(self.kernel_, self.preprocess_, x) else "doubled"
             _log.info(
@@ -200,7 +218,8 @@ class KernelModel(BaseEstimator):
         root = None if self.store is None else store_root(self.store)
         copied = self.x_train_.nbytes if 4 * self.x_train_.nbytes <= allowed else 0
         step = self.preprocess_ if root is None else fitted_step(self.preprocess_, self.x_train_, root, allowed)
-        return TrainingSet(self.kernel_, step, self.x_train_, self.flips_, root, allowed - copied)
+        features = getattr(self, "features_", None)
+        return TrainingSet(self.kernel_, step, self.x_train_, self.flips_, root, allowed - copied, features)
 
     def _regression(self, matrix: Array | None, progress: Progress, reserved: int = 0) -> Regression:
         samples = self._training_set(matrix)
@@ -209,6 +228,8 @@ class KernelModel(BaseEstimator):
         return Regression(gram, weights, samples.precision, centred=self.centred_, reserved=reserved)
 
     def _outputs(self, x: Array, progress: Progress) -> Array:
+        if (weights := getattr(self, "feature_weights_", None)) is not None:  # older model files lack the attribute
+            return self._training_set().linear_outputs(x, weights, progress) + self.intercept_
         return self._training_set().outputs(x, self.dual_coef_, progress) + self.intercept_
 
 

@@ -12,7 +12,10 @@ from widelimit.core.checks import Array
 from widelimit.core.errors import WidelimitError
 from widelimit.data.preprocessing import ZCA, Standardize
 from widelimit.kernels.classic import Linear, Rbf
+from widelimit.kernels.composed import Composed
 from widelimit.kernels.neural import Kernel
+from widelimit.kernels.patch_features import PatchFeatures
+from widelimit.kernels.random_features import RandomFeatures
 from widelimit.models.estimators import KernelClassifier, KernelRegressor
 from widelimit.networks.layers import Layer
 from widelimit.networks.serialization import from_json, to_json
@@ -21,7 +24,8 @@ from widelimit.solvers.cholesky import Cholesky
 from widelimit.solvers.conjugate_gradient import ConjugateGradient
 from widelimit.solvers.flow import GradientFlow
 
-_VALUES = {kind.__name__: kind for kind in (Kernel, Linear, Rbf, Cholesky, ConjugateGradient, Boosting, GradientFlow)}
+_KERNELS = (Kernel, Linear, Rbf, RandomFeatures, PatchFeatures, Composed)
+_VALUES = {kind.__name__: kind for kind in (*_KERNELS, Cholesky, ConjugateGradient, Boosting, GradientFlow)}
 _ESTIMATORS = {kind.__name__: kind for kind in (KernelRegressor, KernelClassifier, ZCA, Standardize)}
 _WHERE_WORK_RUNS = ("engine", "memory", "store", "client")  # these belong to a machine, not to a model
 
@@ -61,10 +65,11 @@ def describe(model: Any) -> tuple[Any, dict[str, Array]]:
         if type(value) is Pipeline:
             return {"type": "Pipeline", "steps": encode(value.steps)}
         if _VALUES.get(kind) is type(value):
-            return {
-                "type": kind,
-                "settings": members({f.name: getattr(value, f.name) for f in dataclasses.fields(value)}),
-            }
+            fields = dataclasses.fields(value)
+            settings, learned = (
+                {f.name: getattr(value, f.name) for f in fields if f.init == init} for init in (True, False)
+            )
+            return {"type": kind, "settings": members(settings)} | ({"fitted": members(learned)} if learned else {})
         if _ESTIMATORS.get(kind) is type(value):
             fitted = {name: part for name, part in vars(value).items() if name.endswith("_") and name[0] != "_"}
             return {"type": kind, "settings": members(value.get_params(deep=False)), "fitted": members(fitted)}

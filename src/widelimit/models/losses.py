@@ -53,7 +53,8 @@ def cost_and_targets(loss: str | Cost, y: Array, outputs: int | None, last_width
 def _checked(loss: Cost) -> Cost:
     if type(loss).__module__.startswith("torch") or getattr(loss, "__module__", "").startswith("torch"):
         raise WidelimitError(
-            f"loss must be {', '.join(map(repr, _NAMED))} or a NumPy function that returns (value, gradient), not PyTorch's."
+            f"loss must be {', '.join(map(repr, _NAMED))} or a NumPy function that returns (value, gradient), "
+            "not PyTorch's."
         )
 
     def cost(f: Array, y: Array) -> tuple[float, Array]:

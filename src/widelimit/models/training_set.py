@@ -8,12 +8,14 @@ import numpy as np
 
 from widelimit.core.checks import Array, real_array, spans
 from widelimit.core.errors import WidelimitError
+from widelimit.core.features import feature_form
 from widelimit.core.kernel import precision_of
 from widelimit.core.memory import require
 from widelimit.core.progress import Progress
 from widelimit.kernels.mirrored import Folded, mirror
 from widelimit.matrices.base import Gram
 from widelimit.matrices.factory import gram_of
+from widelimit.matrices.feature_source import with_features
 from widelimit.matrices.source import Source, preprocessed
 from widelimit.solvers.interface import array_gram
 
@@ -37,12 +39,19 @@ class TrainingSet:
     flips: str  # "none", "folded" (into the kernel) or "doubled" (appended to the samples)
     store: Path | None
     memory: int
+    features: Array | None = None  # of the samples, where a fit has kept them
+
+    @property
+    def _solved_kernel(self) -> Any:
+        return Folded(self.kernel) if self.flips == "folded" else self.kernel
 
     def _gram(self, new: Array | None, *, reused: bool) -> Gram:
-        kernel = Folded(self.kernel) if self.flips == "folded" else self.kernel
+        kernel = self._solved_kernel
         x = np.concatenate([self.x, mirror(self.x)]) if self.flips == "doubled" else self.x
         source = Source(kernel, x, None, self.step) if new is None else Source(kernel, new, x, self.step)
-        return gram_of(source, self.store, self.memory - (x is not self.x) * x.nbytes, reused=reused)
+        return gram_of(
+            source, self.store, self.memory - (x is not self.x) * x.nbytes, reused=reused, known=self.features
+        )
 
     @property
     def precision(self) -> float:
@@ -56,6 +65,14 @@ class TrainingSet:
 
     def outputs(self, new: Array, coef: Array, progress: Progress) -> Array:
         return self.cross(new)._product(coef, progress)
+
+    def linear_outputs(self, new: Array, weights: Array, progress: Progress) -> Array:
+        """φ(new) θ, which needs no training sample."""
+        source, form = Source(self.kernel, new, None, self.step), feature_form(self._solved_kernel)
+        assert form
+        tables = with_features(source, form, self.store, 0, None)[0]
+        tables.allow(self.memory - source.input_bytes)
+        return tables.first.times(weights, progress)
 
     def diagonal(self, new: Array) -> Array:
         if not hasattr(self.kernel, "diag"):

@@ -9,8 +9,8 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 from widelimit.core.checks import Array, real_number
-from widelimit.core.errors import WidelimitError
-from widelimit.networks.layers import Layer
+from widelimit.core.errors import ArchitectureError, WidelimitError
+from widelimit.networks.layers import Layer, leaves
 from widelimit.networks.maths import Maths, Summary, Term
 from widelimit.networks.quadrature import gaussian_expectation
 
@@ -261,3 +261,8 @@ class Elementwise(Activation):
     def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
         derivative = gaussian_expectation(self.derivative, cov, first[0], second[0], "derivative")
         return self._covariance(xp, cov, first, second), derivative
+
+
+def refuse_own_activations(net: Layer, purpose: str) -> None:
+    if any(isinstance(layer, Elementwise) for layer in leaves(net)):
+        raise ArchitectureError(f"Elementwise holds NumPy functions, which {purpose} cannot run. Use a built-in one.")

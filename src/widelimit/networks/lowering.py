@@ -38,6 +38,18 @@ def lower(net: Layer, input_shape: int | Sequence[int]) -> Plan:
     return Plan((height, width), channels, tuple(steps[:end]), tuple(steps[end:]))
 
 
+def lower_head(net: Layer) -> tuple[Step, ...]:
+    """For the outputs of a Gaussian process: a vector of any length."""
+    return tuple(_Signal((), 0, "the inner kernel", not_gaussian_since=None).through_network(net))
+
+
+def shape_after(layer: Layer, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """For one layer of a network that has been checked."""
+    signal = _Signal(shape[:-1], shape[-1], not_gaussian_since=None)
+    signal.through_network(layer)
+    return *signal.spatial, signal.channels
+
+
 def count_parameters(net: Layer, input_shape: int | Sequence[int]) -> int:
     signal = _Signal.entering(input_shape)
     signal.through_network(net)
@@ -135,7 +147,7 @@ class _Signal:
                 f"Layer {name} has a branch that does not end in fresh weights, so it is correlated with the skip "
                 "connection. End the branch with a Dense or Conv."
             )
-        if (*self.spatial, self.channels) != shape:
+        if (*self.spatial, self.channels) != shape and shape != (0,):
             raise ArchitectureError(
                 f"Layer {name} adds a branch of shape {(*self.spatial, self.channels)} to an input of shape {shape}. "
                 f"Give the branch's last layer width {shape[-1]}, and keep pools, strides and valid padding outside it."

@@ -9,6 +9,7 @@ from scipy.linalg import blas, lapack
 
 from widelimit.core.checks import Array, spans
 from widelimit.core.memory import require
+from widelimit.solvers.primal import primal_inverse, primal_width
 from widelimit.solvers.spectrum import Spectrum, eigh_bytes
 from widelimit.solvers.system import Attempt, Solver, System
 
@@ -17,7 +18,10 @@ _LARGEST_TILE, _SMALLEST_TILE = 1536, 192
 
 @dataclass(frozen=True)
 class Cholesky(Solver):
-    """Factor K + λI in float64. If it is singular at the precision of K, warn and use the pseudo-inverse."""
+    """Factor K + λI in float64. If it is singular at the precision of K, warn and use the pseudo-inverse.
+
+    With far fewer features than samples, it solves the primal problem instead.
+    """
 
     def _solve(self, system: System, y: Array) -> Attempt:
         inverse = factorize(system)
@@ -46,6 +50,8 @@ def _tile_side(system: System) -> int:
 
 
 def factorize(system: System) -> Inverse:
+    if primal_width(system):
+        return Inverse(*primal_inverse(system))
     job = f"Factoring a matrix of {system.size:,} rows"
     require(cholesky_bytes(system.size), system.memory, job, "Allow more memory, or use conjugate gradients.")
     factor = _Factor.of(system)

@@ -15,14 +15,16 @@ from widelimit.core.errors import AccuracyError, SingularMatrixWarning, Widelimi
 from widelimit.core.kernel import FLOAT32_PRECISION, FLOAT64_PRECISION
 from widelimit.core.memory import Memory, budget
 from widelimit.core.progress import Progress, forwarding, tracked
-from widelimit.matrices.base import ArrayGram, FeatureGram, Gram
+from widelimit.matrices.base import ArrayGram, Gram
 from widelimit.solvers.cholesky import Cholesky, cholesky_bytes
 from widelimit.solvers.conjugate_gradient import ConjugateGradient
 from widelimit.solvers.flow import GradientFlow
+from widelimit.solvers.primal import primal_width
 from widelimit.solvers.spectrum import eigh_bytes
 from widelimit.solvers.system import Solver, System, noise_level
 
 LARGEST_AUTOMATIC_CHOLESKY = 8000
+_LARGEST_AUTOMATIC_PRIMAL = 5000
 _PROGRESS_UNITS = 1000
 
 
@@ -70,7 +72,8 @@ def solve(
     system = System(gram, ridge, noise, gram._spare_bytes if memory is None else budget(memory))
     solution = solve_system(system, targets.reshape(len(targets), -1), solver, progress, ConjugateGradient())
     coef = solution.coef.reshape(targets.shape)
-    return replace(solution, coef=coef, weights=gram._weights(coef) if isinstance(gram, FeatureGram) else None)
+    weights = gram._features.transposed_times(coef) if gram._root and gram._features else None
+    return replace(solution, coef=coef, weights=weights)
 
 
 def check_solver(solver: object) -> None:
@@ -124,7 +127,8 @@ def _reporting(system: System, progress: Progress) -> Iterator[System]:
 
 
 def cholesky_fits(system: System) -> bool:
-    return (eigh_bytes if system.may_be_singular else cholesky_bytes)(system.size) <= system.memory
+    dual_bytes = (eigh_bytes if system.may_be_singular else cholesky_bytes)(system.size)
+    return bool(primal_width(system)) or dual_bytes <= system.memory
 
 
 def _automatic(system: System, iterative: ConjugateGradient) -> list[Solver]:
@@ -132,7 +136,7 @@ def _automatic(system: System, iterative: ConjugateGradient) -> list[Solver]:
     size = system.size
     if not cholesky_fits(system):
         return [iterative]
-    if size <= LARGEST_AUTOMATIC_CHOLESKY:
+    if size <= LARGEST_AUTOMATIC_CHOLESKY or (primal_width(system) or size) <= _LARGEST_AUTOMATIC_PRIMAL:
         return [Cholesky()]
     return [replace(iterative, steps=size // 100), Cholesky()]  # by then, factoring would have been as quick
 

@@ -1,0 +1,52 @@
+"""Features in a store. docs/formats.md describes the files."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from widelimit.core.array_files import read_arrays, write_arrays
+from widelimit.core.checks import Array
+from widelimit.core.errors import DamagedFileError
+from widelimit.core.hashing import data_hash, json_hash, sample_hashes
+from widelimit.matrices.preprocessing import identity
+from widelimit.matrices.store import check_unchanged, make_room, writing
+
+_log = logging.getLogger(__name__)
+_FORMAT = "widelimit-features"
+_VERSION = 1
+
+
+class FeatureFolder:
+    def __init__(self, root: Path, fingerprint: str, x: Array, step: Any, width: int) -> None:
+        self._key = json_hash({"features": fingerprint, "rows": data_hash(x), "preprocessing": identity(step)})
+        self._path, self._x, self._hashes = root / "features" / self._key, x, sample_hashes(x)
+        self._unchecked_bytes = 4 * len(x) * width
+
+    def _place(self, rows: slice, columns: slice) -> tuple[Path, list[str]]:
+        name = f"{rows.start}-{rows.stop}_{columns.start}-{columns.stop}"
+        return self._path / f"{name}.safetensors", [self._key, name]
+
+    def read(self, rows: slice, columns: slice) -> Array | None:
+        """None if the piece is missing or damaged."""
+        path, label = self._place(rows, columns)
+        try:
+            content, arrays = read_arrays(path, _FORMAT, _VERSION)
+            if content == label:
+                return arrays["values"]
+        except FileNotFoundError:
+            return None
+        except DamagedFileError:
+            pass
+        _log.warning("%s is damaged, and is being computed again.", path)
+        return None
+
+    def write(self, rows: slice, columns: slice, values: Array) -> None:
+        if self._unchecked_bytes:
+            make_room(self._path, "*.safetensors", self._unchecked_bytes)
+            self._unchecked_bytes = 0
+        check_unchanged(self._x[rows], self._hashes[rows])
+        path, label = self._place(rows, columns)
+        with writing(path) as temporary:
+            write_arrays(temporary, _FORMAT, _VERSION, label, {"values": np.asarray(values, np.float32)})

@@ -1,0 +1,176 @@
+"""The features of one set of samples: held in memory, read from a store, or computed again."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from widelimit.core.checks import Array, spans
+from widelimit.core.features import FeatureMap
+from widelimit.core.progress import Progress, tracked
+from widelimit.matrices.feature_files import FeatureFolder
+from widelimit.matrices.source import preprocessed
+
+_ROWS_PER_PIECE = 1024
+_COLUMNS_PER_PRODUCT = 4096  # longer float32 sums are added up in float64
+_VALUES_IN_CACHE = 1 << 18
+
+
+@dataclass
+class Recipe:
+    """How features come from raw samples."""
+
+    map: FeatureMap
+    x: Array
+    step: Any
+    folder: FeatureFolder | None = None
+    working_bytes: int = 0
+
+    @cached_property
+    def blocks(self) -> list[slice]:
+        return self.map._column_blocks(preprocessed(self.step, self.x[:1]).shape[1:])
+
+    @cached_property
+    def _inputs(self) -> Array:
+        if self.step is None:
+            return self.x
+        first = preprocessed(self.step, self.x[:1])
+        inputs = np.empty((len(self.x), *first.shape[1:]), np.float32)
+        for rows in spans(len(self.x), _ROWS_PER_PIECE):
+            inputs[rows] = preprocessed(self.step, self.x[rows])
+        return inputs
+
+    @property
+    def row_spans(self) -> list[slice]:
+        """In a store, no piece is more than a tenth of the work."""
+        most = len(self.x) // -(-10 // len(self.blocks)) if self.folder else self._rows_that_fit
+        return list(spans(len(self.x), min(_ROWS_PER_PIECE, max(1, most))))
+
+    @property
+    def _rows_that_fit(self) -> int:
+        values = self.blocks[0].stop + self.x[0].size
+        return min(_ROWS_PER_PIECE, max(1, self.working_bytes // (64 * values)))
+
+    def computed(self, rows: slice | Array, block: slice) -> Array:
+        numbers = np.arange(*rows.indices(len(self.x))) if isinstance(rows, slice) else rows
+        result = np.empty((len(numbers), block.stop - block.start), np.float32)
+        for at in spans(len(numbers), self._rows_that_fit):
+            result[at] = self.map._columns(self._inputs[numbers[at]], block, self.working_bytes // 2)
+        return result
+
+    def piece(self, rows: slice, block: slice) -> Array:
+        """For one of `row_spans`."""
+        if self.folder is None:
+            return self.computed(rows, block)
+        if (values := self.folder.read(rows, block)) is None:
+            self.folder.write(rows, block, values := self.computed(rows, block))
+        return values
+
+    def fill(self, out: Array, rows: Array, block: slice) -> None:
+        if self.folder is None:
+            for at in spans(len(rows), self._rows_that_fit):
+                out[at] = self.computed(rows[at], block)
+            return
+        for span in self.row_spans:
+            if (inside := (span.start <= rows) & (rows < span.stop)).any():
+                out[inside] = self.piece(span, block)[rows[inside] - span.start]
+
+
+class FeatureTable:
+    def __init__(self, source: Recipe | Array, *, holds: bool = True) -> None:
+        self.recipe: Recipe | None = source if isinstance(source, Recipe) else None
+        self.held: Array | None = None if isinstance(source, Recipe) else source
+        self.shape = (len(source.x), source.blocks[-1].stop) if isinstance(source, Recipe) else source.shape
+        self.holds, self._prepared = holds, self.held is not None
+
+    @property
+    def pending(self) -> int:
+        """The values that `prepare` has still to hold or store."""
+        kept = self.recipe is not None and (self.holds or self.recipe.folder is not None)
+        return self.shape[0] * self.shape[1] * (kept and not self._prepared)
+
+    @property
+    def widest_block(self) -> int:
+        """The fewest columns of a row that `take` must make room for."""
+        return 0 if self.recipe is None or self.holds else max(at.stop - at.start for at in self.recipe.blocks)
+
+    def prepare(self, progress: Progress = None) -> None:
+        if not self.pending:
+            return
+        held = np.empty(self.shape, np.float32) if self.holds else None
+        for rows, block, values in self.pieces(progress):
+            if held is not None:
+                held[rows, block] = values
+        self.held, self._prepared = held, True
+
+    def pieces(self, progress: Progress) -> Iterator[tuple[slice, slice, Array]]:
+        """Each piece's rows, columns and values, from the recipe."""
+        assert self.recipe
+        with tracked(progress, self.shape[0] * self.shape[1], "Features") as advance:
+            for block in self.recipe.blocks:
+                for rows in self.recipe.row_spans:
+                    yield rows, block, (values := self.recipe.piece(rows, block))
+                    advance(values.size)
+
+    def column_spans(self, most: int) -> list[slice]:
+        """Spans for `take`, of at most `most` columns where the blocks allow it."""
+        if self.recipe is None or self.holds:
+            return list(spans(self.shape[1], max(16, min(most, _COLUMNS_PER_PRODUCT))))
+        merged = [self.recipe.blocks[0]]
+        for block in self.recipe.blocks[1:]:
+            fits = block.stop - merged[-1].start <= min(most, _COLUMNS_PER_PRODUCT)
+            merged[-1:] = [slice(merged[-1].start, block.stop)] if fits else [merged[-1], block]
+        return merged
+
+    def take(self, rows: slice | Array, columns: slice) -> Array:
+        """The caller must not change it."""
+        self.prepare()
+        if self.held is not None:
+            return self.held[rows, columns]
+        assert self.recipe
+        numbers = np.arange(*rows.indices(self.shape[0])) if isinstance(rows, slice) else rows
+        result = np.empty((len(numbers), columns.stop - columns.start), np.float32)
+        for block in self.recipe.blocks:
+            if columns.start < block.stop and block.start < columns.stop:
+                start, stop = max(block.start, columns.start), min(block.stop, columns.stop)
+                target = result[:, start - columns.start : stop - columns.start]
+                if (start, stop) == (block.start, block.stop):
+                    self.recipe.fill(target, numbers, block)
+                else:  # the other table is held, and chose the span
+                    target[:] = self.take(rows, block)[:, start - block.start : stop - block.start]
+        return result
+
+    def _in_float64(self, progress: Progress) -> Iterator[tuple[slice, slice, Array]]:
+        """Every value once. Solvers amplify rounding, so products are in float64, on parts that stay in cache."""
+        if self.holds:
+            self.prepare(progress)
+        whole = (slice(0, self.shape[0]), slice(0, self.shape[1]), self.held)
+        for rows, block, values in self.pieces(progress) if self.held is None else [whole]:
+            assert values is not None
+            for across in spans(values.shape[1], 2048):
+                for down in spans(len(values), _VALUES_IN_CACHE // (across.stop - across.start)):
+                    yield _within(rows, down), _within(block, across), np.asarray(values[down, across], np.float64)
+
+    def times(self, weights: Array, progress: Progress = None) -> Array:
+        result = np.zeros((self.shape[0], *weights.shape[1:]))
+        for rows, columns, values in self._in_float64(progress):
+            result[rows] += values @ weights[columns]
+        return result
+
+    def transposed_times(self, vectors: Array, progress: Progress = None) -> Array:
+        result = np.zeros((self.shape[1], *vectors.shape[1:]))
+        for rows, columns, values in self._in_float64(progress):
+            result[columns] += (vectors[rows].T @ values).T
+        return result
+
+    def squared_norms(self, progress: Progress = None) -> Array:
+        result = np.zeros(self.shape[0])
+        for rows, _, values in self._in_float64(progress):
+            result[rows] += np.vecdot(values, values)
+        return result
+
+
+def _within(outer: slice, inner: slice) -> slice:
+    return slice(outer.start + inner.start, outer.start + inner.stop)
