@@ -3,7 +3,7 @@ BIN := .venv/bin
 PEER := .venv-peer
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench bench-solvers bench-finite peer-values clean
+.PHONY: demo test lint bench bench-solvers bench-finite bench-features peer-values clean
 
 demo: .venv/.base
 	$(BIN)/widelimit demo
@@ -25,6 +25,9 @@ bench-solvers: .venv/.base
 
 bench-finite: .venv/.bench
 	$(BIN)/python benchmarks/finite_networks.py $(FLAGS)
+
+bench-features: .venv/.bench
+	$(BIN)/python benchmarks/random_features.py $(FLAGS)
 
 peer-values: .venv/.base $(PEER)/.installed
 	$(BIN)/python benchmarks/record_peer_values.py --peer $(PEER)/bin/python

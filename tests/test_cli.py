@@ -1,6 +1,7 @@
 import csv
 import io
 import json
+import re
 import signal
 import subprocess
 import sys
@@ -90,6 +91,40 @@ def test_grey_images_without_a_channel_axis(flags):
     assert wl.load("m.wl").flips_ == ("folded" if "flips" in flags else "none")
 
 
+@pytest.mark.parametrize(
+    ("flags", "kernel"),
+    [
+        ("--net myrtle7 --features 900 --width 8", wl.RandomFeatures(wl.myrtle(7, width=8), 900)),
+        (
+            "--patches --width 32 --features 200 --flips",
+            wl.Composed(
+                wl.PatchFeatures(filters=(32, 32), n_features=200), wl.Serial(wl.LayerNorm(), wl.NormalizedRff())
+            ),
+        ),
+    ],
+)
+def test_features(flags, kernel):
+    assert figures(f"fit digits {flags} --dry-run")["path"].startswith("features")
+    run(f"fit digits -o m.wl {flags} --preprocess standard")
+    assert repr(wl.load("m.wl").kernel_).replace("Dense(1)", "Dense(10)") == repr(kernel)
+    assert figures("evaluate m.wl digits --engine reference")["accuracy"] > 0.7
+    assert figures("evaluate m.wl digits --dry-run")["path"].startswith("features")
+
+
+@pytest.mark.parametrize(
+    ("shape", "flags", "said"),
+    [
+        ((2000, 32, 32), "", "too slow.*patch features"),
+        ((2000, 32, 32), "--limit 500", "myrtle5 nngp, exact"),
+        ((2000, 32, 32), "--net myrtle5", "myrtle5 nngp, exact"),
+        ((70_000, 2), "", "too slow.*random features of mlp"),
+    ],
+)
+def test_features_stand_in_where_the_exact_kernel_is_too_slow(shape, flags, said):
+    np.savez("large.npz", x=np.random.default_rng(0).integers(0, 99, shape, np.uint8), y=np.arange(shape[0]) % 2)
+    assert re.search(said, run(f"fit large.npz {flags} --dry-run").stderr, re.DOTALL)
+
+
 def test_a_store_serves_later_fits_and_evaluations(tmp_path):
     def tiles_after(flags):
         run(f"fit digits --limit 60 -o m.wl --store kept {flags}")
@@ -130,6 +165,10 @@ def test_dry_run_names_the_path_and_writes_nothing(tmp_path):
         ("fit digits -o m.wl --solver cg --time 3", "--solver flow"),
         ("fit digits -o m.wl --store table.npz", "is a file"),
         ("fit table.npz -o m.wl --net myrtle5", "needs spatial axes"),
+        ("fit digits -o m.wl --patches --net myrtle5", "no --net"),
+        ("fit digits -o m.wl --features 99 --kind ntk", "NNGP"),
+        ("fit digits -o m.wl --width 8", "--features"),
+        ("fit table.npz -o m.wl --patches", "needs images"),
         ("fit table.npz -o m.wl --flips", "images"),
         ("evaluate table.npz digits", "not a widelimit-model file"),
         ("evaluate good.wl grey.npz", "none of its labels"),

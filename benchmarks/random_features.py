@@ -1,0 +1,73 @@
+"""Accuracy against the number of Myrtle5 features on 1,280 CIFAR-10 images, beside one wide network of equal cost."""
+
+import argparse
+import json
+from pathlib import Path
+
+import numpy as np
+from measuring import print_header, print_row, time_and_memory
+
+import widelimit as wl
+
+SIZES = (3200, 12_800, 51_200, 204_800, 800_000)
+WIDTH, LAST_WIDTH, TRAIN, TEST = 16, 256, 1280, 1000
+DOCS = Path(__file__).parent.parent / "docs"
+
+
+def multiplications(width: int, last_width: int) -> int:
+    """Of one copy on one image. Paired weights halve every layer."""
+    return (9 * (1024 * 3 * width + (1024 + 256) * width**2 + 64 * width * last_width) + last_width**2) // 2
+
+
+def equally_costly_width(features: int) -> int:
+    cost = features / LAST_WIDTH * multiplications(WIDTH, LAST_WIDTH)
+    return next(width for width in range(2, 10**5, 2) if multiplications(width, width) >= cost)
+
+
+def measure(kernel: wl.RandomFeatures, x: np.ndarray, y: np.ndarray) -> dict[str, float]:
+    matrix, _, memory = time_and_memory(lambda: kernel(x, memory="3GB"))
+    model = wl.KernelClassifier("precomputed").fit(matrix[:TRAIN, :TRAIN], y[:TRAIN])
+    accuracy = model.score(matrix[TRAIN:, :TRAIN], y[TRAIN:])
+    return {"features": kernel.n_features, "accuracy": accuracy, "memory": memory}
+
+
+def run(cifar: Path) -> list[dict[str, dict[str, float]]]:
+    (x, y), (new, truth) = wl.read(cifar), wl.read(cifar, split="test")
+    train, test = wl.subsample(y, TRAIN), wl.subsample(truth, TEST)
+    x, y = wl.ZCA().fit(x).transform(np.concatenate([x[train], new[test]])), np.concatenate([y[train], truth[test]])
+    print_header("Features", "Accuracy", "Peak memory", "Width of one network of that cost", "Its accuracy")
+    rows = []
+    for size in SIZES:
+        width = equally_costly_width(size)
+        many = measure(wl.RandomFeatures(wl.myrtle(5, width=WIDTH), size, last_width=LAST_WIDTH), x, y)
+        one = measure(wl.RandomFeatures(wl.myrtle(5, width=width), width, last_width=1), x, y)
+        rows.append({"many": many, "one": one})
+        memory = f"{many['memory'] / 1e9:.1f} GB"
+        print_row(f"{size:,}", f"{many['accuracy']:.1%}", memory, f"{width:,}", f"{one['accuracy']:.1%}")
+    return rows
+
+
+def plot(rows: list[dict[str, dict[str, float]]], exact: float | None, path: Path) -> None:
+    from matplotlib import pyplot
+
+    pyplot.rcParams["svg.fonttype"] = "none"
+    figure, axes = pyplot.subplots(figsize=(6, 3.5), layout="constrained")
+    for key, label in (("many", f"Many networks of width {WIDTH}"), ("one", "One wide network of the same cost")):
+        accuracies = [100 * row[key]["accuracy"] for row in rows]
+        axes.semilogx([row["many"]["features"] for row in rows], accuracies, "o-", label=label)
+    if exact:
+        axes.axhline(exact, color="black", linestyle="--", label="Exact kernel")
+    axes.set(xlabel="Features of the narrow networks", ylabel="Test accuracy, %")
+    axes.legend()
+    figure.savefig(path, metadata={"Date": None, "Creator": None})
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cifar", type=Path, required=True, help="the folder of CIFAR-10's Parquet files")
+    parser.add_argument("--exact", type=float, help="the exact kernel's accuracy in percent, for the plot")
+    parser.add_argument("--plot", type=Path, default=DOCS / "random-features.svg")
+    arguments = parser.parse_args()
+    results = run(arguments.cifar)
+    print(json.dumps(results))
+    plot(results, arguments.exact, arguments.plot)
