@@ -3,7 +3,7 @@ BIN := .venv/bin
 PEER := .venv-peer
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench bench-solvers bench-finite bench-features peer-values clean
+.PHONY: demo test lint bench bench-solvers bench-finite bench-features bench-tables peer-values clean
 
 demo: .venv/.base
 	$(BIN)/widelimit demo
@@ -28,6 +28,9 @@ bench-finite: .venv/.bench
 
 bench-features: .venv/.bench
 	$(BIN)/python benchmarks/random_features.py $(FLAGS)
+
+bench-tables: .venv/.bench
+	$(BIN)/python benchmarks/tables.py $(FLAGS)
 
 peer-values: .venv/.base $(PEER)/.installed
 	$(BIN)/python benchmarks/record_peer_values.py --peer $(PEER)/bin/python

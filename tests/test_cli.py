@@ -29,7 +29,7 @@ def _files(tmp_path, monkeypatch):
     y = np.sin(x[:, 0]) + x[:, 1]
     np.savez("table.npz", x_train=x[:150], y_train=y[:150], x_test=x[150:], y_test=y[150:])
     np.savez("holes.npz", x=IMAGES[:4], y=[0, 1, 0, np.nan])
-    np.savez("grey.npz", x=IMAGES[:100], y=LABELS[:100])
+    np.savez("grey.npz", x=IMAGES[:100], y=LABELS[:100] + 10)
 
 
 def run(command, status=0):
@@ -79,7 +79,7 @@ def test_regression(flags, solver):
     assert figures(f"fit table.npz -o m.wl {flags}")["converged"]
     assert wl.load("m.wl").solver_ == solver
     score, truth = figures("evaluate m.wl table.npz"), wl.read("table.npz", split="test")[1]
-    predicted = np.loadtxt(io.StringIO(run("predict m.wl table.npz").stdout), skiprows=1)
+    predicted = np.loadtxt(io.StringIO(run("predict m.wl table.npz --plain").stdout), skiprows=1)
     assert score["rmse"] == pytest.approx(np.sqrt(np.mean((predicted - truth) ** 2)))
     assert score["r2"] > 0.95
 
@@ -189,7 +189,19 @@ def test_a_mistake_gives_one_message_and_status_2(tmp_path, command, message):
 
 def test_ctrl_c_stops_a_job_of_hours(tmp_path):
     np.savez("large.npz", x=np.random.default_rng(0).standard_normal((40, 160, 160, 1)), y=np.arange(40) % 2)
-    command = [sys.executable, "-m", "widelimit", "fit", "large.npz", "-o", "m.wl", "--net", "myrtle10"]
+    command = [
+        sys.executable,
+        "-m",
+        "widelimit",
+        "fit",
+        "large.npz",
+        "-o",
+        "m.wl",
+        "--net",
+        "myrtle10",
+        "--size",
+        "160",
+    ]
     listen = partial(signal.signal, signal.SIGINT, signal.SIG_DFL)  # a shell's background jobs ignore it
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=listen) as job:
         while "Kernel:" not in job.stderr.readline():

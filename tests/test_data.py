@@ -78,7 +78,7 @@ def test_a_folder_of_parquet_shards(tmp_path, inside):
 def test_image_modes_and_rotation(tmp_path):
     grey, turned = IMAGES[0, ..., 0], Image.Exif()
     turned[0x0112] = 3
-    cells = [encoded(grey), encoded(np.dstack([IMAGES[1], grey])), encoded(IMAGES[2, ::-1, ::-1], exif=turned)]
+    cells = [encoded(grey), encoded(np.dstack([IMAGES[1], grey | 255])), encoded(IMAGES[2, ::-1, ::-1], exif=turned)]
     pq.write_table(pa.table({"picture": cells, "a": [1.5, 2, 3], "b": ["x", "y", "z"]}), tmp_path / "set.parquet")
     x, y = wl.read(tmp_path / "set.parquet", target="b")
     assert np.array_equal(x, [np.dstack([grey] * 3), IMAGES[1], IMAGES[2]])
@@ -89,12 +89,11 @@ def test_image_modes_and_rotation(tmp_path):
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"img": [encoded(IMAGES[0]), encoded(IMAGES[0, :2])]}, "row 1 is .2, 5."),
         ({"img": [encoded(IMAGES[0]), b"text"]}, "row 1 cannot be decoded"),
         ({"img": [encoded(IMAGES[0]), None]}, "row 1 holds no image"),
         ({"img": [encoded(IMAGES[0])] * 2, "label": [1, None]}, "row 1 has no 'label'"),
         ({"img": [encoded(IMAGES[0])], "label": [1], "target": [2]}, "label or target"),
-        ({"height": [1.8]}, "one column of encoded images"),
+        ({"a": [b"1"], "b": [b"2"]}, "several columns of encoded images"),
         ({"img": pa.array([], pa.binary())}, "no rows"),
     ],
 )
@@ -126,7 +125,7 @@ def test_npz_splits_and_targets(tmp_path):
         ({"a": IMAGES}, "called x, but it holds: a"),
         ({"x": IMAGES, "y": [1]}, "each sample a target"),
         ({"x": IMAGES, "y": np.array(LABELS, object)}, "never unpickles"),
-        ({"x": [[np.nan]]}, "NaN"),
+        ({"x": [[[np.nan]]]}, "NaN"),
     ],
 )
 def test_bad_npz_names_the_cause(tmp_path, arrays, message):

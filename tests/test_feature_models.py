@@ -62,7 +62,9 @@ def test_primal_and_dual_agree_with_weights_an_intercept_and_error_bars(ridge):
     np.testing.assert_allclose(primal.predict(NEW, return_std=True), dual.predict(NEW, return_std=True), atol=2e-3)
     solution = wl.solve(wl.gram(kernel, X), Y, ridge=0.01)
     columns = kernel.transform(X)
-    assert relative_error(solution.weights, np.linalg.solve(columns.T @ columns + 0.01 * np.eye(40), columns.T @ Y)) < 1e-4
+    assert (
+        relative_error(solution.weights, np.linalg.solve(columns.T @ columns + 0.01 * np.eye(40), columns.T @ Y)) < 1e-4
+    )
 
 
 def test_the_primal_needs_no_matrix_of_the_samples():

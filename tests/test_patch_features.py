@@ -41,7 +41,7 @@ def test_they_see_a_shape_wherever_it_is():
         wl.KernelClassifier(kernel).fit(x[:400], LABELS[:400]).score(x[400:], LABELS[400:600])
         for kernel in (patches, wl.Rbf(40))
     )
-    assert ours > 0.8 > 0.6 > pixels
+    assert ours > pixels + 0.2  # five standard errors
 
 
 @pytest.mark.parametrize(

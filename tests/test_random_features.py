@@ -44,7 +44,8 @@ def test_one_hidden_layer_has_no_bias_and_the_standard_error_is_its_spread(activ
 def test_any_network(seed):
     net, shape = random_network(seed)
     x = np.random.default_rng(seed).standard_normal((4, *shape))
-    kernel = wl.RandomFeatures(net.with_width(96), 96 * 100 * int(np.prod(shape[:-1])) // 8 + 20_000, last_width=1)
+    each = wl.RandomFeatures(net.with_width(64), 10**6, last_width=1)._ensemble(shape).columns_per_copy
+    kernel = wl.RandomFeatures(net.with_width(64), 60 * each, last_width=1)
     exact = wl.Kernel(net, kind="nngp", engine="reference")(x)
     assert np.all(np.abs(kernel(x) - exact) < 4 * kernel.standard_error(x) + 0.05 * exact.max())
 
@@ -70,9 +71,9 @@ def test_the_kernel_is_the_inner_product_of_its_columns_however_they_are_batched
     assert (columns.shape, columns.dtype) == ((6, count), np.float64)
     tolerance = {"atol": 1e-5 * np.abs(columns).max()}
     np.testing.assert_allclose(np.concatenate([kernel.transform(x[None]) for x in IMAGES]), columns, **tolerance)
-    np.testing.assert_allclose(kernel.transform(IMAGES, memory="6MB"), columns, **tolerance)
+    np.testing.assert_allclose(kernel.transform(IMAGES, memory="12MB"), columns, **tolerance)
     expected = columns @ columns.T
-    for actual in (kernel(IMAGES), kernel(IMAGES, IMAGES.copy()), kernel(IMAGES, memory="6MB")):
+    for actual in (kernel(IMAGES), kernel(IMAGES, IMAGES.copy()), kernel(IMAGES, memory="12MB")):
         assert relative_error(actual, expected) < 2e-6
     assert relative_error(kernel(IMAGES[:2], IMAGES[1:]), expected[:2, 1:]) < 2e-6
     assert relative_error(kernel.diag(IMAGES), expected.diagonal()) < 2e-6

@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from widelimit.kernels.random_features import RandomFeatures
     from widelimit.matrices.base import Gram
     from widelimit.matrices.factory import gram
+    from widelimit.models.auto import AutoClassifier, AutoRegressor
     from widelimit.models.dynamics import Dynamics, Prediction
     from widelimit.models.estimators import KernelClassifier, KernelRegressor
     from widelimit.models.files import load, save
@@ -64,6 +65,8 @@ __all__ = [
     "Abs",
     "AccuracyError",
     "ArchitectureError",
+    "AutoClassifier",
+    "AutoRegressor",
     "AvgPool",
     "Boosting",
     "Cholesky",
@@ -143,6 +146,7 @@ _NAMES_BY_MODULE = {
     "kernels.random_features": "RandomFeatures",
     "matrices.base": "Gram",
     "matrices.factory": "gram",
+    "models.auto": "AutoClassifier AutoRegressor",
     "models.dynamics": "Dynamics Prediction",
     "models.estimators": "KernelClassifier KernelRegressor",
     "models.files": "load save",

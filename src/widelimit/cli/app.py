@@ -1,7 +1,7 @@
 """The commands and their flags. Each imports its work only when it runs, so that --help is instant."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 from typer import Argument, Option
@@ -10,9 +10,12 @@ from widelimit import __version__
 from widelimit.cli.output import reporting
 from widelimit.cli.settings import Placement, Recipe
 
+if TYPE_CHECKING:
+    from widelimit.data.request import Request
+
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-Data = Annotated[Path, Argument(metavar="DATA", help="A Parquet image set (a file or a folder) or an .npz file.")]
+Data = Annotated[Path, Argument(metavar="DATA", help="A table (CSV, Excel, Parquet), a folder of images, or arrays.")]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A model file from 'widelimit fit'.")]
 Split = Annotated[str | None, Option(metavar="NAME", help="The split to read. Default: train to fit, otherwise test.")]
 Target = Annotated[str | None, Option(metavar="COLUMN", help="The column or array to predict.")]
@@ -23,6 +26,20 @@ MemoryLimit = Annotated[str | None, Option(metavar="SIZE", help="Such as 2GB. De
 Store = Annotated[Path | None, Option(metavar="DIR", help="Keep kernel entries here, to resume or reuse them.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the path and the expected time, memory and disk, and stop.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+Encoding = Annotated[str | None, Option(metavar="NAME", help="A text file's, such as cp1252. Default: UTF-8.")]
+Delimiter = Annotated[str | None, Option(metavar="CHARACTER|tab", help="Between a text file's fields. Default: found.")]
+Decimal = Annotated[str | None, Option(metavar=".|,", help="The decimal mark, for numbers such as 1,234.")]
+Dates = Annotated[str | None, Option(metavar="dmy|mdy|ymd", help="The order in dates such as 01/02/03.")]
+Header = Annotated[int | None, Option(min=0, metavar="N", help="The line of the columns' names, or 0 for none.")]
+Sheet = Annotated[str | None, Option(metavar="NAME", help="A workbook's sheet.")]
+
+
+def _request(flags: dict[str, Any], **settings: Any) -> "Request":
+    """From a command's arguments, which are named as the request's fields are."""
+    from widelimit.data.request import Request
+
+    names = ("target", "split", "encoding", "delimiter", "decimal", "dates", "header", "sheet")
+    return Request(flags["data"], **{name: flags.get(name) for name in names}, **settings)
 
 
 def _show_version(wanted: bool) -> None:
@@ -53,11 +70,16 @@ def fit(
     output: Annotated[Path | None, Option("--output", "-o", metavar="MODEL", help="The model file to write.")] = None,
     target: Target = None,
     task: Annotated[str | None, Option(metavar="classify|regress", help="Default: inferred from the target.")] = None,
+    ignore: Annotated[list[str] | None, Option(metavar="COLUMN", help="Leave this column out. Repeatable.")] = None,
+    categorical: Annotated[list[str] | None, Option(metavar="COLUMN", help="Its values are names. Repeatable.")] = None,
+    size: Annotated[
+        str | None, Option(metavar="N|HxW", help="Resize images to this. Default: about 32 if large.")
+    ] = None,
     limit: Limit = None,
     seed: Seed = 0,
     net: Annotated[
         str | None,
-        Option(metavar="myrtle5|myrtle7|myrtle10|mlp|FILE.json", help="Default: myrtle5 for images, otherwise mlp."),
+        Option(metavar="myrtle5|myrtle7|myrtle10|mlp|FILE.json", help="Default: chosen for the data."),
     ] = None,
     activation: Annotated[str | None, Option(metavar="NAME", help="A preset's activation. Default: relu.")] = None,
     kind: Annotated[str | None, Option(metavar="ntk|nngp", help="Default: nngp for Myrtle, otherwise ntk.")] = None,
@@ -75,6 +97,12 @@ def fit(
     time: Annotated[float | None, Option(metavar="T", help="When the flow stops. Default: inf.")] = None,
     block_size: Annotated[int | None, Option(min=1, metavar="M", help="The samples in a block of boosting.")] = None,
     split: Split = None,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    dates: Dates = None,
+    header: Header = None,
+    sheet: Sheet = None,
     engine: Engine = "auto",
     store: Store = None,
     memory: MemoryLimit = None,
@@ -84,16 +112,11 @@ def fit(
     """Fit a model to DATA and save it."""
     with reporting(as_json) as report:
         from widelimit.cli.fitting import run_fit
-        from widelimit.data.request import Request
 
-        recipe = Recipe(
-            task, net, activation, kind, features, width, patches, preprocess, ridge, flips, solver, time, block_size
-        )
-        report(
-            run_fit(
-                Request(data, target, split), output, recipe, limit, seed, Placement(engine, memory, store, dry_run)
-            )
-        )
+        request = _request(locals(), ignore=tuple(ignore or ()), categorical=tuple(categorical or ()))
+        kernel = net, activation, kind, features, width, patches
+        recipe = Recipe(task, *kernel, preprocess, size, ridge, flips, solver, time, block_size, limit, seed)
+        report(run_fit(request, output, recipe, Placement(engine, memory, store, dry_run)))
 
 
 @app.command()
@@ -104,6 +127,12 @@ def evaluate(
     seed: Seed = 0,
     target: Target = None,
     split: Split = None,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    dates: Dates = None,
+    header: Header = None,
+    sheet: Sheet = None,
     engine: Engine = "auto",
     store: Store = None,
     memory: MemoryLimit = None,
@@ -113,13 +142,9 @@ def evaluate(
     """Score MODEL on labelled DATA."""
     with reporting(as_json) as report:
         from widelimit.cli.predicting import run_evaluate
-        from widelimit.data.request import Request
 
-        report(
-            run_evaluate(
-                model, Request(data, target, split, "test"), limit, seed, Placement(engine, memory, store, dry_run)
-            )
-        )
+        request = _request(locals(), usual_split="test")
+        report(run_evaluate(model, request, limit, seed, Placement(engine, memory, store, dry_run)))
 
 
 @app.command()
@@ -127,20 +152,37 @@ def predict(
     model: Model,
     data: Data,
     output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Default: standard output.")] = None,
+    plain: Annotated[
+        bool, Option("--plain", help="Only the predictions, with no probabilities or deviations.")
+    ] = False,
     split: Split = None,
+    encoding: Encoding = None,
+    delimiter: Delimiter = None,
+    decimal: Decimal = None,
+    dates: Dates = None,
+    header: Header = None,
+    sheet: Sheet = None,
     engine: Engine = "auto",
     store: Store = None,
     memory: MemoryLimit = None,
     dry_run: DryRun = False,
 ) -> None:
-    """Write MODEL's predictions for DATA as CSV."""
+    """Write MODEL's predictions for DATA as CSV, with probabilities or standard deviations."""
     with reporting(as_json=False) as report:
         from widelimit.cli.predicting import run_predict
-        from widelimit.data.request import Request
 
-        request = Request(data, None, split, "test", labelled=False)
-        if estimate := run_predict(model, request, output, Placement(engine, memory, store, dry_run)):
+        request = _request(locals(), usual_split="test", labelled=False)
+        if estimate := run_predict(model, request, output, plain, Placement(engine, memory, store, dry_run)):
             report(estimate)
+
+
+@app.command()
+def info(model: Model, as_json: AsJson = False) -> None:
+    """Say what MODEL is."""
+    with reporting(as_json) as report:
+        from widelimit.cli.info import run_info
+
+        report(run_info(model))
 
 
 def main() -> None:

@@ -4,8 +4,8 @@ import numpy as np
 from sklearn.datasets import load_digits
 
 import widelimit as wl
-from widelimit.cli.output import Outcome, say
-from widelimit.cli.scores import score
+from widelimit.cli.output import Outcome, say, score_text
+from widelimit.models.scores import accuracy_score
 
 
 def run_demo() -> Outcome:
@@ -16,4 +16,5 @@ def run_demo() -> Outcome:
     model = wl.KernelClassifier(wl.Kernel(wl.myrtle(5), kind="nngp"), preprocess=wl.Standardize())
     model.fit(x[train], y[train], progress=True)
     say(f"Classifying {(~train).sum():,} held-out digits.")
-    return score(model, y[~train], model.predict(x[~train], progress=True))
+    score = accuracy_score(y[~train], model.predict(x[~train], progress=True))
+    return Outcome(score_text(score), score)

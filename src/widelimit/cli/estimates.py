@@ -18,6 +18,7 @@ from widelimit.matrices.factory import LARGEST_KEPT_SHARE
 from widelimit.matrices.fitted_kernels import fitted_kernel
 from widelimit.matrices.source import preprocessed
 from widelimit.models.base import LARGEST_RIDGE_SEARCH
+from widelimit.models.table_search import SEARCHED_ROWS
 from widelimit.models.training_set import commutes_with_mirroring
 from widelimit.solvers.cholesky import cholesky_bytes
 from widelimit.solvers.conjugate_gradient import usual_rank
@@ -28,11 +29,12 @@ from widelimit.solvers.spectrum import eigh_bytes
 _TILE_BYTES = 200e6
 _EIGH_FLOPS = 10  # times n³, at the speed of a matrix product
 _LEARNING_SAMPLES = 5000  # learning filters takes about as long as the features of so many
+_SEARCHED_MATRICES = 50  # a table's search, in eigendecompositions
 _USUAL_STEPS = 50  # of an iterative solver
 _STEP_FLOPS = 100  # times n², for ten targets at the speed of memory
 
 
-def estimate_fit(model: Any, x: Array, count: int) -> Outcome:
+def estimate_fit(model: Any, x: Array, count: int, searches: bool) -> Outcome:
     """For `count` of the samples `x`. The preprocessing sees them all."""
     piece, flips, values = x[:256], getattr(model, "flips", False), x[0].size
     piece = np.concatenate([piece, mirror(piece)]) if flips else piece
@@ -58,6 +60,7 @@ def estimate_fit(model: Any, x: Array, count: int) -> Outcome:
     else:
         flops += _USUAL_STEPS * _STEP_FLOPS * size * (2 * width if primal else size)
         solver_bytes, passes = nystrom_bytes(size, usual_rank(size)), _USUAL_STEPS
+    flops += searches * _SEARCHED_MATRICES * _EIGH_FLOPS * min(count, SEARCHED_ROWS) ** 3
     kept = x.nbytes * count // len(x)
     if isinstance(step, wl.ZCA):
         seen = len(x) * (1 + flips)

@@ -1,29 +1,31 @@
 """`widelimit fit`."""
 
+from dataclasses import replace
 from pathlib import Path
 
-import numpy as np
-
 import widelimit as wl
-from widelimit.cli.choices import Choices
+from widelimit.cli.choices import inferred_task, model_settings
 from widelimit.cli.estimates import estimate_fit
-from widelimit.cli.output import Outcome, say
+from widelimit.cli.output import Outcome, say, score_text
 from widelimit.cli.settings import Placement, Recipe
 from widelimit.core.atomic import check_writable
-from widelimit.core.checks import Array, real_array, samples
+from widelimit.core.checks import real_array
 from widelimit.core.errors import WidelimitError
 from widelimit.data.reading import read_request
-from widelimit.data.request import Request
-from widelimit.models.estimators import class_labels
+from widelimit.data.request import Data, Request, listed
 
 
-def read_labelled(request: Request) -> tuple[Array, Array]:
-    x, y = read_request(request)
-    if y is None:
+def read_labelled(request: Request) -> Data:
+    data = read_request(request)
+    if data.y is None:
+        if data.files:
+            raise request.problem("its pictures have no classes. Put them in one folder for each class.")
+        if hasattr(data.x, "columns"):
+            raise request.problem(f"name a column that has values with --target. It has: {listed(data.x.columns)}.")
         raise request.problem("it has no targets. Name their column or array with --target, or choose another --split.")
-    if y.dtype.kind != "U":
-        real_array(f"The target in {request.path}", y)
-    return x, y
+    if data.y.dtype.kind != "U":
+        real_array(f"The target in {request.path}", data.y)
+    return data
 
 
 def check_output(output: Path, *inputs: Path) -> None:
@@ -32,32 +34,32 @@ def check_output(output: Path, *inputs: Path) -> None:
         raise WidelimitError(f"-o {output} would overwrite an input of this command. Choose another name.")
 
 
-def run_fit(
-    request: Request, output: Path | None, recipe: Recipe, limit: int | None, seed: int, placement: Placement
-) -> Outcome:
-    choices = Choices(recipe, placement)
+def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Placement) -> Outcome:
+    settings = model_settings(recipe, placement)
     if output:
-        check_output(output, request.path, Path(recipe.net or request.path))
+        check_output(output, request.path, *(Path(name) for name in (recipe.net, request.target) if name))
     elif not placement.dry_run:
         raise WidelimitError("Say where to save the model, with -o MODEL.")
-    x, y = read_labelled(request)
-    x, classify = samples(str(request.path), choices.shaped(x)), choices.classifies(y)
-    chosen = wl.subsample(y, limit, seed=seed, stratify=classify) if limit else np.arange(len(y))
-    say(f"Using {len(chosen):,} of {len(x):,} samples of shape {x.shape[1:]}.")
-    model = choices.model(x, len(chosen), classify)
-    y = class_labels(y.ravel() if y[0].size == 1 else y) if classify else real_array("The target of a regression", y)
+    shrink = wl.AutoRegressor(**settings)._recipe.convolves
+    kind = {"regress": "number", "classify": "class"}.get(recipe.task or "")
+    data = read_labelled(replace(request, size=settings["size"], shrink=shrink, target_kind=kind))
+    assert data.y is not None
+    task, reason = (recipe.task, "") if recipe.task else inferred_task(data.y)
+    say(f"Task: {task}, since {reason}. --task overrides that." if reason else f"Task: {task}.")
+    if recipe.flips and task == "regress":
+        raise WidelimitError("--flips is for classifying images. Leave it out.")
+    y = data.y.ravel() if task == "classify" and data.y[0].size == 1 else data.y
+    model = wl.AutoClassifier(flips=recipe.flips, **settings) if task == "classify" else wl.AutoRegressor(**settings)
     if placement.dry_run or not output:
-        return estimate_fit(model, x, len(chosen))
+        plan = model._plan(data.x, y)
+        return estimate_fit(plan.estimator, plan.x, len(plan.chosen), plan.searches)
 
-    if len(chosen) < len(x):
-        if model.preprocess is not None:  # on the whole split, since it needs no labels and no kernel
-            say(f"Fitting the preprocessing to all {len(x):,} samples.")
-            model.preprocess.fit(np.concatenate([x, x[:, :, ::-1]]) if recipe.flips else x)
-        x, y = x[chosen], y[chosen]
-    model.fit(x, y, progress=True)
-    model.target_name_ = request.target
+    model.fit(data.x, y, progress=True)
+    model.target_name_, model.conventions_ = data.target, tuple(data.conventions)
     wl.save(model, output)
-    solver = type(model.solver_).__name__
-    text = f"Saved {output}: {len(x):,} samples, ridge {model.ridge_:.3g}, {solver} (residual {model.residual_:.1e})."
-    figures = {"n": len(x), "ridge": model.ridge_, "solver": solver, "residual": model.residual_}
-    return Outcome(text, {**figures, "converged": model.converged_, "model": str(output)})
+    count, solver = min(len(y), recipe.limit or len(y)), type(model.solver_).__name__
+    text = f"Saved {output}: {count:,} samples, ridge {model.ridge_:.3g}, {solver} (residual {model.residual_:.1e})."
+    text += f"\nHeld-out estimate. {score_text(model.held_out_)}" if model.held_out_ else ""
+    figures = {"n": count, "task": task, "kernel": model.kernel_name_, "held_out": model.held_out_}
+    figures |= {"ridge": model.ridge_, "solver": solver, "residual": model.residual_, "converged": model.converged_}
+    return Outcome(text, {**figures, "model": str(output)})

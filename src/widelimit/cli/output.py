@@ -29,6 +29,14 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds:.1f} s"
 
 
+def score_text(score: dict[str, Any]) -> str:
+    if "accuracy" in score:
+        figures = f"Accuracy: {score['accuracy']:.1%} ± {100 * score['standard_error']:.1f}"
+    else:
+        figures = f"RMSE: {score['rmse']:.4g}" + ("" if score["r2"] is None else f", R²: {score['r2']:.4f}")
+    return f"{figures} on {score['n']:,} samples"
+
+
 @contextmanager
 def reporting(as_json: bool) -> Iterator[Callable[[Outcome], None]]:
     """Run a command: yield the function that prints its outcome, and turn a user's mistake into one message."""

@@ -16,11 +16,14 @@ class Recipe:
     width: int | None
     patches: bool
     preprocess: str
+    size: str | None
     ridge: str
     flips: bool
     solver: str | None
     time: float | None
     block_size: int | None
+    limit: int | None
+    seed: int
 
 
 @dataclass(frozen=True)

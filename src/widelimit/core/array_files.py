@@ -41,7 +41,7 @@ def read_arrays(path: Path, name: str, newest: int) -> tuple[Any, dict[str, Arra
             raise ValueError("its checksum does not match")
     except FileFormatError:
         raise
-    except (safetensors.SafetensorError, ValueError, LookupError, TypeError) as error:
+    except (safetensors.SafetensorError, ValueError, LookupError, TypeError, RecursionError) as error:
         raise DamagedFileError(
             f"{path} is cut short, damaged or not a {name} file ({error}). Copy it again, or make it again."
         ) from None

@@ -1,4 +1,4 @@
-"""Parquet image sets, in the layout of the Hugging Face hub."""
+"""Parquet tables, and image sets in the layout of the Hugging Face hub."""
 
 import io
 import json
@@ -14,51 +14,90 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
-from PIL import Image, ImageOps
 
 from widelimit.core.checks import Array
 from widelimit.core.memory import budget, require
-from widelimit.data.request import SPLIT_WORDS, Request, split_name
+from widelimit.data.images.decoding import decoded, size_of
+from widelimit.data.images.shaping import common_size, stacked
+from widelimit.data.limits import MOST_COLUMNS, at_most
+from widelimit.data.request import SPLIT_WORDS, Data, Request, split_name
 
 _log = logging.getLogger(__name__)
 _SPLIT = re.compile(rf"(?<![a-z])({SPLIT_WORDS})(?![a-z])")
 _SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})")
 
 
-def read_parquet(request: Request) -> tuple[Array, Array | None]:
-    shards = [replace(request, path=path) for path in _shard_paths(request)]
-    counts = []
+def read_parquet(request: Request) -> Data:
+    shards, count, size = [], 0, 0
+    for shard in (replace(request, path=path) for path in _shard_paths(request)):
+        with _opened(shard) as file:
+            at_most(MOST_COLUMNS, file.metadata.num_columns, "columns", shard.path, "Samples must be rows.")
+            shards += [shard] if file.metadata.num_rows else []
+            count, size = count + file.metadata.num_rows, size + file.metadata.num_rows * file.metadata.num_columns
+    if not count:
+        raise request.problem("it has no rows.")
+    with _opened(shards[0]) as file:
+        column = _image_column(shards[0], file.schema_arrow)
+    if column is None:
+        require(32 * size, budget(None), f"Reading {request.path}", "Use fewer rows or columns.")
+        return _table(request, shards)
+
+    targets = []
     for shard in shards:
         with _opened(shard) as file:
-            counts.append(file.metadata.num_rows)
-    if not sum(counts):
-        raise request.problem("it has no rows.")
-    images, targets = _Stack(sum(counts)), []
-    for shard in (shard for shard, count in zip(shards, counts, strict=True) if count):
-        with _opened(shard) as file:
-            column = _image_column(shard, file.schema_arrow)
+            if _image_column(shard, file.schema_arrow) != column:
+                raise request.problem("its files do not all have the same columns. Keep one data set in a folder.")
             targets.append(_targets(shard, file, column))
-            cells = (cell for batch in file.iter_batches(256, columns=[column]) for cell in batch[0].to_pylist())
-            for row, cell in enumerate(cells):
-                images.add(shard, row, _decoded(shard, row, cell))
     if len({None if part is None else part.dtype.kind == "U" for part in targets}) > 1:
         raise request.problem("its files do not all have the same kind of target. Keep one data set in a folder.")
-    return images.array, None if targets[0] is None else np.concatenate(targets)  # type: ignore[arg-type]
+    common = common_size([size_of(*cell) for cell in _encoded(shards, column)], request.size, request.shrink)
+    images = stacked((decoded(*cell) for cell in _encoded(shards, column)), count, common)
+    return Data(images, None if targets[0] is None else np.concatenate(targets), request.target)  # type: ignore[arg-type]
+
+
+def _encoded(shards: list[Request], column: str) -> Iterator[tuple[io.BytesIO, str]]:
+    """Each image's bytes, and its name in a message."""
+    for shard in shards:
+        with _opened(shard) as file:
+            cells = (cell for batch in file.iter_batches(256, columns=[column]) for cell in batch[0].to_pylist())
+            for row, cell in enumerate(cells):
+                if not (encoded := cell["bytes"] if isinstance(cell, dict) else cell):
+                    raise shard.problem(f"row {row} holds no image. Embed the image's bytes, or remove the row.")
+                yield io.BytesIO(encoded), f"{shard.path}: the image in row {row}"
+
+
+def _table(request: Request, shards: list[Request]) -> Data:
+    import pandas as pd
+
+    from widelimit.data.tables.reading import table_data
+
+    frames = []
+    for shard in shards:
+        with _opened(shard) as file:
+            columns = [name for name in file.schema_arrow.names if not name.startswith("__index_level_")]
+            frame = file.read(columns=columns).to_pandas(ignore_metadata=True, date_as_object=False)
+            for name, classes in _class_names(shard, file.schema_arrow).items():
+                if name in frame and frame[name].dtype.kind in "if":
+                    frame[name] = frame[name].map(dict(enumerate(classes))).astype("category")
+            frames.append(frame)
+    if len({frozenset(frame.columns) for frame in frames}) > 1:
+        raise request.problem("its files do not all have the same columns. Keep one data set in a folder.")
+    return table_data(request, pd.concat(frames, ignore_index=True))
 
 
 def _shard_paths(request: Request) -> list[Path]:
     if not request.path.is_dir():
         request.choose_split(
-            [request.split.lower()] if request.split and _split_of(request.path) == request.split.lower() else []
+            [request.split.lower()] if request.split and split_of(request.path) == request.split.lower() else []
         )
         return [request.path]
     by_split: dict[str | None, list[Path]] = {}
     for path in sorted(path for pattern in ("*", "*/*", "*/*/*") for path in request.path.glob(pattern)):
         relative = path.relative_to(request.path)
         if path.suffix.lower() in (".parquet", ".pq") and not any(part.startswith(".") for part in relative.parts):
-            by_split.setdefault(_split_of(relative), []).append(path)
+            by_split.setdefault(split_of(relative), []).append(path)
     if not by_split:
-        raise request.problem("the folder holds no .parquet files. Name a Parquet image set or an .npz file.")
+        raise request.problem("its .parquet files lie more than two folders deep. Name their folder.")
     if None in by_split and len(by_split) > 1:
         raise request.problem(f"{by_split[None][0].name} belongs to no split. Name it after one, or move it out.")
     named = [split for split in by_split if split and (len(by_split) > 1 or request.split or _SPLIT.search(split))]
@@ -77,7 +116,7 @@ def _shard_paths(request: Request) -> list[Path]:
     return paths
 
 
-def _split_of(path: Path) -> str | None:
+def split_of(path: Path) -> str | None:
     matches = (_SPLIT.search(name.lower()) for name in (path.stem, path.parent.name))
     if word := next((match[1] for match in matches if match), None):
         return split_name(word)
@@ -93,19 +132,16 @@ def _opened(shard: Request) -> Iterator[Any]:
         raise shard.problem(f"it cannot be read as Parquet ({error}). Copy or download it again.") from None
 
 
-def _image_column(shard: Request, schema: Any) -> str:
+def _image_column(shard: Request, schema: Any) -> str | None:
     def holds_images(kind: Any) -> bool:
         if pa.types.is_struct(kind):
             return kind.get_field_index("bytes") >= 0
         return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
 
     columns = [field.name for field in schema if holds_images(field.type)]
-    if len(columns) != 1:
-        raise shard.problem(
-            f"it must have one column of encoded images, such as PNG bytes, but it has {len(columns)} among: "
-            f"{', '.join(schema.names)}. Save a table of numbers as .npz."
-        )
-    return columns[0]
+    if len(columns) > 1:
+        raise shard.problem(f"it has several columns of encoded images: {', '.join(columns)}. Keep one.")
+    return columns[0] if columns else None
 
 
 def _class_names(shard: Request, schema: Any) -> dict[str, list[str]]:
@@ -145,42 +181,3 @@ def _targets(shard: Request, file: Any, image_column: str) -> Array | None:
     return np.array([f"{name} ({at})" if counts[name] > 1 else name for at, name in enumerate(names[target])], str)[
         values
     ]
-
-
-def _decoded(shard: Request, row: int, cell: Any) -> Array:
-    encoded = cell["bytes"] if isinstance(cell, dict) else cell
-    if not encoded:
-        raise shard.problem(f"row {row} holds no image. Embed the image's bytes, or remove the row.")
-    try:
-        image: Image.Image = Image.open(
-            io.BytesIO(encoded), formats=("PNG", "JPEG", "BMP", "GIF", "TIFF", "WEBP", "PPM")
-        )
-        ImageOps.exif_transpose(image, in_place=True)
-        if image.mode not in ("L", "RGB", "I", "I;16", "F"):
-            image = image.convert("L" if image.mode in ("1", "LA") else "RGB")
-        return np.atleast_3d(np.asarray(image))
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        raise shard.problem(f"the image in row {row} cannot be decoded ({error}). Remove the row.") from None
-
-
-class _Stack:
-    """Images of one size in one array. Grey ones become colour if any is."""
-
-    def __init__(self, count: int) -> None:
-        self._count, self._filled = count, 0
-        self.array: Array = np.empty(0)
-
-    def add(self, shard: Request, row: int, image: Array) -> None:
-        if self._filled and (image.shape[:2], image.dtype) != (self.array.shape[1:3], self.array.dtype):
-            raise shard.problem(
-                f"the image in row {row} is {image.shape[:2]} {image.dtype}, but earlier ones are "
-                f"{self.array.shape[1:3]} {self.array.dtype}. Convert them to one size and depth."
-            )
-        if not self._filled or image.shape[2] > self.array.shape[3]:
-            job = f"Reading {self._count:,} images of shape {image.shape}"
-            require(self._count * image.nbytes, budget(None), job, "Use fewer or smaller images.")
-            earlier, self.array = self.array[: self._filled], np.empty((self._count, *image.shape), image.dtype)
-            if self._filled:
-                self.array[: self._filled] = earlier
-        self.array[self._filled] = image
-        self._filled += 1

@@ -1,30 +1,127 @@
-"""`read`: a file or folder in, arrays out."""
+"""`read`: a file or folder in, inputs and targets out."""
 
 import os
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
 
 from widelimit.core.checks import Array, file_path
-from widelimit.data.npz import read_npz
-from widelimit.data.parquet import read_parquet
-from widelimit.data.request import Request
+from widelimit.data.arrays import read_npy, read_npy_folder, read_npz
+from widelimit.data.images import cifar, idx
+from widelimit.data.images.folders import PICTURE_SUFFIXES, read_pictures
+from widelimit.data.images.shaping import checked_size, common_size, stacked
+from widelimit.data.parquet import read_parquet, split_of
+from widelimit.data.request import Data, Request, listed
+from widelimit.data.tables.reading import read_delimited, read_workbook
+
+_TABLE_READERS = dict.fromkeys((".csv", ".tsv", ".tab", ".txt", ".data"), read_delimited)
+_TABLE_READERS |= dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), read_workbook)
+_READERS = _TABLE_READERS | {".parquet": read_parquet, ".pq": read_parquet, ".npz": read_npz, ".npy": read_npy}
+_LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
+_FORMS = "CSV, TSV, Excel, Parquet, .npy, .npz, folders of pictures, IDX files and CIFAR's binary batches"
 
 
 def read(
-    path: str | os.PathLike[str], *, target: str | None = None, split: str | None = None
-) -> tuple[Array, Array | None]:
-    """Return (x, y) from a Parquet image set (a file or a folder) or an .npz file.
+    path: str | os.PathLike[str],
+    *,
+    target: str | None = None,
+    split: str | None = None,
+    size: int | tuple[int, int] | None = None,
+    encoding: str | None = None,
+    delimiter: str | None = None,
+    decimal: str | None = None,
+    dates: str | None = None,
+    header: int | None = None,
+    sheet: str | None = None,
+    categorical: Sequence[str] = (),
+    ignore: Sequence[str] = (),
+) -> tuple[Any, Array | None]:
+    """Return (x, y) from a table, a folder of pictures, an image set or NumPy's files.
 
-    `x` keeps the stored dtype, and images are (n, height, width, channels). `y` holds class names where the data has
-    them, and is None if it has no targets. `target` names a column or array. `split` defaults to "train".
+    `x` is a data frame for a table, and otherwise an array, with images as (n, height, width, channels). `y` holds
+    class names where the data has them, and is None if it has no targets. `target` names a column or array, and `split`
+    defaults to "train". The other options are the command line's flags, and a message names the one that a file needs.
     """
-    return read_request(Request(file_path("path", path), target, None if split is None else str(split)))
+    request = Request(
+        file_path("path", path),
+        None if target is None else str(target),
+        None if split is None else str(split),
+        size=checked_size(size),
+        encoding=encoding,
+        delimiter=delimiter,
+        decimal=decimal,
+        dates=dates,
+        header=header,
+        sheet=sheet,
+        categorical=(categorical,) if isinstance(categorical, str) else tuple(categorical),
+        ignore=(ignore,) if isinstance(ignore, str) else tuple(ignore),
+    )
+    x, y = read_request(request)[:2]
+    if request.size and x.ndim == 4 and x.shape[1:3] != request.size:
+        x = stacked(x, len(x), common_size([x.shape[1:3]], request.size, False))
+    return x, y
 
 
-def read_request(request: Request) -> tuple[Array, Array | None]:
-    path = request.path
+def read_request(request: Request) -> Data:
+    path, suffix = request.path, request.path.suffix.lower()
     if not path.exists():
         raise request.problem("there is no such file or folder. Check the path.")
-    if path.is_dir() or path.suffix.lower() in (".parquet", ".pq"):
+    if path.is_dir():
+        return _read_folder(request)
+    if suffix in _TABLE_READERS or suffix == ".npy":
+        request.choose_split([split] if request.split and (split := split_of(path)) else [])
+    if suffix in _READERS:
+        return _READERS[suffix](request)
+    if suffix in PICTURE_SUFFIXES:
+        return read_pictures(request, [path])
+    if idx.NAME.fullmatch(path.name):
+        return idx.read_idx(request, [other for other in path.parent.iterdir() if idx.NAME.fullmatch(other.name)])
+    if suffix == ".bin":
+        return cifar.read_cifar(request, [path])
+    raise _unknown(request, [path])
+
+
+def _read_folder(request: Request) -> Data:
+    files = list(_visible_files(request.path, frozenset()))
+
+    def ending(*suffixes: str) -> list[Path]:
+        return [path for path in files if path.suffix.lower() in suffixes]
+
+    if ending(".parquet", ".pq"):
         return read_parquet(request)
-    if path.suffix.lower() == ".npz":
-        return read_npz(request)
-    raise request.problem("widelimit reads Parquet image sets (.parquet) and NumPy archives (.npz). Convert it to one.")
+    for name, reader in ((idx.NAME, idx.read_idx), (cifar.NAME, cifar.read_cifar)):
+        if batches := [path for path in files if name.fullmatch(path.name)]:
+            return reader(request, _in_one_folder(request, batches))
+    pictures, arrays, tables = ending(*PICTURE_SUFFIXES), ending(".npy"), ending(*_TABLE_READERS, ".npz")
+    splits = [split_of(path.relative_to(request.path)) for path in tables]
+    if len(pictures) > max(len(arrays), len(splits) - splits.count(None)):
+        return read_pictures(request, files)
+    if arrays:
+        return read_npy_folder(request, _in_one_folder(request, arrays))
+    if not tables:
+        raise _unknown(request, files)
+    split = request.choose_split({name for name in splits if name})
+    if len(chosen := [path for path, name in zip(tables, splits, strict=True) if name == split]) > 1:
+        raise request.problem(f"it holds several data files: {listed([path.name for path in chosen])}. Name one.")
+    return read_request(replace(request, path=chosen[0], split=None))
+
+
+def _visible_files(folder: Path, above: frozenset[Path]) -> Iterator[Path]:
+    """In order of their names, and through links, unless those lead in a circle."""
+    if (real := folder.resolve()) not in above:
+        for path in sorted(folder.iterdir()):
+            if not path.name.startswith((".", "~$")) and path.name.lower() not in _LITTER:
+                yield from _visible_files(path, above | {real}) if path.is_dir() else [path]
+
+
+def _in_one_folder(request: Request, files: list[Path]) -> list[Path]:
+    if len(folders := {path.parent for path in files}) > 1:
+        raise request.problem(f"it holds several data sets ({listed(sorted(folders), 5)}). Name one of them.")
+    return files
+
+
+def _unknown(request: Request, files: list[Path]) -> Exception:
+    if any(cifar.PICKLED_NAME.fullmatch(path.name) or path.suffix.lower() in (".pkl", ".pickle") for path in files):
+        return request.problem("it is pickled, and widelimit never unpickles. Use Parquet, or CIFAR's binary version.")
+    return request.problem(f"it holds no data that widelimit reads: {_FORMS}. Unpack or convert it.")

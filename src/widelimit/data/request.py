@@ -1,10 +1,12 @@
-"""What a reader is asked for, and the rules for splits and targets that all readers share."""
+"""What a reader is asked for and returns, and the rules for splits and targets that all readers share."""
 
-from collections.abc import Collection
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from widelimit.core.errors import FileFormatError
+from widelimit.core.checks import Array, one_of, whole_number
+from widelimit.core.errors import FileFormatError, WidelimitError
 
 SPLIT_WORDS = "training|train|testing|test|validation|valid|val|dev"
 _TARGET_NAMES = ("y", "label", "labels", "target", "targets", "class")
@@ -14,6 +16,19 @@ def split_name(word: str) -> str:
     return word.lower().removesuffix("ing")
 
 
+def listed(names: Collection[Any], most: int = 30) -> str:
+    shown = ", ".join(f"{name!s:.60}" for name in list(names)[:most]) or "none"
+    return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
+
+
+class Data(NamedTuple):
+    x: Any  # an array or a data frame
+    y: Array | None
+    target: str | None = None  # its name, if other files of this kind would use the same
+    files: list[str] | None = None  # of each sample
+    conventions: tuple[str | None, str | None] = (None, None)  # of a table's numbers and dates
+
+
 @dataclass(frozen=True)
 class Request:
     path: Path
@@ -21,6 +36,33 @@ class Request:
     split: str | None = None
     usual_split: str = "train"
     labelled: bool = True  # False skips the targets, so that they cannot stop a prediction
+    # Images
+    size: tuple[int, int] | None = None
+    shrink: bool = False  # those too large for an exact kernel
+    # Tables
+    encoding: str | None = None
+    delimiter: str | None = None
+    decimal: str | None = None
+    dates: str | None = None
+    header: int | None = None
+    sheet: str | None = None
+    categorical: tuple[str, ...] = ()
+    ignore: tuple[str, ...] = ()
+    # What a fitted model knows of its tables
+    kinds: Mapping[str, str] = field(default_factory=dict)
+    target_kind: str | None = None  # a column's kind, or "class" for any values that name classes
+    usual_conventions: tuple[str | None, str | None] = (None, None)
+
+    def __post_init__(self) -> None:
+        for flag, value, allowed in (("--decimal", self.decimal, ".,"), ("--dates", self.dates, ("dmy", "mdy", "ymd"))):
+            if value is not None:
+                one_of(flag, value, tuple(allowed))
+        if self.header is not None:
+            whole_number("--header", self.header, minimum=0)
+        if self.delimiter in ("tab", "\\t"):
+            object.__setattr__(self, "delimiter", "\t")
+        if self.delimiter is not None and (len(str(self.delimiter)) != 1 or self.delimiter in "\"'\r\n"):
+            raise WidelimitError(f"--delimiter must be one character, such as ';', or tab, not {self.delimiter!r}.")
 
     def problem(self, cause: str) -> FileFormatError:
         return FileFormatError(f"{self.path}: {cause}")
@@ -37,14 +79,19 @@ class Request:
             raise self.problem(f"there is no split called '{wanted}'. {remedy} --split (split= in Python).")
         return wanted
 
+    def find(self, wanted: str, names: Collection[str], role: str) -> str:
+        """The name as the file spells it."""
+        alike = [name for name in names if name.casefold().split() == wanted.casefold().split()]
+        if wanted not in names and len(alike) != 1:
+            raise self.problem(f"there is no {role} called '{wanted}'. It has: {listed(names)}.")
+        return wanted if wanted in names else alike[0]
+
     def choose_target(self, names: Collection[str], declared: Collection[str] = ()) -> str | None:
-        """The target's name among `names`, which exclude the inputs. None if there is nothing it could be."""
+        """The target's name among `names`. None if there is nothing it could be."""
         if not self.labelled:
             return None
         if self.target is not None:
-            if self.target not in names:
-                raise self.problem(f"there is no target called '{self.target}'. It has: {', '.join(names) or 'none'}.")
-            return self.target
+            return self.find(self.target, names, "target")
         candidates = [name for name in names if name.lower() in _TARGET_NAMES] or list(declared)
         if len(candidates) > 1:
             raise self.problem(f"the target could be {' or '.join(candidates)}. Say which with --target (target=).")

@@ -25,7 +25,7 @@ from widelimit.matrices.base import Gram
 from widelimit.matrices.fitted_kernels import fitted_kernel
 from widelimit.matrices.preprocessing import fitted_step, is_fitted
 from widelimit.matrices.store import store_root
-from widelimit.models.leave_one_out import LeaveOneOut
+from widelimit.models.leave_one_out import HeldOut, LeaveOneOut
 from widelimit.models.regression import Distinct, Regression
 from widelimit.models.training_set import PrecomputedSet, TrainingSet, commutes_with_mirroring
 from widelimit.networks.presets import mlp
@@ -152,6 +152,7 @@ class KernelModel(BaseEstimator):
             most = LARGEST_RIDGE_SEARCH if ridge is None else held_out
             search = LeaveOneOut(regression, distinct, self.fit_intercept, most)
             ridge = search.best_ridge() if ridge is None else ridge
+        self._held_out: HeldOut | None = search and search.held_out(ridge, distinct)
 
         # Equal samples get their mean target. No prediction changes, and α loses a huge part that K only cancels.
         shared = distinct.targets[distinct.groups]

@@ -10,12 +10,15 @@ from sklearn.pipeline import Pipeline
 
 from widelimit.core.checks import Array
 from widelimit.core.errors import WidelimitError
+from widelimit.data.limits import at_most
 from widelimit.data.preprocessing import ZCA, Standardize
+from widelimit.data.tables.encoding import TableEncoding
 from widelimit.kernels.classic import Linear, Rbf
 from widelimit.kernels.composed import Composed
 from widelimit.kernels.neural import Kernel
 from widelimit.kernels.patch_features import PatchFeatures
 from widelimit.kernels.random_features import RandomFeatures
+from widelimit.models.auto import AutoClassifier, AutoRegressor
 from widelimit.models.estimators import KernelClassifier, KernelRegressor
 from widelimit.networks.layers import Layer
 from widelimit.networks.serialization import from_json, to_json
@@ -25,8 +28,11 @@ from widelimit.solvers.conjugate_gradient import ConjugateGradient
 from widelimit.solvers.flow import GradientFlow
 
 _KERNELS = (Kernel, Linear, Rbf, RandomFeatures, PatchFeatures, Composed)
-_VALUES = {kind.__name__: kind for kind in (*_KERNELS, Cholesky, ConjugateGradient, Boosting, GradientFlow)}
-_ESTIMATORS = {kind.__name__: kind for kind in (KernelRegressor, KernelClassifier, ZCA, Standardize)}
+_SOLVERS = (Cholesky, ConjugateGradient, Boosting, GradientFlow)
+_MODELS = (KernelRegressor, KernelClassifier, AutoRegressor, AutoClassifier)
+_VALUES = {kind.__name__: kind for kind in (*_KERNELS, *_SOLVERS, TableEncoding)}
+_ESTIMATORS = {kind.__name__: kind for kind in (*_MODELS, ZCA, Standardize)}
+_MOST_LABEL_BYTES = 10**9
 _WHERE_WORK_RUNS = ("engine", "memory", "store", "client")  # these belong to a machine, not to a model
 
 
@@ -60,6 +66,8 @@ def describe(model: Any) -> tuple[Any, dict[str, Array]]:
             return {"type": "array", "name": name}
         if isinstance(value, np.ndarray) and value.dtype.kind in "UO":
             return {"type": "labels", "dtype": value.dtype.str, "items": encode(value.tolist())}
+        if isinstance(value, dict) and all(isinstance(name, str) for name in value):
+            return {"type": "dict", "items": encode(list(value.items()))}
         if isinstance(value, Layer):
             return {"type": "network", "json": json.loads(to_json(value))}
         if type(value) is Pipeline:
@@ -91,7 +99,11 @@ def rebuild(entry: Any, arrays: dict[str, Array]) -> Any:
             return arrays[entry["name"]]
         case "float":
             return float(entry["text"])
+        case "dict":
+            return dict(rebuild(entry["items"], arrays))
         case "labels":
+            size = np.array(entry["items"], object).size * np.dtype(entry["dtype"]).itemsize
+            at_most(_MOST_LABEL_BYTES, size, "bytes of names", "This model file", "It is probably damaged.")
             return np.array(entry["items"], entry["dtype"])
         case "network":
             return from_json(json.dumps(entry["json"]))

@@ -26,7 +26,7 @@ from widelimit.solvers.system import Solver
 _CALIBRATION_SAMPLES = 1500
 
 
-def _given(estimator: KernelModel, y: ArrayLike | None) -> ArrayLike:
+def given_target(estimator: object, y: ArrayLike | None) -> ArrayLike:
     if y is None:
         raise WidelimitError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
     return y
@@ -59,7 +59,7 @@ class KernelRegressor(RegressorMixin, KernelModel):
     ) -> Self:
         """`y` has shape (n,) or (n, c)."""
         with fitting_samples(self, X) as x:
-            targets = real_array("y", _given(self, y)).astype(np.float64)
+            targets = real_array("y", given_target(self, y)).astype(np.float64)
             if targets.ndim > 2:
                 raise WidelimitError(f"y must have shape (n,) or (n, c), not {targets.shape}.")
             support, weights = self._support(x, targets, sample_weight)
@@ -104,13 +104,18 @@ class KernelRegressor(RegressorMixin, KernelModel):
         mean, std = outputs + self.intercept_, np.outer(np.sqrt(variances + noise * self.noise_), self.scale_)
         return mean.reshape(len(x), *self.target_shape_), std.reshape(len(x), *self.target_shape_)
 
-    def _posterior(self, progress: Progress) -> Posterior:
+    def _why_no_error_bars(self) -> str | None:
         if isinstance(self.kernel_, str):
-            raise WidelimitError("return_std needs each k(z, z), which a precomputed matrix lacks. Pass a kernel.")
+            return "return_std needs each k(z, z), which a precomputed matrix lacks. Pass a kernel."
         if self.scale_ is None:
-            raise WidelimitError("return_std needs at least two training samples.")
+            return "return_std needs at least two training samples."
         if isinstance(self.solver_, GradientFlow) and self.solver_.time < np.inf:
-            raise WidelimitError("A flow that stops early has no Gaussian process's error bars. Use a ridge instead.")
+            return "A flow that stops early has no Gaussian process's error bars. Use a ridge instead."
+        return None
+
+    def _posterior(self, progress: Progress) -> Posterior:
+        if reason := self._why_no_error_bars():
+            raise WidelimitError(reason)
         kept = self.__dict__.setdefault("_error_bars", {})
         if "posterior" not in kept:
             regression = kept.pop("regression", None) or self._regression(None, progress is True)
@@ -157,7 +162,7 @@ class KernelClassifier(ClassifierMixin, KernelModel):
     ) -> Self:
         """`y` holds one class for each sample: numbers or text."""
         with fitting_samples(self, X) as x:
-            labels = class_labels(_given(self, y))
+            labels = class_labels(given_target(self, y))
             support, weights = self._support(x, labels, sample_weight)
             self.classes_, numbers = np.unique(labels[support], return_inverse=True)
             count = len(self.classes_)

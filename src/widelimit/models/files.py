@@ -7,6 +7,7 @@ from widelimit.core.array_files import read_arrays, write_arrays
 from widelimit.core.atomic import replacing
 from widelimit.core.checks import file_path
 from widelimit.core.errors import FileFormatError, ResourceError
+from widelimit.core.memory import budget, require
 from widelimit.models.description import describe, rebuild
 
 _FORMAT = "widelimit-model"
@@ -31,8 +32,9 @@ def load(path: str | os.PathLike[str]) -> Any:
     path = file_path("path", path)
     if not path.is_file():
         raise FileFormatError(f"{path}: there is no such model file. Check the path.")
+    require(path.stat().st_size, budget(None), f"Loading {path}", "Use a machine with more memory.")
     description, arrays = read_arrays(path, _FORMAT, _VERSION)
     try:
         return rebuild(description, arrays)
-    except (LookupError, TypeError) as error:
+    except (LookupError, TypeError, RecursionError) as error:
         raise FileFormatError(f"{path} holds a part that this widelimit does not know ({error}). Upgrade it.") from None

@@ -1,10 +1,11 @@
 """Leave-one-out residuals at every ridge, from one eigendecomposition."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
-from widelimit.core.checks import Array
+from widelimit.core.checks import Array, spans
 from widelimit.core.memory import require
 from widelimit.matrices.base import ArrayGram
 from widelimit.models.regression import Distinct, Regression
@@ -16,6 +17,13 @@ _FEWEST_SAMPLES = 50
 
 def samples_that_fit(memory: int) -> int:
     return math.isqrt(max(memory, 0) // (eigh_bytes(1) + 8))
+
+
+class HeldOut(NamedTuple):
+    """Outputs at some of the samples, from models that were not fitted to them."""
+
+    rows: Array
+    outputs: Array
 
 
 class LeaveOneOut:
@@ -30,7 +38,7 @@ class LeaveOneOut:
         require(eigh_bytes(fewest) * 6 // 5, system.memory, "Choosing the ridge", "Allow more memory.")
         count = min(len(firsts), most, samples_that_fit(system.memory))
         self.partial = count < len(firsts)
-        chosen = np.sort(np.random.default_rng(0).permutation(len(firsts))[:count])
+        self._chosen = chosen = np.sort(np.random.default_rng(0).permutation(len(firsts))[:count])
 
         self.y, self.weights, rows = distinct.targets[chosen], distinct.weights[chosen], firsts[chosen]
         part = Regression(ArrayGram(whole.plain._block(rows, rows), 0, 0), self.weights, 0, centred=whole.gram.centred)
@@ -40,23 +48,32 @@ class LeaveOneOut:
         self._squares = self._spectrum.vectors**2
         self._lowest = max(4 * self._spectrum.noise, max(whole.precision, 1e-12) * self._lift)
 
-    def _scaled_residuals(self, ridge: float) -> Array:
+    def _scaled_residuals(self, ridges: Array) -> Array:
+        """As (samples, ridges, targets)."""
         if len(self.y) == 1:
-            return self._targets
-        inverse = self._spectrum.inverse_values(ridge)
+            return np.repeat(self._targets[:, None], len(ridges), axis=1)
+        inverses, vectors = np.column_stack(list(map(self._spectrum.inverse_values, ridges))), self._spectrum.vectors
         # The intercept's direction was lifted into the spectrum, and is no part of P.
-        diagonal = self._squares @ inverse - self._shares / (self._lift + ridge)
-        return self._spectrum.apply(inverse, self._targets) / diagonal[:, None]
+        diagonals = self._squares @ inverses - self._shares[:, None] / (self._lift + ridges)
+        parts = inverses[..., None] * (vectors.T @ self._targets)[:, None]
+        return (vectors @ parts.reshape(len(parts), -1)).reshape(parts.shape) / diagonals[..., None]
 
     def predictions(self, ridge: float) -> Array:
         """Each sample's outputs, from a model fitted to the others."""
-        return self.y - self._scaled_residuals(max(ridge, self._lowest)) / np.sqrt(self.weights)[:, None]
+        residuals = self._scaled_residuals(np.array([max(ridge, self._lowest)]))[:, 0]
+        return self.y - residuals / np.sqrt(self.weights)[:, None]
+
+    def held_out(self, ridge: float, distinct: Distinct) -> HeldOut:
+        """The predictions, for each copy of a sample."""
+        rows = np.flatnonzero(np.isin(distinct.groups, self._chosen) & (len(self.y) > 1))
+        return HeldOut(rows, self.predictions(ridge)[np.searchsorted(self._chosen, distinct.groups[rows])])
 
     def best_ridge(self) -> float:
         """The least squared error, on a grid that depends on the kernel's precision only in where it ends."""
         lowest = min(math.ceil(_RIDGES_PER_DECADE * math.log10(self._lowest / self._lift)), 0)
         ridges = self._lift * 10 ** (np.arange(3 * _RIDGES_PER_DECADE, lowest - 1, -1) / _RIDGES_PER_DECADE)
         unit = np.abs(self._targets).max() or 1
-        errors = np.array([np.square(self._scaled_residuals(ridge) / unit).sum() for ridge in ridges])
+        batches = spans(len(ridges), max(1, len(self.y) // (4 * self.y.shape[1])))  # smaller than the matrix
+        errors = np.concatenate([np.square(self._scaled_residuals(ridges[at]) / unit).sum((0, 2)) for at in batches])
         # Of ridges that are equally good, the largest is the most stable, and the quickest for an iterative solver.
         return float(ridges[np.argmax(errors <= errors.min() * (1.001 if self.partial else 1 + 1e-6))])

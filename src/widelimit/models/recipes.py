@@ -1,16 +1,17 @@
 """Which kernel and preprocessing suit the data, given what the user has settled."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from widelimit.core.checks import one_of, whole_number
 from widelimit.core.errors import WidelimitError
 from widelimit.kernels.composed import Composed
 from widelimit.kernels.neural import Kernel
 from widelimit.kernels.patch_features import PatchFeatures
 from widelimit.kernels.random_features import RandomFeatures
 from widelimit.networks.activations import NormalizedRff, Relu
-from widelimit.networks.layers import Flatten, Layer, LayerNorm, Serial
+from widelimit.networks.layers import Flatten, Layer, LayerNorm, Serial, check_layer
 from widelimit.networks.presets import mlp, myrtle
 
 MYRTLES = {"myrtle5": 5, "myrtle7": 7, "myrtle10": 10}
@@ -30,6 +31,12 @@ class Choice(NamedTuple):
     reason: str = ""  # why it is not the exact kernel, if the user did not ask for that
 
 
+def on_engine(kernel: Any, engine: str) -> Any:
+    if isinstance(kernel, Composed):
+        return replace(kernel, kernel=on_engine(kernel.kernel, engine))
+    return replace(kernel, engine=engine) if isinstance(kernel, Kernel) else kernel
+
+
 @dataclass(frozen=True)
 class KernelRecipe:
     """None leaves a setting to us."""
@@ -43,6 +50,15 @@ class KernelRecipe:
     engine: str = "auto"
 
     def __post_init__(self) -> None:
+        if self.net is not None and not isinstance(self.net, Layer):
+            one_of("net, unless it is a network,", self.net, PRESETS)
+        if self.activation is not None:
+            check_layer("activation", self.activation)
+        Kernel(Serial(), kind=self.kind or "ntk", engine=self.engine)
+        for name in (name for name in ("features", "width") if getattr(self, name) is not None):
+            whole_number(name, getattr(self, name))
+        if isinstance(self.net, Layer) and self.activation:
+            raise WidelimitError("--activation applies to the presets only. Set the activations in your network.")
         if self.patches and self.net is not None:
             raise WidelimitError("--patches learns its own filters, so it takes no --net. Leave one out.")
         if self.features and self.kind == "ntk" and not self.patches:
@@ -53,6 +69,11 @@ class KernelRecipe:
     @property
     def is_open(self) -> bool:
         return self == KernelRecipe(engine=self.engine)
+
+    @property
+    def convolves(self) -> bool:
+        """Whether images get one of our convolutional models, which take any size at a cost."""
+        return self.net is None or self.net in MYRTLES
 
     def choose(self, shape: tuple[int, ...], count: int, flips: bool) -> Choice:
         images = len(shape) == 3 and min(shape[:2]) >= SMALLEST_IMAGE
@@ -85,7 +106,7 @@ class KernelRecipe:
             net = Serial(*[Flatten()] * (len(shape) > 1), *mlp(3, activation=activation).layers)
         step = "zca" if name in MYRTLES else "standard"
         if features:
-            estimate = RandomFeatures(net.with_width(self.width) if self.width else net, features)  # type: ignore[attr-defined]
+            estimate = RandomFeatures(Serial(net).with_width(self.width).layers[0] if self.width else net, features)
             estimate._ensemble(shape)
             return Choice(estimate, f"{features:,} random features of {name}", step)
         kernel = Kernel(net, kind=self.kind or ("nngp" if name in MYRTLES else "ntk"), engine=self.engine)

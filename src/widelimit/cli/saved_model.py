@@ -1,0 +1,66 @@
+"""A model file, opened for the commands that use one."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Self
+
+from sklearn.pipeline import Pipeline
+
+import widelimit as wl
+from widelimit.cli.choices import check_placement
+from widelimit.cli.settings import Placement
+from widelimit.core.checks import Array
+from widelimit.core.errors import WidelimitError
+from widelimit.data.request import Request
+from widelimit.models.auto import AutoModel
+from widelimit.models.base import KernelModel
+from widelimit.models.recipes import on_engine
+
+
+def flattened(model: Any) -> list[Any]:
+    if isinstance(model, Pipeline):
+        return [leaf for _, step in model.steps if step not in (None, "passthrough") for leaf in flattened(step)]
+    return [model]
+
+
+@dataclass
+class SavedModel:
+    steps: list[Any]  # a pipeline's leading ones
+    last: Any
+    estimator: Any  # the kernel model, set to run where the flags say
+
+    @classmethod
+    def open(cls, path: Path, placement: Placement) -> Self:
+        check_placement(placement)
+        *steps, last = flattened(wl.load(path))
+        estimator = last.estimator_ if isinstance(last, AutoModel) else last
+        if not isinstance(estimator, KernelModel):
+            raise WidelimitError(f"{path} holds a {type(last).__name__}, which makes no predictions. Name a model.")
+        estimator.kernel_ = on_engine(estimator.kernel_, placement.engine)
+        return cls(steps, last, estimator.set_params(memory=placement.memory, store=placement.store))
+
+    def asking(self, request: Request) -> Request:
+        """The request, for data that is read as the training data was."""
+        shape, encoding = self.last.input_shape_, getattr(self.last, "encoding_", None)
+        classes = getattr(self.estimator, "classes_", None)
+        name = request.target or getattr(self.last, "target_name_", None)
+        return replace(
+            request,
+            target=name,
+            size=shape[:2] if isinstance(self.last, AutoModel) and len(shape) == 3 else None,
+            kinds=dict(zip(encoding.names, encoding.kinds, strict=True)) if encoding and encoding.named else {},
+            target_kind="number" if classes is None else "category" if classes.dtype.kind in "UO" else None,
+            usual_conventions=getattr(self.last, "conventions_", (None, None)),
+        )
+
+    def inputs(self, x: Any) -> Array:
+        """What the estimator takes."""
+        first = (*self.steps, self.last)[0]
+        if hasattr(x, "columns") and not isinstance(first, AutoModel):
+            names = list(getattr(first, "feature_names_in_", ()))
+            x = x[names] if names and set(names) <= set(x.columns) else x
+        elif (*x.shape[1:], 1) == first.input_shape_:
+            x = x[..., None]  # grey images, or one column
+        for step in self.steps:
+            x = step.transform(x)
+        return self.last._inputs(x) if isinstance(self.last, AutoModel) else x

@@ -1,0 +1,1 @@
+"""Images: their files, and bringing them to one shape."""

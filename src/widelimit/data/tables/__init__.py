@@ -1,0 +1,1 @@
+"""Tables: their files, their columns' types, and their encoding as numbers."""

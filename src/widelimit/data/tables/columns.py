@@ -1,0 +1,195 @@
+"""The type of each column of text. Messages name a row by the frame's index, such as "line 7"."""
+
+import logging
+import math
+import re
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+
+from widelimit.core.errors import WidelimitError
+from widelimit.data.tables.spellings import (
+    TRUTHS,
+    UNREADABLE,
+    Readings,
+    as_date,
+    as_number,
+    caseless,
+    cell_text,
+    is_missing,
+)
+
+_log = logging.getLogger(__name__)
+_CODE = re.compile(r"0\d+|\d{16,}")  # as a number, it would lose digits
+_NEARLY_ALL, _FEW_VALUES = 0.8, 10
+_OPTIONS = {"number": (".", ","), "date": ("dmy", "mdy")}
+_FLAGS = {"number": "--decimal . or --decimal ,", "date": "--dates dmy or --dates mdy"}
+
+
+class Conventions(NamedTuple):
+    """How numbers and dates are written. None is unknown."""
+
+    number: str | None = None
+    date: str | None = None
+
+
+_UNKNOWN = Conventions()
+
+
+def kind_of(column: pd.Series) -> str:
+    """One of "number", "date" and "category"."""
+    return {"i": "number", "u": "number", "f": "number", "m": "number", "M": "date"}.get(column.dtype.kind, "category")
+
+
+def place(column: pd.Series, at: int) -> str:
+    return f"{column.index.name or 'row'} {column.index[at]}"
+
+
+def distinct_texts(column: pd.Series) -> tuple[np.ndarray, list[str]]:
+    """Each row's place in a list of different texts."""
+    try:
+        codes, values = pd.factorize(column, use_na_sentinel=False)
+    except (TypeError, NotImplementedError):
+        raise WidelimitError(
+            f"The column '{column.name}' holds lists or records. Give each value its own column, or leave it out."
+        ) from None
+    merged, texts = pd.factorize(np.array([cell_text(value) for value in values.tolist()], object))
+    return merged[codes], texts.tolist()
+
+
+class _Column:
+    def __init__(self, cells: pd.Series, kind: str | None, year_first: bool) -> None:
+        self._cells, (self._codes, self._texts) = cells, distinct_texts(cells)
+        self._present = np.array([not is_missing(text) for text in self._texts], bool)
+        self._readings: list[Readings] = []
+        readers: dict[str, Callable[[str], Readings]] = {
+            "number": as_number,
+            "date": partial(as_date, year_first=year_first),
+        }
+        self._inferred = kind is None
+        fitting = (name for name, read in readers.items() if kind in (None, name) and self._is(name, read))
+        self.kind = next(fitting, "category")
+        self._readings *= self.kind != "category"
+        self.evidence = {
+            option
+            for side, option in enumerate(_OPTIONS.get(self.kind, ()))
+            if any(pair[side] is not None and pair[1 - side] is None for pair in self._readings)
+        }
+
+    def _cell(self, number: int) -> str:
+        where = place(self._cells, int(np.argmax(self._codes == number)))
+        return f"{self._texts[number]!r:.60} in {where} of the column '{self._cells.name}'"
+
+    def _is(self, kind: str, read: Callable[[str], Readings]) -> bool:
+        self._readings = [read(text) for text in self._texts]
+        readable = np.array([pair != UNREADABLE for pair in self._readings], bool)
+        if not len(strays := np.flatnonzero(self._present & ~readable)):
+            if not self._inferred:
+                return True
+            codes = kind == "number" and any(map(_CODE.fullmatch, self._texts))
+            return readable.any() and not (codes and all(np.char.isdigit(np.array(self._texts)[readable])))
+        if not self._inferred:
+            raise WidelimitError(f"{self._cell(strays[0])} is not a {kind}. Correct it, or leave the cell empty.")
+        share = readable[self._codes].sum() / self._present[self._codes].sum()
+        # A few whole numbers beside a word, as in 1, 2, 3, "more", are categories.
+        varied = readable.sum() > _FEW_VALUES or not all(np.char.isdigit(np.array(self._texts)[readable]))
+        if share >= _NEARLY_ALL and varied:
+            raise WidelimitError(
+                f"{self._cell(strays[0])} is not a {kind}, though most of that column is. Correct it, leave the cell "
+                f"empty, or pass --categorical '{self._cells.name}'."
+            )
+        return False
+
+    def _side(self, given: str | None, nearby: set[str], usual: str | None, points: bool) -> int:
+        """Which of its two readings an ambiguous cell gets."""
+        unsure = [at for at, (one, other) in enumerate(self._readings) if None not in (one, other) and one != other]
+        if not unsure:
+            return 0
+        options = _OPTIONS[self.kind]
+        if given in options and self.evidence and given not in self.evidence:
+            contrary = next(at for at, pair in enumerate(self._readings) if pair.count(None) == 1)
+            raise WidelimitError(f"{self._cell(contrary)} is not written with '{given}'. Correct the cell or the flag.")
+        plain = points and self.kind == "number" and all("." in self._texts[at] for at in unsure)
+        hints = {given} & set(options) or self.evidence or nearby | ({"."} if plain else set())
+        if not hints and usual in options:
+            _log.info("Reading %s with '%s', as in the training data.", self._cell(unsure[0]), usual)
+            hints = {usual}
+        if len(hints) != 1:
+            one, other = (str(value).removesuffix(" 00:00:00") for value in self._readings[unsure[0]])
+            raise WidelimitError(
+                f"{self._cell(unsure[0])} could be {one} or {other}. Say which with {_FLAGS[self.kind]}"
+            )
+        return options.index(next(iter(hints)))
+
+    def values(self, given: str | None, nearby: set[str], usual: str | None, points: bool) -> Any:
+        if self.kind == "category":
+            return self._categories()
+        side = self._side(given, nearby, usual, points)
+        values = [pair[1 - side] if pair[side] is None else pair[side] for pair in self._readings]
+        return np.array(values, float if self.kind == "number" else "datetime64[us]")[self._codes]
+
+    def _categories(self) -> Any:
+        texts = self._unified() if self._inferred else self._texts
+        return np.array([text or None for text in texts], object)[self._codes]
+
+    def _unified(self) -> list[str]:
+        """Each category in its commonest spelling. Case matters in short codes, such as the genotypes AA and Aa."""
+        keys: list[Any] = [caseless(text) for text in self._texts]
+        if {TRUTHS.get(key) for key, present in zip(keys, self._present, strict=True) if present} == {True, False}:
+            keys = [TRUTHS.get(key, key) for key in keys]
+        else:
+            keys = [key if len(key) > 2 or key == "no" else text for key, text in zip(keys, self._texts, strict=True)]
+        commonest: dict[Any, str] = {}
+        for at in np.argsort(-np.bincount(self._codes), kind="stable"):
+            commonest.setdefault(keys[at], self._texts[at])
+        if rare := [at for at, key in enumerate(keys) if commonest[key] != self._texts[at]]:
+            _log.warning("Taking %s as another spelling of %r.", self._cell(rare[0]), commonest[keys[rare[0]]])
+        return [commonest[key] for key in keys]
+
+
+def typed(
+    frame: pd.DataFrame,
+    kinds: Mapping[str, str],
+    given: Conventions = _UNKNOWN,
+    usual: Conventions = _UNKNOWN,
+    *,
+    points: bool = True,
+) -> tuple[pd.DataFrame, Conventions]:
+    """The frame with its text read as numbers, dates or categories, and the conventions that it showed.
+
+    `kinds` settles some columns. An ambiguous cell follows `given`, its column, the other columns or `usual`, in that
+    order. With `points`, a lone 1.234 is taken to have a decimal point.
+    """
+
+    def needs_reading(name: str, cells: pd.Series) -> bool:
+        if name in kinds:
+            return kinds[name] != kind_of(cells) or cells.dtype == object
+        return cells.dtype.kind in "OUS" and not isinstance(cells.dtype, pd.CategoricalDtype)
+
+    result: dict[Any, Any] = dict(frame.items())
+    for name in (name for name, cells in result.items() if cells.dtype.kind == "b" and kinds.get(name) == "number"):
+        result[name] = result[name].astype(float)
+    columns = {
+        name: _Column(cells, kinds.get(name), given.date == "ymd")
+        for name, cells in result.items()
+        if needs_reading(name, cells)
+    }
+    shown = {kind: set().union(*(c.evidence for c in columns.values() if c.kind == kind)) for kind in _OPTIONS}
+    for name, column in columns.items():
+        kind = column.kind
+        values = column.values(getattr(given, kind, None), shown.get(kind, set()), getattr(usual, kind, None), points)
+        result[name] = pd.Series(values, frame.index, values.dtype)
+    found = (getattr(given, kind) or (min(seen) if len(seen) == 1 else None) for kind, seen in shown.items())
+    return pd.DataFrame(result, copy=False), Conventions(*found)
+
+
+def check_finite(column: pd.Series, values: np.ndarray) -> None:
+    if (huge := np.abs(values) > 1e100).any():
+        value = values[at := int(np.argmax(huge))]
+        raise WidelimitError(
+            f"The column '{column.name}' has {'infinity' if math.isinf(value) else value} in {place(column, at)}. "
+            "Numbers must be below 1e100 in size. Correct it, or leave the cell empty."
+        )

@@ -1,0 +1,205 @@
+"""A table as numbers. scikit-learn's transformers learn the encoding, and it is kept as plain data of our own."""
+
+import logging
+import re
+from collections import Counter
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+from sklearn.impute import SimpleImputer
+from sklearn.preprocessing import OneHotEncoder, QuantileTransformer, StandardScaler
+
+from widelimit.core.checks import Array
+from widelimit.core.errors import WidelimitError
+from widelimit.core.memory import budget, require
+from widelimit.data.limits import MOST_CATEGORIES, MOST_COLUMNS, at_most
+from widelimit.data.request import listed
+from widelimit.data.tables.columns import check_finite, distinct_texts, kind_of, typed
+from widelimit.data.tables.spellings import caseless, positions
+
+_log = logging.getLogger(__name__)
+_MOST_ENCODED_CATEGORIES = 300  # of a column; the rarer ones count as unseen
+_QUANTILES, _SKEWED = 33, 1.5
+_FEWEST_ROWS_FOR_IDENTIFIERS = 10
+_IDENTIFIER = re.compile(
+    r"(?i:(.*[ _.-])?(id|uid|uuid|key)|id[ _.-].*|index|idx|row[ _.]?(names?|number)?|no\.?|nr\.?|#|unnamed.*)"
+    r"|.*[a-z]I[dD]"
+)
+_TIME = re.compile(r"(?i)time|day|week|month|year|period|step|epoch|hour|age|^[tx]$")
+_CYCLES = (365.2425, 7, 1)  # days
+
+
+def as_frame(table: Any, names: tuple[str, ...] | None = None) -> pd.DataFrame:
+    """With text as the columns' names. Those of an array are `names`, or else their numbers."""
+    if not isinstance(table, pd.DataFrame):
+        array = table if isinstance(table, np.ndarray) else np.asarray(table, object)
+        if array.ndim != 2 or (names and array.shape[1] != len(names)):
+            raise WidelimitError(
+                f"X must be a data frame, or have shape (n, {len(names) if names else 'columns'}), not {array.shape}."
+            )
+        table = pd.DataFrame(array, columns=names).infer_objects()
+    at_most(MOST_COLUMNS, table.shape[1], "columns", "The table", "Samples must be rows.")
+    if not table.size:
+        raise WidelimitError(f"The table has {len(table)} rows and {table.shape[1]} columns beside any target.")
+    frame = table.set_axis([str(name) for name in table.columns], axis=1)
+    if frame.columns.has_duplicates:
+        raise WidelimitError(f"Two columns are called '{frame.columns[frame.columns.duplicated()][0]}'. Rename one.")
+    if any(dtype.kind == "c" for dtype in frame.dtypes):
+        raise WidelimitError("The table holds complex numbers. Give their two parts a column each.")
+    return frame
+
+
+@dataclass(frozen=True, eq=False)
+class TableEncoding:
+    """A measure is a number, or a date's day or its place in a cycle. The fields are part of the file format."""
+
+    all_names: tuple[str, ...]
+    named: bool  # False if it was fitted on an array
+    identifiers: tuple[str, ...]
+    names: tuple[str, ...]
+    kinds: tuple[str, ...]
+    categories: tuple[tuple[str, ...], ...]  # of each column of that kind; "" is a missing cell
+    medians: Array  # of the measures
+    flagged: Array  # the measures that get a column for "is missing"
+    ranked: Array  # the skewed measures, which get a column of their rank
+    quantiles: Array
+    mean: Array  # of each output
+    gains: Array  # 0 for an output that is left out
+
+    @classmethod
+    def learn(cls, table: Any) -> Self:
+        everything = typed(as_frame(table), {})[0]
+        frame, identifiers = _informative(everything)
+        kinds = tuple(kind_of(column) for _, column in frame.items())
+        counts = Counter(kinds)
+        _log.info(
+            "Columns: %d of numbers, %d of categories, %d of dates.",
+            *(counts[k] for k in ("number", "category", "date")),
+        )
+        categories = tuple(_categories(column) for _, column in frame.items() if kind_of(column) == "category")
+        measures, medians, quantiles = _measures(frame), np.empty(0), np.empty((_QUANTILES, 0))
+        flagged, ranked = np.flatnonzero(np.isnan(measures).any(axis=0)), np.empty(0, np.int64)
+        if measures.size:
+            imputer = SimpleImputer(strategy="median").fit(measures)
+            medians, measures = imputer.statistics_, imputer.transform(measures)
+            skewed = np.abs(np.mean(StandardScaler().fit_transform(measures) ** 3, axis=0)) > _SKEWED
+            ranked = np.array([at for at in np.flatnonzero(skewed) if len(np.unique(measures[:, at])) > 2], np.int64)
+        if len(ranked):
+            ranks = QuantileTransformer(n_quantiles=min(_QUANTILES, len(frame)), subsample=None)
+            quantiles = ranks.fit(measures[:, ranked]).quantiles_
+        layout = tuple(everything.columns), isinstance(table, pd.DataFrame), identifiers, tuple(frame.columns), kinds
+        unscaled = cls(*layout, categories, medians, flagged, ranked, quantiles, np.zeros(1), np.ones(1))
+        outputs = unscaled._outputs(frame, warn=False)
+        scaler = StandardScaler().fit(outputs)
+        gains, varies = 1 / scaler.scale_, np.nanmax(outputs, axis=0) > np.nanmin(outputs, axis=0)
+        # Marks keep their size, so that two categories lie as far apart as two typical numbers, however rare they are.
+        gains[len(medians) + len(ranked) :] = 1
+        return replace(unscaled, mean=scaler.mean_, gains=gains * varies)
+
+    @property
+    def groups(self) -> Array:
+        """For each output of `transform`, a number that the categories of one column share."""
+        sizes = [1] * (len(self.medians) + len(self.ranked) + len(self.flagged)) + list(map(len, self.categories))
+        return np.unique(np.repeat(np.arange(len(sizes)), sizes)[self.gains > 0], return_inverse=True)[1]
+
+    def weighted(self, weights: Array) -> Self:
+        """With each output of `transform` multiplied by a positive weight."""
+        gains = self.gains.copy()
+        gains[gains > 0] *= weights
+        return replace(self, gains=gains)
+
+    def transform(self, table: Any, *, warn: bool = True) -> Array:
+        frame = as_frame(table, self.all_names)
+        if not self.named and frame.shape[1] == len(self.all_names):
+            frame = frame.set_axis(self.all_names, axis=1)
+        found = positions(self.names, list(frame.columns), caseless)
+        if absent := [name for name, at in zip(self.names, found, strict=True) if at < 0]:
+            raise WidelimitError(
+                f"The model needs the column(s) {listed(absent)}, but the table has only {listed(frame.columns)}. "
+                "Add them. Their cells may be empty."
+            )
+        frame = typed(frame.iloc[:, found].set_axis(self.names, axis=1), dict(zip(self.names, self.kinds, strict=True)))
+        used = self.gains > 0
+        # An unseen category is NaN here, and so becomes the average one.
+        return np.nan_to_num((self._outputs(frame[0], warn=warn)[:, used] - self.mean[used]) * self.gains[used])
+
+    def _outputs(self, frame: pd.DataFrame, *, warn: bool) -> Array:
+        width = len(self.medians) + len(self.ranked) + len(self.flagged) + sum(map(len, self.categories))
+        require(32 * len(frame) * width, budget(None), "Encoding the table", "Use fewer rows or columns.")
+        measures = _measures(frame)
+        missing = np.isnan(measures)
+        measures = np.where(missing, self.medians, measures)
+        ranks = [_rank(measures[:, at], knots) for at, knots in zip(self.ranked, self.quantiles.T, strict=True)]
+        parts = [measures, *ranks, missing[:, self.flagged]]
+        columns = (name for name, kind in zip(self.names, self.kinds, strict=True) if kind == "category")
+        for name, known in zip(columns, self.categories, strict=True):
+            codes, texts = distinct_texts(frame[name])
+            found = np.array(positions(texts, known))
+            if warn and (unseen := [text for text, at in zip(texts, found, strict=True) if at < 0 and text]):
+                _log.warning("The column '%s' has categories that the model lacks: %s.", name, listed(unseen, 3))
+            parts.append(np.where(found[codes, None] < 0, np.nan, found[codes, None] == np.arange(len(known))))
+        return np.column_stack(parts)
+
+
+def _informative(frame: pd.DataFrame) -> tuple[pd.DataFrame, tuple[str, ...]]:
+    constant = [name for name, column in frame.items() if _is_constant(column)]
+    varying = frame.drop(columns=constant)
+    identifiers = [str(name) for name, column in varying.items() if _is_identifier(column, varying.shape[1] == 1)]
+    for names, reason in ((constant, "constant"), (identifiers, "row identifiers or free text")):
+        if names:
+            _log.warning("Dropping %s: %s.", listed(names), reason)
+    if len(identifiers) == varying.shape[1]:
+        raise WidelimitError("Every column is constant or identifies its row, so there is nothing to learn from.")
+    return varying.drop(columns=identifiers), tuple(identifiers)
+
+
+def _is_constant(column: pd.Series) -> bool:
+    return len(distinct_texts(column)[1]) < 2 if kind_of(column) == "category" else column.nunique(dropna=False) < 2
+
+
+def _is_identifier(column: pd.Series, alone: bool) -> bool:
+    present, name = column.dropna(), str(column.name)
+    if kind_of(column) == "category":
+        distinct = present.nunique()
+        return distinct == len(column) or (distinct >= max(0.95 * len(present), _FEWEST_ROWS_FOR_IDENTIFIERS))
+    if column.dtype.kind not in "iuf" or alone or not present.is_unique or len(present) < len(column):
+        return False
+    values = present.to_numpy(float)
+    if np.any(values != np.round(values)):
+        return False
+    counts_rows = values[0] in (0, 1) and len(values) >= _FEWEST_ROWS_FOR_IDENTIFIERS and np.all(np.diff(values) > 0)
+    counts_rows = counts_rows and np.median(np.diff(values)) == 1  # rows may have been removed
+    return bool(_IDENTIFIER.fullmatch(name) or (counts_rows and not _TIME.search(name)))
+
+
+def _categories(column: pd.Series) -> tuple[str, ...]:
+    codes, texts = distinct_texts(column)
+    at_most(MOST_CATEGORIES, len(texts), "categories", f"The column '{column.name}'", "Leave it out with --ignore.")
+    encoder = OneHotEncoder(max_categories=_MOST_ENCODED_CATEGORIES + 1).fit(codes[:, None])
+    if (rare := encoder.infrequent_categories_[0]) is not None:
+        _log.warning("The column '%s' keeps its %d commonest categories.", column.name, _MOST_ENCODED_CATEGORIES)
+    return tuple(sorted(texts[at] for at in np.setdiff1d(encoder.categories_[0], [] if rare is None else rare)))
+
+
+def _measures(frame: pd.DataFrame) -> Array:
+    parts = [np.empty((len(frame), 0))]
+    for _, column in frame.items():
+        if kind_of(column) == "number":
+            column = column.dt.total_seconds() / 3600 if column.dtype.kind == "m" else column
+            parts.append(column.to_numpy(float, na_value=np.nan))
+            check_finite(column, parts[-1])
+        elif kind_of(column) == "date":
+            moments = pd.to_datetime(column, utc=True).dt.tz_localize(None).to_numpy("datetime64[us]")
+            days = (moments - np.datetime64("2000-01-01")) / np.timedelta64(1, "D")
+            angles = [2 * np.pi * (days % cycle) / cycle for cycle in _CYCLES]
+            # Rounded, or a time of day that never changes would vary by rounding error.
+            parts += [days, *(wave(angle).round(6) for angle in angles for wave in (np.sin, np.cos))]
+    return np.column_stack(parts)
+
+
+def _rank(values: Array, knots: Array) -> Array:
+    """From 0 to 1. Equal knots share their mean rank."""
+    distinct, groups = np.unique(knots, return_inverse=True)
+    return np.interp(values, distinct, np.bincount(groups, np.linspace(0, 1, len(knots))) / np.bincount(groups))

@@ -1,0 +1,126 @@
+"""Finding the header and the data among the rows of a CSV file or a worksheet."""
+
+import logging
+import re
+from collections import Counter
+from statistics import median_low
+from typing import NamedTuple
+
+import pandas as pd
+
+from widelimit.data.limits import MOST_COLUMNS, at_most
+from widelimit.data.request import Request
+from widelimit.data.tables.spellings import UNREADABLE, as_date, as_number, caseless, is_missing
+
+_log = logging.getLogger(__name__)
+_ROWS_TO_JUDGE_BY = 200
+_TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|average|mean|count|summe|gesamt)( \(.*\))?:?")
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]  # without surrounding spaces
+
+    @property
+    def filled(self) -> int:
+        return len(self.cells) - self.cells.count("")
+
+
+def _is_value(text: str) -> bool:
+    return as_number(text) != UNREADABLE or as_date(text) != UNREADABLE
+
+
+def text_frame(request: Request, rows: list[Row], unit: str) -> pd.DataFrame:
+    """The data as text, under the header's names. The index holds each row's number, and is named `unit`."""
+    rows = [row for row in rows if row.filled]
+    if not rows:
+        raise request.problem("it is empty.")
+    at_most(MOST_COLUMNS, max(len(row.cells) for row in rows), "columns", request.path, "Samples must be rows.")
+    if request.header == 0:
+        header, body = Row(0, [""] * len(rows[0].cells)), rows
+    else:
+        at = _find_header(request, rows, unit)
+        header, body = rows[at], rows[at + 1 :]
+        if at:
+            _log.info("The header is in %s %d. What stands above it is skipped.", unit, header.line)
+    if not body:
+        raise request.problem("it has a header and no rows of data.")
+    _check_rows(request, header, body, unit)
+
+    frame = pd.DataFrame([row.cells for row in body], pd.Index([row.line for row in body], name=unit), dtype=object)
+    titles = [" ".join(cell.split()) for cell in header.cells]
+    used = [at for at in frame.columns if at < len(titles) and (titles[at] or frame[at].any())]
+    names = [titles[at] or f"column_{number}" for number, at in enumerate(used, 1)]
+    if twice := [name for name, count in Counter(names).items() if count > 1]:
+        raise request.problem(
+            f"the header in {unit} {header.line} names two columns '{twice[0]}'. Rename one. If that is not the "
+            "header, give its number with --header N, or --header 0 for none."
+        )
+    return frame[used].set_axis(names, axis=1)
+
+
+def _find_header(request: Request, rows: list[Row], unit: str) -> int:
+    if request.header:
+        if request.header not in (lines := [row.line for row in rows]):
+            raise request.problem(f"--header names {unit} {request.header}, which is empty or beyond the end.")
+        return lines.index(request.header)
+    sample = rows[:_ROWS_TO_JUDGE_BY]
+    usual, most = median_low(row.filled for row in sample[len(sample) // 2 :]), max(row.filled for row in sample)
+    left = min(next(at for at, cell in enumerate(row.cells) if cell) for row in sample[len(sample) // 2 :])
+
+    def is_full(row: Row) -> bool:
+        """A title has fewer cells than the data. Only a column of row names often lacks a name."""
+        filled = row.filled + (row.cells[left : left + 1] == [""])
+        return filled >= min(max(usual, min(most, 2)), max(3, 0.75 * most))
+
+    at = next(at for at, row in enumerate(sample) if is_full(row))
+    # A note such as "Exported:, 2024-01-01" can be as wide as a narrow table.
+    while at + 2 < len(sample) and is_full(sample[at + 1]) and _heads(sample[at + 1], sample[at + 2 :]):
+        if sample[at + 1].line == sample[at].line + 1 and _heads(sample[at], sample[at + 2 :]):
+            break  # two rows of names, or a row of units: the columns' types will say so
+        at += 1
+    if _heads(sample[at], sample[at + 1 :]) is False and not _names_itself(request, sample[at]):
+        raise request.problem(
+            f"{unit} {sample[at].line} looks like data, not like column names. If the table has no header, pass "
+            f"--header 0, and the columns are column_1, column_2 and so on. Otherwise pass --header N with its {unit}."
+        )
+    return at
+
+
+def _heads(row: Row, below: list[Row]) -> bool | None:
+    """Whether the row has words above the columns of numbers and dates. None if there are no such columns."""
+    words = []
+    for at, cell in enumerate(row.cells):
+        values = [other.cells[at] for other in below[:20] if at < len(other.cells) and not is_missing(other.cells[at])]
+        if values and all(map(_is_value, values)) and not is_missing(cell):
+            words.append(not _is_value(cell))
+    return all(words) if len(set(words)) == 1 else None
+
+
+def _names_itself(request: Request, row: Row) -> bool:
+    """Columns may be named by numbers, such as years, beside a name that we expect."""
+    expected = {caseless(name) for name in (request.target or "", *request.kinds) if name and not _is_value(name)}
+    return not expected.isdisjoint(map(caseless, row.cells))
+
+
+def _check_rows(request: Request, header: Row, body: list[Row], unit: str) -> None:
+    width = len(header.cells)
+    named = max((at + 1 for at, cell in enumerate(header.cells) if cell), default=width)
+    usual = Counter(len(row.cells) for row in body).most_common(1)[0][0]
+    for row in body:
+        # Every row may end in a delimiter that the header lacks, or the other way round.
+        fits = len(row.cells) == width or (len(row.cells) == usual >= named and not any(row.cells[width:]))
+        if not fits:
+            remedy = "Put quotes around a value that holds the delimiter" if len(row.cells) > width else "Complete it"
+            raise request.problem(
+                f"{unit} {row.line} has {len(row.cells)} field(s), but the table has {width} column(s). {remedy}, or "
+                "remove it if it is a note. If the columns were split wrongly, pass --delimiter."
+            )
+        if row.cells == header.cells:
+            raise request.problem(f"{unit} {row.line} repeats the header. Remove it.")
+    for row in body[1:][-5:]:
+        at, first = next((at, cell) for at, cell in enumerate(row.cells) if cell)
+        leftmost = not any(header.cells[:at])
+        note = leftmost and header.filled > 1 and row.filled == 1 and row is body[-1] and not _is_value(first)
+        if (note or _TOTAL.fullmatch(caseless(first))) and sum(other.cells[at] == first for other in body) == 1:
+            raise request.problem(f"{unit} {row.line} ({first!r:.40}) looks like a footer, not like data. Remove it.")

@@ -1,0 +1,110 @@
+"""The small search for a table's kernel, and an estimate of its error from rows that the search never saw."""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from widelimit.core.checks import Array
+from widelimit.core.hashing import sample_numbering
+from widelimit.core.progress import Progress, tracked
+from widelimit.kernels.neural import Kernel
+from widelimit.matrices.base import ArrayGram
+from widelimit.models.base import LARGEST_RIDGE_SEARCH
+from widelimit.models.leave_one_out import HeldOut, LeaveOneOut, samples_that_fit
+from widelimit.models.regression import Distinct, Regression
+from widelimit.models.relevance import column_weights, even_weights
+from widelimit.networks.activations import Erf, Relu, Rff
+from widelimit.networks.layers import Layer
+from widelimit.networks.presets import mlp
+
+SEARCHED_ROWS, _FEWEST_ROWS = 800, 10
+_FEWEST_UNSEEN_ROWS = 300
+_FOLDS = 3
+_ACTIVATIONS, _DEPTHS = (Relu(), Erf(), Rff()), (1, 3)
+_USUAL_COPIES = 4
+
+
+class Tuning(NamedTuple):
+    weights: Array  # of the columns
+    kernel: Kernel
+    name: str
+
+
+class Found(NamedTuple):
+    tuning: Tuning
+    ridge: float
+    held_out: HeldOut
+    optimism: float  # the held-out error over the one that the search saw
+
+
+@dataclass(frozen=True)
+class TableSearch:
+    x: Array
+    targets: Array
+    groups: Array
+    activation: Layer | None  # None searches for it
+    kind: str | None
+    ridge: float | None
+    memory: int
+
+    def run(self, seed: int, progress: Progress) -> Found:
+        most = min(LARGEST_RIDGE_SEARCH, max(samples_that_fit(self.memory * 2 // 3), _FEWEST_ROWS))
+        rows = np.random.default_rng(seed).permutation(self._independent_rows())[:most]
+        folds = _FOLDS if len(rows) < SEARCHED_ROWS + _FEWEST_UNSEEN_ROWS else 0
+        with tracked(progress, 1 + folds, "Search") as advance:
+            tuning = self._tuned(rows[:SEARCHED_ROWS])
+            ridge, seen = self._predictions(tuning, rows)
+            advance(1)
+            outputs, unseen = seen.copy(), slice(0 if folds else SEARCHED_ROWS, None)
+            for fold in (np.arange(len(rows)) % folds == number for number in range(folds)):
+                outputs[fold] = self._predictions(self._tuned(rows[~fold]), rows)[1][fold]
+                advance(1)
+        honest, hopeful = (self._error(rows[unseen], part[unseen]) for part in (outputs, seen))
+        optimism = math.sqrt(honest / hopeful) if honest > hopeful > 0 else 1.0
+        return Found(tuning, ridge, HeldOut(rows[unseen], outputs[unseen]), optimism)
+
+    def _independent_rows(self) -> Array:
+        """Copies of a row would predict each other. They stay if they are no accident: they disagree, or abound."""
+        distinct = Distinct.of(sample_numbering()(self.x), self.targets, np.ones(len(self.x)))
+        disagree = np.any(self.targets != self.targets[distinct.firsts][distinct.groups])
+        natural = disagree or len(self.x) >= _USUAL_COPIES * len(distinct.firsts)
+        return np.arange(len(self.x)) if natural else distinct.firsts
+
+    def _scaled(self, values: Array) -> Array:
+        return values / (np.ptp(self.targets) or 1)
+
+    def _error(self, rows: Array, outputs: Array) -> float:
+        return float(np.mean(self._scaled(outputs - self.targets[rows]) ** 2))
+
+    def _predictions(self, tuning: Tuning, rows: Array) -> tuple[float, Array]:
+        """The ridge, and each row's outputs from a model fitted to the other rows."""
+        # Compiling a dozen kernels would take longer than computing them in NumPy.
+        kernel, ones = replace(tuning.kernel, engine="reference"), np.ones(len(rows))
+        gram = ArrayGram(kernel(self.x[rows] * tuning.weights), kernel.precision, 1 << 62)
+        distinct = Distinct.of(np.arange(len(rows)), self.targets[rows], ones)
+        search = LeaveOneOut(Regression(gram, ones, 1e-10, centred=True), distinct, True, len(rows))
+        ridge = search.best_ridge() if self.ridge is None else self.ridge
+        return ridge, search.predictions(ridge)
+
+    def _tuned(self, rows: Array) -> Tuning:
+        few = len(rows) < _FEWEST_ROWS
+        x, targets = self.x[rows], self._scaled(self.targets[rows])
+        weights = even_weights(self.groups) if few else column_weights(x, targets, self.groups)
+        weights = weights * math.sqrt(len(weights))  # a network's first layer divides by that
+        activations = [self.activation] if self.activation else _ACTIVATIONS
+        candidates = [
+            Tuning(weights, Kernel(_network(depth, activation), kind=kind), f"mlp({depth}) {activation!r} {kind}")
+            for activation, depth, kind in itertools.product(
+                activations, _DEPTHS, [self.kind] if self.kind else ["nngp", "ntk"]
+            )
+        ]
+        if few:
+            return candidates[0]
+        return min(candidates, key=lambda tuning: self._error(rows, self._predictions(tuning, rows)[1]))
+
+
+def _network(depth: int, activation: Layer) -> Layer:
+    return mlp(depth, activation=activation, w_std=math.sqrt(2) if isinstance(activation, Relu) else 1.0, b_std=0.5)
