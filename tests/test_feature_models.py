@@ -99,6 +99,16 @@ def test_features_that_do_not_fit_in_memory_give_the_same_model(head):
     assert relative_error(small, large) < 1e-3
 
 
+def test_a_matrix_that_fits_only_in_float32_is_computed_once(caplog):
+    x = np.random.default_rng(0).standard_normal((2500, 3))
+    kernel = wl.Composed(wl.RandomFeatures(wl.mlp(1), 32), HEAD)
+    with caplog.at_level("INFO", "widelimit"):
+        gram = wl.gram(kernel, x, memory="25MB").compute()
+    assert "computed again" not in caplog.text
+    assert relative_error(np.asarray(gram), kernel(x)) < kernel.precision
+    np.testing.assert_allclose(gram @ x, np.asarray(gram) @ x, atol=1e-10)
+
+
 def test_feature_models_and_stores_of_version_1_still_serve(tmp_path, monkeypatch):
     recorded = json.loads((FIXTURES / "features_v1.json").read_text())
     for name in ("random", "patches"):

@@ -39,7 +39,7 @@ def _request(flags: dict[str, Any], **settings: Any) -> "Request":
     from widelimit.data.request import Request
 
     names = ("target", "split", "encoding", "delimiter", "decimal", "dates", "header", "sheet")
-    return Request(flags["data"], **{name: flags.get(name) for name in names}, **settings)
+    return Request(flags["data"], **{name: flags[name] for name in names if name in flags}, **settings)
 
 
 def _show_version(wanted: bool) -> None:

@@ -69,6 +69,8 @@ def estimate_fit(model: Any, x: Array, count: int, searches: bool) -> Outcome:
 
     allowed, feature_bytes, note = budget(model.memory), 4 * size * width, ""
     matrix_bytes = feature_bytes if primal else 8 * entries
+    if isinstance(kernel, wl.Composed) and model.store is None:
+        matrix_bytes //= 1 + (matrix_bytes > LARGEST_KEPT_SHARE * (allowed - feature_bytes))  # in float32
     if width and not primal and model.store is None and 2 * feature_bytes > allowed:
         kernel_seconds += size * per_sample  # too many to keep, so the weights need a second pass
         feature_bytes = 0

@@ -99,6 +99,9 @@ def gram_of(source: Source, root: Path | None, allowed: int, *, reused: bool, kn
         spare = source.allow(free - kept)
         if isinstance(source, FeatureSource) and reused and source.suits_one_pass():
             source.in_one_pass = grid
+    elif form and grid.bytes // 2 <= LARGEST_KEPT_SHARE * free:  # its entries are no finer than float32 anyway
+        spare = source.allow(free - grid.bytes // 2 - 2 * thread_count() * grid.largest_tile_bytes)
+        return TiledGram(source, grid, InMemory(source, grid, grid.bytes // 2, np.float32), spare)
     else:
         kept, spare = free // 2, free // 3
         source.allow(free // 6)

@@ -37,12 +37,12 @@ class Keeper(Protocol):
 class InMemory:
     """Keeps as many tiles as fit in `limit` bytes. The others are computed each time."""
 
-    def __init__(self, source: Source, grid: Grid, limit: int) -> None:
+    def __init__(self, source: Source, grid: Grid, limit: int, dtype: type = np.float64) -> None:
         self._source, self.precision = source, precision_of(source.kernel)
-        self.readers = thread_count()
+        self.readers, self._dtype = thread_count(), dtype
         self._kept: dict[Region, Array | None] = {}
         for region in grid:
-            limit -= region.bytes
+            limit -= region.bytes * np.dtype(dtype).itemsize // 8
             if limit < 0:
                 break
             self._kept[region] = None
@@ -51,14 +51,16 @@ class InMemory:
         return region in self._kept
 
     def ready(self, region: Region) -> Array | None:
-        return self._kept.get(region)
+        values = self._kept.get(region)
+        return None if values is None else values.astype(np.float64, copy=False)
 
     def tile(self, region: Region, advance: Advance | None = None) -> Array:
         values = self.ready(region)
         if values is None:
             values = self._source.tile(region, advance)
             if self.keeps(region):
-                self._kept[region] = values
+                self._kept[region] = kept = values.astype(self._dtype, copy=False)
+                values = kept.astype(np.float64, copy=False)
         elif advance:
             advance(region.entries)
         return values

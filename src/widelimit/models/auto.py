@@ -84,7 +84,11 @@ class AutoModel(BaseEstimator):
         store: str | os.PathLike[str] | None = None,
         memory: Memory = None,
     ) -> None:
-        vars(self).update({name: value for name, value in locals().items() if name != "self"})
+        self._keep_settings(locals())
+
+    def _keep_settings(self, arguments: dict[str, Any]) -> None:
+        for name in self._get_param_names():
+            setattr(self, name, arguments[name])
 
     def __getattr__(self, name: str) -> Any:
         if name in (*_OF_THE_ESTIMATOR, "classes_", "flips_") and "estimator_" in vars(self):
@@ -268,7 +272,7 @@ class AutoClassifier(ClassifierMixin, AutoModel):
         store: str | os.PathLike[str] | None = None,
         memory: Memory = None,
     ) -> None:
-        vars(self).update({name: value for name, value in locals().items() if name != "self"})
+        self._keep_settings(locals())
 
     def predict(self, X: Any, *, progress: Progress = None) -> Array:
         x = self._inputs(X)

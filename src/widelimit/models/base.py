@@ -152,7 +152,7 @@ class KernelModel(BaseEstimator):
             most = LARGEST_RIDGE_SEARCH if ridge is None else held_out
             search = LeaveOneOut(regression, distinct, self.fit_intercept, most)
             ridge = search.best_ridge() if ridge is None else ridge
-        self._held_out: HeldOut | None = search and search.held_out(ridge, distinct)
+        self._held_out: HeldOut | None = search.held_out(ridge, distinct) if search else None
 
         # Equal samples get their mean target. No prediction changes, and α loses a huge part that K only cancels.
         shared = distinct.targets[distinct.groups]

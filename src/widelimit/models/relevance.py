@@ -9,7 +9,7 @@ from scipy.optimize import minimize
 from widelimit.core.checks import Array
 
 # Priors on logarithms. They keep a small table from switching columns off by chance.
-_SPREAD_OF_COLUMNS, _SPREAD_OF_SCALE, _SPREAD_OF_NOISE = 0.75, 1.5, 3.0
+_SPREAD_OF_COLUMNS, _SPREAD_OF_SCALE, _SPREAD_OF_NOISE = 0.5, 1.5, 3.0
 _USUAL_NOISE = 0.1
 _STEPS = 15
 

@@ -25,6 +25,7 @@ _FEWEST_UNSEEN_ROWS = 300
 _FOLDS = 3
 _ACTIVATIONS, _DEPTHS = (Relu(), Erf(), Rff()), (1, 3)
 _USUAL_COPIES = 4
+_STANDARD_ERRORS = 2
 
 
 class Tuning(NamedTuple):
@@ -62,7 +63,7 @@ class TableSearch:
             for fold in (np.arange(len(rows)) % folds == number for number in range(folds)):
                 outputs[fold] = self._predictions(self._tuned(rows[~fold]), rows)[1][fold]
                 advance(1)
-        honest, hopeful = (self._error(rows[unseen], part[unseen]) for part in (outputs, seen))
+        honest, hopeful = (self._errors(rows[unseen], part[unseen]).mean() for part in (outputs, seen))
         optimism = math.sqrt(honest / hopeful) if honest > hopeful > 0 else 1.0
         return Found(tuning, ridge, HeldOut(rows[unseen], outputs[unseen]), optimism)
 
@@ -76,8 +77,8 @@ class TableSearch:
     def _scaled(self, values: Array) -> Array:
         return values / (np.ptp(self.targets) or 1)
 
-    def _error(self, rows: Array, outputs: Array) -> float:
-        return float(np.mean(self._scaled(outputs - self.targets[rows]) ** 2))
+    def _errors(self, rows: Array, outputs: Array) -> Array:
+        return np.mean(self._scaled(outputs - self.targets[rows]) ** 2, axis=1)
 
     def _predictions(self, tuning: Tuning, rows: Array) -> tuple[float, Array]:
         """The ridge, and each row's outputs from a model fitted to the other rows."""
@@ -103,7 +104,12 @@ class TableSearch:
         ]
         if few:
             return candidates[0]
-        return min(candidates, key=lambda tuning: self._error(rows, self._predictions(tuning, rows)[1]))
+        errors = np.array([self._errors(rows, self._predictions(tuning, rows)[1]) for tuning in candidates])
+        means = errors.mean(axis=1)
+        # The first activation extrapolates best, which leave-one-out cannot see. Another must beat it clearly.
+        usual, best = means[: len(candidates) // len(activations)].argmin(), means.argmin()
+        doubt = _STANDARD_ERRORS * np.std(errors[usual] - errors[best]) / math.sqrt(len(rows))
+        return candidates[best if means[usual] - means[best] > doubt else usual]
 
 
 def _network(depth: int, activation: Layer) -> Layer:

@@ -58,7 +58,7 @@ def resized(image: Array, size: Size) -> Array:
     if image.shape[:2] == size:
         return image
     planes = np.moveaxis(image if image.dtype == np.uint8 else image.astype(np.float32), -1, 0)
-    return np.dstack([Image.fromarray(plane).resize(size[::-1], Image.Resampling.BILINEAR) for plane in planes])
+    return np.dstack([np.asarray(Image.fromarray(one).resize(size[::-1], Image.Resampling.BILINEAR)) for one in planes])
 
 
 def stacked(images: Iterable[Array], count: int, size: Size) -> Array:

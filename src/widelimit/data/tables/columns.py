@@ -90,7 +90,7 @@ class _Column:
             if not self._inferred:
                 return True
             codes = kind == "number" and any(map(_CODE.fullmatch, self._texts))
-            return readable.any() and not (codes and all(np.char.isdigit(np.array(self._texts)[readable])))
+            return bool(readable.any()) and not (codes and all(np.char.isdigit(np.array(self._texts)[readable])))
         if not self._inferred:
             raise WidelimitError(f"{self._cell(strays[0])} is not a {kind}. Correct it, or leave the cell empty.")
         share = readable[self._codes].sum() / self._present[self._codes].sum()

@@ -145,7 +145,7 @@ def _meaning(text: str) -> object:
     key = caseless(text)
     if is_missing(key) or key in TRUTHS:
         return TRUTHS.get(key)
-    numbers = {number for number in as_number(text) if number is not None and abs(number) < 1e15}
+    numbers: set[float] = {number for number in as_number(text) if number is not None and -1e15 < number < 1e15}
     return numbers.pop() if len(numbers) == 1 else key
 
 
