@@ -1,11 +1,11 @@
 """Accuracy against the number of Myrtle5 features on 1,280 CIFAR-10 images, beside one wide network of equal cost."""
 
 import argparse
-import json
+import resource
 from pathlib import Path
 
 import numpy as np
-from measuring import print_header, print_row, time_and_memory
+from measuring import print_header, print_row
 
 import widelimit as wl
 
@@ -24,37 +24,34 @@ def equally_costly_width(features: int) -> int:
     return next(width for width in range(2, 10**5, 2) if multiplications(width, width) >= cost)
 
 
-def measure(kernel: wl.RandomFeatures, x: np.ndarray, y: np.ndarray) -> dict[str, float]:
-    matrix, _, memory = time_and_memory(lambda: kernel(x, memory="3GB"))
+def measure(kernel: wl.RandomFeatures, x: np.ndarray, y: np.ndarray) -> float:
+    matrix = kernel(x, memory="3GB")
     model = wl.KernelClassifier("precomputed").fit(matrix[:TRAIN, :TRAIN], y[:TRAIN])
-    accuracy = model.score(matrix[TRAIN:, :TRAIN], y[TRAIN:])
-    return {"features": kernel.n_features, "accuracy": accuracy, "memory": memory}
+    return model.score(matrix[TRAIN:, :TRAIN], y[TRAIN:])
 
 
-def run(cifar: Path) -> list[dict[str, dict[str, float]]]:
+def run(cifar: Path) -> list[tuple[float, float]]:
     (x, y), (new, truth) = wl.read(cifar), wl.read(cifar, split="test")
     train, test = wl.subsample(y, TRAIN), wl.subsample(truth, TEST)
     x, y = wl.ZCA().fit(x).transform(np.concatenate([x[train], new[test]])), np.concatenate([y[train], truth[test]])
-    print_header("Features", "Accuracy", "Peak memory", "Width of one network of that cost", "Its accuracy")
+    print_header("Features", "Accuracy", "Width of one network of that cost", "Its accuracy")
     rows = []
     for size in SIZES:
         width = equally_costly_width(size)
         many = measure(wl.RandomFeatures(wl.myrtle(5, width=WIDTH), size, last_width=LAST_WIDTH), x, y)
         one = measure(wl.RandomFeatures(wl.myrtle(5, width=width), width, last_width=1), x, y)
-        rows.append({"many": many, "one": one})
-        memory = f"{many['memory'] / 1e9:.1f} GB"
-        print_row(f"{size:,}", f"{many['accuracy']:.1%}", memory, f"{width:,}", f"{one['accuracy']:.1%}")
+        rows.append((many, one))
+        print_row(f"{size:,}", f"{many:.1%}", f"{width:,}", f"{one:.1%}")
     return rows
 
 
-def plot(rows: list[dict[str, dict[str, float]]], exact: float | None, path: Path) -> None:
+def plot(rows: list[tuple[float, float]], exact: float | None, path: Path) -> None:
     from matplotlib import pyplot
 
     pyplot.rcParams["svg.fonttype"] = "none"
     figure, axes = pyplot.subplots(figsize=(6, 3.5), layout="constrained")
-    for key, label in (("many", f"Many networks of width {WIDTH}"), ("one", "One wide network of the same cost")):
-        accuracies = [100 * row[key]["accuracy"] for row in rows]
-        axes.semilogx([row["many"]["features"] for row in rows], accuracies, "o-", label=label)
+    labels = [f"Many networks of width {WIDTH}", "One wide network of the same cost"]
+    axes.semilogx(SIZES, 100 * np.array(rows), "o-", label=labels)
     if exact:
         axes.axhline(exact, color="black", linestyle="--", label="Exact kernel")
     axes.set(xlabel="Features of the narrow networks", ylabel="Test accuracy, %")
@@ -69,5 +66,5 @@ if __name__ == "__main__":
     parser.add_argument("--plot", type=Path, default=DOCS / "random-features.svg")
     arguments = parser.parse_args()
     results = run(arguments.cifar)
-    print(json.dumps(results))
+    print(f"\nPeak resident memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9:.1f} GB")
     plot(results, arguments.exact, arguments.plot)

@@ -86,6 +86,21 @@ def test_a_table_of_few_different_rows():
     assert fitted.held_out_["accuracy"] == np.mean(smokes == ill)
 
 
+def test_repeated_categories_and_a_column_that_counts_but_is_kept():
+    frame = pd.DataFrame({"dose": np.arange(60), "product": np.repeat(list("abcdefghijklmnopqrst"), 3)})
+    prices = np.repeat(np.random.default_rng(1).normal(100, 30, 20), 3)
+    assert wl.AutoRegressor().fit(frame, prices).score(frame, prices) > 0.99
+    assert wl.AutoRegressor(keep=["Dose"]).fit(frame, frame["dose"] % 60).encoding_.names == ("dose", "product")
+
+
+def test_pandas_targets():
+    rows = FRAME[["area"]][:9]
+    for y in (pd.cut(rows["area"], 2), (rows["area"] > 60).astype("boolean")):
+        assert list(map(str, wl.AutoClassifier().fit(rows, y).classes_)) == sorted(map(str, set(y)))
+    with pytest.raises(wl.WidelimitError, match="no class for sample 8"):
+        wl.AutoClassifier().fit(rows, ["a", "b"] * 4 + [np.nan])
+
+
 def test_the_evidence_and_its_slopes():
     rng = np.random.default_rng(0)
     x, y = rng.standard_normal((15, 3)), rng.standard_normal((15, 2))

@@ -125,6 +125,10 @@ def test_features_stand_in_where_the_exact_kernel_is_too_slow(shape, flags, said
     assert re.search(said, run(f"fit large.npz {flags} --dry-run").stderr, re.DOTALL)
 
 
+def test_patches_with_the_ntk():
+    assert figures("fit digits -o m.wl --patches --width 16 --features 64 --kind ntk")["held_out"]["accuracy"] > 0.8
+
+
 def test_a_store_serves_later_fits_and_evaluations(tmp_path):
     def tiles_after(flags):
         run(f"fit digits --limit 60 -o m.wl --store kept {flags}")
@@ -159,7 +163,7 @@ def test_dry_run_names_the_path_and_writes_nothing(tmp_path):
         ("fit digits -o m.wl --activation swish", "relu"),
         ("fit digits -o m.wl --ridge -1", "at least 0"),
         ("fit digits -o m.wl --memory 1kB", "needs"),
-        ("fit digits -o m.wl --engine gpu", "no GPU engine"),
+        ("fit digits -o m.wl --engine gpu", "needs an NVIDIA GPU"),
         ("fit digits -o m.wl --target price", "It has: label"),
         ("fit digits -o m.wl --task regress", "real numbers"),
         ("fit digits -o m.wl --solver cg --time 3", "--solver flow"),

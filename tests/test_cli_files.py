@@ -53,7 +53,9 @@ def test_a_table_in_any_form_gives_pythons_model(form, expected):
     assert figures("evaluate m.wl truth.csv")["rmse"] < 2 * NOISE
 
 
-@pytest.mark.parametrize("classes", [["NA", "007"], ["-1", "1"], ["=1+1", "a;@b"], ["0.5", "1.5"]])
+@pytest.mark.parametrize(
+    "classes", [["NA", "007"], ["-1", "1"], ["=1+1", "a;@b"], ["3.1", "3.10"], ["10%", "1:10"], ["NA", "1"]]
+)
 def test_classes_come_back_as_they_were_and_never_as_formulas(classes):
     pd.DataFrame({"a": [1.5, 2.5, 8.5, 9.5], "label": np.repeat(classes, 2)}).to_csv("t.csv", index=False)
     assert figures("fit t.csv -o m.wl --task classify")["task"] == "classify"
@@ -92,6 +94,27 @@ def test_a_short_file_is_read_as_the_training_file_was():
     assert facts["columns"] == {"area": "number", "town": "category", "garden": "category", "sold": "date"}
     assert (facts["task"], facts["target"], facts["n"]) == ("regress", "price", 80)
     assert "Held out:" in run("info m.wl").stdout
+
+
+def test_the_training_files_conventions_are_never_silently_dropped(tmp_path):
+    rows = "".join(f"23-01-{at + 1:02};1.{100 + at * at};{at},5\n" for at in range(20))
+    (tmp_path / "old.csv").write_text(f"sold;area;y\n{rows}")
+    run("fit old.csv -o m.wl --dates ymd --ignore area")
+    assert figures("evaluate m.wl old.csv")["r2"] > 0.9
+    run("fit old.csv -o m.wl --dates ymd --ignore sold")
+    (tmp_path / "new.csv").write_text("area\n1.200\n")
+    assert "--decimal" in run("predict m.wl new.csv", status=2).stderr
+    assert float(predictions("m.wl new.csv --decimal ,")["prediction"][0]) == pytest.approx(10.5, abs=0.3)
+
+
+def test_columns_with_no_names_match_with_or_without_the_target():
+    table = np.random.default_rng(0).random((20, 3))
+    for name, values in (("all", table), ("inputs", table[:, 1:])):
+        np.save(name, values)
+        np.savetxt(f"{name}.csv", values, delimiter=",")
+    for form, flags in (("npy", "--target 0"), ("csv --header 0", "--target column_1")):
+        run(f"fit all.{form} {flags} -o m.wl")
+        assert run(f"predict m.wl all.{form}").stdout == run(f"predict m.wl inputs.{form}").stdout
 
 
 def test_any_network_on_a_table(tmp_path):

@@ -38,6 +38,13 @@ def test_any_kernel_gets_the_heads_formula_and_heads_nest(inner):
     assert len({kernel.fingerprint for kernel in (inner, once, twice)}) == 3
 
 
+def test_an_ntk_needs_parameters_and_inner_settings_can_be_searched():
+    with pytest.raises(wl.WidelimitError, match="no Dense"):
+        wl.Composed(wl.Linear(), wl.Relu(), kind="ntk")
+    model = wl.KernelRegressor(wl.Composed(wl.Rbf(1), BODY)).set_params(kernel__kernel__sigma=2, kernel__kind="ntk")
+    assert model.kernel == wl.Composed(wl.Rbf(2), BODY, kind="ntk")
+
+
 @pytest.mark.parametrize(
     ("kernel", "net", "message"),
     [

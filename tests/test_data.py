@@ -93,7 +93,7 @@ def test_image_modes_and_rotation(tmp_path):
         ({"img": [encoded(IMAGES[0]), None]}, "row 1 holds no image"),
         ({"img": [encoded(IMAGES[0])] * 2, "label": [1, None]}, "row 1 has no 'label'"),
         ({"img": [encoded(IMAGES[0])], "label": [1], "target": [2]}, "label or target"),
-        ({"a": [b"1"], "b": [b"2"]}, "several columns of encoded images"),
+        (dict.fromkeys("ab", (encoded(IMAGES[0]),)), "several columns of encoded images"),
         ({"img": pa.array([], pa.binary())}, "no rows"),
     ],
 )

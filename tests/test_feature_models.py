@@ -67,6 +67,17 @@ def test_primal_and_dual_agree_with_weights_an_intercept_and_error_bars(ridge):
     )
 
 
+def test_error_bars_at_a_tiny_ridge_are_those_of_bayesian_linear_regression():
+    x, new = np.split(np.random.default_rng(0).standard_normal((1050, 5)), [1000])
+    kernel, y = wl.RandomFeatures(wl.mlp(2), 60), np.cos(99 * x[:, 0])
+    model = wl.KernelRegressor(kernel, ridge=1e-4, fit_intercept=False).fit(x, y)
+    columns, others = kernel.transform(x), kernel.transform(new)
+    gains = np.linalg.solve(columns.T @ columns + 1e-4 * np.eye(60), others.T).T
+    mean, std = model.predict(new, return_std=True, noise=False)
+    np.testing.assert_allclose([mean, model.predict(new)], [gains @ columns.T @ y] * 2, atol=1e-3)
+    np.testing.assert_allclose(std, model.scale_ * np.sqrt(1e-4 * np.sum(gains * others, axis=1)), rtol=1e-2)
+
+
 def test_the_primal_needs_no_matrix_of_the_samples():
     x = np.random.default_rng(0).standard_normal((30_000, 2))  # that matrix would take 3.6 GB
     model = wl.KernelRegressor(wl.RandomFeatures(wl.mlp(1), 64), ridge=0.01, memory="50MB").fit(x, np.abs(x[:, 0]))

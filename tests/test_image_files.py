@@ -27,6 +27,13 @@ def test_a_folder_for_each_class_with_litter_and_splits(tmp_path):
     assert np.array_equal(wl.read(tmp_path / "test/NA/000.png")[0], IMAGES[3:])
 
 
+@pytest.mark.parametrize("splits", [("seg_train", "seg_test"), ("pets/train", "pets/test1"), ("archive/pets",)])
+def test_folders_above_the_classes_are_no_classes(tmp_path, splits):
+    for split in splits:
+        write_pictures(tmp_path / split, IMAGES[:2], ["bus", "train"])
+    assert wl.read(tmp_path)[1].tolist() == ["bus", "train"]
+
+
 def test_every_format_mode_rotation_and_size_gives_the_same_picture(tmp_path):
     image, turned = Image.fromarray(RAMP), Image.Exif()
     turned[0x0112] = 6

@@ -60,6 +60,9 @@ def with_dates(first, second):
         CLEAN.replace("\n,", "\nNA,").replace(",,", ",n/a,"),
         CLEAN.replace("1200.5", '"$1,200.50"').replace("-2.25", "(2.25)").replace("1.5", "150%"),
         CLEAN.replace(",", ";").replace("1200.5", "1.200,5 €").replace("1.5", "15E-1").replace("2.25", "2,25"),
+        "Exported by,Ann,on,Monday\n" + CLEAN,
+        CLEAN.replace("-2.25", "$(2.25)"),
+        with_dates("2024-12-31 02:00 GMT+0200", "2025-02-01"),
         with_dates("31.12.24", "01.02.25"),
         with_dates("12/31/2024", "2/1/2025"),
         with_dates("31-Dec-24", '"February 1st, 2025"'),
@@ -135,7 +138,12 @@ def test_an_ambiguous_date_follows_the_flag(read, order, day):
         (CLEAN.replace("town", "size"), "two columns 'size'"),
         (CLEAN.partition("\n")[2], "line 1 looks like data.*--header 0"),
         (with_dates("01/02/2024", "03/04/2024"), "'01/02/2024' in line 2 .* --dates"),
-        ("a,b\n13/01/2024,1\n01/13/2024,1\n01/02/2024,1\n", "line 4 .* --dates"),
+        ("a,b\n13/01/2024,1\n01/13/2024,1\n", "line 3 .* not written as 'dmy'"),
+        ("a,b\n24-01-15,1\n24-02-20,1\n", "--dates ymd"),
+        ("a,b\nm,kg\n1,2\n3,4\n", "lines 1 and 2 .* units"),
+        ("a,b\n" + "1.5,2\n" * 6 + "\n9,12\n", "line 9 .* total"),
+        ("a,b\n" + "x,2\n" * 6 + "Average,2\n", "line 8 .* total"),
+        ("a,b\nx,2\nSubtotal,2\n" + "y,2\n" * 6, "line 3 .* total"),
         ("a;b\n1,234;1\n5,678;2\n", "could be 1234.0 or 1.234.*--decimal"),
         ("a;b\n1.234;1\n5.678;2\n", "--decimal"),
         ("a,b\n" + "1.5,1\n" * 9 + "<0.1,1\n", "'<0.1' in line 11 of the column 'a' is not a number.*--categorical"),
@@ -148,6 +156,21 @@ def test_an_ambiguous_date_follows_the_flag(read, order, day):
 def test_a_fault_is_named_with_its_line(read, text, message):
     with pytest.raises(wl.FileFormatError, match=message):
         read(text)
+
+
+def test_numbers_with_units_are_pointed_out_and_a_category_may_be_called_average(read, caplog):
+    x = read("grade,weight\n" + "".join(f"good,{at} kg\n" for at in range(12)) + "average,1 kg\n")[0]
+    assert len(x) == 13
+    assert "'0 kg' in line 2 of the column 'weight' is no number" in caplog.text
+
+
+def test_merged_cells_hold_for_each_row(tmp_path):
+    book = openpyxl.Workbook()
+    for row in (["town", "a"], ["Ayr", 1], [None, 2], ["Bath", 3]):
+        book.active.append(row)
+    book.active.merge_cells("A2:A3")
+    book.save(tmp_path / "book.xlsx")
+    assert wl.read(tmp_path / "book.xlsx")[0]["town"].tolist() == ["Ayr", "Ayr", "Bath"]
 
 
 def test_too_many_columns(read):

@@ -21,7 +21,7 @@ Split = Annotated[str | None, Option(metavar="NAME", help="The split to read. De
 Target = Annotated[str | None, Option(metavar="COLUMN", help="The column or array to predict.")]
 Limit = Annotated[int | None, Option(min=1, metavar="N", help="Use a seeded sample that keeps the classes' shares.")]
 Seed = Annotated[int, Option(min=0, metavar="N", help="The seed of --limit.")]
-Engine = Annotated[str, Option(metavar="auto|cpu|reference", help="What computes the kernel.")]
+Engine = Annotated[str, Option(metavar="auto|cpu|gpu|reference", help="What computes the kernel.")]
 MemoryLimit = Annotated[str | None, Option(metavar="SIZE", help="Such as 2GB. Default: most of what is free.")]
 Store = Annotated[Path | None, Option(metavar="DIR", help="Keep kernel entries here, to resume or reuse them.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the path and the expected time, memory and disk, and stop.")]
@@ -71,6 +71,7 @@ def fit(
     target: Target = None,
     task: Annotated[str | None, Option(metavar="classify|regress", help="Default: inferred from the target.")] = None,
     ignore: Annotated[list[str] | None, Option(metavar="COLUMN", help="Leave this column out. Repeatable.")] = None,
+    keep: Annotated[list[str] | None, Option(metavar="COLUMN", help="It is no row identifier. Repeatable.")] = None,
     categorical: Annotated[list[str] | None, Option(metavar="COLUMN", help="Its values are names. Repeatable.")] = None,
     size: Annotated[
         str | None, Option(metavar="N|HxW", help="Resize images to this. Default: about 32 if large.")
@@ -115,7 +116,9 @@ def fit(
 
         request = _request(locals(), ignore=tuple(ignore or ()), categorical=tuple(categorical or ()))
         kernel = net, activation, kind, features, width, patches
-        recipe = Recipe(task, *kernel, preprocess, size, ridge, flips, solver, time, block_size, limit, seed)
+        recipe = Recipe(
+            task, *kernel, preprocess, size, tuple(keep or ()), ridge, flips, solver, time, block_size, limit, seed
+        )
         report(run_fit(request, output, recipe, Placement(engine, memory, store, dry_run)))
 
 

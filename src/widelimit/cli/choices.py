@@ -40,7 +40,8 @@ def model_settings(recipe: Recipe, placement: Placement) -> dict[str, Any]:
         "solver": _solver(recipe),
     }
     settings |= {
-        key: getattr(recipe, key) for key in ("kind", "features", "width", "patches", "preprocess", "limit", "seed")
+        key: getattr(recipe, key)
+        for key in ("kind", "features", "width", "patches", "preprocess", "keep", "limit", "seed")
     }
     settings |= {"engine": placement.engine, "store": placement.store, "memory": placement.memory}
     wl.AutoRegressor(**settings)._check_settings()
@@ -62,7 +63,7 @@ def inferred_task(y: Array) -> tuple[str, str]:
 
 
 def check_placement(placement: Placement) -> None:
-    wl.Kernel(wl.Serial(), engine=placement.engine)
+    wl.Kernel(wl.Serial(), engine=placement.engine).path(1)
     budget(placement.memory)
     if placement.store is not None:
         store_root(placement.store)

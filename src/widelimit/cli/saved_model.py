@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 from sklearn.pipeline import Pipeline
 
 import widelimit as wl
@@ -49,16 +50,19 @@ class SavedModel:
             target=name,
             size=shape[:2] if isinstance(self.last, AutoModel) and len(shape) == 3 else None,
             kinds=dict(zip(encoding.names, encoding.kinds, strict=True)) if encoding and encoding.named else {},
+            input_names=encoding.all_names if encoding else (),
             target_kind="number" if classes is None else "category" if classes.dtype.kind in "UO" else None,
             usual_conventions=getattr(self.last, "conventions_", (None, None)),
         )
 
     def inputs(self, x: Any) -> Array:
         """What the estimator takes."""
-        first = (*self.steps, self.last)[0]
+        first, column = (*self.steps, self.last)[0], getattr(self.last, "target_name_", None) or ""
         if hasattr(x, "columns") and not isinstance(first, AutoModel):
             names = list(getattr(first, "feature_names_in_", ()))
             x = x[names] if names and set(names) <= set(x.columns) else x
+        elif isinstance(x, np.ndarray) and x.shape[1:] == (first.input_shape_[0] + 1,) and column.lstrip("-").isdigit():
+            x = np.delete(x, int(column), axis=1)  # an array that still has its target
         elif (*x.shape[1:], 1) == first.input_shape_:
             x = x[..., None]  # grey images, or one column
         for step in self.steps:

@@ -17,6 +17,7 @@ class Recipe:
     patches: bool
     preprocess: str
     size: str | None
+    keep: tuple[str, ...]
     ridge: str
     flips: bool
     solver: str | None

@@ -17,14 +17,12 @@ import pyarrow.parquet as pq
 
 from widelimit.core.checks import Array
 from widelimit.core.memory import budget, require
-from widelimit.data.images.decoding import decoded, size_of
+from widelimit.data.images.decoding import decoded, is_picture, size_of
 from widelimit.data.images.shaping import common_size, stacked
 from widelimit.data.limits import MOST_COLUMNS, at_most
-from widelimit.data.request import SPLIT_WORDS, Data, Request, split_name
+from widelimit.data.request import SHARD, SPLIT, Data, Request, split_of
 
 _log = logging.getLogger(__name__)
-_SPLIT = re.compile(rf"(?<![a-z])({SPLIT_WORDS})(?![a-z])")
-_SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})")
 
 
 def read_parquet(request: Request) -> Data:
@@ -37,7 +35,7 @@ def read_parquet(request: Request) -> Data:
     if not count:
         raise request.problem("it has no rows.")
     with _opened(shards[0]) as file:
-        column = _image_column(shards[0], file.schema_arrow)
+        column = _image_column(shards[0], file)
     if column is None:
         require(32 * size, budget(None), f"Reading {request.path}", "Use fewer rows or columns.")
         return _table(request, shards)
@@ -45,7 +43,7 @@ def read_parquet(request: Request) -> Data:
     targets = []
     for shard in shards:
         with _opened(shard) as file:
-            if _image_column(shard, file.schema_arrow) != column:
+            if _image_column(shard, file) != column:
                 raise request.problem("its files do not all have the same columns. Keep one data set in a folder.")
             targets.append(_targets(shard, file, column))
     if len({None if part is None else part.dtype.kind == "U" for part in targets}) > 1:
@@ -100,7 +98,7 @@ def _shard_paths(request: Request) -> list[Path]:
         raise request.problem("its .parquet files lie more than two folders deep. Name their folder.")
     if None in by_split and len(by_split) > 1:
         raise request.problem(f"{by_split[None][0].name} belongs to no split. Name it after one, or move it out.")
-    named = [split for split in by_split if split and (len(by_split) > 1 or request.split or _SPLIT.search(split))]
+    named = [split for split in by_split if split and (len(by_split) > 1 or request.split or SPLIT.search(split))]
     paths = by_split[request.choose_split(named) or next(iter(by_split))]
     if len(paths) > 1:
         _log.info("Reading %d files, %s to %s.", len(paths), paths[0].name, paths[-1].name)
@@ -108,19 +106,12 @@ def _shard_paths(request: Request) -> list[Path]:
         raise request.problem(f"it holds several data sets ({', '.join(folders)}). Name one of them.")
     if len({re.sub(r"\d+", "", path.stem) for path in paths}) > 1 and None in by_split:
         _log.warning("The files in %s name no splits, so all of them are one data set.", request.path)
-    for totals in {int(match[3]) for path in paths if (match := _SHARD.match(path.name))}:
+    for totals in {int(match[3]) for path in paths if (match := SHARD.match(path.name))}:
         if totals != len(paths):
             raise request.problem(
                 f"the files' names promise {totals} shards, but there are {len(paths)}. Copy it again."
             )
     return paths
-
-
-def split_of(path: Path) -> str | None:
-    matches = (_SPLIT.search(name.lower()) for name in (path.stem, path.parent.name))
-    if word := next((match[1] for match in matches if match), None):
-        return split_name(word)
-    return shard[1] if (shard := _SHARD.match(path.stem.lower())) else None
 
 
 @contextmanager
@@ -132,13 +123,19 @@ def _opened(shard: Request) -> Iterator[Any]:
         raise shard.problem(f"it cannot be read as Parquet ({error}). Copy or download it again.") from None
 
 
-def _image_column(shard: Request, schema: Any) -> str | None:
-    def holds_images(kind: Any) -> bool:
+def _image_column(shard: Request, file: Any) -> str | None:
+    def holds_images(name: str, kind: Any) -> bool:
         if pa.types.is_struct(kind):
             return kind.get_field_index("bytes") >= 0
-        return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
+        if not (pa.types.is_binary(kind) or pa.types.is_large_binary(kind)):
+            return False
+        return any(map(is_picture, filter(None, next(file.iter_batches(8, columns=[name]))[0].to_pylist())))
 
-    columns = [field.name for field in schema if holds_images(field.type)]
+    columns = [
+        field.name
+        for field in file.schema_arrow
+        if field.name not in shard.ignore and holds_images(field.name, field.type)
+    ]
     if len(columns) > 1:
         raise shard.problem(f"it has several columns of encoded images: {', '.join(columns)}. Keep one.")
     return columns[0] if columns else None

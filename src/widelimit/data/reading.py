@@ -11,14 +11,15 @@ from widelimit.data.arrays import read_npy, read_npy_folder, read_npz
 from widelimit.data.images import cifar, idx
 from widelimit.data.images.folders import PICTURE_SUFFIXES, read_pictures
 from widelimit.data.images.shaping import checked_size, common_size, stacked
-from widelimit.data.parquet import read_parquet, split_of
-from widelimit.data.request import Data, Request, listed
+from widelimit.data.parquet import read_parquet
+from widelimit.data.request import Data, Request, listed, split_of
 from widelimit.data.tables.reading import read_delimited, read_workbook
 
 _TABLE_READERS = dict.fromkeys((".csv", ".tsv", ".tab", ".txt", ".data"), read_delimited)
 _TABLE_READERS |= dict.fromkeys((".xlsx", ".xlsm", ".xlsb", ".xls", ".ods"), read_workbook)
 _READERS = _TABLE_READERS | {".parquet": read_parquet, ".pq": read_parquet, ".npz": read_npz, ".npy": read_npy}
 _LITTER = ("__macosx", "thumbs.db", "desktop.ini", "@eadir")
+_STRAY_PICTURES = 10  # such as figures, beside a data set of another kind
 _FORMS = "CSV, TSV, Excel, Parquet, .npy, .npz, folders of pictures, IDX files and CIFAR's binary batches"
 
 
@@ -64,6 +65,13 @@ def read(
 
 
 def read_request(request: Request) -> Data:
+    data = _read(request)
+    if (request.ignore or request.categorical) and not hasattr(data.x, "columns"):
+        raise request.problem("--ignore and --categorical need a table with named columns. Leave them out.")
+    return data
+
+
+def _read(request: Request) -> Data:
     path, suffix = request.path, request.path.suffix.lower()
     if not path.exists():
         raise request.problem("there is no such file or folder. Check the path.")
@@ -88,7 +96,7 @@ def _read_folder(request: Request) -> Data:
     def ending(*suffixes: str) -> list[Path]:
         return [path for path in files if path.suffix.lower() in suffixes]
 
-    if ending(".parquet", ".pq"):
+    if (shards := ending(".parquet", ".pq")) and len(ending(*PICTURE_SUFFIXES)) < len(shards) + _STRAY_PICTURES:
         return read_parquet(request)
     for name, reader in ((idx.NAME, idx.read_idx), (cifar.NAME, cifar.read_cifar)):
         if batches := [path for path in files if name.fullmatch(path.name)]:

@@ -1,5 +1,6 @@
 """What a reader is asked for and returns, and the rules for splits and targets that all readers share."""
 
+import re
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -9,11 +10,20 @@ from widelimit.core.checks import Array, one_of, whole_number
 from widelimit.core.errors import FileFormatError, WidelimitError
 
 SPLIT_WORDS = "training|train|testing|test|validation|valid|val|dev"
+SPLIT = re.compile(rf"(?<![a-z])({SPLIT_WORDS})(?![a-z])")
+SHARD = re.compile(r"(.+)-(\d{5})-of-(\d{5})")
 _TARGET_NAMES = ("y", "label", "labels", "target", "targets", "class")
 
 
 def split_name(word: str) -> str:
     return word.lower().removesuffix("ing")
+
+
+def split_of(path: Path) -> str | None:
+    matches = (SPLIT.search(name.lower()) for name in (path.stem, path.parent.name))
+    if word := next((match[1] for match in matches if match), None):
+        return split_name(word)
+    return shard[1] if (shard := SHARD.match(path.stem.lower())) else None
 
 
 def listed(names: Collection[Any], most: int = 30) -> str:
@@ -50,6 +60,7 @@ class Request:
     ignore: tuple[str, ...] = ()
     # What a fitted model knows of its tables
     kinds: Mapping[str, str] = field(default_factory=dict)
+    input_names: tuple[str, ...] = ()
     target_kind: str | None = None  # a column's kind, or "class" for any values that name classes
     usual_conventions: tuple[str | None, str | None] = (None, None)
 

@@ -25,7 +25,9 @@ Step = Callable[[Tensor], Tensor]
 def run_copies(ensemble: Ensemble, x: Array, copies: range, memory: int) -> Array:
     """The copies' outputs side by side, as (n, copies × columns), in float32."""
     least = 4 * (_LIVE_TENSORS * ensemble.largest_values + 4 * ensemble.parameters)
-    require(least, memory, "One copy of the network", "Allow more memory, or use a smaller width.")
+    require(
+        least, memory, "One copy of the network", "That is its share of the memory. Allow more, or a smaller width."
+    )
     values = max(1, min(_VALUES_PER_BATCH // ensemble.largest_values, memory // least))
     # Grouped convolutions are slower than plain ones, so copies only fill what the samples leave of a batch.
     together = max(1, min(values // len(x), _WEIGHTS_PER_BATCH // ensemble.parameters, len(copies)))

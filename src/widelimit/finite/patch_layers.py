@@ -119,7 +119,7 @@ def patch_features(arrays: Mapping[str, Array], depth: int, x: Array, memory: in
     tensors = {name: torch.from_numpy(value) for name, value in arrays.items()}
     layers = [PatchLayer.of(tensors, number) for number in range(depth)]
     filters, size = 2 * max(layer.even_filters.shape[1] for layer in layers), max(layers[0].whitening.shape[:2])
-    remedy = "Allow more memory, or use smaller images or fewer filters."
+    remedy = "That is their share of the memory. Allow more, or use smaller images or fewer filters."
     require(working_bytes(x.shape[1:], filters, size), memory, "The features of one image", remedy)
     result = np.empty((len(x), len(arrays["columns"])), np.float32)
     with torch.inference_mode(), torch.autocast("cpu", enabled=False):

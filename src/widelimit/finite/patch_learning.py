@@ -41,13 +41,16 @@ def learn(
 ) -> dict[str, Array]:
     channels = max(2, count // _FEATURES_PER_CHANNEL)
     per_image = x[0].size * 4 + math.prod(x.shape[1:3]) * 30 + 4 * len(filters) * _GRID**2 * channels
-    patch_values = max(sizes[0] ** 2 * x.shape[3], *(size**2 * _CHANNELS_PASSED_ON for size in sizes[1:]), 0)
-    samples = min(_PATCHES, len(x) * x.shape[1] * x.shape[2])
-    needed = 4 * (len(x) * per_image + 4 * samples * patch_values) + 64 * patch_values**2 + 24 * max(filters) ** 2
+    positions = math.prod(x.shape[1:3]) / _POSITIONS_PER_CELL ** (2 * np.arange(len(sizes)))
+    patch_values = np.square(sizes) * np.r_[x.shape[3], np.minimum(filters[:-1], _CHANNELS_PASSED_ON)]
+    sample_values = np.max(np.minimum(_PATCHES, len(x) * positions) * patch_values)
+    needed = 4 * (len(x) * per_image + 4 * sample_values) + 64 * patch_values.max() ** 2 + 24 * max(filters) ** 2
     needed += working_bytes(x.shape[1:], max(filters), sizes[0])
     require(needed, memory, "Learning the filters", "Allow more memory, or use smaller images or fewer filters.")
     if x.min() == x.max():
         raise WidelimitError("Every pixel of these images has the same value, so they have no patches to learn.")
+    if not 1e-100 < float(x.max()) - float(x.min()) < 1e100:
+        raise WidelimitError("The range of these pixels must be between 1e-100 and 1e100. Scale them.")
 
     arrays = {
         "mean": np.array([x.mean(dtype=float)]),

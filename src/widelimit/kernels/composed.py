@@ -22,7 +22,7 @@ from widelimit.kernels.features import feature_matrix
 from widelimit.networks.activations import refuse_own_activations
 from widelimit.networks.layers import Layer, check_layer
 from widelimit.networks.lowering import lower_head
-from widelimit.networks.plan import is_kinked, walk
+from widelimit.networks.plan import Affine, is_kinked, walk
 
 
 @lru_cache(16)
@@ -53,7 +53,8 @@ class Composed(OwnKernel):
         check_layer("net", self.net)
         refuse_own_activations(self.net, "Composed")
         one_of("kind", self.kind, ("ntk", "nngp"))
-        lower_head(self.net)
+        if not any(isinstance(step, Affine) for step in walk(lower_head(self.net))) and self.kind == "ntk":
+            raise WidelimitError('A net with no Dense has no parameters, so its NTK is 0. Add one, or use kind="nngp".')
 
     def __call__(
         self, x1: ArrayLike, x2: ArrayLike | None = None, *, progress: Progress = None, memory: Memory = None
@@ -70,9 +71,9 @@ class Composed(OwnKernel):
         """The entries k(x[i], x[i])."""
         return self._own_diagonal(self._inner_diagonal(samples("x", x), progress, memory))
 
-    def fit(self, x: ArrayLike) -> Self:
+    def fit(self, x: ArrayLike, *, memory: Memory = None) -> Self:
         """This kernel with its inner one fitted to the samples, if that one needs data."""
-        return replace(self, kernel=self.kernel.fit(x)) if hasattr(self.kernel, "_learned_by") else self
+        return replace(self, kernel=self.kernel.fit(x, memory=memory)) if hasattr(self.kernel, "_learned_by") else self
 
     @property
     def precision(self) -> float:

@@ -19,7 +19,7 @@ def _room(taken: int, memory: Memory, job: str) -> int:
 
 
 def _streamed(form: FeatureForm, x: Array, room: int) -> FeatureTable:
-    return FeatureTable(Recipe(form.map, x, None, working_bytes=room // 3), holds=False)
+    return FeatureTable(Recipe(form.map, x, None, working_bytes=room // 3, map_bytes=room // 3), holds=False)
 
 
 def feature_matrix(form: FeatureForm, x1: ArrayLike, x2: ArrayLike | None, progress: Progress, memory: Memory) -> Array:

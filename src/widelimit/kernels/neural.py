@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from widelimit.core.checks import one_of
-from widelimit.core.errors import WidelimitError
 from widelimit.core.kernel import FLOAT64_PRECISION
 from widelimit.engines.cpu.routing import cpu_evaluator, describe_path
+from widelimit.engines.gpu import routing as gpu
 from widelimit.engines.reference import ReferenceEvaluator
 from widelimit.engines.tiling import Evaluator
 from widelimit.kernels.base import TiledKernel
@@ -30,8 +30,8 @@ _FLOAT32_PRECISION = {"nngp": 1e-6, "ntk": 1e-5}
 class Kernel(TiledKernel):
     """The NTK, E ⟨∇f(x), ∇f(x')⟩, or the NNGP, E f(x) f(x'), of `net` at infinite width, per output unit.
 
-    Inputs are (n, d), (n, length, channels) or (n, height, width, channels). `engine` is "cpu" (compiled, and what
-    "auto" chooses) or "reference" (plain float64).
+    Inputs are (n, d), (n, length, channels) or (n, height, width, channels). `engine` is "cpu" (compiled), "gpu"
+    or "reference" (plain float64). "auto" is the CPU, or a GPU for large convolutional jobs once it has passed a check.
 
     >>> from widelimit import Dense, Relu, Serial
     >>> Kernel(Serial(Dense(512), Relu(), Dense(1)), kind="ntk")([[1, 0], [0, 1]]).round(4)
@@ -47,9 +47,7 @@ class Kernel(TiledKernel):
     def __post_init__(self) -> None:
         check_layer("net", self.net)
         one_of("kind", self.kind, ("ntk", "nngp"))
-        if self.engine == "gpu":
-            raise WidelimitError('This version of widelimit has no GPU engine. Use the engine "cpu".')
-        one_of("engine", self.engine, ("auto", "cpu", "reference"))
+        one_of("engine", self.engine, ("auto", "cpu", "gpu", "reference"))
 
     @property
     def precision(self) -> float:
@@ -61,6 +59,8 @@ class Kernel(TiledKernel):
     def path(self, input_shape: int | Sequence[int]) -> str:
         """How samples of this shape are computed. The first word is "compiled", "general" or "reference"."""
         plan = lower(self.net, input_shape)
+        if self._on_card():
+            return gpu.describe_path(plan, insist=self.engine == "gpu")
         return "reference: slow NumPy in float64" if self.engine == "reference" else describe_path(plan)
 
     def torch(self, x1: Any, x2: Any = None) -> "Tensor":
@@ -71,6 +71,11 @@ class Kernel(TiledKernel):
         from widelimit.finite.differentiable import differentiable_kernel
 
         return differentiable_kernel(self.net, self.kind == "ntk", x1, x2)
+
+    def _on_card(self) -> bool:
+        if self.engine == "gpu":
+            gpu.require_card()
+        return self.engine == "gpu" or (self.engine == "auto" and gpu.auto_may_use_card())
 
     def _own_activations(self) -> list[Elementwise]:
         return [layer for layer in leaves(self.net) if isinstance(layer, Elementwise)]
@@ -91,6 +96,8 @@ class Kernel(TiledKernel):
 
     def _evaluator(self, input_shape: tuple[int, ...]) -> Evaluator:
         plan, tangent = lower(self.net, input_shape), self.kind == "ntk"
+        if self._on_card():
+            return gpu.gpu_evaluator(plan, tangent, insist=self.engine == "gpu")
         return ReferenceEvaluator(plan, tangent) if self.engine == "reference" else cpu_evaluator(plan, tangent=tangent)
 
     def _ignores_mirroring(self, input_shape: tuple[int, ...]) -> bool:

@@ -77,7 +77,8 @@ def gram_of(source: Source, root: Path | None, allowed: int, *, reused: bool, kn
         source, held = with_features(source, form, root, free, known)
         free -= held
         if form.finish is None and _smaller_as_features(source, root, free, reused):
-            return FeatureGram(source, free - source.allow(free // 4))
+            source.in_float64 = not reused
+            return FeatureGram(source, free - source.allow(free // (3 if reused else 2)))
 
     if root is not None:
         folder = MatrixFolder(root, _identity(source), Grid.even(source.shape, symmetric, LARGEST_SIDE, fine=True))

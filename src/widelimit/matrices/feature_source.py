@@ -26,6 +26,7 @@ class FeatureSource(Source):
     form: FeatureForm | None  # None for plain inner products
     # With features too many to keep, one pass over their columns adds to every tile of this grid.
     in_one_pass: Grid | None = None
+    in_float64: bool = False  # the products, where large coefficients would magnify their rounding
     _summed: dict[Region, Array] = field(default_factory=dict)
 
     @property
@@ -44,6 +45,8 @@ class FeatureSource(Source):
         for table in self._tables:
             if table.recipe:
                 table.recipe.working_bytes = working_bytes // 3
+                # Features that are held are computed before any entry, so they have the room to themselves.
+                table.recipe.map_bytes = working_bytes * 2 // (3 if table.holds else 6)
         return super().allow(working_bytes)
 
     def suits_one_pass(self) -> bool:
@@ -105,6 +108,8 @@ class FeatureSource(Source):
             for span in leader.column_spans(most):
                 left = self.first.take(as_slice(rows), span)
                 right = left if same else self.second.take(as_slice(columns), span)
+                if self.in_float64:
+                    left, right = np.asarray(left, np.float64), np.asarray(right, np.float64)
                 cut = None if odd_from is None else max(odd_from - span.start, 0)
                 for parity, (at, totals) in enumerate(zip((slice(cut), slice(cut, None)), sums, strict=False)):
                     for total, side in zip(norms, (left[:, at], right[:, at]), strict=True):

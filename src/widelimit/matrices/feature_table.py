@@ -27,6 +27,7 @@ class Recipe:
     step: Any
     folder: FeatureFolder | None = None
     working_bytes: int = 0
+    map_bytes: int = 0  # for the map's own work
 
     @cached_property
     def blocks(self) -> list[slice]:
@@ -57,7 +58,7 @@ class Recipe:
         numbers = np.arange(*rows.indices(len(self.x))) if isinstance(rows, slice) else rows
         result = np.empty((len(numbers), block.stop - block.start), np.float32)
         for at in spans(len(numbers), self._rows_that_fit):
-            result[at] = self.map._columns(self._inputs[numbers[at]], block, self.working_bytes // 2)
+            result[at] = self.map._columns(self._inputs[numbers[at]], block, self.map_bytes)
         return result
 
     def piece(self, rows: slice, block: slice) -> Array:

@@ -3,6 +3,7 @@
 import copy
 import logging
 import os
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple, Self
 
@@ -20,11 +21,12 @@ from widelimit.core.progress import Progress
 from widelimit.data.images.shaping import checked_size
 from widelimit.data.limits import MOST_CATEGORIES, at_most
 from widelimit.data.preprocessing import ZCA, Standardize
+from widelimit.data.request import listed
 from widelimit.data.sampling import subsample
 from widelimit.data.tables.encoding import TableEncoding
 from widelimit.kernels.mirrored import mirror
 from widelimit.kernels.neural import Kernel
-from widelimit.models.auto_inputs import array_like_training, gathered, training_array
+from widelimit.models.auto_inputs import array_like_training, gathered, plain_labels, training_array
 from widelimit.models.calibration import best_sharpness
 from widelimit.models.estimators import KernelClassifier, KernelRegressor, class_labels, given_target
 from widelimit.models.recipes import KernelRecipe, on_engine
@@ -76,6 +78,7 @@ class AutoModel(BaseEstimator):
         patches: bool = False,
         preprocess: str = "auto",
         size: int | tuple[int, int] | None = None,
+        keep: Sequence[str] = (),
         ridge: float | str = "auto",
         solver: Solver | None = None,
         limit: int | None = None,
@@ -93,6 +96,8 @@ class AutoModel(BaseEstimator):
     def __getattr__(self, name: str) -> Any:
         if name in (*_OF_THE_ESTIMATOR, "classes_", "flips_") and "estimator_" in vars(self):
             return getattr(self.estimator_, name)
+        if name == "feature_names_in_" and (encoding := vars(self).get("encoding_")) and encoding.named:
+            return np.array(encoding.all_names, object)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __sklearn_tags__(self) -> Tags:
@@ -151,7 +156,7 @@ class AutoModel(BaseEstimator):
         searches = x.ndim == 2 and self.net is None and not self.features and self.preprocess == "auto"
         encoding = None
         if searches or isinstance(x, pd.DataFrame) or (x.ndim == 2 and _needs_encoding(x)):
-            encoding = TableEncoding.learn(x)
+            encoding = TableEncoding.learn(x, [self.keep] if isinstance(self.keep, str) else self.keep)
             x = encoding.transform(x, warn=False)
         else:
             x = training_array(x, size, may_be_grey=recipe.convolves, shrink=recipe.convolves)
@@ -189,9 +194,9 @@ class AutoModel(BaseEstimator):
     def _inputs(self, X: Any) -> Array:
         check_is_fitted(self, "estimator_")
         if self.encoding_:
-            return self.encoding_.transform(gathered(X, None))
+            return self.encoding_.transform(gathered(X, None), getattr(self, "conventions_", ()))
         shape = self.input_shape_
-        return array_like_training(gathered(X, shape[:2] if len(shape) == 3 else None), shape)  # type: ignore[arg-type]
+        return array_like_training(gathered(X, shape[:2] if len(shape) == 3 else None), self.estimator_.x_train_)  # type: ignore[arg-type]
 
     @property
     def _placed(self) -> Any:
@@ -263,6 +268,7 @@ class AutoClassifier(ClassifierMixin, AutoModel):
         patches: bool = False,
         preprocess: str = "auto",
         size: int | tuple[int, int] | None = None,
+        keep: Sequence[str] = (),
         flips: bool = False,
         ridge: float | str = "auto",
         solver: Solver | None = None,
@@ -288,8 +294,9 @@ class AutoClassifier(ClassifierMixin, AutoModel):
         return self._placed.decision_function(x, progress=progress)
 
     def _targets(self, y: ArrayLike) -> Array:
-        labels = class_labels(y)
+        labels = class_labels(plain_labels(y))
         at_most(MOST_CATEGORIES, len(np.unique(labels)), "classes", "The target", "If they are numbers, regress.")
+        _log.info("Classes: %s.", listed(np.unique(labels), 12))
         return labels
 
     def _as_numbers(self, y: Array) -> Array:

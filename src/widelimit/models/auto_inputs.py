@@ -14,10 +14,13 @@ from widelimit.data.images.shaping import Size, common_size, stacked, with_chann
 from widelimit.models.recipes import SMALLEST_IMAGE
 
 _log = logging.getLogger(__name__)
+_LARGEST_RESCALING = 50
 
 
 def gathered(X: Any, size: Size | None) -> Any:
     """A data frame, or an array of at least two axes. A list of images is brought to one size."""
+    if isinstance(X, pd.Series) and len(X) and _is_picture(X.iloc[0]):
+        X = X.tolist()
     if isinstance(X, pd.DataFrame | pd.Series):
         return pd.DataFrame(X)
     if hasattr(X, "toarray") or np.ma.is_masked(X):
@@ -34,6 +37,16 @@ def gathered(X: Any, size: Size | None) -> Any:
     if array.dtype.kind in "US" and not isinstance(X, np.ndarray):
         array = np.asarray(X, object)  # or its numbers would turn into text
     return array[:, None] if array.ndim == 1 else array
+
+
+def plain_labels(y: Any) -> Any:
+    """pandas' own types of column as NumPy's."""
+    if not isinstance(y, pd.Series | pd.Categorical | list) or np.ndim(y) != 1:
+        return y
+    if (missing := pd.Series(y, dtype=object).isna().to_numpy()).any():
+        raise WidelimitError(f"y has no class for sample {missing.argmax()} (counting from 0). Remove such samples.")
+    labels = [str(label) if isinstance(label, pd.Interval) else label for label in y]
+    return np.array(labels, object if len({isinstance(label, str) for label in labels}) > 1 else None)
 
 
 def _is_picture(value: object) -> bool:
@@ -53,9 +66,9 @@ def training_array(x: Array, size: Size | None, *, may_be_grey: bool, shrink: bo
     return _at_size(x, common_size([x.shape[1:3]], size, shrink)) if x.ndim == 4 else x  # type: ignore[list-item]
 
 
-def array_like_training(x: Array, shape: tuple[int, ...]) -> Array:
+def array_like_training(x: Array, training: Array) -> Array:
     """Images get the training images' size and channels. The estimator refuses any other difference."""
-    x = samples("X", x)
+    x, shape = samples("X", x), training.shape[1:]
     if len(shape) == 2 and x.shape[1:] == (*shape, 1):
         return x[..., 0]
     if len(shape) != 3 or x.ndim < 3:
@@ -63,6 +76,9 @@ def array_like_training(x: Array, shape: tuple[int, ...]) -> Array:
     if x.shape[1:] == (shape[2], *shape[:2]) != shape or (x.ndim == 3 and x.shape[2] < SMALLEST_IMAGE):
         return x  # channels first, or one image with no axis of samples
     x = x[..., None] if x.ndim == 3 else x
+    old, new = (float(np.abs(images[:100], dtype=np.float64).max()) for images in (training, x))
+    if not old / _LARGEST_RESCALING <= new <= old * _LARGEST_RESCALING:
+        _log.warning("These pixels reach %.3g, and the training images' %.3g. Are their scales the same?", new, old)
     return with_channels(_at_size(x, common_size([x.shape[1:3]], shape[:2], False)), shape[2])  # type: ignore[list-item, arg-type]
 
 

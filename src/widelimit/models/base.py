@@ -77,16 +77,15 @@ class KernelModel(BaseEstimator):
         """The settings, with those of the kernel and the solver as `kernel__sigma` and the like."""
         params = super().get_params(deep)
         for name in ("kernel", "solver") if deep else ():
-            params |= {f"{name}__{field}": getattr(params[name], field) for field in _settings_of(params[name])}
+            params |= _nested_settings(name, params[name])
         return params
 
     def set_params(self, **params: Any) -> Self:
         """Kernels and solvers are frozen, so a setting such as `kernel__sigma` replaces them."""
         for name in ("kernel", "solver"):
             value = params.get(name, getattr(self, name))
-            keys = {field: f"{name}__{field}" for field in _settings_of(value)}
-            if changes := {field: params.pop(key) for field, key in keys.items() if key in params}:
-                params[name] = dataclasses.replace(value, **changes)
+            if changes := {key: params.pop(key) for key in _nested_settings(name, value) if key in params}:
+                params[name] = _with_settings(name, value, changes)
             nested = [key for key in params if key.startswith(f"{name}__")]
             if nested and not hasattr(value, "set_params"):
                 raise WidelimitError(f"{nested[0]} is not a setting of the {name} {value!r:.80}.")
@@ -232,6 +231,19 @@ class KernelModel(BaseEstimator):
         if (weights := getattr(self, "feature_weights_", None)) is not None:  # older model files lack the attribute
             return self._training_set().linear_outputs(x, weights, progress) + self.intercept_
         return self._training_set().outputs(x, self.dual_coef_, progress) + self.intercept_
+
+
+def _nested_settings(name: str, value: Any) -> dict[str, Any]:
+    settings = {f"{name}__{field}": getattr(value, field) for field in _settings_of(value)}
+    inner = f"{name}__kernel"
+    return settings | (_nested_settings(inner, settings[inner]) if inner in settings else {})
+
+
+def _with_settings(name: str, value: Any, changes: dict[str, Any]) -> Any:
+    own = {field: changes[key] for field in _settings_of(value) if (key := f"{name}__{field}") in changes}
+    if any(key.startswith(f"{name}__kernel__") for key in changes):
+        own["kernel"] = _with_settings(f"{name}__kernel", own.get("kernel", value.kernel), changes)
+    return dataclasses.replace(value, **own)
 
 
 def _settings_of(value: Any) -> list[str]:

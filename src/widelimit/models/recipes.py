@@ -11,7 +11,7 @@ from widelimit.kernels.neural import Kernel
 from widelimit.kernels.patch_features import PatchFeatures
 from widelimit.kernels.random_features import RandomFeatures
 from widelimit.networks.activations import NormalizedRff, Relu
-from widelimit.networks.layers import Flatten, Layer, LayerNorm, Serial, check_layer
+from widelimit.networks.layers import Dense, Flatten, Layer, LayerNorm, Serial, check_layer
 from widelimit.networks.presets import mlp, myrtle
 
 MYRTLES = {"myrtle5": 5, "myrtle7": 7, "myrtle10": 10}
@@ -63,6 +63,8 @@ class KernelRecipe:
             raise WidelimitError("--patches learns its own filters, so it takes no --net. Leave one out.")
         if self.features and self.kind == "ntk" and not self.patches:
             raise WidelimitError("--features estimates the NNGP, not the NTK. Leave out --kind or --features.")
+        if self.patches and (self.width or 0) % 2:
+            raise WidelimitError("The filters of --patches come in mirror pairs, so --width must be even.")
         if self.width and not (self.features or self.patches):
             raise WidelimitError("An exact kernel's width is infinite. --width needs --features N or --patches.")
 
@@ -92,7 +94,8 @@ class KernelRecipe:
         settings: dict[str, Any] = {"filters": self.width and (self.width, self.width), "n_features": self.features}
         patches = PatchFeatures(**{name: value for name, value in settings.items() if value})
         patches._check_shape(shape)
-        head = Serial(LayerNorm(), self.activation or NormalizedRff())
+        activation = self.activation or NormalizedRff()
+        head = Serial(LayerNorm(), *([Dense(512), activation, Dense(1)] if self.kind == "ntk" else [activation]))
         return Choice(Composed(patches, head, kind=self.kind or "nngp"), "patch features under an exact layer", "none")
 
     def _network_model(self, shape: tuple[int, ...], images: bool, features: int | None) -> Choice:

@@ -68,10 +68,13 @@ class TableSearch:
         return Found(tuning, ridge, HeldOut(rows[unseen], outputs[unseen]), optimism)
 
     def _independent_rows(self) -> Array:
-        """Copies of a row would predict each other. They stay if they are no accident: they disagree, or abound."""
+        """Copies of a row would predict each other. They stay if they are no accident: they disagree, abound, or
+        come from a table of nothing but categories.
+        """
         distinct = Distinct.of(sample_numbering()(self.x), self.targets, np.ones(len(self.x)))
         disagree = np.any(self.targets != self.targets[distinct.firsts][distinct.groups])
-        natural = disagree or len(self.x) >= _USUAL_COPIES * len(distinct.firsts)
+        discrete = np.all((self.x == self.x.min(axis=0)) | (self.x == self.x.max(axis=0)))
+        natural = disagree or discrete or len(self.x) >= _USUAL_COPIES * len(distinct.firsts)
         return np.arange(len(self.x)) if natural else distinct.firsts
 
     def _scaled(self, values: Array) -> Array:

@@ -1,6 +1,7 @@
 """A model's training samples, as the Gram matrices that fitting and predicting need."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -77,7 +78,8 @@ class TrainingSet:
     def diagonal(self, new: Array) -> Array:
         if not hasattr(self.kernel, "diag"):
             raise WidelimitError("return_std needs the kernel to have a method diag(x), which returns each k(x, x).")
-        parts = (self.kernel.diag(np.asarray(preprocessed(self.step, new[at]), float)) for at in spans(len(new), 1024))
+        diag = partial(self.kernel.diag, memory=self.memory) if feature_form(self.kernel) else self.kernel.diag
+        parts = (diag(np.asarray(preprocessed(self.step, new[at]), float)) for at in spans(len(new), 1024))
         return np.concatenate([real_array("The kernel's diagonal", part) for part in parts])
 
 

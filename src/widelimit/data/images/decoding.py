@@ -1,5 +1,6 @@
 """Encoded pictures, as a viewer would show them."""
 
+import io
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -40,6 +41,14 @@ def _opened(source: Path | IO[bytes], name: str) -> Iterator[Image.Image]:
         raise FileFormatError(f"{name} cannot be decoded ({error}). Replace or remove it.") from None
 
 
+def is_picture(content: bytes) -> bool:
+    try:
+        size_of(io.BytesIO(content), "An image")
+    except FileFormatError:
+        return False
+    return True
+
+
 def size_of(source: Path | IO[bytes], name: str) -> Size:
     """From the file's header alone."""
     with _opened(source, name) as image:
@@ -54,10 +63,11 @@ def decoded(source: Path | IO[bytes], name: str) -> Array:
 
 
 def pixels_of(picture: Image.Image) -> Array:
-    """(height, width, 1 or 3), upright, on a white ground. Deeper integers are brought to the scale of bytes."""
+    """(height, width, 1 or 3), upright, on a white ground. Sixteen bits are brought to the scale of bytes."""
     image = ImageOps.exif_transpose(picture) or picture
     if image.mode.startswith("I"):
-        return np.asarray(image, np.float32)[..., None] / 257
+        sixteen = image.mode != "I" or picture.format in ("PNG", "PPM")
+        return np.asarray(image, np.float32)[..., None] / (257 if sixteen else 1)
     mode = "F" if image.mode == "F" else "L" if image.mode in ("1", "L", "LA") else "RGB"
     if image.has_transparency_data:
         image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))

@@ -61,18 +61,22 @@ def distinct_texts(column: pd.Series) -> tuple[np.ndarray, list[str]]:
 
 
 class _Column:
-    def __init__(self, cells: pd.Series, kind: str | None, year_first: bool) -> None:
+    def __init__(self, cells: pd.Series, kind: str | None, dates_given: str | None) -> None:
         self._cells, (self._codes, self._texts) = cells, distinct_texts(cells)
         self._present = np.array([not is_missing(text) for text in self._texts], bool)
         self._readings: list[Readings] = []
         readers: dict[str, Callable[[str], Readings]] = {
             "number": as_number,
-            "date": partial(as_date, year_first=year_first),
+            "date": partial(as_date, year_first=dates_given == "ymd"),
         }
-        self._inferred = kind is None
+        self._inferred = kind in (None, "class")
         fitting = (name for name, read in readers.items() if kind in (None, name) and self._is(name, read))
         self.kind = next(fitting, "category")
         self._readings *= self.kind != "category"
+        if kind is None and self.kind == "category":
+            self._warn_of_hidden_numbers()
+        if kind is None and self.kind == "date" and not dates_given:
+            self._check_year_is_last()
         self.evidence = {
             option
             for side, option in enumerate(_OPTIONS.get(self.kind, ()))
@@ -103,20 +107,46 @@ class _Column:
             )
         return False
 
+    def _warn_of_hidden_numbers(self) -> None:
+        numeric = [bool(re.match(r"\W{0,2}\d", text)) and not _CODE.fullmatch(text) for text in self._texts]
+        if sum(numeric) > max(_FEW_VALUES, len(numeric) / 2):
+            strays = (at for at, text in enumerate(self._texts) if self._present[at] and as_number(text) == UNREADABLE)
+            if (stray := next(strays, None)) is not None:
+                message = "%s is no number or date, so that column counts as categories. Correct it if it is neither."
+                _log.warning(message, self._cell(stray))
+
+    def _check_year_is_last(self) -> None:
+        """24-01-15 and 24-02-20 lie closer together with the year first."""
+        texts = [text for text, present in zip(self._texts, self._present, strict=True) if present]
+        if not all(re.match(r"\d\d\D\d\d?\D\d\d?(?!\d)", text) for text in texts):
+            return
+        others = [as_date(text, year_first=True)[0] for text in texts]
+        usual = [one or other for one, other in self._readings if one or other]
+        if all(others) and max(others) - min(others) < max(usual) - min(usual):
+            cell = self._cell(int(np.argmax(self._present)))
+            raise WidelimitError(f"{cell} may begin with its year. Say with --dates ymd, --dates dmy or --dates mdy")
+
     def _side(self, given: str | None, nearby: set[str], usual: str | None, points: bool) -> int:
         """Which of its two readings an ambiguous cell gets."""
         unsure = [at for at, (one, other) in enumerate(self._readings) if None not in (one, other) and one != other]
+        options = _OPTIONS[self.kind]
+        expected = given if given in options else min(self.evidence, default=None)
+        # People mix decimal marks as they type. Mixed orders of day and month mean that some dates were misread.
+        if self.evidence - {expected} and (self.kind == "date" or (unsure and expected not in self.evidence)):
+            contrary = next(
+                at
+                for at, pair in enumerate(self._readings)
+                if pair.count(None) == 1 and pair[options.index(str(expected))] is None
+            )
+            raise WidelimitError(
+                f"{self._cell(contrary)} is not written as '{expected}', which the flag or its column says. Correct it."
+            )
         if not unsure:
             return 0
-        options = _OPTIONS[self.kind]
-        if given in options and self.evidence and given not in self.evidence:
-            contrary = next(at for at, pair in enumerate(self._readings) if pair.count(None) == 1)
-            raise WidelimitError(f"{self._cell(contrary)} is not written with '{given}'. Correct the cell or the flag.")
-        plain = points and self.kind == "number" and all("." in self._texts[at] for at in unsure)
-        hints = {given} & set(options) or self.evidence or nearby | ({"."} if plain else set())
-        if not hints and usual in options:
+        plain = {"."} if points and self.kind == "number" and all("." in self._texts[at] for at in unsure) else set()
+        hints = {given} & set(options) or self.evidence or (nearby or {usual} & set(options)) | plain
+        if hints == {usual} and not (given or self.evidence or nearby or plain):
             _log.info("Reading %s with '%s', as in the training data.", self._cell(unsure[0]), usual)
-            hints = {usual}
         if len(hints) != 1:
             one, other = (str(value).removesuffix(" 00:00:00") for value in self._readings[unsure[0]])
             raise WidelimitError(
@@ -138,7 +168,8 @@ class _Column:
     def _unified(self) -> list[str]:
         """Each category in its commonest spelling. Case matters in short codes, such as the genotypes AA and Aa."""
         keys: list[Any] = [caseless(text) for text in self._texts]
-        if {TRUTHS.get(key) for key, present in zip(keys, self._present, strict=True) if present} == {True, False}:
+        meanings = {TRUTHS.get(key) for key, present in zip(keys, self._present, strict=True) if present}
+        if meanings == {True, False} and len(set(keys) & set("tfyn")) <= 2:
             keys = [TRUTHS.get(key, key) for key in keys]
         else:
             keys = [key if len(key) > 2 or key == "no" else text for key, text in zip(keys, self._texts, strict=True)]
@@ -161,10 +192,12 @@ def typed(
     """The frame with its text read as numbers, dates or categories, and the conventions that it showed.
 
     `kinds` settles some columns. An ambiguous cell follows `given`, its column, the other columns or `usual`, in that
-    order. With `points`, a lone 1.234 is taken to have a decimal point.
+    order. With `points`, 1.234 is itself a clue for a decimal point. The kind "class" is categories, in one spelling.
     """
 
     def needs_reading(name: str, cells: pd.Series) -> bool:
+        if kinds.get(name) == "unused":
+            return False
         if name in kinds:
             return kinds[name] != kind_of(cells) or cells.dtype == object
         return cells.dtype.kind in "OUS" and not isinstance(cells.dtype, pd.CategoricalDtype)
@@ -173,7 +206,7 @@ def typed(
     for name in (name for name, cells in result.items() if cells.dtype.kind == "b" and kinds.get(name) == "number"):
         result[name] = result[name].astype(float)
     columns = {
-        name: _Column(cells, kinds.get(name), given.date == "ymd")
+        name: _Column(cells, kinds.get(name), given.date or usual.date)
         for name, cells in result.items()
         if needs_reading(name, cells)
     }

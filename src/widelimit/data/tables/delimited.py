@@ -50,9 +50,11 @@ def _decoded(request: Request) -> str:
 def _dialect(request: Request, text: str) -> tuple[str, str]:
     lines = [line for line in text[:_SAMPLE_CHARACTERS].splitlines() if line.strip()]
     sample = "\n".join(lines[:-1] if len(text) > _SAMPLE_CHARACTERS and len(lines) > 1 else lines)
-    delimiters = [request.delimiter] if request.delimiter else _DELIMITERS
-    found = Detector().detect(sample, delimiters=delimiters) if sample else None
     usual = "\t" if request.path.suffix.lower() in (".tsv", ".tab") else ","
+    delimiters = (
+        [request.delimiter] if request.delimiter else [usual] if usual == "\t" and usual in sample else _DELIMITERS
+    )
+    found = Detector().detect(sample, delimiters=delimiters) if sample else None
     # Apostrophes count as quotes only where the file has no real ones.
     quote = "'" if found and found.quotechar == "'" and '"' not in text and lines[0].startswith("'") else '"'
     return request.delimiter or (found and found.delimiter) or usual, quote

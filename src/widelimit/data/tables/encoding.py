@@ -3,6 +3,7 @@
 import logging
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Self
 
@@ -16,7 +17,7 @@ from widelimit.core.errors import WidelimitError
 from widelimit.core.memory import budget, require
 from widelimit.data.limits import MOST_CATEGORIES, MOST_COLUMNS, at_most
 from widelimit.data.request import listed
-from widelimit.data.tables.columns import check_finite, distinct_texts, kind_of, typed
+from widelimit.data.tables.columns import Conventions, check_finite, distinct_texts, kind_of, typed
 from widelimit.data.tables.spellings import caseless, positions
 
 _log = logging.getLogger(__name__)
@@ -69,9 +70,9 @@ class TableEncoding:
     gains: Array  # 0 for an output that is left out
 
     @classmethod
-    def learn(cls, table: Any) -> Self:
+    def learn(cls, table: Any, keep: Sequence[str] = ()) -> Self:
         everything = typed(as_frame(table), {})[0]
-        frame, identifiers = _informative(everything)
+        frame, identifiers = _informative(everything, keep, isinstance(table, pd.DataFrame))
         kinds = tuple(kind_of(column) for _, column in frame.items())
         counts = Counter(kinds)
         _log.info(
@@ -110,7 +111,7 @@ class TableEncoding:
         gains[gains > 0] *= weights
         return replace(self, gains=gains)
 
-    def transform(self, table: Any, *, warn: bool = True) -> Array:
+    def transform(self, table: Any, usual: Sequence[str | None] = (), *, warn: bool = True) -> Array:
         frame = as_frame(table, self.all_names)
         if not self.named and frame.shape[1] == len(self.all_names):
             frame = frame.set_axis(self.all_names, axis=1)
@@ -120,10 +121,11 @@ class TableEncoding:
                 f"The model needs the column(s) {listed(absent)}, but the table has only {listed(frame.columns)}. "
                 "Add them. Their cells may be empty."
             )
-        frame = typed(frame.iloc[:, found].set_axis(self.names, axis=1), dict(zip(self.names, self.kinds, strict=True)))
+        frame, kinds = frame.iloc[:, found].set_axis(self.names, axis=1), dict(zip(self.names, self.kinds, strict=True))
+        frame = typed(frame, kinds, usual=Conventions(*usual))[0]
         used = self.gains > 0
         # An unseen category is NaN here, and so becomes the average one.
-        return np.nan_to_num((self._outputs(frame[0], warn=warn)[:, used] - self.mean[used]) * self.gains[used])
+        return np.nan_to_num((self._outputs(frame, warn=warn)[:, used] - self.mean[used]) * self.gains[used])
 
     def _outputs(self, frame: pd.DataFrame, *, warn: bool) -> Array:
         width = len(self.medians) + len(self.ranked) + len(self.flagged) + sum(map(len, self.categories))
@@ -143,11 +145,18 @@ class TableEncoding:
         return np.column_stack(parts)
 
 
-def _informative(frame: pd.DataFrame) -> tuple[pd.DataFrame, tuple[str, ...]]:
+def _informative(frame: pd.DataFrame, keep: Sequence[str], named: bool) -> tuple[pd.DataFrame, tuple[str, ...]]:
+    if -1 in (kept := positions(keep, list(frame.columns), caseless)):
+        raise WidelimitError(f"--keep names no column: '{keep[kept.index(-1)]}'. There are: {listed(frame.columns)}.")
     constant = [name for name, column in frame.items() if _is_constant(column)]
     varying = frame.drop(columns=constant)
-    identifiers = [str(name) for name, column in varying.items() if _is_identifier(column, varying.shape[1] == 1)]
-    for names, reason in ((constant, "constant"), (identifiers, "row identifiers or free text")):
+    identifiers = [
+        str(name)
+        for name, column in varying.items()
+        if name not in frame.columns[kept] and _is_identifier(column, named and varying.shape[1] > 1)
+    ]
+    reasons = "constant", "row identifiers or free text. --keep COLUMN (keep= in Python) keeps one"
+    for names, reason in zip((constant, identifiers), reasons, strict=True):
         if names:
             _log.warning("Dropping %s: %s.", listed(names), reason)
     if len(identifiers) == varying.shape[1]:
@@ -159,12 +168,12 @@ def _is_constant(column: pd.Series) -> bool:
     return len(distinct_texts(column)[1]) < 2 if kind_of(column) == "category" else column.nunique(dropna=False) < 2
 
 
-def _is_identifier(column: pd.Series, alone: bool) -> bool:
+def _is_identifier(column: pd.Series, even_numbers: bool) -> bool:
     present, name = column.dropna(), str(column.name)
     if kind_of(column) == "category":
         distinct = present.nunique()
         return distinct == len(column) or (distinct >= max(0.95 * len(present), _FEWEST_ROWS_FOR_IDENTIFIERS))
-    if column.dtype.kind not in "iuf" or alone or not present.is_unique or len(present) < len(column):
+    if column.dtype.kind not in "iuf" or not even_numbers or not present.is_unique or len(present) < len(column):
         return False
     values = present.to_numpy(float)
     if np.any(values != np.round(values)):

@@ -24,8 +24,12 @@ def read_rows(request: Request) -> list[Row]:
             values = sheet.to_python()
     except (CalamineError, zipfile.BadZipFile) as error:
         raise request.problem(f"it cannot be read as a workbook ({error}). Save it again, with no password.") from None
-    first = sheet.start[0] + 1 if sheet.start else 1
-    return [Row(number, [cell_text(value) for value in row]) for number, row in enumerate(values, first)]
+    top, left = sheet.start or (0, 0)
+    for (row, column), (last, _) in sheet.merged_cell_ranges or ():
+        if row >= top and 0 <= column - left < sheet.width and row - top < len(values):
+            for cells in values[row - top + 1 : last - top + 1]:  # a merged cell holds for each row that it spans
+                cells[column - left] = values[row - top][column - left] if any(map(cell_text, cells)) else ""
+    return [Row(number, [cell_text(value) for value in row]) for number, row in enumerate(values, top + 1)]
 
 
 def _sheet_name(request: Request, workbook: CalamineWorkbook) -> str:

@@ -1,6 +1,7 @@
 """Finding the header and the data among the rows of a CSV file or a worksheet."""
 
 import logging
+import math
 import re
 from collections import Counter
 from statistics import median_low
@@ -13,8 +14,9 @@ from widelimit.data.request import Request
 from widelimit.data.tables.spellings import UNREADABLE, as_date, as_number, caseless, is_missing
 
 _log = logging.getLogger(__name__)
-_ROWS_TO_JUDGE_BY = 200
-_TOTAL = re.compile(r"((grand|sub) ?)?(totals?|sum|average|mean|count|summe|gesamt)( \(.*\))?:?")
+_ROWS_TO_JUDGE_BY, _LAST_ROWS, _FEWEST_SUMMED = 200, 3, 5
+_TOTAL = re.compile(r"(grand |sub[ -]?)?(total(s|es?)?|sum|summe|gesamt|overall)(?![a-z]).*")
+_MEAN = re.compile(r"(average|mean)(?![a-z]).*")
 
 
 class Row(NamedTuple):
@@ -76,8 +78,12 @@ def _find_header(request: Request, rows: list[Row], unit: str) -> int:
     at = next(at for at, row in enumerate(sample) if is_full(row))
     # A note such as "Exported:, 2024-01-01" can be as wide as a narrow table.
     while at + 2 < len(sample) and is_full(sample[at + 1]) and _heads(sample[at + 1], sample[at + 2 :]):
-        if sample[at + 1].line == sample[at].line + 1 and _heads(sample[at], sample[at + 2 :]):
-            break  # two rows of names, or a row of units: the columns' types will say so
+        adjacent = sample[at + 1].line == sample[at].line + 1
+        if adjacent and _heads(sample[at], sample[at + 2 :]) and not _names_itself(request, sample[at + 1]):
+            raise request.problem(
+                f"{unit}s {sample[at].line} and {sample[at + 1].line} both look like column names. Remove a row of "
+                f"units, or name the header's {unit} with --header N."
+            )
         at += 1
     if _heads(sample[at], sample[at + 1 :]) is False and not _names_itself(request, sample[at]):
         raise request.problem(
@@ -118,9 +124,36 @@ def _check_rows(request: Request, header: Row, body: list[Row], unit: str) -> No
             )
         if row.cells == header.cells:
             raise request.problem(f"{unit} {row.line} repeats the header. Remove it.")
-    for row in body[1:][-5:]:
-        at, first = next((at, cell) for at, cell in enumerate(row.cells) if cell)
-        leftmost = not any(header.cells[:at])
-        note = leftmost and header.filled > 1 and row.filled == 1 and row is body[-1] and not _is_value(first)
-        if (note or _TOTAL.fullmatch(caseless(first))) and sum(other.cells[at] == first for other in body) == 1:
-            raise request.problem(f"{unit} {row.line} ({first!r:.40}) looks like a footer, not like data. Remove it.")
+    for number, row in enumerate(body):
+        if number and _is_footer(header, body, number):
+            first = next(filter(None, row.cells))
+            raise request.problem(f"{unit} {row.line} ({first!r:.40}) looks like a footer or a total. Remove it.")
+
+
+def _is_footer(header: Row, body: list[Row], number: int) -> bool:
+    row = body[number]
+    at, first = next((at, cell) for at, cell in enumerate(row.cells) if cell)
+    if number < len(body) - _LAST_ROWS:
+        return first.lower().startswith(("subtotal", "sub-total", "sub total"))
+    note = row is body[-1] and row.filled == 1 < header.filled and not any(header.cells[:at]) and not _is_value(first)
+    if (note or _TOTAL.fullmatch(caseless(first))) and sum(other.cells[at] == first for other in body) == 1:
+        return True
+    return _summarizes(row, body[:number], mean=bool(_MEAN.fullmatch(caseless(first))))
+
+
+def _summarizes(row: Row, above: list[Row], *, mean: bool) -> bool:
+    """Whether most of its numbers are their columns' sums, or means."""
+
+    def number(text: str) -> float:
+        return next((value for value in as_number(text) if value is not None), math.nan)
+
+    def matches(at: int) -> bool:
+        value, nearby = number(row.cells[at]), [abs(number(other.cells[at])) for other in above[-20:]]
+        if not mean and sum(abs(value) > size for size in nearby) < len(nearby) / 2:
+            return False  # too small for a sum, which spares reading the column
+        values = [one for one in (number(other.cells[at]) for other in above) if abs(one) < 1e100]
+        total, varied = math.fsum(values), len(values) - values.count(0) >= _FEWEST_SUMMED
+        return varied and math.isclose(value, total / (len(values) if mean else 1), rel_tol=1e-3 + mean / 100)
+
+    columns = [at for at, cell in enumerate(row.cells[: len(above[0].cells)]) if math.isfinite(number(cell))][:20]
+    return 2 * sum(map(matches, columns)) >= len(columns) > 0

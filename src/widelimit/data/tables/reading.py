@@ -1,6 +1,7 @@
 """From a table's file to typed inputs and a target."""
 
 import logging
+import re
 from collections.abc import Iterable
 
 import numpy as np
@@ -27,6 +28,8 @@ def read_workbook(request: Request) -> Data:
 
 
 def table_data(request: Request, frame: pd.DataFrame, *, points: bool = True) -> Data:
+    if request.header == 0 and frame.shape[1] == len(request.input_names):  # no target, so the numbers have shifted
+        frame = frame.set_axis(request.input_names, axis=1)
     names = list(frame.columns)
 
     def named(flag: str, wanted: Iterable[str]) -> list[str]:
@@ -37,15 +40,15 @@ def table_data(request: Request, frame: pd.DataFrame, *, points: bool = True) ->
     found = zip(positions(request.kinds, names, caseless), request.kinds.values(), strict=True)
     kinds = {names[at]: kind for at, kind in found if at >= 0}
     # Columns that a model does not use cannot stop its predictions.
-    kinds = dict.fromkeys(names if request.kinds else categorical, "category") | kinds
+    kinds = dict.fromkeys(names if request.kinds else (), "unused") | dict.fromkeys(categorical, "category") | kinds
     if target is not None and target not in categorical:
         kinds.pop(target, None)
-        kinds |= {target: request.target_kind} if request.target_kind in ("number", "category") else {}
+        kinds |= {target: request.target_kind} if request.target_kind else {}
     given, usual = Conventions(request.decimal, request.dates), Conventions(*request.usual_conventions)
     try:
         frame, conventions = typed(frame.drop(columns=list(ignored)), kinds, given, usual, points=points)
-        for _, column in frame.items():
-            if column.dtype.kind == "f":
+        for name, column in frame.items():
+            if column.dtype.kind == "f" and kinds.get(name) != "unused":
                 check_finite(column, column.to_numpy(float, na_value=np.nan))
     except ResourceError:
         raise
@@ -66,8 +69,10 @@ def _targets(request: Request, column: pd.Series) -> Array:
     if column.dtype.kind in "biu":
         return np.array(column.tolist())
     if kind_of(column) == "category":
-        return np.array([cell_text(value) for value in column], str)
+        texts = np.array([cell_text(value) for value in column], str)
+        whole = request.target_kind == "class" and all(re.fullmatch(r"0|-?[1-9]\d{0,14}", text) for text in set(texts))
+        return texts.astype(np.int64) if whole else texts
     values = column.to_numpy(float)
     if np.all((values == np.round(values)) & (np.abs(values) < 1e15)):
         return values.astype(np.int64)
-    return np.array([f"{value:.15g}" for value in values]) if request.target_kind == "class" else values
+    return values

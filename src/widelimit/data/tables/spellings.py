@@ -19,6 +19,8 @@ _MISSING = {
     "na",
     "n/a",
     "n.a.",
+    "n.d.",
+    "nd",
     "nan",
     "nat",
     "<na>",
@@ -92,6 +94,7 @@ def as_number(text: str) -> Readings:
     if clock := _CLOCK.fullmatch(text):
         hours = int(clock[1]) % 12 + 12 * (clock[4].lower() == "p") if clock[4] else int(clock[1])
         return (hours + int(clock[2]) / 60 + float(clock[3] or 0) / 3600,) * 2
+    text = re.sub(rf"^({_CURRENCY}) ?\(", r"(\1", re.sub(rf"^{_CURRENCY} *-$", "0", text))  # Excel's accounting format
     bracketed = text[:1] + text[-1:] == "()"  # an accountant's minus
     if len(text) > 400 or not (match := _AMOUNT.fullmatch(text[1:-1] if bracketed else text)):
         return UNREADABLE
@@ -131,6 +134,7 @@ def _date(year: str, month: str | int, day: str | int, time: str | None) -> dt.d
         if time and re.fullmatch(r"\d\d:\d\d(:\d\d)?", time):  # twenty times as fast as the general parser
             date = dt.datetime.combine(date, dt.time.fromisoformat(time))
         elif time:
+            time = re.sub(r"(GMT|UTC)(?=[+-])", "", time)  # or dateutil would reverse the sign, as POSIX does
             date = parser.parse(time, default=date, tzinfos=lambda name, offset: offset or 0)
             date = date.astimezone(dt.UTC).replace(tzinfo=None) if date.tzinfo else date
         return date if len(year) > 1 else None

@@ -27,6 +27,22 @@ class HeadSamples(NamedTuple):
     variances: list[Array]
 
 
+def traced(
+    maths: Any, steps: tuple[Step, ...], cov: Any, ntk: Any, fields: Iterator[tuple[Any, Any]]
+) -> tuple[Any, Any]:
+    """Σ and Θ after fully connected steps, in generated code. `fields` yields both samples' summaries, term by term."""
+    for step in steps:
+        if isinstance(step, Affine):
+            cov, ntk = step.apply(cov, ntk)
+        elif isinstance(step, Sum):
+            branch_cov, branch_ntk = traced(maths, step.branch, cov, ntk, fields)
+            cov, ntk = cov + branch_cov, None if ntk is None else branch_ntk + ntk
+        elif isinstance(step, Nonlinear):
+            terms = [next(fields) for _ in step.summarize(NUMPY, 1.0)]
+            cov, ntk = step.apply(maths, cov, ntk, *(tuple(pair[side] for pair in terms) for side in (0, 1)))
+    return cov, ntk
+
+
 class Head:
     """`carries_ntk` says whether a Θ arrives with Σ. Otherwise Σ is x·x', and is first multiplied by `scale`."""
 
@@ -84,18 +100,6 @@ class Head:
         )
         together = range(1 if any(map(is_long, self._nonlinear)) else _VECTORS_TOGETHER)
 
-        def through(steps: tuple[Step, ...], cov: Any, ntk: Any, fields: Iterator[tuple[Vec, Vec]]) -> tuple[Any, Any]:
-            for step in steps:
-                if isinstance(step, Affine):
-                    cov, ntk = step.apply(cov, ntk)
-                elif isinstance(step, Sum):
-                    branch_cov, branch_ntk = through(step.branch, cov, ntk, fields)
-                    cov, ntk = cov + branch_cov, None if ntk is None else branch_ntk + ntk
-                elif isinstance(step, Nonlinear):
-                    terms = [next(fields) for _ in step.summarize(NUMPY, 1.0)]
-                    cov, ntk = step.apply(maths, cov, ntk, *(tuple(pair[side] for pair in terms) for side in (0, 1)))
-            return cov, ntk
-
         with code.loop(start, stop) as row, code.loop(0, columns, len(together) * form.lanes) as column:
             entries = (covs + (row * stride + column)).to(form.type)
             cov = Vec.load(entries, form, together) * self._scale
@@ -109,12 +113,12 @@ class Head:
                 )
                 for field in range(self.field_count)
             )
-            result = through(self._steps, cov, ntk, fields)[self._tangent]
+            result = traced(maths, self._steps, cov, ntk, fields)[self._tangent]
             (result if isinstance(result, Vec) else cov * result).at_scale().store(entries, together)
         return code.text(form.bits * form.lanes)
 
 
-class _Vectors(NamedTuple):
+class Vectors(NamedTuple):
     x: Array
     head: HeadSamples
 
@@ -134,11 +138,11 @@ class VectorEvaluator:
     def working_bytes(self, side: int) -> int:
         return 6 * side * (side + 400) + 16 * side * (self._width + 4 * self.head.field_count)
 
-    def prepare(self, x: Array) -> _Vectors:
+    def prepare(self, x: Array) -> Vectors:
         x = np.ascontiguousarray(x, np.float64).reshape(len(x), -1)
-        return _Vectors(x, self.head.prepare(np.vecdot(x, x), np.zeros(len(x))))
+        return Vectors(x, self.head.prepare(np.vecdot(x, x), np.zeros(len(x))))
 
-    def tile(self, first: _Vectors, second: _Vectors, wanted: Array, advance: Advance, out: Array) -> None:
+    def tile(self, first: Vectors, second: Vectors, wanted: Array, advance: Advance, out: Array) -> None:
         np.matmul(first.x, second.x.T, out=out)
         self.head.apply(first.head, second.head, out, out, wanted)
         advance(int(np.count_nonzero(wanted)))

@@ -29,8 +29,8 @@ from widelimit.networks.plan import Affine, Average, Nonlinear, Step, Sum, is_ki
 # Below this 1 − |cos θ|, float32's rounding error of 3e-7 would cost the NTK's factor more than 1e-5.
 SMALLEST_FLOAT32_GAP = 5e-5
 
-_LARGEST_FLOAT32_POOL = 9  # a larger window adds so many terms that it sums in float64
-_UNROLLED_CHANNELS = 8
+LARGEST_FLOAT32_POOL = 9  # a larger window adds so many terms that it sums in float64
+UNROLLED_CHANNELS = 8
 _ROWS_TOGETHER = 2  # more would spill registers
 
 
@@ -87,6 +87,7 @@ class ImageCode:
         self._schedule, self._layout, self._format, self._role = schedule, layout, form, role
         self._tangent, self._tensors = tangent, 2 if tangent else 1
         self._code = code = Code()
+        self.field_scales: dict[int, list[float]] = {}  # by a step's `peak`: what its stored summary is a multiple of
         self._workspace = code.pointer_argument("workspace", "i8")
         samples, pack = code.pointer_argument("samples", form.scalar), code.pointer_argument("pack", form.type)
         self._lines, self._targets, rows = (code.pointer_argument(name, "i32") for name in ("lines", "targets", "rows"))
@@ -113,7 +114,7 @@ class ImageCode:
     def _pool_format(self, stage: Stage) -> Format:
         assert isinstance(stage.end, Average)
         area = math.prod(window.size for window in stage.end.windows)
-        return self._format if area <= _LARGEST_FLOAT32_POOL else self._format.wide
+        return self._format if area <= LARGEST_FLOAT32_POOL else self._format.wide
 
     def _reserve(self, size: int) -> int:
         start = self.workspace_bytes
@@ -233,7 +234,7 @@ class ImageCode:
                 first, second = self._fields(plane, channel, channels, ys, x)
                 return first * second
 
-            if channels <= _UNROLLED_CHANNELS:
+            if channels <= UNROLLED_CHANNELS:
                 total = reduce(add, map(product, range(channels)))
             else:  # in float64, as the rounding errors of many channels would add up
                 running = Variable(product(0).widened())
@@ -298,6 +299,7 @@ class ImageCode:
                 tuple(pair[side].like(t) for pair, t in zip(loaded, terms, strict=True)) for side in (0, 1)
             )
             return first, second
+        self.field_scales[operation.peak] = [term.scale for term in terms]
         for at, term in enumerate(terms):
             term.store(self._pack, [(y * plane.columns.positions + x) * len(terms) + operation.fields + at for y in ys])
         peak = [self._layout.peaks.start + operation.peak]

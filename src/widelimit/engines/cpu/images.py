@@ -28,7 +28,7 @@ _ELEMENTS_PER_TASK = 50_000_000  # about a tenth of a second
 _SMALLEST_HEAD_GAP = 4e-6
 
 
-class _Images(NamedTuple):
+class Images(NamedTuple):
     fields: dict[int, Array]  # (samples, fields), by bits
     safe: Array  # in float32
     inverse_norms: Array  # at the end of the body
@@ -76,13 +76,14 @@ class _Job:
 
 class ImageEvaluator:
     def __init__(self, plan: Plan, vector_bits: int, *, tangent: bool) -> None:
-        self._plan, self._tangent = plan, tangent
-        self._schedule = schedule = Schedule(split_stages(plan))
-        self._layout = FieldLayout(schedule.stages, plan.channels)
+        self._plan, self.tangent = plan, tangent
+        self.schedule = schedule = Schedule(split_stages(plan))
+        self.layout = FieldLayout(schedule.stages, plan.channels)
         self._vector_bits, self._lanes = vector_bits, vector_bits // 32
         self._variants: dict[tuple[int, Role], _Variant] = {}
         self._lock = threading.Lock()
         self._recorder = self.variant(64, "both")
+        self.field_scales = self._recorder.code.field_scales
         self.head = Head(plan.head, vector_bits, tangent=tangent, carries_ntk=tangent, scale=1.0)
         self._watch_head = tangent and any(map(is_kinked, walk(plan.head)))
         self._rows_per_task = max(1, _ELEMENTS_PER_TASK // schedule.elements)
@@ -92,17 +93,17 @@ class ImageEvaluator:
         with self._lock:
             if (bits, role) not in self._variants:
                 form = Format(bits, self._vector_bits // bits)
-                self._variants[bits, role] = _Variant(self._schedule, self._layout, form, role, tangent=self._tangent)
+                self._variants[bits, role] = _Variant(self.schedule, self.layout, form, role, tangent=self.tangent)
             return self._variants[bits, role]
 
     def working_bytes(self, side: int) -> int:
         # A thread has a float32 and a float64 workspace, and the first may keep its bands in float64.
-        per_thread = 3 * self._recorder.code.workspace_bytes + 24 * self._lanes * self._layout.size
-        per_sample = 40 * (self._layout.size + self.head.padded(side))
-        return thread_count() * per_thread + self._schedule.targets.nbytes + side * per_sample
+        per_thread = 3 * self._recorder.code.workspace_bytes + 24 * self._lanes * self.layout.size
+        per_sample = 40 * (self.layout.size + self.head.padded(side))
+        return thread_count() * per_thread + self.schedule.targets.nbytes + side * per_sample
 
-    def prepare(self, x: Array) -> _Images:
-        layout, lanes, job = self._layout, self._recorder.format.lanes, _Job()
+    def prepare(self, x: Array) -> Images:
+        layout, lanes, job = self.layout, self._recorder.format.lanes, _Job()
         fields, ends = np.empty((len(x), layout.size)), np.empty((2, len(x)))
         fields[:, : layout.pixels] = x.reshape(len(x), -1)
 
@@ -125,10 +126,10 @@ class ImageEvaluator:
         head = self.head.prepare(var, ends[1])
         variances = [*fields[:, layout.peaks].T, var, *head.variances]
         pixels, summaries = fields[:, : layout.pixels], fields[:, layout.pixels : layout.peaks.start]
-        safe = safe_in_float32(self._plan, pixels, summaries, variances, tangent=self._tangent)
-        return _Images({64: fields, 32: fields.astype(np.float32)}, safe, NUMPY.reciprocal(np.sqrt(var)), head)
+        safe = safe_in_float32(self._plan, pixels, summaries, variances, tangent=self.tangent)
+        return Images({64: fields, 32: fields.astype(np.float32)}, safe, NUMPY.reciprocal(np.sqrt(var)), head)
 
-    def tile(self, first: _Images, second: _Images, wanted: Array, advance: Advance, out: Array) -> None:
+    def tile(self, first: Images, second: Images, wanted: Array, advance: Advance, out: Array) -> None:
         height, width = wanted.shape
         ends = np.zeros((2, height, width))
         # The side that fills the lanes better is packed. The arithmetic, and so every bit, is the same either way.
@@ -139,7 +140,7 @@ class ImageEvaluator:
         self.head.apply(first.head, second.head, ends[0], ends[1], wanted)
         out[:] = ends[0]
 
-    def _body(self, single: _Images, packed: _Images, role: Role, wanted: Array, ends: Array, advance: Advance) -> None:
+    def _body(self, single: Images, packed: Images, role: Role, wanted: Array, ends: Array, advance: Advance) -> None:
         """Fill `ends` with the wanted Σ and Θ. Its rows are the `single` images, and its columns the packed ones."""
         job = _Job()
 
@@ -148,7 +149,7 @@ class ImageEvaluator:
             gaps, used = np.ones(chosen.shape), chosen.any(axis=1)
             if used.any():
                 variant = self.variant(bits, role)
-                pack = aligned_zeros((self._layout.size, variant.format.lanes), variant.format.dtype)
+                pack = aligned_zeros((self.layout.size, variant.format.lanes), variant.format.dtype)
                 samples = packed.fields[bits][columns]
                 pack[:, : len(samples)], pack[:, len(samples) :] = samples.T, samples[-1, :, None]
                 out = variant.run(job, single.fields[bits], pack, rows[used])[:, :, : len(samples)]
@@ -161,17 +162,19 @@ class ImageEvaluator:
             chosen = wanted[rows, columns]
             trusted = chosen & single.safe[rows, None] & packed.safe[columns]
             trusted &= compute(32, rows, columns, trusted) >= SMALLEST_FLOAT32_GAP
-            trusted &= np.isfinite(ends[:, rows, columns]).all(axis=0)
-            if self._watch_head:
-                with np.errstate(all="ignore"):
-                    cosine = ends[0, rows, columns] * single.inverse_norms[rows, None] * packed.inverse_norms[columns]
-                trusted &= 1 - np.abs(cosine) >= _SMALLEST_HEAD_GAP
+            trusted &= self.accurate(ends[:, rows, columns], single.inverse_norms[rows], packed.inverse_norms[columns])
             again = chosen & ~trusted
             for half in spans(again.shape[1], self._lanes // 2):
                 compute(64, rows, slice(columns.start + half.start, columns.start + half.stop), again[:, half])
             return int(np.count_nonzero(chosen))
 
         run_all(work, self._tasks(wanted), threads=thread_count(), finished=advance, cancel=job.cancel)
+
+    def accurate(self, ends: Array, inverse_norms1: Array, inverse_norms2: Array) -> Array:
+        """Which Σ and Θ from float32 the head can take."""
+        with np.errstate(all="ignore"):
+            cosine = ends[0] * inverse_norms1[:, None] * inverse_norms2
+        return np.isfinite(ends).all(axis=0) & ~(self._watch_head & (1 - np.abs(cosine) < _SMALLEST_HEAD_GAP))
 
     def _tasks(self, wanted: Array) -> Iterator[tuple[Array, slice]]:
         for columns in spans(wanted.shape[1], self._lanes):

@@ -22,22 +22,22 @@ from widelimit.networks.plan import Average, Collapse, Plan, Pointwise, walk
 
 
 def cpu_evaluator(plan: Plan, *, tangent: bool) -> Evaluator:
-    if _obstacle(plan):
+    if obstacle(plan):
         return ReferenceEvaluator(plan, tangent, thread_count())
     return compiled_evaluator(plan, host().vector_bits, tangent)
 
 
 def describe_path(plan: Plan) -> str:
-    if obstacle := _obstacle(plan):
-        return f"general: slow NumPy in float64, because of {obstacle}"
-    plan, bits = _after_input_steps(plan), host().vector_bits
+    if cause := obstacle(plan):
+        return f"general: slow NumPy in float64, because of {cause}"
+    plan, bits = after_input_steps(plan), host().vector_bits
     if not plan.body:
         return f"compiled: one matrix product and one fused pass in float64, {bits}-bit SIMD"
     planes = "displacement planes" if plan.pooled else "one plane per pair"
     return f"compiled: {planes} in float32 (float64 where accuracy needs it), {bits}-bit SIMD"
 
 
-def _obstacle(plan: Plan) -> str | None:
+def obstacle(plan: Plan) -> str | None:
     if any(isinstance(step, Pointwise) and isinstance(step.activation, Elementwise) for step in walk(plan.steps)):
         return "an Elementwise activation"
     if any(window.stride > 1 for windows in convolutions(plan.body) for window in windows):
@@ -47,20 +47,25 @@ def _obstacle(plan: Plan) -> str | None:
 
 @lru_cache(maxsize=32)
 def compiled_evaluator(plan: Plan, vector_bits: int, tangent: bool) -> Evaluator:
-    rest = _after_input_steps(plan)
+    rest = after_input_steps(plan)
     inner: Evaluator
     if rest.body:
         inner = ImageEvaluator(rest, vector_bits, tangent=tangent)
     else:
         inner = VectorEvaluator(rest.head, rest.channels, vector_bits, tangent=tangent)
+    return with_input_steps(plan, inner)
+
+
+def with_input_steps(plan: Plan, inner: Evaluator) -> Evaluator:
+    rest = after_input_steps(plan)
     return inner if rest == plan else _WithInputSteps(plan, len(plan.body) - len(rest.body), inner)
 
 
-def _after_input_steps(plan: Plan) -> Plan:
+def after_input_steps(plan: Plan) -> Plan:
     """The plan without its leading pools and flattening, which are far cheaper on the inputs than on their pairs."""
     match plan.body[:1]:
         case [Average(windows=(rows, columns))]:
-            return _after_input_steps(replace(plan, image=(rows.outputs, columns.outputs), body=plan.body[1:]))
+            return after_input_steps(replace(plan, image=(rows.outputs, columns.outputs), body=plan.body[1:]))
         case [Collapse(all_pairs=all_pairs)]:
             return Plan((1, 1), plan.channels * (1 if all_pairs else math.prod(plan.image)), (), plan.head)
     return plan

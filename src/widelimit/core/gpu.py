@@ -1,0 +1,47 @@
+"""Whether this machine has a GPU, and PyTorch's use of it."""
+
+import ctypes
+import logging
+import sys
+from collections.abc import Callable
+from functools import cache
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+
+from widelimit.core.checks import Array
+
+_log = logging.getLogger(__name__)
+
+
+@cache
+def has_card() -> bool:
+    """It asks the driver, which is quick. Importing Numba or PyTorch to ask them would take seconds."""
+    try:
+        driver, count = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"), ctypes.c_int()
+    except OSError:
+        return False
+    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+
+
+@cache
+def torch_card() -> str | None:
+    """PyTorch's name for the GPU, if it can use one."""
+    return "cuda" if has_card() and find_spec("torch") and import_module("torch").cuda.is_available() else None
+
+
+def agrees(job: str, compute: Callable[[Any], Array], tolerance: float) -> bool:
+    """Whether there is a GPU, and a small sample of the job comes out on it as it does on the CPU."""
+    if (card := torch_card()) is None:
+        return False
+    expected = compute("cpu")
+    try:
+        difference = np.abs(compute(card) - expected).max()
+    except RuntimeError as error:
+        _log.warning("The GPU failed, so %s stay on the CPU. %s", job, error)
+        return False
+    if not (close := difference <= tolerance * np.abs(expected).max()):
+        _log.warning("The GPU's results differ from the CPU's by %.1e, so %s stay on the CPU.", difference, job)
+    return bool(close)

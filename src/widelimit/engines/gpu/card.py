@@ -1,0 +1,69 @@
+"""Loading generated source, and launching its kernels."""
+
+import hashlib
+import importlib
+import os
+import sys
+import warnings
+from contextlib import suppress
+from pathlib import Path
+from tempfile import mkdtemp
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from widelimit.core.atomic import replacing
+from widelimit.core.errors import WidelimitError
+from widelimit.core.llvm.machine import cache_folder
+
+
+class Launch(NamedTuple):
+    """The settings that `make bench-gpu` sweeps."""
+
+    strip: int = 8  # columns for each thread in float32, and twice those in float64
+    threads: int = 128  # in a block
+    most_blocks: int = 1 << 20
+    batch_bytes: int = 1 << 30  # of the tensors between segments
+
+
+def simulated() -> bool:
+    return os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
+
+
+def cuda() -> Any:
+    return importlib.import_module("numba.cuda")
+
+
+def free_bytes() -> int:
+    return 1 << 30 if simulated() else int(cuda().current_context().get_memory_info().free)
+
+
+def loaded(text: str) -> ModuleType:
+    """Numba caches only the kernels of files, so the source goes to one that is named by its hash."""
+    name = f"widelimit_gpu_{hashlib.sha256(text.encode()).hexdigest()[:32]}"
+    if name not in sys.modules:
+        try:
+            path = _written(cache_folder() / f"{name}.py", text)
+        except (OSError, WidelimitError):
+            path = _written(Path(mkdtemp(prefix="widelimit-")) / f"{name}.py", text)
+        module = ModuleType(name)
+        module.__file__ = str(path)
+        exec(compile(text, path, "exec"), vars(module))
+        sys.modules[name] = module
+    return sys.modules[name]
+
+
+def _written(path: Path, text: str) -> Path:
+    with suppress(OSError):
+        if path.read_bytes() == text.encode():  # writing it again would make Numba's cache stale
+            return path
+    path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+    with replacing(path) as temporary:
+        temporary.write_bytes(text.encode())
+    return path
+
+
+def launch(kernel: Any, work: int, settings: Launch, *arguments: Any) -> None:
+    """Every kernel strides over its `work` items, so any number of threads covers them."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "(?s).*Grid size")  # small tiles are expected
+        kernel[min(-(-work // settings.threads), settings.most_blocks), settings.threads](*arguments)

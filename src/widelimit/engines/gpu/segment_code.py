@@ -1,0 +1,293 @@
+"""The generated kernel of one segment.
+
+    kernel(first, second, pairs, count, tasks, rows_in, columns_in, tensor_in, rows_out, columns_out, tensor_out, ends)
+
+`first` and `second` hold the images' fields, interleaved by PACK images, and `pairs` the start of each pair's two in
+them. A warp is one task for LANES pairs, and tensors interleave those pairs. `ends` receives each pair's Σ, its Θ,
+and a 1 if it came too close to a kink for float32.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
+from operator import add
+from typing import Any, NamedTuple, TypeAlias
+
+from widelimit.engines.cpu.functions import float32_arc_cosine
+from widelimit.engines.cpu.image_code import SMALLEST_FLOAT32_GAP, UNROLLED_CHANNELS
+from widelimit.engines.gpu.segments import Segment, Size, outputs, windows_of
+from widelimit.engines.gpu.terms import Source, Term, TermMaths, constant
+from widelimit.networks.plan import Affine, Average, Collapse, Window, Windows, is_kinked
+
+LANES, PACK = 32, 8
+PARAMETERS = (
+    "first, second, pairs, count, tasks, rows_in, columns_in, tensor_in, rows_out, columns_out, tensor_out, ends"
+)
+
+# Σ and Θ, after those of any open skip connections. Θ is None for the NNGP, and 0.0 before the first weights.
+State: TypeAlias = list[Any]
+Row: TypeAlias = dict[int, State]  # by column, counted from the strip's first
+
+
+def distinct(state: State) -> list[str]:
+    """The variables of a state, in the order in which a tensor holds them."""
+    return list(dict.fromkeys(value.name for value in state if isinstance(value, Term)))
+
+
+def _renamed(state: State, expression: Callable[[str], str], factor: float = 1.0) -> State:
+    """Each variable replaced by an expression in it."""
+    source = next(value.source for value in state if isinstance(value, Term))
+    names = {name: source.let(expression(name)) for name in distinct(state)}
+    return [replace(value, name=names[value.name]) * factor if isinstance(value, Term) else value for value in state]
+
+
+class Fields(NamedTuple):
+    channels: int
+    scales: dict[int, list[float]]  # of each nonlinear step's summary, by its number
+
+
+class _Level(NamedTuple):
+    """The planes between two convolutions, in one turn of the loop over rows."""
+
+    size: Size
+    columns: range
+    row: str
+    inside: str  # a bit for each of the columns that lies in the plane
+
+    def holds(self, column: int) -> str:
+        return f"({self.inside} & {1 << (column - self.columns.start)}) != 0"
+
+
+class SegmentCode:
+    def __init__(
+        self, source: Source, name: str, segment: Segment, fields: Fields, incoming: State, strip: int, tangent: bool
+    ) -> None:
+        """`incoming` is the last segment's `outgoing`: what its tensor holds. It is empty for the first."""
+        self._source, self._segment, self._fields, self._incoming = source, segment, fields, incoming
+        self._strip, self._tangent, self._watched = strip, tangent, False
+        self._place = self._place_function()
+        (height, _), line = segment.last_size, source.line
+        lag = sum(down.size - 1 - down.before for down, _ in segment.convolutions)
+        threads = f"(count + {LANES - 1}) // {LANES} * len(tasks) * {LANES}"
+        with (
+            source.kernel(name, PARAMETERS),
+            source.block(f"for index in range(cuda.grid(1), {threads}, cuda.gridsize(1))"),
+        ):
+            line(f"lane, task, group = index % {LANES}, index // {LANES} % len(tasks), index // {LANES} // len(tasks)")
+            line(f"pair = group * {LANES} + lane")
+            with source.block("if pair < count"):
+                line("a, b, dy, dx, x = pairs[pair, 0], pairs[pair, 1], tasks[task, 0], tasks[task, 1], tasks[task, 2]")
+                line("top, gap, total0, total1 = max(0, -dy), real(1), wide(0), wide(0)")
+                with source.loop(f"for y in range(top, {height + lag} - max(0, dy))") as self._before:
+                    self.outgoing = self._one_row()
+                self._finish()
+
+    def _once(self, expression: str) -> str:
+        """A variable that is set before the loop over rows."""
+        self._before.append(f"{(name := self._source.name())} = {expression}")
+        return name
+
+    def _one_row(self) -> State:
+        segment, across = self._segment, [windows[1] for windows in self._segment.convolutions]
+        columns = range(-sum(w.before for w in across), self._strip + sum(w.size - 1 - w.before for w in across))
+        level = self._level(segment.size, columns, "y")
+        row = self._read(level) if self._incoming else self._products(level)
+        for number, operation in enumerate(segment.operations):
+            step = operation.step
+            if (windows := windows_of(step)) and not (number == 0 and isinstance(segment.gathers, Affine)):
+                level, row = self._convolve(level, row, windows)
+            if step == "fork":
+                row = {at: [*state, *state[-2:]] for at, state in row.items()}
+            elif step == "join":
+                row = {at: [*s[:-4], s[-2] + s[-4], None if s[-1] is None else s[-1] + s[-3]] for at, s in row.items()}
+            elif isinstance(step, Affine):
+                row = {at: [*state[:-2], *step.apply(*state[-2:])] for at, state in row.items()}
+            else:
+                row = self._nonlinear(level, row, operation)
+        return self._add_up(level, row, segment.end) if isinstance(segment.end, Collapse) else self._write(level, row)
+
+    def _level(self, size: Size, columns: range, row: str) -> _Level:
+        edges = "max(0, -dx)", f"{size[1]} - max(0, dx)"
+        low, high = (f"(1 << min(max({edge} - x - {columns.start}, 0), {len(columns)}))" for edge in edges)
+        bits, bottom = self._once(f"int32({high} - {low})"), self._once(f"{size[0]} - max(0, dy)")
+        inside = self._source.let(f"cuda.selp(({row} >= top) & ({row} < {bottom}), {bits}, int32(0))")
+        return _Level(size, columns, row, inside)
+
+    def _field_starts(self, level: _Level, offset: int, count: int) -> tuple[str, str]:
+        """Where both images keep the strip's first column. Beyond the plane, this is a neighbour or the margin."""
+        let, (height, width) = self._source.let, level.size
+        row = let(f"max(min({level.row}, {height - 1} - max(0, dy)), top) * {width * count * PACK}")
+        first, second = self._once(f"a + ({offset} + x * {count}) * {PACK}"), f"(dy * {width} + dx + x) * {count}"
+        return let(f"{first} + {row}"), let(f"{self._once(f'b + ({offset} + {second}) * {PACK}')} + {row}")
+
+    def _products(self, level: _Level) -> Row:
+        source, channels = self._source, self._fields.channels
+        with source.function("product", ["first", "second", "a", "b"]) as product:
+            term = "first[at(a + {0})] * second[at(b + {0})]".format
+            if channels <= UNROLLED_CHANNELS:
+                source.line(f"return {' + '.join(term(channel * PACK) for channel in range(channels))}")
+            else:  # in float64, as the rounding errors of many channels would add up
+                source.line("total = wide(0)")
+                with source.block(f"for channel in range(0, {channels * PACK}, {PACK})"):
+                    source.line(f"total += wide({term('channel')})")
+                source.line("return real(total)")
+        a, b = self._field_starts(level, 0, channels)
+        calls = {
+            at: f"{product}(first, second, {a} + {at * channels * PACK}, {b} + {at * channels * PACK})"
+            for at in level.columns
+        }
+        return {at: [source.term(call) / channels, 0.0 if self._tangent else None] for at, call in calls.items()}
+
+    def _nonlinear(self, level: _Level, row: Row, operation: Any) -> Row:
+        source, scales, maths = (
+            self._source,
+            self._fields.scales[operation.peak],
+            TermMaths(float32_arc_cosine(tangent=self._tangent)),
+        )
+        watch = self._tangent and source.bits == 32 and is_kinked(operation.step)
+        self._watched |= watch
+        given = row[0][-2:]
+        with source.function("step", ["first", "second", "a", "b", *distinct(given)]) as function:
+            summaries = (
+                tuple(source.term(f"{array}[at({start} + {k * PACK})]", scale) for k, scale in enumerate(scales))
+                for array, start in (("first", "a"), ("second", "b"))
+            )
+            results = [*operation.step.apply(maths, *given, *summaries), maths.gap if watch else None]
+            source.line(f"return {', '.join(distinct(results))},")
+        a, b = self._field_starts(level, operation.fields, len(scales))
+        applied = {}
+        for at, state in row.items():
+            shift, names = at * len(scales) * PACK, distinct(results)
+            values = source.let(
+                f"{function}(first, second, {a} + {shift}, {b} + {shift}, {', '.join(distinct(state[-2:]))})"
+            )
+            *after, gap = _renamed(results, lambda name: f"{values}[{names.index(name)}]")  # noqa: B023
+            applied[at] = [*state[:-2], *after]
+            if watch:
+                source.line(f"gap = min(gap, cuda.selp({level.holds(at)}, {gap.name}, real(1)))")
+        return applied
+
+    def _convolve(self, level: _Level, row: Row, windows: Windows) -> tuple[_Level, Row]:
+        """The box filter. Its result is some rows behind its input, and skip connections wait with it."""
+        source, (down, across) = self._source, windows
+        lag = down.size - 1 - down.before
+        columns = range(level.columns.start + across.before, level.columns.stop - (across.size - 1 - across.before))
+        padded = {at: self._zero_outside(level, at, state[-2:]) for at, state in row.items()}
+
+        def delayed(value: str, turns: int, summing: bool) -> str:
+            """The value of so many turns ago, or the sum from then until now."""
+            kept = [self._once("real(0)") for _ in range(turns)]
+            results = [f"{name} + {value}" if summing else name for name in kept]
+            result = source.let([*results, value][0])
+            for name, following in zip(kept, [*results[1:], value], strict=False):
+                source.line(f"{name} = {following}")
+            return result
+
+        def filtered(at: int) -> State:
+            taps = [distinct(padded[at + offset - across.before]) for offset in range(across.size)]
+            sums = {name: " + ".join(tap[k] for tap in taps) for k, name in enumerate(distinct(padded[at]))}
+            area, skips = down.size * across.size, row[at][:-2]
+            means = _renamed(padded[at], lambda name: delayed(source.let(sums[name]), down.size - 1, True), 1 / area)
+            return [*(skips and _renamed(skips, lambda name: delayed(name, lag, False))), *means]
+
+        result = {at: filtered(at) for at in columns}
+        return self._level(outputs(windows), columns, source.let(f"{level.row} - {lag}")), result
+
+    def _zero_outside(self, level: _Level, column: int, state: State) -> State:
+        inside = self._source.let(level.holds(column))
+        return _renamed(state, lambda name: f"cuda.selp({inside}, {name}, real(0))")
+
+    def _place_function(self) -> str:
+        """Where a pair of positions is along an axis of a tensor. It is negative if the tensor has no such pair."""
+        with self._source.function("place", ["offsets", "n", "p", "q"]) as function:
+            self._source.line("return offsets[at(q - p + n - 1)] + p if min(p, q) >= 0 and max(p, q) < n else -1")
+        return function
+
+    def _read(self, level: _Level) -> Row:
+        source, (rows, columns), names = self._source, self._segment.reads, distinct(self._incoming)
+        stride = len(names) * LANES
+        start = self._once(f"group * {rows.size * columns.size * stride} + lane")
+        with source.function("load", ["tensor", "index", "inside"]) as load:
+            source.line("return tensor[at(index)] if inside else real(0)")
+        across = self._once(f"columns_in[dx + {columns.positions - 1}] + x")
+        down = self._once(f"rows_in[dy + {rows.positions - 1}]")
+        here = source.let(f"{start} + (({down} + y) * {columns.size} + {across}) * {stride}")
+
+        def plain(at: int, state: State) -> State:
+            call = f"{load}(tensor_in, {here} + {at * stride} + {{}}, {level.holds(at)})".format
+            return state and _renamed(state, lambda name: call(names.index(name) * LANES))
+
+        if not (windows := windows_of(self._segment.gathers)):
+            return {at: plain(at, self._incoming) for at in level.columns}
+        gather, terms = self._gather_function(windows, stride)
+
+        def gathered(at: int) -> State:
+            call = (
+                f"{gather}(tensor_in, {start} + {{}}, rows_in, columns_in, y, y + dy, x + {at}, x + {at} + dx)".format
+            )
+            return _renamed(self._incoming[-2:], lambda name: call(names.index(name) * LANES), 1 / terms)
+
+        return {at: [*plain(at, self._incoming[:-2]), *gathered(at)] for at in level.columns}
+
+    def _gather_function(self, windows: Windows, stride: int) -> tuple[str, int]:
+        """A window's sum, in float64, and its number of terms. In a pool, p and q move apart."""
+        source, pool, columns = self._source, isinstance(self._segment.gathers, Average), self._segment.reads[1]
+
+        def tap(axis: str, window: Window) -> str:
+            offsets = (f"{axis}_tap // {window.size}", f"{axis}_tap % {window.size}") if pool else (f"{axis}_tap",) * 2
+            places = (
+                f"{side}{axis} * {window.stride} + {offset} - {window.before}"
+                for side, offset in zip("pq", offsets, strict=True)
+            )
+            p, q = (f"({place}) % {window.inputs}" if window.circular else place for place in places)
+            return source.let(f"{self._place}({axis}_offsets, {window.inputs}, {p}, {q})")
+
+        with source.function("gather", ["tensor", "start", "y_offsets", "x_offsets", "py", "qy", "px", "qx"]) as name:
+            source.line("total = wide(0)")
+            with source.block(f"for y_tap in range({windows[0].size ** (1 + pool)})"):
+                row = tap("y", windows[0])
+                with source.block(f"for x_tap in range({windows[1].size ** (1 + pool)})"):
+                    column = tap("x", windows[1])
+                    with source.block(f"if {row} >= 0 and {column} >= 0"):
+                        source.line(
+                            f"total += wide(tensor[at(start + ({row} * {columns.size} + {column}) * {stride})])"
+                        )
+            source.line("return real(total)")
+        return name, (windows[0].size * windows[1].size) ** (1 + pool)
+
+    def _write(self, level: _Level, row: Row) -> State:
+        """Into the next segment's tensor: added to a pool's sums, or stored."""
+        source, (rows, columns), pool = self._source, self._segment.writes, windows_of(self._segment.end)
+        down, across = (pool[0].size, pool[1].size) if pool else (1, 1)
+        stride = len(distinct(row[0])) * LANES
+        with source.function("put", ["tensor", "index", "value", "inside"]) as put, source.block("if inside"):
+            source.line("cuda.atomic.add(tensor, at(index), value)" if pool else "tensor[at(index)] = value")
+        start = self._once(f"group * {rows.size * columns.size * stride} + lane")
+        target = source.let(
+            f"{self._place}(rows_out, {rows.positions}, {level.row} // {down}, ({level.row} + dy) // {down})"
+        )
+        here = source.let(f"{start} + {target} * {columns.size * stride}")
+        with source.block(f"if {target} >= 0"):
+            for at, state in row.items():
+                positions = f"(x + {at}) // {across}, (x + {at} + dx) // {across}"
+                column = self._once(f"int32(max({self._place}(columns_out, {columns.positions}, {positions}), -1))")
+                for k, name in enumerate(distinct(state)):
+                    source.line(f"{put}(tensor_out, {here} + {column} * {stride} + {k * LANES}, {name}, {column} >= 0)")
+        return [replace(v, scale=v.scale / (down * across) ** 2) if isinstance(v, Term) else v for v in row[0]]
+
+    def _add_up(self, level: _Level, row: Row, end: Collapse) -> State:
+        inside = [self._zero_outside(level, at, state) for at, state in row.items()]
+        terms = math.prod(level.size) ** (1 + end.all_pairs)
+        for k, values in enumerate(zip(*inside, strict=True)):
+            if isinstance(total := values[0] and reduce(add, values), Term):
+                # In float64 from here on: the terms are nearly equal, and the solve amplifies their differences.
+                self._source.line(f"total{k} += wide({total.name}) * {total.scale / terms!r}")
+        return []
+
+    def _finish(self) -> None:
+        for k in range((1 + self._tangent) * isinstance(self._segment.end, Collapse)):
+            self._source.line(f"cuda.atomic.add(ends, (pair, {k}), total{k})")
+        if self._watched:
+            with self._source.block(f"if gap < {constant(SMALLEST_FLOAT32_GAP)}"):
+                self._source.line("ends[pair, 2] = 1")

@@ -1,0 +1,58 @@
+"""Fully connected plans on the card, in float64. A thread takes one entry from its inner product to the last layer."""
+
+from typing import Any
+
+import numpy as np
+
+from widelimit.core.checks import Array, spans
+from widelimit.core.progress import Advance
+from widelimit.engines.cpu.functions import float64_arc_cosine
+from widelimit.engines.cpu.head import VectorEvaluator, Vectors, traced
+from widelimit.engines.gpu import card
+from widelimit.engines.gpu.terms import Source, Term, TermMaths
+from widelimit.networks.plan import Plan
+
+
+def dense_text(plan: Plan, field_count: int, tangent: bool) -> str:
+    """`first` and `second` have a column for each sample: its values, and then the head's fields."""
+    source, width = Source(64), plan.channels
+    entries = "for index in range(cuda.grid(1), out.size, cuda.gridsize(1))"
+    with source.kernel("entries", "first, second, out"), source.block(entries):
+        source.line("row, column, total = at(index // out.shape[1]), at(index % out.shape[1]), wide(0)")
+        with source.block(f"for k in range({width})"):
+            source.line("total += first[at(k), row] * second[at(k), column]")
+        fields = (
+            (source.term(f"first[{k}, row]"), source.term(f"second[{k}, column]"))
+            for k in range(width, width + field_count)
+        )
+        maths, start = TermMaths(float64_arc_cosine()), source.term("total") / width
+        result = traced(maths, plan.head, start, 0.0 if tangent else None, fields)[tangent]
+        source.line(f"out[row, column] = {result.at_scale().name if isinstance(result, Term) else result}")
+    return source.text
+
+
+class GpuVectorEvaluator:
+    pair_cost = 0  # the copies cost about as much as the CPU's entries, so "auto" never chooses this
+
+    def __init__(self, cpu: VectorEvaluator, plan: Plan, tangent: bool, settings: card.Launch) -> None:
+        self.cpu, self._settings, self.text = cpu, settings, dense_text(plan, cpu.head.field_count, tangent)
+        self.prepare, self.largest_tile = cpu.prepare, cpu.largest_tile
+
+    def working_bytes(self, side: int) -> int:
+        return 2 * self.cpu.working_bytes(side) + 8 * side * side
+
+    def compute(self, first: Vectors, second: Vectors, wanted: Array, advance: Advance, out: Array) -> list[Array]:
+        cuda, kernel = card.cuda(), card.loaded(self.text).entries
+
+        def on_card(samples: Vectors, span: slice) -> Any:
+            return cuda.to_device(np.ascontiguousarray(np.vstack([samples.x[span].T, samples.head.fields[:, span]])))
+
+        side = max(1, card.free_bytes() // (32 * (first.x.shape[1] + self.cpu.head.field_count + self.largest_tile)))
+        for rows in spans(len(first.x), side):
+            left = on_card(first, rows)
+            for columns in spans(len(second.x), side):
+                tile = cuda.device_array(out[rows, columns].shape, np.float64)
+                card.launch(kernel, tile.size, self._settings, left, on_card(second, columns), tile)
+                out[rows, columns] = tile.copy_to_host()
+        advance(int(np.count_nonzero(wanted)))
+        return [wanted]
