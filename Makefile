@@ -3,7 +3,7 @@ BIN := .venv/bin
 PEER := .venv-peer
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench bench-solvers bench-finite bench-features bench-tables peer-values clean
+.PHONY: demo test lint bench bench-solvers bench-finite bench-features bench-tables bench-gpu bench-gpu-build peer-values clean
 
 demo: .venv/.base
 	$(BIN)/widelimit demo
@@ -31,6 +31,13 @@ bench-features: .venv/.bench
 
 bench-tables: .venv/.bench
 	$(BIN)/python benchmarks/tables.py $(FLAGS)
+
+# It installs nothing, since a machine with a GPU often has its own Python and no network.
+bench-gpu:
+	PYTHONPATH=src $(PYTHON) benchmarks/gpu_speed.py $(FLAGS)
+
+bench-gpu-build: .venv/.bench
+	$(BIN)/python benchmarks/gpu_build.py --count $(FLAGS)
 
 peer-values: .venv/.base $(PEER)/.installed
 	$(BIN)/python benchmarks/record_peer_values.py --peer $(PEER)/bin/python

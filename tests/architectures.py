@@ -20,10 +20,10 @@ ACTIVATIONS = [
 WIDTH = 4
 
 
-def random_network(seed):
+def random_network(seed, longest=11):
     """A network that the compiled path covers, and the shape of its input."""
     rng = np.random.default_rng(seed)
-    spatial = [int(n) for n in rng.integers(1, 12, size=rng.choice([1, 2, 2, 2]))]
+    spatial = [int(n) for n in rng.integers(1, longest + 1, size=rng.choice([1, 2, 2, 2]))]
     shape = (*spatial, int(rng.choice([1, 2, 3, 11])))
 
     def weights():

@@ -1,5 +1,10 @@
+import sys
+import warnings
+
 import pytest
 from hypothesis import settings
+
+from widelimit.core.gpu import has_card
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
 settings.load_profile("seeded")
@@ -10,3 +15,16 @@ def _private_code_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("WIDELIMIT_CACHE", str(tmp_path_factory.mktemp("compiled")))
         yield
+
+
+@pytest.fixture
+def gpu(monkeypatch):
+    """The real card, or else the simulator."""
+    if not has_card():
+        monkeypatch.setenv("NUMBA_ENABLE_CUDASIM", "1")
+    interval = sys.getswitchinterval()
+    sys.setswitchinterval(1e-4)  # the simulator polls its threads
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", RuntimeWarning)  # from the discarded elements beyond a plane's edge
+        yield
+    sys.setswitchinterval(interval)

@@ -1,4 +1,4 @@
-"""The compiled engine against the reference."""
+"""What the CPU engine does beyond the contract in test_engines.py."""
 
 import os
 import subprocess
@@ -7,8 +7,9 @@ import sys
 import llvmlite.binding as llvm
 import numpy as np
 import pytest
-from architectures import ACTIVATIONS, awkward_inputs, random_network, relative_error
-from sklearn.datasets import load_digits, load_sample_image
+from architectures import awkward_inputs, relative_error
+from sklearn.datasets import load_sample_image
+from test_engines import Engine, both_kinds
 
 import widelimit as wl
 from widelimit.core.llvm.machine import Target, optimized
@@ -17,30 +18,7 @@ from widelimit.engines.cpu.routing import compiled_evaluator
 from widelimit.engines.tiling import kernel_matrix
 from widelimit.networks.lowering import lower
 
-both_kinds = pytest.mark.parametrize("kind", ["nngp", "ntk"])
-
-
-def assert_engines_agree(net, kind, x):
-    kernel = wl.Kernel(net, kind=kind, engine="cpu")
-    assert kernel.path(x.shape[1:]).startswith("compiled")
-    assert kernel.precision <= {"nngp": 1e-5, "ntk": 1e-4}[kind]
-    assert relative_error(kernel(x), wl.Kernel(net, kind=kind, engine="reference")(x)) < max(kernel.precision, 1e-9)
-
-
-@both_kinds
-@pytest.mark.parametrize("seed", range(24))
-def test_random_architectures(seed, kind):
-    net, shape = random_network(seed)
-    for scale in (1, 30):
-        assert_engines_agree(net, kind, scale * awkward_inputs(shape, seed))
-
-
-@pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)
-def test_every_activation_at_small_and_large_variance(activation):
-    conv = wl.Conv(4, w_std=1.3)
-    net = wl.Serial(conv, activation, conv, activation, wl.GlobalAvgPool(), wl.Dense(1))
-    for scale in (0.01, 1, 5, 100):
-        assert_engines_agree(net, "ntk", scale * awkward_inputs((5, 4, 2), 0))
+assert_engines_agree = Engine("cpu").assert_agrees
 
 
 @both_kinds
@@ -49,29 +27,6 @@ def test_photographs_with_flat_sky(kind):
     x = np.stack([photo[y : y + 32, x : x + 32] for y, x in ((0, 500), (4, 560), (200, 200), (380, 40), (0, 500))])
     assert_engines_agree(wl.myrtle(5), kind, x)
     assert_engines_agree(wl.myrtle(10), kind, wl.ZCA().fit_transform(x[:, :16, :16]))
-
-
-@both_kinds
-def test_digits_on_a_blank_background(kind):
-    net = wl.myrtle(7)
-    biased = wl.Serial(*[wl.Conv(4, w_std=1.4, b_std=0.1), wl.Relu()] * 6, wl.GlobalAvgPool(), wl.Dense(1))
-    x = np.pad(load_digits().images[:9], ((0, 0), (2, 2), (2, 2)))[..., None]
-    assert_engines_agree(net, kind, x)
-    assert_engines_agree(biased, kind, x)
-
-
-@both_kinds
-def test_a_pool_whose_terms_nearly_cancel(kind):
-    noise = np.random.default_rng(0).standard_normal((4, 6, 6, 1))
-    checkerboard = (-1.0) ** np.add.outer(np.arange(6), np.arange(6))[..., None]
-    net = wl.Serial(wl.Dense(4), wl.AvgPool(2), wl.LayerNorm(), wl.Erf(), wl.Flatten(), wl.Dense(1))
-    assert_engines_agree(net, kind, checkerboard + 1e-2 * noise)
-
-
-@both_kinds
-def test_large_pools_and_many_channels_on_flat_images(kind):
-    net = wl.Serial(wl.Conv(4), wl.Erf(), wl.AvgPool(10), wl.Conv(4), wl.GlobalAvgPool(), wl.Dense(1))
-    assert_engines_agree(net, kind, np.array([0.1, 0.3, 0.7])[:, None, None, None] * np.ones((20, 10, 300)))
 
 
 def test_entries_do_not_depend_on_their_lane_or_tile():
@@ -146,12 +101,3 @@ def test_compiled_code_is_cached_between_processes_and_survives_damage(tmp_path)
     assert run(tmp_path) == first
     assert cached.read_bytes() == contents
     assert run(cached / "not a folder") == first
-
-
-@pytest.mark.parametrize(("size", "shape"), [(501, (700, 1)), (26, (9, 2)), ((25, 2), (5, 4, 1))])
-def test_wide_filters(size, shape):
-    same, circular = wl.Conv(4, size), wl.Conv(4, size, padding="circular")
-    ending = wl.Flatten() if size == 501 else wl.GlobalAvgPool()
-    x = np.random.default_rng(0).standard_normal((3, *shape))
-    for second in (same, circular):
-        assert_engines_agree(wl.Serial(same, wl.Relu(), second, wl.Erf(), same, ending), "ntk", x)

@@ -2,13 +2,13 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import xxhash
 
-from widelimit.core.checks import Array, spans
+from widelimit.core.checks import Array
+from widelimit.core.equal_samples import canonical_blocks
 
 
 class OwnStep:
@@ -18,20 +18,15 @@ class OwnStep:
         return 0
 
 
-def _canonical_blocks(x: Array) -> Iterator[tuple[slice, Array]]:
-    for span in spans(len(x), max(1, (1 << 14) // x[0].size)):
-        yield span, np.add(x[span], 0.0, dtype="float64", order="C")  # adding 0 turns -0.0 into 0.0
-
-
 def data_hash(x: Array) -> str:
     digest = xxhash.xxh3_128(repr(x.shape).encode())
-    for _, block in _canonical_blocks(x):
+    for _, block in canonical_blocks(x):
         digest.update(block.data)
     return digest.hexdigest()
 
 
 def sample_hashes(x: Array) -> Array:
-    hashes = (xxhash.xxh3_64_intdigest(sample) for _, block in _canonical_blocks(x) for sample in block)
+    hashes = (xxhash.xxh3_64_intdigest(sample) for _, block in canonical_blocks(x) for sample in block)
     return np.fromiter(hashes, np.uint64, len(x))
 
 
@@ -46,16 +41,3 @@ def json_hash(value: object) -> str:
 def fit_fingerprint(step: Any, x: Array) -> str:
     """Identifies what a preprocessing step learns from `x`."""
     return json_hash([type(step).__name__, settings_of(step), data_hash(x)])
-
-
-def sample_numbering() -> Callable[[Array], Array]:
-    """A function that numbers samples, giving equal samples the same number in every call."""
-    seen: dict[bytes, int] = {}
-
-    def number(x: Array) -> Array:
-        numbers = np.empty(len(x), np.int32)
-        for span, block in _canonical_blocks(x):
-            numbers[span] = [seen.setdefault(xxhash.xxh3_128_digest(sample), len(seen)) for sample in block]
-        return numbers
-
-    return number

@@ -6,8 +6,6 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypeAlias
 
-import psutil
-
 from widelimit.core.errors import ResourceError, WidelimitError
 
 Memory: TypeAlias = str | int | float | None
@@ -33,6 +31,8 @@ def budget(memory: Memory) -> int:
 
 
 def _free_bytes() -> int:
+    import psutil  # only here, so that `make bench-gpu` runs where nothing can be installed
+
     free = psutil.virtual_memory().available
     # A container's limit is invisible to psutil, and exceeding it kills the process.
     with suppress(OSError, ValueError):

@@ -5,8 +5,8 @@ from typing import Any, Protocol
 import numpy as np
 
 from widelimit.core.checks import Array, spans
+from widelimit.core.equal_samples import sample_numbering
 from widelimit.core.errors import WidelimitError
-from widelimit.core.hashing import sample_numbering
 from widelimit.core.memory import Memory, budget, require
 from widelimit.core.progress import Advance, Progress, tracked
 

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable, Iterator
+from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -10,6 +12,7 @@ from torch import Tensor
 from widelimit.core.checks import Array, spans
 from widelimit.core.errors import WidelimitError
 from widelimit.core.memory import require
+from widelimit.finite.devices import BATCH_GROWTH, on_best_device
 from widelimit.finite.twin import apply_fixed, convolve
 from widelimit.networks.activations import Relu
 from widelimit.networks.ensemble import Ensemble, Weighted, normal_draws
@@ -22,33 +25,43 @@ _LIVE_TENSORS = 8
 Step = Callable[[Tensor], Tensor]
 
 
+class _Copies(NamedTuple):
+    seed: int
+    numbers: range
+    device: str
+
+
 def run_copies(ensemble: Ensemble, x: Array, copies: range, memory: int) -> Array:
     """The copies' outputs side by side, as (n, copies × columns), in float32."""
     least = 4 * (_LIVE_TENSORS * ensemble.largest_values + 4 * ensemble.parameters)
     require(
         least, memory, "One copy of the network", "That is its share of the memory. Allow more, or a smaller width."
     )
-    values = max(1, min(_VALUES_PER_BATCH // ensemble.largest_values, memory // least))
-    # Grouped convolutions are slower than plain ones, so copies only fill what the samples leave of a batch.
-    together = max(1, min(values // len(x), _WEIGHTS_PER_BATCH // ensemble.parameters, len(copies)))
-    result = np.empty((len(x), len(copies), ensemble.columns_per_copy), np.float32)
-    with np.errstate(over="ignore"):
-        inputs = torch.from_numpy(np.array(x, np.float32, order="C"))[..., None, :]
-    with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-        for group in spans(len(copies), together):
-            network = _step(ensemble.body, iter(ensemble.weighted), ensemble.seed, copies[group])
-            for rows in spans(len(x), values // together):
-                result[rows, group] = network(inputs[rows]).numpy()
+    result = on_best_device(ensemble, partial(_run, ensemble, copies, memory // least), x)
     if not np.isfinite(result).all():
         raise WidelimitError("The features overflow float32. Scale the inputs down, or lower w_std or the depth.")
     return result.reshape(len(x), -1)
 
 
-def _step(layer: Layer, weighted: Iterator[Weighted], seed: int, copies: range) -> Step:
+def _run(ensemble: Ensemble, copies: range, most: int, x: Array, device: str) -> Array:
+    values = max(1, min(_VALUES_PER_BATCH * BATCH_GROWTH.get(device, 1) // ensemble.largest_values, most))
+    # Grouped convolutions are slower than plain ones, so copies only fill what the samples leave of a batch.
+    together = max(1, min(values // len(x), _WEIGHTS_PER_BATCH // ensemble.parameters, len(copies)))
+    result = np.empty((len(x), len(copies), ensemble.columns_per_copy), np.float32)
+    with np.errstate(over="ignore"):
+        inputs = torch.from_numpy(np.array(x, np.float32, order="C"))[..., None, :].to(device)
+    for group in spans(len(copies), together):
+        network = _step(ensemble.body, iter(ensemble.weighted), _Copies(ensemble.seed, copies[group], device))
+        for rows in spans(len(x), values // together):
+            result[rows, group] = network(inputs[rows]).cpu().numpy()
+    return result
+
+
+def _step(layer: Layer, weighted: Iterator[Weighted], copies: _Copies) -> Step:
     if isinstance(layer, Dense | Conv):
-        return _affine(next(weighted), seed, copies)
+        return _affine(next(weighted), *copies)
     if isinstance(layer, Container):
-        steps = [_step(inner, weighted, seed, copies) for inner in layer.layers]
+        steps = [_step(inner, weighted, copies) for inner in layer.layers]
 
         def chain(x: Tensor) -> Tensor:
             for step in steps:
@@ -63,10 +76,11 @@ def _step(layer: Layer, weighted: Iterator[Weighted], seed: int, copies: range) 
     return Tensor.relu_ if isinstance(layer, Relu) else lambda x: apply_fixed(layer, x)
 
 
-def _affine(spec: Weighted, seed: int, copies: range) -> Step:
+def _affine(spec: Weighted, seed: int, copies: range, device: str) -> Step:
     layer, area = spec.layer, [window.size for window in spec.windows]
     fan_in, drawn = math.prod(area) * spec.channels, layer.width // (1 + spec.paired)
     draws = torch.from_numpy(np.stack([normal_draws(seed, copy, spec.number, drawn, fan_in + 1) for copy in copies]))
+    draws = draws.to(device)
     weight, bias = draws[..., 1:] * (layer.w_std / math.sqrt(fan_in)), draws[..., 0] * layer.b_std
     filters = weight.reshape(len(copies) * drawn, *area, spec.channels).movedim(-1, 1)
 

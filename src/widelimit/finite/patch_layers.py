@@ -16,6 +16,7 @@ from torch import Tensor
 from widelimit.core.checks import Array, spans
 from widelimit.core.errors import WidelimitError
 from widelimit.core.memory import require
+from widelimit.finite.devices import BATCH_GROWTH, on_best_device
 
 _VALUES_IN_CACHE = 1 << 17
 _POSITIONS_PER_BATCH = 1024
@@ -70,8 +71,8 @@ class PatchLayer:
         (count, height, width, _), (split, pairs) = white.shape, self.even_filters.shape
         even, odd = white[..., :split].flatten(0, 2), white[..., split:].flatten(0, 2)
         down = torch.cat(self.down)
-        strips = torch.empty(2, count, len(down), width, pairs)
-        for at in spans(pairs, max(64, _VALUES_IN_CACHE // len(even) // 64 * 64)):
+        strips = images.new_empty(2, count, len(down), width, pairs)
+        for at in spans(pairs, max(64, _VALUES_IN_CACHE // len(even) // 64 * 64) if images.is_cpu else pairs):
             shared, signed = torch.addmm(-self.threshold, even, self.even_filters[:, at]), odd @ self.odd_filters[:, at]
             for strip, response in zip(strips, (shared + signed, shared.sub_(signed)), strict=True):
                 strip[..., at] = (down @ response.relu_().view(count, height, -1)).unflatten(-1, (width, -1))
@@ -85,7 +86,7 @@ class PatchLayer:
         """The features, as (n, frequencies × channels), and the next layer's images if there is one."""
         parts = zip(self.pooled(images), self.even_channels, self.odd_channels, strict=True)
         grid, *following = (torch.cat([even @ left, odd @ right], -1) for (even, odd), left, right in parts)
-        waves = torch.kron(_cosines(grid.shape[1]), _cosines(grid.shape[2]))
+        waves = torch.kron(_cosines(grid.shape[1]), _cosines(grid.shape[2])).to(grid.device)
         return [(waves @ grid.flatten(1, 2)).flatten(1), *following]
 
     def odd_features(self) -> Tensor:
@@ -115,20 +116,27 @@ def scaled(x: Array, arrays: Mapping[str, Array]) -> Tensor:
         return torch.from_numpy(np.array((x - arrays["mean"]) / arrays["spread"], np.float32, order="C"))
 
 
-def patch_features(arrays: Mapping[str, Array], depth: int, x: Array, memory: int) -> Array:
-    tensors = {name: torch.from_numpy(value) for name, value in arrays.items()}
-    layers = [PatchLayer.of(tensors, number) for number in range(depth)]
-    filters, size = 2 * max(layer.even_filters.shape[1] for layer in layers), max(layers[0].whitening.shape[:2])
+def patch_features(key: str, arrays: Mapping[str, Array], depth: int, x: Array, memory: int) -> Array:
+    """`key` identifies the arrays."""
+    filters = 2 * max(arrays[f"{number}.even_filters"].shape[1] for number in range(depth))
     remedy = "That is their share of the memory. Allow more, or use smaller images or fewer filters."
-    require(working_bytes(x.shape[1:], filters, size), memory, "The features of one image", remedy)
-    result = np.empty((len(x), len(arrays["columns"])), np.float32)
-    with torch.inference_mode(), torch.autocast("cpu", enabled=False):
-        for rows in spans(len(x), batch_size(x.shape[1:])):
-            images, parts = [scaled(x[rows], arrays)], []
+    needed = working_bytes(x.shape[1:], filters, max(arrays["0.whitening"].shape[:2]))
+    require(needed, memory, "The features of one image", remedy)
+
+    def run(x: Array, device: str) -> Array:
+        tensors = {name: torch.from_numpy(value).to(device) for name, value in arrays.items()}
+        layers = [PatchLayer.of(tensors, number) for number in range(depth)]
+        result = np.empty((len(x), len(arrays["columns"])), np.float32)
+        for rows in spans(len(x), batch_size(x.shape[1:]) * BATCH_GROWTH.get(device, 1)):
+            images, parts = [scaled(x[rows], arrays).to(device)], []
             for layer in layers:
                 features, *images = layer(*images)
                 parts.append(features)
-            result[rows] = (torch.cat(parts, 1)[:, tensors["columns"]] - tensors["centre"]) * tensors["gains"]
+            chosen = torch.cat(parts, 1)[:, tensors["columns"]]
+            result[rows] = ((chosen - tensors["centre"]) * tensors["gains"]).cpu().numpy()
+        return result
+
+    result = on_best_device(key, run, x)
     if not np.isfinite(result).all():
         raise WidelimitError("The features overflow float32. Scale these images as the training images were.")
     return result

@@ -48,6 +48,10 @@ class Folded(OwnKernel):
         return f"folded {self.kernel.fingerprint}"
 
     @property
+    def engine(self) -> str:
+        return getattr(self.kernel, "engine", "auto")
+
+    @property
     def precision(self) -> float:
         return self.kernel.precision
 

@@ -123,4 +123,4 @@ class PatchFeatures(FeatureKernel):
     def _columns(self, x: Array, block: slice, memory: int) -> Array:
         from widelimit.finite.patch_layers import patch_features
 
-        return patch_features(self._arrays, len(self._filters), x, memory)
+        return patch_features(self.fingerprint, self._arrays, len(self._filters), x, memory)

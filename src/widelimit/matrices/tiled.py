@@ -10,9 +10,11 @@ from widelimit.core.checks import Array
 from widelimit.core.kernel import precision_of
 from widelimit.core.progress import Advance, Progress, forwarding, tracked
 from widelimit.core.threads import run_all, thread_count
+from widelimit.matrices import on_card
 from widelimit.matrices.base import Gram
 from widelimit.matrices.grid import Grid, Region
 from widelimit.matrices.indexing import as_slice, gathered, outer
+from widelimit.matrices.on_card import CardTiles
 from widelimit.matrices.products import MOST_COMPILED_VECTORS, tile_products
 from widelimit.matrices.source import Source
 
@@ -73,6 +75,8 @@ class TiledGram(Gram):
         self._features = source.features
         self._keeps_all = all(map(keeper.keeps, grid))
         self._known_diagonal: Array | None = None
+        self._products = 0
+        self._card: CardTiles | None = None
 
     @property
     def precision(self) -> float:
@@ -105,9 +109,13 @@ class TiledGram(Gram):
         return self._known_diagonal
 
     def _product(self, vectors: Array, progress: Progress = None) -> Array:
-        result = np.zeros((self.shape[0], vectors.shape[1]))
+        card = self._card_for_products()
+        regions = [region for region in self._grid if not card or region not in card.tiles]
+        result = card.times(vectors, self.shape[0]) if card else np.zeros((self.shape[0], vectors.shape[1]))
 
         def multiply(region: Region, tile: Array) -> tuple[Array, Array | None]:
+            if card:
+                card.offer(region, tile)
             mirrored = self._symmetric and not region.triangular
             return tile_products(tile, vectors[region.columns], vectors[region.rows] if mirrored else None)
 
@@ -116,8 +124,19 @@ class TiledGram(Gram):
             if products[1] is not None:
                 result[region.columns] += products[1]
 
-        self._visit(list(self._grid), multiply, add, progress, parallel=vectors.shape[1] <= MOST_COMPILED_VECTORS)
+        if regions:
+            self._visit(
+                regions, multiply, add, progress, parallel=vectors.shape[1] <= MOST_COMPILED_VECTORS and not card
+            )
         return result
+
+    def _card_for_products(self) -> CardTiles | None:
+        """A second product means a solver, which will ask for many more."""
+        self._products += 1
+        wanted = getattr(self._source.kernel, "engine", "auto") in ("auto", "gpu")
+        if self._products == 2 and wanted and self._grid.bytes >= on_card.SMALLEST_BYTES:
+            self._card = CardTiles.if_possible(self._symmetric)
+        return self._card
 
     def _visit(
         self,

@@ -13,9 +13,10 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 
 from widelimit.core.checks import Array, real_array, real_number
+from widelimit.core.equal_samples import sample_numbering
 from widelimit.core.errors import SingularMatrixWarning, WidelimitError
 from widelimit.core.features import feature_form
-from widelimit.core.hashing import data_hash, sample_numbering
+from widelimit.core.hashing import data_hash
 from widelimit.core.kernel import check_kernel
 from widelimit.core.memory import Memory, budget
 from widelimit.core.progress import Progress

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from widelimit.core.checks import Array
-from widelimit.core.hashing import sample_numbering
+from widelimit.core.equal_samples import sample_numbering
 from widelimit.core.progress import Progress, tracked
 from widelimit.kernels.neural import Kernel
 from widelimit.matrices.base import ArrayGram

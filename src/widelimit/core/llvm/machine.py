@@ -14,7 +14,6 @@ from pathlib import Path
 import llvmlite
 import llvmlite.binding as llvm
 import numpy as np
-import platformdirs
 
 from widelimit import __version__
 from widelimit.core.atomic import replacing
@@ -98,7 +97,11 @@ class Program:
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("WIDELIMIT_CACHE") or platformdirs.user_cache_dir("widelimit"))
+    if chosen := os.environ.get("WIDELIMIT_CACHE"):
+        return Path(chosen)
+    import platformdirs  # only here, so that `make bench-gpu` runs where nothing can be installed
+
+    return Path(platformdirs.user_cache_dir("widelimit"))
 
 
 def _read_cached(path: Path) -> bytes | None:

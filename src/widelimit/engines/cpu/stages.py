@@ -19,6 +19,8 @@ from widelimit.core.checks import Array
 from widelimit.core.memory import budget, require
 from widelimit.networks.plan import Affine, Average, Collapse, Plan, Step, Window, Windows, walk
 
+_SMALL_TABLES = 10_000_000  # bytes
+
 
 class Axis(NamedTuple):
     inputs: int
@@ -100,7 +102,7 @@ def _feeding(axis: Axis, pool: Window, consumer: Axis, wanted: list[int]) -> dic
     candidates = {d % axis.inputs if axis.cyclic else d for d in near if abs(d) < axis.outputs}
     overlap = np.arange(-(-pool.size // pool.stride))
     job = f"Pooling all pairs of {axis.outputs:,} positions"
-    require(32 * len(candidates) * axis.outputs * len(overlap) ** 2, budget(None), job, "Use shorter inputs.")
+    _require_tables(32 * len(candidates) * axis.outputs * len(overlap) ** 2, job)
 
     def covering(positions: Array) -> tuple[Array, Array]:
         windows = positions[:, None] // pool.stride - overlap
@@ -119,6 +121,11 @@ def _feeding(axis: Axis, pool: Window, consumer: Axis, wanted: list[int]) -> dic
         if keep.any():
             lines[d] = _Feed(*(values[keep].astype(np.int32) for values in (at, line, position)))
     return lines
+
+
+def _require_tables(size: int, job: str) -> None:
+    if size > _SMALL_TABLES:
+        require(size, budget(None), job, "Use shorter inputs.")
 
 
 def _demand_order(lines: list[dict[int, _Feed]]) -> Iterator[tuple[int, int]]:

@@ -19,7 +19,7 @@ from widelimit.core.llvm.machine import cache_folder
 class Launch(NamedTuple):
     """The settings that `make bench-gpu` sweeps."""
 
-    strip: int = 8  # columns for each thread in float32, and twice those in float64
+    strip: int = 8  # columns for each thread in float32, up to 24, and half as many in float64
     threads: int = 128  # in a block
     most_blocks: int = 1 << 20
     batch_bytes: int = 1 << 30  # of the tensors between segments
@@ -64,6 +64,7 @@ def _written(path: Path, text: str) -> Path:
 
 def launch(kernel: Any, work: int, settings: Launch, *arguments: Any) -> None:
     """Every kernel strides over its `work` items, so any number of threads covers them."""
+    blocks = min(-(-work // settings.threads), 2 if simulated() else settings.most_blocks)  # its threads are costly
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Grid size")  # small tiles are expected
-        kernel[min(-(-work // settings.threads), settings.most_blocks), settings.threads](*arguments)
+        kernel[blocks, settings.threads](*arguments)

@@ -11,12 +11,11 @@ from widelimit.core.memory import require
 from widelimit.core.progress import Advance
 from widelimit.engines.cpu.images import ImageEvaluator, Images
 from widelimit.engines.gpu import card
-from widelimit.engines.gpu.segment_code import LANES, PACK, Fields, SegmentCode, State, distinct
-from widelimit.engines.gpu.segments import Segment, split_segments
+from widelimit.engines.gpu.segment_code import LANES, LARGEST_INDEX, PACK, Fields, SegmentCode, State, distinct
+from widelimit.engines.gpu.segments import LONGEST_REACH, Segment, split_segments
 from widelimit.engines.gpu.terms import Source
 from widelimit.networks.plan import Average, is_long
 
-_MARGIN_COLUMNS = 32  # around the fields, for strips that overhang the first and the last image
 _ELEMENTS_PER_BATCH = 2e10  # about a twentieth of a second, so that Ctrl-C and progress get through
 _ROWS_TOGETHER = LANES // PACK  # a warp's pairs are so many images against one pack
 
@@ -28,7 +27,9 @@ class Body:
         self.segments, self.dtype = split_segments(cpu.schedule.stages, cpu.layout), np.dtype(f"float{bits}")
         self._settings, self._elements = settings, cpu.schedule.elements
         source, fields = Source(bits), Fields(cpu.layout.channels, cpu.field_scales)
-        self.margin = _MARGIN_COLUMNS * PACK * max([fields.channels, *map(len, fields.scales.values())])
+        # Strips overhang their plane, and so the fields of the first image and of the last.
+        overhang = (LONGEST_REACH + 1) * (self.segments[0].size[1] + 1) + settings.strip
+        self.margin = overhang * PACK * max([fields.channels, *map(len, fields.scales.values())])
         self.tasks: list[Array] = []
         self.written: list[int] = []  # values for each pair
         state: State = []
@@ -77,7 +78,7 @@ class Body:
         )
         # Segments take turns with two tensors.
         sizes = [max([1, *self.written[turn::2]]) for turn in (0, 1)]
-        group_bytes, free = LANES * sum(sizes) * self.dtype.itemsize, card.free_bytes() // 2
+        group_bytes, free = LANES * sum(sizes) * self.dtype.itemsize, min(card.free_bytes() // 2, 4 * LARGEST_INDEX)
         require(group_bytes, free, f"On the GPU, a batch of {LANES} pairs", 'Use smaller images, or engine="cpu".')
         groups = min(
             min(free, self._settings.batch_bytes) // group_bytes, _ELEMENTS_PER_BATCH // self._elements // LANES

@@ -21,6 +21,7 @@ from widelimit.engines.gpu.terms import Source, Term, TermMaths, constant
 from widelimit.networks.plan import Affine, Average, Collapse, Window, Windows, is_kinked
 
 LANES, PACK = 32, 8
+LARGEST_INDEX = (1 << 31) - 1  # in a tensor
 PARAMETERS = (
     "first, second, pairs, count, tasks, rows_in, columns_in, tensor_in, rows_out, columns_out, tensor_out, ends"
 )
@@ -68,7 +69,6 @@ class SegmentCode:
         self._strip, self._tangent, self._watched = strip, tangent, False
         self._place = self._place_function()
         (height, _), line = segment.last_size, source.line
-        lag = sum(down.size - 1 - down.before for down, _ in segment.convolutions)
         threads = f"(count + {LANES - 1}) // {LANES} * len(tasks) * {LANES}"
         with (
             source.kernel(name, PARAMETERS),
@@ -79,7 +79,7 @@ class SegmentCode:
             with source.block("if pair < count"):
                 line("a, b, dy, dx, x = pairs[pair, 0], pairs[pair, 1], tasks[task, 0], tasks[task, 1], tasks[task, 2]")
                 line("top, gap, total0, total1 = max(0, -dy), real(1), wide(0), wide(0)")
-                with source.loop(f"for y in range(top, {height + lag} - max(0, dy))") as self._before:
+                with source.loop(f"for y in range(top, {height + segment.lag} - max(0, dy))") as self._before:
                     self.outgoing = self._one_row()
                 self._finish()
 
@@ -110,16 +110,17 @@ class SegmentCode:
     def _level(self, size: Size, columns: range, row: str) -> _Level:
         edges = "max(0, -dx)", f"{size[1]} - max(0, dx)"
         low, high = (f"(1 << min(max({edge} - x - {columns.start}, 0), {len(columns)}))" for edge in edges)
-        bits, bottom = self._once(f"int32({high} - {low})"), self._once(f"{size[0]} - max(0, dy)")
-        inside = self._source.let(f"cuda.selp(({row} >= top) & ({row} < {bottom}), {bits}, int32(0))")
+        bits, rows = self._once(f"int32({high} - {low})"), self._once(f"uint32({size[0]} - abs(dy))")
+        inside = self._source.let(f"cuda.selp(uint32(({row} - top) & 0xFFFFFFFF) < {rows}, {bits}, int32(0))")
         return _Level(size, columns, row, inside)
 
     def _field_starts(self, level: _Level, offset: int, count: int) -> tuple[str, str]:
         """Where both images keep the strip's first column. Beyond the plane, this is a neighbour or the margin."""
-        let, (height, width) = self._source.let, level.size
-        row = let(f"max(min({level.row}, {height - 1} - max(0, dy)), top) * {width * count * PACK}")
-        first, second = self._once(f"a + ({offset} + x * {count}) * {PACK}"), f"(dy * {width} + dx + x) * {count}"
-        return let(f"{first} + {row}"), let(f"{self._once(f'b + ({offset} + {second}) * {PACK}')} + {row}")
+        let, width = self._source.let, level.size[1]
+        first = self._once(f"a + ({offset} + x * {count}) * {PACK}")
+        second = self._once(f"b + ({offset} + (dy * {width} + dx + x) * {count}) * {PACK}")
+        row = let(f"{level.row} * {width * count * PACK}")
+        return let(f"{first} + {row}"), let(f"{second} + {row}")
 
     def _products(self, level: _Level) -> Row:
         source, channels = self._source, self._fields.channels
@@ -262,7 +263,10 @@ class SegmentCode:
         down, across = (pool[0].size, pool[1].size) if pool else (1, 1)
         stride = len(distinct(row[0])) * LANES
         with source.function("put", ["tensor", "index", "value", "inside"]) as put, source.block("if inside"):
-            source.line("cuda.atomic.add(tensor, at(index), value)" if pool else "tensor[at(index)] = value")
+            # An atomic checks even an unsigned index for being negative, unless the compiler can see that it is not.
+            source.line(
+                f"cuda.atomic.add(tensor, index & {LARGEST_INDEX}, value)" if pool else "tensor[at(index)] = value"
+            )
         start = self._once(f"group * {rows.size * columns.size * stride} + lane")
         target = source.let(
             f"{self._place}(rows_out, {rows.positions}, {level.row} // {down}, ({level.row} + dy) // {down})"

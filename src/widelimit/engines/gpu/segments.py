@@ -17,7 +17,7 @@ from widelimit.engines.cpu.stages import Stage
 from widelimit.networks.plan import Affine, Average, Collapse, Window, Windows
 
 ABSENT = -(1 << 30)  # the offset of a line that nothing needs
-_LONGEST_REACH = 6  # of a segment's convolutions together; more would not fit in the registers
+LONGEST_REACH = 6  # of a segment's convolutions together; more would not fit in the registers
 
 Size = tuple[int, int]
 
@@ -65,6 +65,11 @@ class Segment:
     def last_size(self) -> Size:
         return outputs(self.convolutions[-1]) if self.convolutions else self.size
 
+    @property
+    def lag(self) -> int:
+        """The rows by which its output trails its input."""
+        return sum(down.size - 1 - down.before for down, _ in self.convolutions)
+
     def tasks(self, strip: int) -> Array:
         """Each strip's two displacements and first column. Neighbours read the same rows of both images."""
         width = self.last_size[1]
@@ -84,9 +89,9 @@ def split_segments(stages: list[Stage], layout: FieldLayout) -> list[Segment]:
     for stage, operations in zip(stages, layout.operations, strict=True):
         for operation in operations:
             if windows := windows_of(operation.step):
-                if any(window.circular for window in windows) or _reach([windows]) > _LONGEST_REACH:
+                if any(window.circular for window in windows) or _reach([windows]) > LONGEST_REACH:
                     gather(operation.step)
-                elif _reach([*segments[-1].convolutions, windows]) > _LONGEST_REACH:
+                elif _reach([*segments[-1].convolutions, windows]) > LONGEST_REACH:
                     segments.append(Segment(segments[-1].last_size))
             segments[-1].operations.append(operation)
         if isinstance(stage.end, Collapse):

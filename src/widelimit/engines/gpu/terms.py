@@ -28,7 +28,7 @@ class Source:
     def text(self) -> str:
         # An unsigned index spares the check for a negative one, so that constant offsets fold into the loads.
         imports = f"import math\nfrom numba import cuda\nfrom numpy import float{self.bits} as real, float64 as wide"
-        return "\n".join([f"{imports}, int32, uint64 as at", *self._helpers, *self._body, ""])
+        return "\n".join([f"{imports}, int32, uint32, uint64 as at", *self._helpers, *self._body, ""])
 
     def line(self, text: str) -> None:
         self._lines.append("    " * self._depth + text)

@@ -1,0 +1,111 @@
+"""Compile the GPU engine's kernels for an H100, with no card, and count their registers, spills and instructions."""
+
+import argparse
+import json
+import re
+import subprocess
+import tempfile
+from importlib.metadata import files
+from pathlib import Path
+from types import SimpleNamespace
+from typing import Any
+from unittest.mock import patch
+
+import numpy as np
+from numba import cuda
+from numba.cuda import types
+
+import widelimit as wl
+from widelimit.engines.gpu import card
+from widelimit.engines.gpu.routing import gpu_evaluator
+from widelimit.networks.lowering import lower
+
+CAPABILITY = (9, 0)
+# An H100 SXM: 132 multiprocessors at 1.755 GHz. Each cycle, one issues four warps' instructions, of which one a load.
+INSTRUCTIONS_PER_SECOND, LOADS_PER_SECOND = 132 * 1.755e9 * 128, 132 * 1.755e9 * 32
+
+
+def tool(package: str, name: str, *arguments: object) -> str:
+    path = next(file.locate() for file in files(package) or () if file.name == name)
+    result = subprocess.run([path, *map(str, arguments)], capture_output=True, text=True, check=True)
+    return result.stdout + result.stderr
+
+
+def built(kernel: Any, signature: tuple[Any, ...], *, disassemble: bool = False) -> dict[str, Any]:
+    # Numba asks the card which architecture its device functions are for.
+    with patch("numba.cuda.dispatcher.get_current_device", lambda: SimpleNamespace(compute_capability=CAPABILITY)):
+        ptx = cuda.compile_ptx(kernel.py_func, signature, cc=CAPABILITY, fastmath=kernel.targetoptions["fastmath"])[0]
+    with tempfile.TemporaryDirectory() as folder:
+        source, binary = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
+        source.write_text(ptx)
+        report = tool("nvidia-cuda-nvcc-cu12", "ptxas", "-v", "-arch=sm_90", source, "-o", binary)
+        listing = tool("nvidia-cuda-nvdisasm", "nvdisasm", "-c", binary) if disassemble else ""
+
+    def total(pattern: str) -> int:
+        return sum(map(int, re.findall(pattern, report)))
+
+    figures = {"registers": total(r"Used (\d+) registers"), "spilled_bytes": total(r"(\d+) bytes spill")}
+    figures |= {"stack_bytes": total(r"(\d+) bytes stack"), "shared_bytes": total(r"(\d+) bytes smem")}
+    return figures | (counted(listing) if listing else {})
+
+
+def counted(listing: str) -> dict[str, int]:
+    """The instructions of the loop over rows, which is the second longest, and the rest of the longest."""
+    instructions, labels, loops = [], {}, []
+    for line in listing.splitlines():
+        if label := re.match(r"(\.L_x_\d+):", line):
+            labels[label[1]] = len(instructions)
+        elif re.match(r"\s+/\*[0-9a-f]+\*/", line):
+            instructions.append(line)
+            if (branch := re.search(r"BRA.*(\.L_x_\d+)", line)) and branch[1] in labels:
+                loops.append(instructions[labels[branch[1]] :])
+    task, row = sorted(loops, key=len, reverse=True)[:2]
+    memory = sum(bool(re.search(r"\b(LDG?|REDG?|ATOMG?|STG?)\b", line)) for line in row)
+    return {"per_row": len(row), "per_task": len(task) - len(row), "memory_per_row": memory}
+
+
+def body_figures(net: Any, shape: tuple[int, ...], kind: str, bits: int, *, count: bool) -> dict[str, Any]:
+    body = gpu_evaluator(lower(net, shape), kind == "ntk", insist=True).on_card.body(bits)
+    module, real, table = card.loaded(body.text), getattr(types, f"float{bits}")[::1], types.int64[::1]
+    pairs, tensor = types.int64[:, ::1], (table, table, real)
+    signature = (real, real, pairs, types.int64, pairs, *tensor, *tensor, types.float64[:, ::1])
+    built(module.clear, (real, types.int64))
+    kernels = [built(getattr(module, f"segment{at}"), signature, disassemble=count) for at in range(len(body.segments))]
+    result: dict[str, Any] = {"kernels": kernels}
+    if count:
+        instructions = loads = 0
+        for kernel, segment, tasks in zip(kernels, body.segments, body.tasks, strict=True):
+            rows = int(np.sum(segment.last_size[0] + segment.lag - np.abs(tasks[:, 0])))
+            instructions += rows * kernel["per_row"] + len(tasks) * kernel["per_task"]
+            loads += rows * kernel["memory_per_row"]
+        seconds = max(instructions / INSTRUCTIONS_PER_SECOND, loads / LOADS_PER_SECOND)
+        result |= {"instructions_per_pair": instructions, "loads_per_pair": loads, "least_microseconds": 1e6 * seconds}
+    return result
+
+
+def every_kind_of_kernel() -> None:
+    """The simulator checks no types. This compiles what Myrtle does not use."""
+    conv, circular = wl.Conv(4, 2, b_std=0.1), wl.Conv(4, 2, padding="circular")
+    block = wl.Residual(wl.LayerNorm(), wl.Gelu(), circular, wl.Sin(), conv)
+    net = wl.Serial(conv, block, wl.Abs(), wl.AvgPool(2, stride=1), conv, wl.Erf(), wl.Flatten())
+    for bits in (32, 64):
+        body_figures(net, (3, 2, 9), "ntk", bits, count=False)
+    dense = gpu_evaluator(lower(wl.mlp(1), (3,)), True, insist=True).on_card
+    built(card.loaded(dense.text).entries, (types.float64[:, ::1],) * 3)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--depth", type=int, default=10, help="of the Myrtle network")
+    parser.add_argument("--kinds", nargs="+", default=["nngp", "ntk"])
+    parser.add_argument("--count", action="store_true", help="count the instructions, which needs nvdisasm")
+    parser.add_argument("--others", action="store_true", help="also compile every other kind of kernel")
+    arguments = parser.parse_args()
+    if arguments.others:
+        every_kind_of_kernel()
+    myrtle = wl.myrtle(arguments.depth)
+    print(
+        json.dumps(
+            {kind: body_figures(myrtle, (32, 32, 3), kind, 32, count=arguments.count) for kind in arguments.kinds}
+        )
+    )

@@ -1,0 +1,91 @@
+"""The contract of the compiled engines: each against the reference, at its stated precision."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pytest
+from architectures import ACTIVATIONS, awkward_inputs, random_network
+from sklearn.datasets import load_digits
+
+import widelimit as wl
+from widelimit.core.gpu import has_card
+
+both_kinds = pytest.mark.parametrize("kind", ["nngp", "ntk"])
+
+
+@dataclass
+class Engine:
+    name: str
+
+    def size(self, usual, simulated):
+        """The GPU's simulator is a hundred thousand times slower than an engine, so it gets smaller inputs."""
+        return simulated if self.name == "gpu" and not has_card() else usual
+
+    def assert_agrees(self, net, kind, x):
+        kernel = wl.Kernel(net, kind=kind, engine=self.name)
+        assert kernel.path(x.shape[1:]).startswith("compiled")
+        assert kernel.precision <= {"nngp": 1e-5, "ntk": 1e-4}[kind]
+        others = self.size(None, x[:1])  # there, one column of the matrix
+        expected = wl.Kernel(net, kind=kind, engine="reference")(x)
+        error = np.abs(kernel(x, others) - expected[:, : self.size(None, 1)]).max() / np.abs(expected).max()
+        assert error < max(kernel.precision, 1e-9)
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def engine(request):
+    if request.param == "gpu":
+        request.getfixturevalue("gpu")
+    return Engine(request.param)
+
+
+@both_kinds
+@pytest.mark.parametrize("seed", range(24))
+def test_random_architectures(engine, seed, kind):
+    net, shape = random_network(seed, engine.size(11, 4))
+    for scale in engine.size((1, 30), [(1, 30)[seed % 2]]):
+        engine.assert_agrees(net, kind, scale * awkward_inputs(shape, seed))
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)
+def test_every_activation_at_small_and_large_variance(engine, activation):
+    conv = wl.Conv(4, w_std=1.3)
+    net = wl.Serial(conv, activation, conv, activation, wl.GlobalAvgPool(), wl.Dense(1))
+    for scale in engine.size((0.01, 1, 5, 100), (1, 100)):
+        engine.assert_agrees(net, "ntk", scale * awkward_inputs(engine.size((5, 4, 2), (2, 2, 2)), 0))
+
+
+@both_kinds
+def test_digits_on_a_blank_background(engine, kind):
+    net = wl.myrtle(7)
+    biased = wl.Serial(*[wl.Conv(4, w_std=1.4, b_std=0.1), wl.Relu()] * 6, wl.GlobalAvgPool(), wl.Dense(1))
+    x = np.pad(load_digits().images[:9], ((0, 0), (2, 2), (2, 2)))[..., None]
+    x = x[engine.size(slice(None), np.s_[:3, 1:6, 1:5])]
+    engine.assert_agrees(net, kind, x)
+    engine.assert_agrees(biased, kind, x)
+
+
+@both_kinds
+def test_a_pool_whose_terms_nearly_cancel(engine, kind):
+    noise = np.random.default_rng(0).standard_normal((4, 6, 6, 1))
+    checkerboard = (-1.0) ** np.add.outer(np.arange(6), np.arange(6))[..., None]
+    net = wl.Serial(wl.Dense(4), wl.AvgPool(2), wl.LayerNorm(), wl.Erf(), wl.Flatten(), wl.Dense(1))
+    engine.assert_agrees(net, kind, checkerboard + 1e-2 * noise)
+
+
+@both_kinds
+def test_large_pools_and_many_channels_on_flat_images(engine, kind):
+    net = wl.Serial(
+        wl.Conv(4), wl.Erf(), wl.AvgPool(side := engine.size(10, 4)), wl.Conv(4), wl.GlobalAvgPool(), wl.Dense(1)
+    )
+    engine.assert_agrees(
+        net, kind, np.array([0.1, 0.3, 0.7])[:, None, None, None] * np.ones((2 * side, side, engine.size(300, 20)))
+    )
+
+
+@pytest.mark.parametrize(("size", "shape"), [(501, (700, 1)), (26, (9, 2)), ((25, 2), (5, 4, 1))])
+def test_wide_filters(engine, size, shape):
+    same, circular = wl.Conv(4, size), wl.Conv(4, size, padding="circular")
+    ending = wl.Flatten() if size == 501 else wl.GlobalAvgPool()
+    x = np.random.default_rng(0).standard_normal((engine.size(3, 2), *engine.size(shape, np.minimum(shape, 9))))
+    for second in (same, circular):
+        engine.assert_agrees(wl.Serial(same, wl.Relu(), second, wl.Erf(), same, ending), "ntk", x)
