@@ -61,7 +61,8 @@ class InMemory:
         if values is None:
             values = self._source.tile(region, advance)
             if self.keeps(region):
-                self._kept[region] = kept = values.astype(self._dtype, copy=False)
+                kept: Array = values.astype(self._dtype, copy=False)
+                self._kept[region] = kept
                 values = kept.astype(np.float64, copy=False)
         elif advance:
             advance(region.entries)

@@ -25,7 +25,7 @@ class Weighted(NamedTuple):
     layer: Dense | Conv
     number: int
     channels: int  # of its input
-    windows: list[Window]
+    windows: tuple[Window, ...]
     paired: bool  # the second half of its channels is the negative of the first
 
 
@@ -94,7 +94,7 @@ def _follow(layers: list[Layer], shapes: list[tuple[int, ...]], weighted: list[W
             following = next((later for later in layers[at + 1 :] if not isinstance(later, LayerNorm)), None)
             paired = isinstance(following, Relu) and layer.width % 2 == 0
             windows = windows_of(layer, spatial) if isinstance(layer, Conv) else []
-            weighted.append(Weighted(layer, len(weighted), channels, windows, paired))
+            weighted.append(Weighted(layer, len(weighted), channels, tuple(windows), paired))
         shapes.append(shape_after(layer, shapes[-1]))
 
 
