@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import re
 import subprocess
 import tempfile
@@ -12,7 +13,6 @@ from typing import Any
 from unittest.mock import patch
 
 import numpy as np
-from numba import cuda
 from numba.cuda import types
 
 import widelimit as wl
@@ -25,28 +25,27 @@ CAPABILITY = (9, 0)
 INSTRUCTIONS_PER_SECOND, LOADS_PER_SECOND = 132 * 1.755e9 * 128, 132 * 1.755e9 * 32
 
 
-def tool(package: str, name: str, *arguments: object) -> str:
-    path = next(file.locate() for file in files(package) or () if file.name == name)
-    result = subprocess.run([path, *map(str, arguments)], capture_output=True, text=True, check=True)
-    return result.stdout + result.stderr
+def disassembled(binary: bytes) -> str:
+    program = next(file.locate() for file in files("nvidia-cuda-nvdisasm") or () if file.name == "nvdisasm")
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        Path(file.name).write_bytes(binary)
+        return subprocess.run([program, "-c", file.name], capture_output=True, text=True, check=True).stdout
 
 
-def built(kernel: Any, signature: tuple[Any, ...], *, disassemble: bool = False) -> dict[str, Any]:
-    # Numba asks the card which architecture its device functions are for.
-    with patch("numba.cuda.dispatcher.get_current_device", lambda: SimpleNamespace(compute_capability=CAPABILITY)):
-        ptx = cuda.compile_ptx(kernel.py_func, signature, cc=CAPABILITY, fastmath=kernel.targetoptions["fastmath"])[0]
-    with tempfile.TemporaryDirectory() as folder:
-        source, binary = Path(folder, "kernel.ptx"), Path(folder, "kernel.cubin")
-        source.write_text(ptx)
-        report = tool("nvidia-cuda-nvcc-cu12", "ptxas", "-v", "-arch=sm_90", source, "-o", binary)
-        listing = tool("nvidia-cuda-nvdisasm", "nvdisasm", "-c", binary) if disassemble else ""
-
-    def total(pattern: str) -> int:
-        return sum(map(int, re.findall(pattern, report)))
-
-    figures = {"registers": total(r"Used (\d+) registers"), "spilled_bytes": total(r"(\d+) bytes spill")}
-    figures |= {"stack_bytes": total(r"(\d+) bytes stack"), "shared_bytes": total(r"(\d+) bytes smem")}
-    return figures | (counted(listing) if listing else {})
+def built(kernel: Any, signature: tuple[Any, ...], *, count: bool = False) -> dict[str, Any]:
+    """As for a launch, with a stand-in for the card, so that the binary is the one that a card would run."""
+    device = SimpleNamespace(compute_capability=CAPABILITY, id=0)
+    with (
+        patch("numba.cuda.dispatcher.get_current_device", lambda: device),
+        patch("numba.cuda.cudadrv.devices.get_context", lambda *_: SimpleNamespace(device=device)),
+        patch("numba.cuda.dispatcher._Kernel.bind", lambda self: self._codelibrary.get_cubin()),
+    ):
+        listing = disassembled(bytes(kernel.compile(signature)._codelibrary.get_cubin().code))
+    return {
+        "registers": 1 + max(map(int, re.findall(r"\bR(\d+)", listing))),
+        "spill_instructions": len(re.findall(r"\b(STL|LDL)\b", listing)),
+        "shared_memory_instructions": len(re.findall(r"\b(STS|LDS|ATOMS)\b", listing)),
+    } | (counted(listing) if count else {})
 
 
 def counted(listing: str) -> dict[str, int]:
@@ -70,7 +69,7 @@ def body_figures(net: Any, shape: tuple[int, ...], kind: str, bits: int, *, coun
     pairs, tensor = types.int64[:, ::1], (table, table, real)
     signature = (real, real, pairs, types.int64, pairs, *tensor, *tensor, types.float64[:, ::1])
     built(module.clear, (real, types.int64))
-    kernels = [built(getattr(module, f"segment{at}"), signature, disassemble=count) for at in range(len(body.segments))]
+    kernels = [built(getattr(module, f"segment{at}"), signature, count=count) for at in range(len(body.segments))]
     result: dict[str, Any] = {"kernels": kernels}
     if count:
         instructions = loads = 0
@@ -98,9 +97,11 @@ if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--depth", type=int, default=10, help="of the Myrtle network")
     parser.add_argument("--kinds", nargs="+", default=["nngp", "ntk"])
-    parser.add_argument("--count", action="store_true", help="count the instructions, which needs nvdisasm")
+    parser.add_argument("--count", action="store_true", help="count the instructions for each pair")
     parser.add_argument("--others", action="store_true", help="also compile every other kind of kernel")
     arguments = parser.parse_args()
+    cache = tempfile.TemporaryDirectory()  # so that these builds never reach a card's own cache
+    os.environ["WIDELIMIT_CACHE"] = cache.name
     if arguments.others:
         every_kind_of_kernel()
     myrtle = wl.myrtle(arguments.depth)

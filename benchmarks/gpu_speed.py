@@ -9,6 +9,7 @@ import os
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
@@ -91,7 +92,7 @@ class Benchmark:
         expected = wl.Kernel(wl.myrtle(depth), kind=kind, engine="reference")(self.x1[:2], self.x2[:2], memory=MEMORY)
         error = float(np.abs(sample - expected).max() / expected.max())
         if error > wl.Kernel(wl.myrtle(depth), kind=kind).precision:
-            sys.exit(f"Myrtle{depth}'s {kind} differs from the reference by {error:.1e}.")
+            raise wl.AccuracyError(f"Myrtle{depth}'s {kind} differs from the reference by {error:.1e}.")
         blocks, out = [evaluator.prepare(x) for x in (self.x1, self.x2)], np.empty((len(self.x1), len(self.x2)))
         calls = {
             "pairs": lambda: evaluator.tile(*blocks, np.ones(out.shape, bool), lambda entries: None, out),
@@ -130,25 +131,39 @@ def main() -> None:
         "card": name.decode() if isinstance(name, bytes) else name,
         "pytorch_on": benchmark.device,
     }
-    results |= {"side": arguments.side, "rows": [], "sweep": [], "skipped": []}
+    results |= {"side": arguments.side, "rows": [], "sweep": [], "skipped": [], "failed": []}
 
     def row(depth: int, kind: str) -> None:
-        ours, plain = benchmark.ours(depth, kind, card.Launch()), benchmark.pytorch(depth, kind)
-        ratio = plain["microseconds_per_pair"] / ours["microseconds_per_pair"]
-        results["rows"].append({"depth": depth, "kind": kind, "widelimit": ours, "pytorch": plain, "speed_up": ratio})
+        results["rows"].append(entry := {"depth": depth, "kind": kind})
+        entry["widelimit"] = ours = benchmark.ours(depth, kind, card.Launch())
+        if benchmark.device == "cuda" or card.simulated():
+            entry["pytorch"] = plain = benchmark.pytorch(depth, kind)
+            entry["speed_up"] = plain["microseconds_per_pair"] / ours["microseconds_per_pair"]
+
+    def whole_call(depth: int) -> None:
+        """With each image's preparation on the CPU, as users see it."""
+        x1, x2 = np.random.default_rng(1).standard_normal((2, 4 * arguments.images, *benchmark.x1.shape[1:]))
+        x1, kernel = x1[: 1 if card.simulated() else None], wl.Kernel(wl.myrtle(depth), kind="nngp", engine="gpu")
+        seconds = best_seconds({"": lambda: kernel(x1, x2, memory=MEMORY)}, rounds=1)[""]
+        results["whole_call_microseconds_per_pair"] = 1e6 * seconds / (len(x1) * len(x2))
 
     def swept(settings: card.Launch) -> None:
         results["sweep"].append(settings._asdict() | benchmark.ours(10, "nngp", settings))
 
     steps = [partial(row, depth, kind) for kind in ("nngp", "ntk") for depth in (10, 5, 7)]
-    for step in steps + [partial(swept, settings) for settings in SWEEP]:
+    for step in [*steps, partial(whole_call, 10)] + [partial(swept, settings) for settings in SWEEP]:
         if time.perf_counter() - start > arguments.seconds:
             results["skipped"].append(repr(step.args))
         else:
             print(*step.args, file=sys.stderr, flush=True)
-            step()
+            try:
+                step()
+            except Exception as error:  # time on a card is scarce, so the other steps still run
+                traceback.print_exc()
+                results["failed"].append(f"{step.args}: {error!r}")
         arguments.output.write_text(json.dumps(results, indent=1) + "\n")
     print(arguments.output.read_text())
+    sys.exit(1 if results["failed"] else 0)
 
 
 if __name__ == "__main__":

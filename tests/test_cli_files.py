@@ -10,8 +10,10 @@ from houses import NOISE, houses
 from image_sets import write_cifar, write_idx, write_pictures
 from sklearn.datasets import load_digits
 from test_cli import figures, run
+from typer.testing import CliRunner
 
 import widelimit as wl
+from widelimit.cli.app import app
 
 (FRAME, PRICE), (NEW, TRUTH) = houses(80), houses(30, seed=1)
 DIGITS, LABELS = (15 * load_digits().images).astype(np.uint8), load_digits().target
@@ -115,6 +117,12 @@ def test_columns_with_no_names_match_with_or_without_the_target():
     for form, flags in (("npy", "--target 0"), ("csv --header 0", "--target column_1")):
         run(f"fit all.{form} {flags} -o m.wl")
         assert run(f"predict m.wl all.{form}").stdout == run(f"predict m.wl inputs.{form}").stdout
+
+
+def test_output_is_utf_8_whatever_the_locale(tmp_path):
+    (tmp_path / "t.csv").write_text("a,label\n1.5,Köln\n2.5,Köln\n8,Ayr\n9,Ayr\n", encoding="utf-8")
+    run("fit t.csv -o m.wl")
+    assert "Köln".encode() in CliRunner(charset="ascii").invoke(app, ["predict", "m.wl", "t.csv"]).stdout_bytes
 
 
 def test_any_network_on_a_table(tmp_path):

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import torch
 from architectures import ACTIVATIONS, relative_error
 
 import widelimit as wl
@@ -79,6 +80,7 @@ def test_auto_uses_a_card_only_for_large_jobs_and_after_the_check(gpu, request, 
     launches, launch = [], card.launch
     monkeypatch.setattr(card, "launch", lambda *arguments: launches.append(launch(*arguments)))
     monkeypatch.setattr(routing, "auto_may_use_card", lambda: True)
+    monkeypatch.setattr(routing, "has_card", lambda: True)
     wl.Kernel(NET)(X[:3])
     assert not launches
     monkeypatch.setattr(routing, "_ELEMENTS_WORTH_COMPILING", 1)
@@ -126,6 +128,15 @@ def test_features_go_to_a_card_only_if_a_sample_agrees(torch_card, caplog):
     assert "stay on the CPU" in caplog.text
 
 
+def test_tf32_is_off_on_a_card_and_the_callers_setting_comes_back(monkeypatch):
+    owners = torch.backends.cuda.matmul, torch.backends.cudnn.conv
+    for owner in owners:
+        monkeypatch.setattr(owner, "fp32_precision", "tf32")
+    with devices.without_tf32(True):
+        assert [owner.fp32_precision for owner in owners] == ["ieee"] * 2
+    assert [owner.fp32_precision for owner in owners] == ["tf32"] * 2
+
+
 def run_benchmark(name, *arguments, prologue="", **environment):
     program = f"{prologue}import runpy; runpy.run_module('{name}', run_name='__main__')"
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "benchmarks"), **environment}
@@ -135,14 +146,13 @@ def run_benchmark(name, *arguments, prologue="", **environment):
     return json.loads(result.stdout)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="ptxas is looked up by its name on Linux")
 def test_myrtle10_builds_for_an_h100_in_registers_alone():
     figures = run_benchmark("gpu_build", "--others", NUMBA_ENABLE_CUDASIM="0")
     for kind in ("nngp", "ntk"):
         assert len(figures[kind]["kernels"]) == 3
         for kernel in figures[kind]["kernels"]:
             assert 32 < kernel["registers"] <= 255
-            assert kernel["spilled_bytes"] == kernel["stack_bytes"] == kernel["shared_bytes"] == 0
+            assert kernel["spill_instructions"] == kernel["shared_memory_instructions"] == 0
 
 
 def test_the_benchmark_runs_with_only_the_scientific_stack(gpu, tmp_path):
@@ -161,5 +171,5 @@ def test_the_benchmark_runs_with_only_the_scientific_stack(gpu, tmp_path):
     prologue = f"import sys; sys.modules.update(dict.fromkeys({absent})); sys.setswitchinterval(1e-4); "
     flags = "--side", 4, "--images", 2, "--output", tmp_path / "out.json"
     results = run_benchmark("gpu_speed", *flags, prologue=prologue)
-    assert (len(results["rows"]), len(results["sweep"]), results["skipped"]) == (6, 7, [])
+    assert (len(results["rows"]), len(results["sweep"]), results["skipped"] + results["failed"]) == (6, 7, [])
     assert max(row[name]["error"] for row in results["rows"] for name in ("widelimit", "pytorch")) < 1e-4

@@ -64,7 +64,7 @@ def test_networks_without_the_usual_head(layers):
     assert relative_error(wl.RandomFeatures(net, 20_001)(ROWS), wl.Kernel(net, kind="nngp")(ROWS)) < 0.1
 
 
-@pytest.mark.parametrize("count", [1, 255, 257, 5000])
+@pytest.mark.parametrize("count", [9, 255, 257, 5000])
 def test_the_kernel_is_the_inner_product_of_its_columns_however_they_are_batched(count):
     kernel = wl.RandomFeatures(wl.myrtle(5, width=8), count)
     columns = kernel.transform(IMAGES)

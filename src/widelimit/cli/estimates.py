@@ -39,9 +39,8 @@ def estimate_fit(model: Any, x: Array, count: int, searches: bool) -> Outcome:
     piece, flips, values = x[:256], getattr(model, "flips", False), x[0].size
     piece = np.concatenate([piece, mirror(piece)]) if flips else piece
     step = None if model.preprocess is None else clone(model.preprocess).fit(piece)
-    kernel = fitted_kernel(
-        model.kernel, x[:: max(1, len(x) // 16)], step, None, budget(None)
-    )  # as costly to run as the real one
+    # Filters from a few images are as costly to run as the real ones.
+    kernel = fitted_kernel(model.kernel, x[:: max(1, len(x) // 16)], step, None, budget(None))
     folded = flips and commutes_with_mirroring(kernel, step, piece)
     size = count * (2 if flips and not folded else 1)
     entries = size * (size + 1) // 2

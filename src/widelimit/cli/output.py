@@ -1,5 +1,6 @@
 """Results go to standard output; messages, warnings and errors to standard error."""
 
+import io
 import json
 import logging
 import os
@@ -50,6 +51,8 @@ def reporting(as_json: bool) -> Iterator[Callable[[Outcome], None]]:
             print(outcome.text, flush=True)
             say(f"Done in {format_seconds(seconds)}.")
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe may have a narrow encoding, which a class's name would break
+        sys.stdout.reconfigure(encoding="utf-8")
     library = logging.getLogger("widelimit")
     library.setLevel(logging.INFO)
     library.handlers = [logging.StreamHandler(sys.stderr)]

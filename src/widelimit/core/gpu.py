@@ -17,13 +17,20 @@ _log = logging.getLogger(__name__)
 
 
 @cache
-def has_card() -> bool:
-    """It asks the driver, which is quick. Importing Numba or PyTorch to ask them would take seconds."""
+def driver() -> ctypes.CDLL | None:
     try:
-        driver, count = ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1"), ctypes.c_int()
+        return ctypes.CDLL("nvcuda.dll" if sys.platform == "win32" else "libcuda.so.1")
     except OSError:
-        return False
-    return driver.cuInit(0) == 0 and driver.cuDeviceGetCount(ctypes.byref(count)) == 0 and count.value > 0
+        return None
+
+
+@cache
+def has_card() -> bool:
+    """It starts the driver, after which a forked child cannot use it. So ask only when a job wants the card."""
+    found, count = driver(), ctypes.c_int()
+    return (
+        found is not None and not (found.cuInit(0) or found.cuDeviceGetCount(ctypes.byref(count))) and count.value > 0
+    )
 
 
 @cache

@@ -14,6 +14,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from widelimit.core.errors import WidelimitError
 from widelimit.finite.batches import Batch
+from widelimit.finite.devices import without_tf32
 from widelimit.finite.snapshot import Snapshot
 
 Output: TypeAlias = Callable[[Any], Tensor] | str | int | None
@@ -114,7 +115,7 @@ def _ramp(like: Tensor) -> Tensor:
 @contextmanager
 def differentiating() -> Iterator[None]:
     """Also inside the caller's no_grad or inference_mode."""
-    with torch.inference_mode(False), torch.enable_grad():
+    with torch.inference_mode(False), torch.enable_grad(), without_tf32(torch.cuda.is_initialized()):
         yield
 
 

@@ -14,7 +14,9 @@ _SHARE_OF_CARD = 0.6
 
 
 def _free_bytes(device: str) -> int:
-    return int(_SHARE_OF_CARD * import_module("torch").cuda.mem_get_info(device + ":0")[0])
+    cuda = import_module("torch").cuda
+    cuda.empty_cache()  # PyTorch may still hold an earlier matrix's memory
+    return int(_SHARE_OF_CARD * cuda.mem_get_info(f"{device}:0")[0])
 
 
 class CardTiles:
@@ -35,7 +37,10 @@ class CardTiles:
     def offer(self, region: Region, tile: Array) -> None:
         if region.bytes <= self._room:
             self._room -= region.bytes
-            self.tiles[region] = self._torch.tensor(tile, device=self._device)
+            try:
+                self.tiles[region] = self._torch.tensor(tile, device=self._device)
+            except self._torch.OutOfMemoryError:  # another process took the room
+                self._room = 0
 
     def times(self, vectors: Array, rows: int) -> Array:
         """The product of the tiles that it holds."""

@@ -80,7 +80,7 @@ def cell_text(value: object) -> str:
         return value.isoformat()
     if isinstance(value, dt.timedelta):
         value = value.total_seconds() / 3600
-    if isinstance(value, float | np.floating) and value.is_integer() and abs(value) < 1e15:
+    if isinstance(value, float | np.floating) and value.is_integer() and abs(float(value)) < 1e15:
         return str(int(value))
     text = str(value)
     return f"{text}0" if re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", text) else text  # or the point might group thousands

@@ -34,6 +34,8 @@ def cuda() -> Any:
 
 
 def free_bytes() -> int:
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        torch.cuda.empty_cache()  # it may still hold an earlier matrix's memory
     return 1 << 30 if simulated() else int(cuda().current_context().get_memory_info().free)
 
 

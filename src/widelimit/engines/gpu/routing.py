@@ -10,7 +10,7 @@ import numpy as np
 from widelimit.core.checks import Array
 from widelimit.core.errors import AccuracyError, WidelimitError
 from widelimit.core.extras import require_extra
-from widelimit.core.gpu import has_card
+from widelimit.core.gpu import driver, has_card
 from widelimit.core.llvm.machine import host
 from widelimit.core.progress import Advance
 from widelimit.engines.cpu import routing as cpu
@@ -36,12 +36,12 @@ def require_card() -> None:
 
 
 def auto_may_use_card() -> bool:
-    return has_card() and not card.simulated() and find_spec("numba_cuda") is not None
+    return driver() is not None and not card.simulated() and find_spec("numba_cuda") is not None
 
 
 def describe_path(plan: Plan, *, insist: bool) -> str:
     rest = cpu.after_input_steps(plan)
-    if cpu.obstacle(plan) or not (insist or rest.body):
+    if cpu.obstacle(plan) or not (insist or (rest.body and has_card())):
         return cpu.describe_path(plan)
     where = "the GPU's simulator" if card.simulated() else "the GPU" if insist else "the GPU once the job is large"
     how = "strips of planes in float32 (float64 where accuracy needs it)" if rest.body else "one fused pass in float64"
@@ -60,6 +60,8 @@ def gpu_evaluator(plan: Plan, tangent: bool, *, insist: bool, settings: card.Lau
 
 
 class CheckedEvaluator:
+    tile_bytes = 6_000_000_000  # the card waits while the CPU prepares each tile's images, so tiles must be large
+
     def __init__(self, on_card: GpuImageEvaluator | GpuVectorEvaluator, insist: bool) -> None:
         self.on_card, self._insist, self._failed, self._work = on_card, insist, False, 0
         self._checked: set[int] = set()  # of its generated programs
@@ -75,7 +77,7 @@ class CheckedEvaluator:
         self._work += int(np.count_nonzero(wanted)) * self.on_card.pair_cost
         if self._insist:
             return self._checked_tile(first, second, wanted, advance, out)
-        if self._work >= _ELEMENTS_WORTH_COMPILING and not self._failed:
+        if self._work >= _ELEMENTS_WORTH_COMPILING and not self._failed and has_card():
             try:
                 return self._checked_tile(first, second, wanted, advance, out)
             except Exception as error:  # from the driver, the compiler or the check
