@@ -4,6 +4,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -128,10 +129,11 @@ def test_features_go_to_a_card_only_if_a_sample_agrees(torch_card, caplog):
     assert "stay on the CPU" in caplog.text
 
 
-def test_tf32_is_off_on_a_card_and_the_callers_setting_comes_back(monkeypatch):
+def test_tf32_is_off_on_a_card_and_the_callers_setting_comes_back(request):
     owners = torch.backends.cuda.matmul, torch.backends.cudnn.conv
     for owner in owners:
-        monkeypatch.setattr(owner, "fp32_precision", "tf32")
+        request.addfinalizer(partial(setattr, owner, "fp32_precision", owner.fp32_precision))
+        owner.fp32_precision = "tf32"
     with devices.without_tf32(True):
         assert [owner.fp32_precision for owner in owners] == ["ieee"] * 2
     assert [owner.fp32_precision for owner in owners] == ["tf32"] * 2
