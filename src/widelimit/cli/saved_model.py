@@ -13,7 +13,7 @@ from widelimit.cli.settings import Placement
 from widelimit.core.checks import Array
 from widelimit.core.errors import WidelimitError
 from widelimit.data.request import Request
-from widelimit.models.auto import AutoModel
+from widelimit.models.auto_base import AutoModel
 from widelimit.models.base import KernelModel
 from widelimit.models.recipes import on_engine
 

@@ -1,230 +1,35 @@
 """Estimators that prepare the data and choose the kernel, as `widelimit fit` does."""
 
-import copy
 import logging
 import os
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple, Self
+from typing import Any
 
 import numpy as np
-import pandas as pd
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator, ClassifierMixin, RegressorMixin
-from sklearn.utils import Tags
-from sklearn.utils.validation import check_is_fitted
+from sklearn.base import ClassifierMixin, RegressorMixin
 
-from widelimit.core.checks import Array, one_of, real_array, real_number
-from widelimit.core.errors import WidelimitError
-from widelimit.core.memory import Memory, budget
+from widelimit.core.checks import Array, real_array
+from widelimit.core.memory import Memory
 from widelimit.core.progress import Progress
-from widelimit.data.images.shaping import checked_size
 from widelimit.data.limits import MOST_CATEGORIES, at_most
-from widelimit.data.preprocessing import ZCA, Standardize
 from widelimit.data.request import listed
-from widelimit.data.sampling import subsample
-from widelimit.data.tables.encoding import TableEncoding
-from widelimit.kernels.mirrored import mirror
-from widelimit.kernels.neural import Kernel
-from widelimit.models.auto_inputs import array_like_training, gathered, plain_labels, training_array
+from widelimit.models.auto_base import AutoModel
+from widelimit.models.auto_inputs import plain_labels
 from widelimit.models.calibration import best_sharpness
-from widelimit.models.estimators import KernelClassifier, KernelRegressor, class_labels, given_target
-from widelimit.models.recipes import KernelRecipe, on_engine
+from widelimit.models.estimators import class_labels
 from widelimit.models.scores import Score, accuracy_score, error_score
-from widelimit.models.table_search import Found, TableSearch
+from widelimit.models.table_search import Found
 from widelimit.networks.layers import Layer
-from widelimit.solvers.flow import GradientFlow
-from widelimit.solvers.interface import check_solver
 from widelimit.solvers.system import Solver
 
 _log = logging.getLogger(__name__)
-_STEPS: dict[str, Any] = {"zca": ZCA, "standard": Standardize, "none": lambda: None}
-_OF_THE_ESTIMATOR = (
-    "kernel_",
-    "ridge_",
-    "solver_",
-    "preprocess_",
-    "dual_coef_",
-    "intercept_",
-    "residual_",
-    "converged_",
-)
-
-
-class Plan(NamedTuple):
-    """A fit, up to where its cost begins."""
-
-    x: Array  # all the samples, as numbers
-    y: Array
-    chosen: Array
-    encoding: TableEncoding | None
-    estimator: Any
-    kernel_name: str
-    searches: bool
-
-
-class AutoModel(BaseEstimator):
-    _classifies: bool
-    flips = False
-
-    def __init__(
-        self,
-        *,
-        net: str | Layer | None = None,
-        activation: Layer | None = None,
-        kind: str | None = None,
-        features: int | None = None,
-        width: int | None = None,
-        patches: bool = False,
-        preprocess: str = "auto",
-        size: int | tuple[int, int] | None = None,
-        keep: Sequence[str] = (),
-        ridge: float | str = "auto",
-        solver: Solver | None = None,
-        limit: int | None = None,
-        seed: int = 0,
-        engine: str = "auto",
-        store: str | os.PathLike[str] | None = None,
-        memory: Memory = None,
-    ) -> None:
-        self._keep_settings(locals())
-
-    def _keep_settings(self, arguments: dict[str, Any]) -> None:
-        for name in self._get_param_names():
-            setattr(self, name, arguments[name])
-
-    def __getattr__(self, name: str) -> Any:
-        if name in (*_OF_THE_ESTIMATOR, "classes_", "flips_") and "estimator_" in vars(self):
-            return getattr(self.estimator_, name)
-        if name == "feature_names_in_" and (encoding := vars(self).get("encoding_")) and encoding.named:
-            return np.array(encoding.all_names, object)
-        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
-
-    def __sklearn_tags__(self) -> Tags:
-        tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = True
-        tags.target_tags.multi_output = not self._classifies
-        return tags
-
-    def fit(self, X: Any, y: ArrayLike, *, progress: Progress = None) -> Self:
-        """`X` is a data frame, an array of rows or images, or a list of images. What it chooses, it logs."""
-        plan = self._plan(X, y)
-        estimator, encoding, name, found = plan.estimator, plan.encoding, plan.kernel_name, None
-        x, y = (plan.x, plan.y) if len(plan.chosen) == len(plan.x) else (plan.x[plan.chosen], plan.y[plan.chosen])
-        if encoding and plan.searches:
-            found = self._search(plan, x, y, progress is True)
-            x, encoding, name = x * found.tuning.weights, encoding.weighted(found.tuning.weights), found.tuning.name
-            name += ", exact" if isinstance(estimator.kernel, Kernel) else ", by random features"
-            _log.info("Leave-one-out chose %s.", name)
-        elif estimator.preprocess is not None and len(x) < len(plan.x):  # it needs no labels and no kernel
-            _log.info("Fitting the preprocessing to all %s samples.", f"{len(plan.x):,}")
-            estimator.preprocess.fit(np.concatenate([plan.x, mirror(plan.x)]) if self.flips else plan.x)
-        estimator.fit(x, y, progress=progress)
-
-        held_out = found.held_out if found else estimator._held_out
-        self.held_out_: Score | None = None
-        if held_out and len(held_out.rows) > 1 and not isinstance(self.solver, GradientFlow):
-            self.held_out_ = self._judge(estimator, y[held_out.rows], held_out.outputs, found)
-        self.estimator_, self.encoding_, self.kernel_name_ = estimator, encoding, name
-        self.input_shape_ = (len(encoding.all_names),) if encoding else x.shape[1:]
-        self.n_features_in_ = self.input_shape_[0]
-        return self
-
-    @property
-    def _recipe(self) -> KernelRecipe:
-        return KernelRecipe(self.net, self.activation, self.kind, self.features, self.width, self.patches, self.engine)
-
-    def _check_settings(self) -> None:
-        self._recipe  # noqa: B018
-        one_of("preprocess", self.preprocess, ("auto", *_STEPS))
-        check_solver(self.solver)
-        if self.ridge != "auto":
-            real_number('ridge, unless it is "auto",', self.ridge, minimum=0)
-
-    def _plan(self, X: Any, y: ArrayLike) -> Plan:
-        self._check_settings()
-        recipe, size = self._recipe, checked_size(self.size)
-        x, targets = gathered(X, size), self._targets(given_target(self, y))
-        if x.ndim and len(x) != len(targets):
-            raise WidelimitError(f"X has {len(x):,} samples and y has {len(targets):,}. Give each sample one target.")
-        if self.flips and x.ndim < 3:
-            raise WidelimitError("--flips is for classifying images. Leave it out.")
-        if x.ndim == 2 and (size or recipe.patches):
-            raise WidelimitError(
-                f"{'--size' if size else '--patches'} needs images, and this is a table. Leave it out."
-            )
-        searches = x.ndim == 2 and self.net is None and not self.features and self.preprocess == "auto"
-        encoding = None
-        if searches or isinstance(x, pd.DataFrame) or (x.ndim == 2 and _needs_encoding(x)):
-            encoding = TableEncoding.learn(x, [self.keep] if isinstance(self.keep, str) else self.keep)
-            x = encoding.transform(x, warn=False)
-        else:
-            x = training_array(x, size, may_be_grey=recipe.convolves, shrink=recipe.convolves)
-        chosen = subsample(targets, self.limit or len(x), seed=self.seed, stratify=self._classifies)
-        _log.info("Using %s of %s samples of shape %s.", f"{len(chosen):,}", f"{len(x):,}", x.shape[1:])
-
-        kernel, name, step, reason = recipe.choose(x.shape[1:], len(chosen), self.flips)
-        step = self.preprocess if self.preprocess != "auto" else "none" if encoding else step
-        if reason:
-            _log.info("%s --net asks for an exact kernel, and --limit for fewer samples.", reason)
-        _log.info(
-            "Kernel: %s.", f"{name}, after a search" if searches and reason else "by a search" if searches else name
-        )
-        if not encoding or step != "none":
-            _log.info("Preprocessing: %s.", step)
-        settings = {"ridge": self.ridge, "solver": self.solver, "store": self.store, "memory": self.memory}
-        settings |= {"preprocess": _STEPS[step]()} | ({"flips": self.flips} if self._classifies else {})
-        estimator = (KernelClassifier if self._classifies else KernelRegressor)(kernel, **settings)
-        return Plan(x, targets, chosen, encoding, estimator, name, searches)
-
-    def _search(self, plan: Plan, x: Array, y: Array, progress: Progress) -> Found:
-        """Give the plan's estimator the best kernel and its ridge."""
-        assert plan.encoding
-        kernel, ridge = plan.estimator.kernel, None if self.ridge == "auto" else float(self.ridge)
-        exact = isinstance(kernel, Kernel)
-        kind, targets = self.kind if exact else "nngp", self._as_numbers(y)
-        search = TableSearch(x, targets, plan.encoding.groups, self.activation, kind, ridge, budget(self.memory))
-        found = search.run(self.seed, progress)
-        best = found.tuning.kernel
-        plan.estimator.kernel = on_engine(best, self.engine) if exact else replace(kernel, net=best.net)
-        if not isinstance(self.solver, GradientFlow):
-            plan.estimator.ridge = found.ridge
-        return found
-
-    def _inputs(self, X: Any) -> Array:
-        check_is_fitted(self, "estimator_")
-        if self.encoding_:
-            return self.encoding_.transform(gathered(X, None), getattr(self, "conventions_", ()))
-        shape = self.input_shape_
-        return array_like_training(gathered(X, shape[:2] if len(shape) == 3 else None), self.estimator_.x_train_)  # type: ignore[arg-type]
-
-    @property
-    def _placed(self) -> Any:
-        """The fitted estimator, set to run where this one's settings now say."""
-        estimator, kernel = self.estimator_, on_engine(self.estimator_.kernel_, self.engine)
-        if (estimator.kernel_, estimator.memory, estimator.store) != (kernel, self.memory, self.store):
-            estimator = copy.copy(estimator).set_params(memory=self.memory, store=self.store)
-            estimator.kernel_ = kernel
-        return estimator
-
-    def _targets(self, y: ArrayLike) -> Array:
-        raise NotImplementedError
-
-    def _as_numbers(self, y: Array) -> Array:
-        raise NotImplementedError
-
-    def _judge(self, estimator: Any, y: Array, outputs: Array, found: Found | None) -> Score:
-        """Score held-out outputs. After a search, they also correct the estimator's confidence."""
-        raise NotImplementedError
-
-
-def _needs_encoding(rows: Array) -> bool:
-    return rows.dtype.kind in "OUSM" or (rows.dtype.kind == "f" and bool(np.isnan(rows).any()))
 
 
 class AutoRegressor(RegressorMixin, AutoModel):
     """Predicts numbers from a data frame or from images, with no settings needed. They are `widelimit fit`'s flags.
 
+    >>> import pandas as pd
     >>> frame = pd.DataFrame({"area": np.linspace(30, 90, 40), "town": ["Ayr", "Bath"] * 20})
     >>> model = AutoRegressor().fit(frame, 2 * frame["area"] + 50 * (frame["town"] == "Bath"))
     >>> model.predict(pd.DataFrame({"town": ["Bath"], "area": [60]})).round()
