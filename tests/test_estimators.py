@@ -10,7 +10,7 @@ from sklearn.gaussian_process import GaussianProcessRegressor
 from sklearn.gaussian_process.kernels import RBF, ConstantKernel
 from sklearn.kernel_ridge import KernelRidge
 from sklearn.linear_model import Ridge
-from sklearn.model_selection import GridSearchCV, cross_val_score
+from sklearn.model_selection import GridSearchCV, cross_val_predict, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
@@ -251,3 +251,32 @@ def test_changing_x_after_the_fit_never_changes_predictions():
     assert np.array_equal(copied.predict(new), expected)
     with pytest.raises(wl.WidelimitError, match="has changed"):
         borrowed.predict(new)
+
+
+def test_the_ridge_search_is_kept_and_matches_refitting_without_each_sample(tmp_path):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(12, 2))
+    y = np.sin(x) + 0.3 * rng.normal(size=x.shape)
+    wl.save(wl.KernelRegressor(wl.Rbf(1.0)).fit(x, y), tmp_path / "m.wl")
+    model = wl.load(tmp_path / "m.wl")
+    ridges, errors = model.ridge_search_.T
+    assert model.ridge_ == ridges[errors.argmin()]
+    for at in (0, 20, errors.argmin()):
+        held_out = cross_val_predict(wl.KernelRegressor(wl.Rbf(1.0), ridge=ridges[at]), x, y, cv=len(x))
+        assert errors[at] == pytest.approx(np.sqrt(np.mean((held_out - y) ** 2)))
+    np.testing.assert_array_equal(model.y_train_, y)
+    assert wl.KernelRegressor(wl.Rbf(1.0), ridge=1).fit(x, y).ridge_search_ is None
+
+
+@pytest.mark.parametrize("flips", [False, True])
+@pytest.mark.parametrize("kernel", [wl.Linear(), wl.Composed(wl.PatchFeatures(filters=4, size=3), wl.mlp(1))])
+def test_the_most_similar_samples_are_those_of_the_normalized_kernel(kernel, flips):
+    x = np.random.default_rng(0).normal(size=(24, 8, 8, 1))
+    labels = np.array(list("ab") * 10)
+    model = wl.KernelClassifier(kernel, flips=flips).fit(x[:20], labels)
+    whole = model.kernel_(x)
+    cosines = (whole / np.sqrt(np.outer(whole.diagonal(), whole.diagonal())))[19:, :20]
+    rows, similarity = model.most_similar(x[19:], 3)
+    np.testing.assert_array_equal(rows, np.argsort(-cosines)[:, :3])
+    np.testing.assert_allclose(similarity, -np.sort(-cosines)[:, :3], atol=1e-5)
+    np.testing.assert_array_equal(model.y_train_, labels)

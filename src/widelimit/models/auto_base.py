@@ -45,6 +45,9 @@ _OF_THE_ESTIMATOR = (
     "intercept_",
     "residual_",
     "converged_",
+    "history_",
+    "ridge_search_",
+    "y_train_",
 )
 
 
@@ -118,6 +121,8 @@ class AutoModel(BaseEstimator):
             estimator.preprocess.fit(np.concatenate([plan.x, mirror(plan.x)]) if self.flips else plan.x)
         estimator.fit(x, y, progress=progress)
 
+        if found and self.ridge == "auto" and not isinstance(self.solver, GradientFlow):
+            estimator.ridge_search_ = found.curve
         held_out = found.held_out if found else estimator._held_out
         self.held_out_: Score | None = None
         if held_out and len(held_out.rows) > 1 and not isinstance(self.solver, GradientFlow):
@@ -126,6 +131,11 @@ class AutoModel(BaseEstimator):
         self.input_shape_ = (len(encoding.all_names),) if encoding else x.shape[1:]
         self.n_features_in_ = self.input_shape_[0]
         return self
+
+    def most_similar(self, X: Any, count: int = 5, *, progress: Progress = None) -> tuple[Array, Array]:
+        """As `KernelRegressor.most_similar`. After a `limit`, the rows are those of the sample that was fitted."""
+        x = self._inputs(X)
+        return self._placed.most_similar(x, count, progress=progress)
 
     @property
     def _recipe(self) -> KernelRecipe:

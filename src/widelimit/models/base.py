@@ -11,8 +11,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
 
-from widelimit.core.checks import Array, real_array, real_number
+from widelimit.core.checks import Array, real_array, real_number, whole_number
 from widelimit.core.equal_samples import sample_numbering
 from widelimit.core.errors import SingularMatrixWarning, WidelimitError
 from widelimit.core.features import feature_form
@@ -20,6 +21,7 @@ from widelimit.core.hashing import data_hash
 from widelimit.core.kernel import check_kernel
 from widelimit.core.memory import Memory, budget
 from widelimit.core.progress import Progress
+from widelimit.data.validation import matching_samples
 from widelimit.kernels.mirrored import mirror
 from widelimit.kernels.neural import Kernel
 from widelimit.matrices.base import Gram
@@ -27,6 +29,7 @@ from widelimit.matrices.fitted_kernels import fitted_kernel
 from widelimit.matrices.preprocessing import fitted_step, is_fitted
 from widelimit.matrices.store import store_root
 from widelimit.models.leave_one_out import HeldOut, LeaveOneOut
+from widelimit.models.neighbours import most_similar
 from widelimit.models.regression import Distinct, Regression
 from widelimit.models.training_set import PrecomputedSet, TrainingSet, commutes_with_mirroring
 from widelimit.networks.presets import mlp
@@ -54,6 +57,7 @@ class KernelModel(BaseEstimator):
     _tolerance: float  # of conjugate gradients, when they are chosen automatically
     feature_weights_: Array | None
     features_: Array | None
+    ridge_search_: Array | None
 
     def __init__(
         self,
@@ -96,6 +100,13 @@ class KernelModel(BaseEstimator):
         tags = super().__sklearn_tags__()
         tags.input_tags.pairwise = self._precomputed
         return tags
+
+    def most_similar(self, X: ArrayLike, count: int = 5, *, progress: Progress = None) -> tuple[Array, Array]:
+        """For each sample, `count` rows of `x_train_`, most similar first, and their k(x, z) / √(k(x, x) k(z, z))."""
+        check_is_fitted(self)
+        if isinstance(self.kernel_, str):
+            raise WidelimitError("most_similar needs each k(z, z), which a precomputed matrix lacks. Pass a kernel.")
+        return most_similar(self._training_set(), matching_samples(self, X), whole_number("count", count), progress)
 
     @property
     def _precomputed(self) -> bool:
@@ -147,11 +158,12 @@ class KernelModel(BaseEstimator):
                 SingularMatrixWarning,
                 stacklevel=3,
             )
-        search = None
+        search = self.ridge_search_ = None
         if ridge is None or held_out:
             most = LARGEST_RIDGE_SEARCH if ridge is None else held_out
             search = LeaveOneOut(regression, distinct, self.fit_intercept, most)
-            ridge = search.best_ridge() if ridge is None else ridge
+            if ridge is None:
+                ridge, self.ridge_search_ = search.best_ridge(), search.curve
         self._held_out: HeldOut | None = search.held_out(ridge, distinct) if search else None
 
         # Equal samples get their mean target. No prediction changes, and α loses a huge part that K only cancels.
@@ -163,7 +175,7 @@ class KernelModel(BaseEstimator):
         self.dual_coef_, self.intercept_ = regression.model(solution.coef, offset)
         self._keep_features(regression.plain, progress is True)
         self.ridge_, self.solver_ = ridge, solution.solver
-        self.residual_, self.converged_ = solution.residual, solution.converged
+        self.residual_, self.converged_, self.history_ = solution.residual, solution.converged, solution.history
         return Fit(regression, targets - offset, spread, search, solution)
 
     def _keep_features(self, gram: Gram, progress: Progress) -> None:

@@ -63,7 +63,7 @@ class KernelRegressor(RegressorMixin, KernelModel):
             if targets.ndim > 2:
                 raise WidelimitError(f"y must have shape (n,) or (n, c), not {targets.shape}.")
             support, weights = self._support(x, targets, sample_weight)
-            self.target_shape_ = targets.shape[1:]
+            self.target_shape_, self.y_train_ = targets.shape[1:], targets[support]
             fit = self._fit(
                 x, targets.reshape(len(x), -1)[support], support, weights, progress, flips=False, held_out=0
             )
@@ -165,6 +165,7 @@ class KernelClassifier(ClassifierMixin, KernelModel):
             labels = class_labels(given_target(self, y))
             support, weights = self._support(x, labels, sample_weight)
             self.classes_, numbers = np.unique(labels[support], return_inverse=True)
+            self.class_numbers_ = numbers  # a model file would spell out every label
             count = len(self.classes_)
             if count < 2:
                 raise WidelimitError(f"y has only one class, {self.classes_.tolist()[0]!r}. Add samples of another.")
@@ -179,6 +180,10 @@ class KernelClassifier(ClassifierMixin, KernelModel):
                 search.predictions(self.ridge_ + early), search.y + 1 / count, search.weights
             )
         return self
+
+    @property
+    def y_train_(self) -> Array:
+        return self.classes_[self.class_numbers_]
 
     def _class_outputs(self, X: ArrayLike, progress: Progress) -> Array:
         check_is_fitted(self)

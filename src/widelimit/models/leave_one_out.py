@@ -1,6 +1,7 @@
 """Leave-one-out residuals at every ridge, from one eigendecomposition."""
 
 import math
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -68,12 +69,17 @@ class LeaveOneOut:
         rows = np.flatnonzero(np.isin(distinct.groups, self._chosen) & (len(self.y) > 1))
         return HeldOut(rows, self.predictions(ridge)[np.searchsorted(self._chosen, distinct.groups[rows])])
 
-    def best_ridge(self) -> float:
-        """The least squared error, on a grid that depends on the kernel's precision only in where it ends."""
+    @cached_property
+    def curve(self) -> Array:
+        """Rows of a ridge and its RMS error, on a grid that depends on the kernel's precision only in where it ends."""
         lowest = min(math.ceil(_RIDGES_PER_DECADE * math.log10(self._lowest / self._lift)), 0)
         ridges = self._lift * 10 ** (np.arange(3 * _RIDGES_PER_DECADE, lowest - 1, -1) / _RIDGES_PER_DECADE)
         unit = np.abs(self._targets).max() or 1
         batches = spans(len(ridges), max(1, len(self.y) // (4 * self.y.shape[1])))  # smaller than the matrix
         errors = np.concatenate([np.square(self._scaled_residuals(ridges[at]) / unit).sum((0, 2)) for at in batches])
+        return np.column_stack([ridges, unit * np.sqrt(errors / (self.weights.sum() * self.y.shape[1]))])
+
+    def best_ridge(self) -> float:
+        ridges, errors = self.curve.T
         # Of ridges that are equally good, the largest is the most stable, and the quickest for an iterative solver.
-        return float(ridges[np.argmax(errors <= errors.min() * (1.001 if self.partial else 1 + 1e-6))])
+        return float(ridges[np.argmax(errors <= errors.min() * math.sqrt(1.001 if self.partial else 1 + 1e-6))])

@@ -37,6 +37,7 @@ class Tuning(NamedTuple):
 class Found(NamedTuple):
     tuning: Tuning
     ridge: float
+    curve: Array  # the error at each ridge
     held_out: HeldOut
     optimism: float  # the held-out error over the one that the search saw
 
@@ -57,15 +58,18 @@ class TableSearch:
         folds = _FOLDS if len(rows) < SEARCHED_ROWS + _FEWEST_UNSEEN_ROWS else 0
         with tracked(progress, 1 + folds, "Search") as advance:
             tuning = self._tuned(rows[:SEARCHED_ROWS])
-            ridge, seen = self._predictions(tuning, rows)
+            search = self._leave_one_out(tuning, rows)
+            ridge, curve = self._ridge(search), search.curve
+            seen = search.predictions(ridge)
+            del search
             advance(1)
             outputs, unseen = seen.copy(), slice(0 if folds else SEARCHED_ROWS, None)
             for fold in (np.arange(len(rows)) % folds == number for number in range(folds)):
-                outputs[fold] = self._predictions(self._tuned(rows[~fold]), rows)[1][fold]
+                outputs[fold] = self._predictions(self._tuned(rows[~fold]), rows)[fold]
                 advance(1)
         honest, hopeful = (self._errors(rows[unseen], part[unseen]).mean() for part in (outputs, seen))
         optimism = math.sqrt(honest / hopeful) if honest > hopeful > 0 else 1.0
-        return Found(tuning, ridge, HeldOut(rows[unseen], outputs[unseen]), optimism)
+        return Found(tuning, ridge, curve, HeldOut(rows[unseen], outputs[unseen]), optimism)
 
     def _independent_rows(self) -> Array:
         """Copies of a row would predict each other. They stay if they are no accident: they disagree, abound, or
@@ -83,15 +87,20 @@ class TableSearch:
     def _errors(self, rows: Array, outputs: Array) -> Array:
         return np.mean(self._scaled(outputs - self.targets[rows]) ** 2, axis=1)
 
-    def _predictions(self, tuning: Tuning, rows: Array) -> tuple[float, Array]:
-        """The ridge, and each row's outputs from a model fitted to the other rows."""
+    def _ridge(self, search: LeaveOneOut) -> float:
+        return search.best_ridge() if self.ridge is None else self.ridge
+
+    def _predictions(self, tuning: Tuning, rows: Array) -> Array:
+        """Each row's outputs from a model fitted to the other rows."""
+        search = self._leave_one_out(tuning, rows)
+        return search.predictions(self._ridge(search))
+
+    def _leave_one_out(self, tuning: Tuning, rows: Array) -> LeaveOneOut:
         # Compiling a dozen kernels would take longer than computing them in NumPy.
         kernel, ones = replace(tuning.kernel, engine="reference"), np.ones(len(rows))
         gram = ArrayGram(kernel(self.x[rows] * tuning.weights), kernel.precision, 1 << 62)
         distinct = Distinct.of(np.arange(len(rows)), self.targets[rows], ones)
-        search = LeaveOneOut(Regression(gram, ones, 1e-10, centred=True), distinct, True, len(rows))
-        ridge = search.best_ridge() if self.ridge is None else self.ridge
-        return ridge, search.predictions(ridge)
+        return LeaveOneOut(Regression(gram, ones, 1e-10, centred=True), distinct, True, len(rows))
 
     def _tuned(self, rows: Array) -> Tuning:
         few = len(rows) < _FEWEST_ROWS
@@ -107,7 +116,7 @@ class TableSearch:
         ]
         if few:
             return candidates[0]
-        errors = np.array([self._errors(rows, self._predictions(tuning, rows)[1]) for tuning in candidates])
+        errors = np.array([self._errors(rows, self._predictions(tuning, rows)) for tuning in candidates])
         means = errors.mean(axis=1)
         # The first activation extrapolates best, which leave-one-out cannot see. Another must beat it clearly.
         usual, best = means[: len(candidates) // len(activations)].argmin(), means.argmin()

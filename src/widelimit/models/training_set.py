@@ -77,7 +77,7 @@ class TrainingSet:
 
     def diagonal(self, new: Array) -> Array:
         if not hasattr(self.kernel, "diag"):
-            raise WidelimitError("return_std needs the kernel to have a method diag(x), which returns each k(x, x).")
+            raise WidelimitError("This needs the kernel to have a method diag(x), which returns each k(x, x).")
         diag = partial(self.kernel.diag, memory=self.memory) if feature_form(self.kernel) else self.kernel.diag
         parts = (diag(np.asarray(preprocessed(self.step, new[at]), float)) for at in spans(len(new), 1024))
         return np.concatenate([real_array("The kernel's diagonal", part) for part in parts])
