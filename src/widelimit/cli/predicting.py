@@ -13,6 +13,7 @@ import widelimit as wl
 from widelimit.cli.estimates import estimate_prediction
 from widelimit.cli.fitting import check_output, read_labelled
 from widelimit.cli.output import Outcome, say, score_text
+from widelimit.cli.report_file import ReportFile
 from widelimit.cli.saved_model import SavedModel
 from widelimit.cli.settings import Placement
 from widelimit.core.atomic import replacing
@@ -21,21 +22,29 @@ from widelimit.data.reading import read_request
 from widelimit.data.request import Data, Request
 from widelimit.data.tables.spellings import caseless, cell_text, positions
 from widelimit.models.scores import accuracy_score, error_score
+from widelimit.views.evaluation import Samples
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
 
-def run_evaluate(path: Path, request: Request, limit: int | None, seed: int, placement: Placement) -> Outcome:
+def run_evaluate(
+    path: Path, request: Request, limit: int | None, seed: int, placement: Placement, report: Path | None
+) -> Outcome:
+    page = ReportFile(report, path, request, limit, seed, placement) if report else None
     saved = SavedModel.open(path, placement)
     model, data = saved.estimator, read_labelled(saved.asking(request))
     assert data.y is not None
-    x, y = data.x, _comparable(model, data.y, request)
+    given, y, chosen = data.x, _comparable(model, data.y, request), np.arange(len(data.y))
     if limit:
         chosen = wl.subsample(data.y, limit, seed=seed, stratify=is_classifier(model))
-        x, y = x.take(chosen, axis=0), y[chosen]
-    x = saved.inputs(x)
+        given, y = given.take(chosen, axis=0), y[chosen]
+    x = saved.inputs(given)
     if placement.dry_run:
         return estimate_prediction(model, x)
+    if page:
+        samples = Samples(given, x, [data.files[at] for at in chosen] if data.files else chosen)
+        score = page.write(saved, samples, data.y[chosen])
+        return Outcome(score_text(score), {**score, "report": str(report)})
     predicted = model.predict(x, progress=True)
     score = (
         accuracy_score(y, np.searchsorted(model.classes_, predicted))

@@ -1,0 +1,24 @@
+"""The plots of the explorer and of the report, each as a Plotly figure, and the report itself.
+
+They need the extra `plot`. Text from the data is shown as it is, and never read as Plotly's tags.
+"""
+
+from widelimit.views.figures.convergence import convergence, ridge_search
+from widelimit.views.figures.functions import curves, training
+from widelimit.views.figures.grids import loss_surface, matrix
+from widelimit.views.figures.mistakes import mistakes
+from widelimit.views.figures.scores import confusion, predicted_against_true
+from widelimit.views.report.document import report
+
+__all__ = [
+    "confusion",
+    "convergence",
+    "curves",
+    "loss_surface",
+    "matrix",
+    "mistakes",
+    "predicted_against_true",
+    "report",
+    "ridge_search",
+    "training",
+]

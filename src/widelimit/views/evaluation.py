@@ -1,0 +1,134 @@
+"""A model's predictions on labelled samples, computed once for everything that is shown of them."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from sklearn.base import is_classifier
+
+from widelimit.core.checks import Array, real_array
+from widelimit.core.errors import WidelimitError
+from widelimit.core.progress import Progress
+from widelimit.models.scores import Score, accuracy_score, error_score
+from widelimit.views.fitted import Fitted, class_numbers
+
+
+@dataclass(frozen=True)
+class Samples:
+    given: Any  # as the user knows them
+    inputs: Any  # as the kernel model takes them
+    labels: list[str] | Array  # a file's name, or a position in the data
+
+
+@dataclass(frozen=True)
+class Classified:
+    model: Fitted
+    samples: Samples
+    classes: list[object]  # the model's, and then those that only the truth has
+    truth: Array  # positions in `classes`
+    probabilities: Array
+
+    @property
+    def predicted(self) -> Array:
+        return self.probabilities.argmax(axis=1)
+
+    @property
+    def score(self) -> Score:
+        return accuracy_score(self.truth, self.predicted)
+
+    @property
+    def probability_of_truth(self) -> Array:
+        count, known = self.probabilities.shape
+        return self.probabilities[np.arange(count), np.minimum(self.truth, known - 1)] * (self.truth < known)
+
+    def worst(self, count: int) -> Array:
+        """The mistakes in which the prediction's probability leads the true class's by most."""
+        wrong = np.flatnonzero(self.predicted != self.truth)
+        leads = self.probabilities.max(axis=1) - self.probability_of_truth
+        return wrong[np.argsort(-leads[wrong], kind="stable")[:count]]
+
+
+@dataclass(frozen=True)
+class Regressed:
+    model: Fitted
+    samples: Samples
+    targets: list[str]
+    truth: Array  # (samples, targets), like the two below
+    predicted: Array
+    std: Array | None
+    why_no_std: str | None
+
+    @property
+    def score(self) -> Score:
+        return error_score(self.truth, self.predicted)
+
+    @property
+    def relative_errors(self) -> Array:
+        """In units of each target's spread, so that targets can be compared."""
+        spread = self.truth.std(axis=0)
+        return np.abs(self.predicted - self.truth) / np.where(np.ptp(self.truth, axis=0) > 0, spread, 1)
+
+    def worst(self, count: int) -> Array:
+        errors = self.relative_errors.max(axis=1)
+        return np.argsort(-errors, kind="stable")[: min(count, np.count_nonzero(errors))]
+
+
+Evaluation = Classified | Regressed
+
+
+def rmse_standard_error(truth: Array, predicted: Array) -> float | None:
+    """By the delta method: that of the mean square, over twice the root. A sample's targets count as one draw."""
+    squares = np.square(predicted - truth).reshape(len(truth), -1).mean(axis=1)
+    if len(squares) < 2:
+        return None
+    mean = float(squares.mean())
+    return mean and math.sqrt(mean / len(squares)) * float(np.std(squares / mean, ddof=1)) / 2
+
+
+def evaluate(model: Any, x: Any, y: Any, progress: Progress) -> Evaluation:
+    fitted = Fitted.of(model)
+    inputs = fitted.inputs(x)
+    if not np.ndim(inputs):
+        raise WidelimitError(f"x must hold samples, not {x!r:.80}.")
+    return evaluate_samples(fitted, Samples(x, inputs, np.arange(np.shape(inputs)[0])), y, progress)
+
+
+def evaluate_samples(model: Fitted, samples: Samples, y: Any, progress: Progress) -> Evaluation:
+    estimator, count = model.estimator, len(samples.labels)
+    if is_classifier(estimator):
+        known = estimator.classes_.tolist()
+        truth, classes = class_numbers("y", y, known)
+        _check_count(count, truth)
+        if truth.min() >= len(known):
+            raise WidelimitError(
+                f"None of the labels in y, such as {classes[-1]!r}, is one of the model's classes, such as "
+                f"{known[0]!r}. Label the samples as the training data was."
+            )
+        return Classified(model, samples, classes, truth, estimator.predict_proba(samples.inputs, progress=progress))
+
+    truth, columns = real_array("y", y).astype(np.float64), estimator.dual_coef_.shape[1]
+    _check_count(count, truth)
+    if truth[0].size != columns:
+        raise WidelimitError(f"y has {truth[0].size} targets per sample, but the model predicts {columns}.")
+    reason = estimator._why_no_error_bars()
+    if not reason and not hasattr(estimator.kernel_, "diag"):
+        reason = "The kernel has no method diag(x)."
+    result = estimator.predict(samples.inputs, return_std=not reason, progress=progress)
+    predicted, std = (result, None) if reason else (result[0], result[1].reshape(count, -1))
+    names = _target_names(model, y, columns)
+    return Regressed(model, samples, names, truth.reshape(count, -1), predicted.reshape(count, -1), std, reason)
+
+
+def _check_count(count: int, truth: Array) -> None:
+    if len(truth) != count:
+        raise WidelimitError(f"x has {count:,} samples and y has {len(truth):,}. Give each sample one target.")
+
+
+def _target_names(model: Fitted, y: Any, count: int) -> list[str]:
+    if isinstance(y, pd.DataFrame):
+        return list(map(str, y.columns))
+    name = getattr(y, "name", None) or getattr(model.last, "target_name_", None) or "target"
+    name = f"column {name}" if str(name).lstrip("-").isdigit() else str(name)
+    return [name] if count == 1 else [f"{name} {number}" for number in range(count)]

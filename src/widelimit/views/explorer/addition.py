@@ -1,0 +1,78 @@
+"""Page 4: addition modulo p, which kernel regression memorizes and does not learn."""
+
+from typing import Any
+
+import numpy as np
+
+import widelimit as wl
+from widelimit.core.checks import Array
+from widelimit.views.explorer.page import Choice, Drawing, Page, Slider
+from widelimit.views.figures.grids import matrix
+
+_KERNELS = {
+    "NTK": wl.Kernel(wl.mlp(3), engine="reference"),
+    "NNGP": wl.Kernel(wl.mlp(3), kind="nngp", engine="reference"),
+    "RBF": wl.Rbf(1.0),
+}
+_RIDGE = 1e-6
+
+
+def draw(kernel: Any, p: int, percent: int) -> Drawing:
+    x, y = wl.datasets.modular_addition(p)
+    held_out = np.random.default_rng(0).permutation(p * p) < round(percent / 100 * p * p)
+    seen = ~held_out
+    # Regression on one-hot sums, rather than the classifier, has an output even for a sum that no training pair has.
+    outputs = wl.KernelRegressor(kernel, ridge=_RIDGE).fit(x[seen], np.eye(p)[y[seen]]).predict(x)
+    answers, support = outputs.argmax(axis=1), outputs[np.arange(p * p), y]
+    right = answers == y
+    marks = np.where(right, np.where(held_out, "✓", ""), "✗")
+    text = np.char.add(marks, answers.astype(str)).reshape(p, p)
+    mass = (seen / seen.sum()).reshape(p, p)
+    figures = [
+        matrix(x, rows="pair p·a + b", columns="position: a, then p + b", entries="input"),
+        matrix(mass, rows="a", columns="b", entries="mass", limits=(0, mass.max())),
+        matrix(kernel(x), rows="pair i", columns="pair j"),
+        matrix(support.reshape(p, p), rows="a", columns="b", entries="output for the true sum", text=text),
+    ]
+    figures[3].data[0].update(zmin=min(support.min(), 0), zmax=max(support.max(), 1))
+    return Drawing(figures, _finding(right[seen], right[held_out], p))
+
+
+def _finding(seen: Array, unseen: Array, p: int) -> str:
+    """From whether each training pair and each held-out pair is right."""
+    text = f"Each of the {len(seen)} training pairs has mass 1/{len(seen)}, and the model gets {seen.sum()} right."
+    if not len(unseen):
+        return text
+    text += f" Of the {len(unseen)} held-out pairs it gets {unseen.sum()} right, where guessing gets 1 in {p}."
+    fails = unseen.mean() <= 1 / p
+    return text + " So it fails: it has memorized the table, and has not learnt to add." * bool(fails)
+
+
+PAGE = Page(
+    path="addition",
+    tab="Modular addition",
+    title="Addition modulo p",
+    text=(
+        "A pair (a, b) is two one-hot vectors side by side, and its class is the sum modulo p. With none held out, the "
+        "p² pairs each have mass 1/p². The kernel sees only whether two pairs share a or share b, and pairs that share "
+        "just one never have the same sum. So a held-out pair's most similar training pairs all vote for wrong answers."
+    ),
+    formulas=[
+        r"x = (e_a, e_b) \in \mathbb{R}^{2p}",
+        r"y = (a + b) \bmod p",
+        r"\hat P = \tfrac1N \sum\nolimits_i \delta_{x_i}",
+        r"f(z) = k(z, x)\, \alpha + \text{const}",
+    ],
+    controls=[
+        Choice("kernel", "kernel", _KERNELS),
+        Slider("p", "p", range(3, 12), 7),
+        Slider("percent", "held out, in %", range(0, 65, 5), 20),
+    ],
+    headings=[
+        "The one-hot inputs",
+        "The empirical distribution of the training pairs",
+        "The kernel matrix",
+        "The predicted sums: ✗ is wrong, ✓ is right though held out",
+    ],
+    draw=draw,
+)

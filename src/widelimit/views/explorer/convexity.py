@@ -1,0 +1,75 @@
+"""Page 2: one tanh neuron, whose loss is convex in the function and not in the parameters."""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+import widelimit as wl
+from widelimit.core.checks import Array
+from widelimit.views.explorer.page import Drawing, Page, Slider
+from widelimit.views.figures.functions import curves
+from widelimit.views.figures.grids import loss_surface
+
+_RATE, _STEPS = 0.1, 100  # a larger rate diverges from the corners
+_GRID = np.linspace(-2.2, 2.2, 45)
+_POSITIONS = [step / 20 for step in range(-40, 41)]
+
+
+def _neuron(theta: Any, x: Any) -> Any:
+    return theta[1] * (theta[0] * x).tanh()
+
+
+@cache
+def _landscape() -> tuple[Array, Array]:
+    """The loss on the grid, and its Hessian at the origin."""
+    data, space = wl.datasets.tanh_neuron(), wl.function_space
+    return space.loss_surface(_neuron, *data, _GRID, _GRID), space.hessian(_neuron, *data, [0, 0])
+
+
+def _descent(start: tuple[float, float], x: Array, y: Array) -> Array:
+    import torch
+
+    inputs, targets, path = torch.tensor(x[:, 0]), torch.tensor(y), [torch.tensor(start, dtype=torch.float64)]
+    for _ in range(_STEPS):
+        theta = path[-1].detach().requires_grad_()
+        (gradient,) = torch.autograd.grad(torch.nn.functional.mse_loss(_neuron(theta, inputs), targets), theta)
+        path.append(path[-1].add(gradient, alpha=-_RATE))
+    return torch.stack(path).numpy()
+
+
+def draw(first: float, second: float) -> Drawing:
+    (x, y), (losses, hessian) = wl.datasets.tanh_neuron(), _landscape()
+    path = _descent((first, second), x, y)
+    now, later = (wl.function_space.realization(_neuron, theta) for theta in path[[0, -1]])
+    functions = curves({"the network at θ": now, f"after {_STEPS} steps": later}, x, y)
+    functions.layout.yaxis.range = (-2.1, 2.1)
+    surface = loss_surface(losses, _GRID, _GRID, path=path, saddle=(0, 0), hessian=hessian)
+    before, after = (wl.function_space.seminorm(function(x)[:, 0] - y) ** 2 for function in (now, later))
+    finding = (
+        f"The loss at θ is {before:.3g}. After {_STEPS} steps of gradient descent at rate {_RATE} it is {after:.3g}, "
+        f"at θ = ({path[-1, 0]:.2f}, {path[-1, 1]:.2f}). At the saddle, H = {hessian[0, 1]:.3g}."
+    )
+    return Drawing([functions, surface], finding.replace("-", "−"))
+
+
+PAGE = Page(
+    path="convexity",
+    tab="Convexity",
+    title="Convex in functions, not in parameters",
+    text=(
+        "One neuron learns five points of 0.9 tanh 0.8x. The mean squared error is a convex bowl over functions f, but "
+        "not over the parameters θ. Since θ and −θ are the same function there are two minima, and halfway between "
+        "them lies a saddle: its Hessian has one positive and one negative eigenvalue."
+    ),
+    formulas=[
+        r"f_\theta(x) = \theta_2 \tanh(\theta_1 x)",
+        r"L = \tfrac1N \sum\nolimits_i (f(x_i) - y_i)^2",
+        r"\nabla^2 L(0) = \begin{bmatrix} 0 & H \\ H & 0 \end{bmatrix}",
+        r"H = -\tfrac2N \sum\nolimits_i x_i y_i",
+    ],
+    controls=[Slider("first", "θ₁", _POSITIONS, 0.9), Slider("second", "θ₂", _POSITIONS, 1.05)],
+    headings=["The function", "The loss over the parameters"],
+    draw=draw,
+    needs_torch=True,
+)

@@ -1,0 +1,1 @@
+"""The functions of `wl.plot` that return a figure."""

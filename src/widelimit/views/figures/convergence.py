@@ -1,0 +1,66 @@
+"""How a fit found its ridge and its coefficients."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from widelimit.core.checks import Array, real_array, real_number
+from widelimit.core.errors import WidelimitError
+from widelimit.views import theme
+from widelimit.views.figures.arguments import named, table
+from widelimit.views.fitted import Fitted
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+_LOGARITHMIC = {"type": "log", "exponentformat": "power"}
+_MOST_STEPS_ON_A_PLAIN_AXIS = 200
+
+
+def convergence(histories: Any, *, floor: float | None = None) -> "Figure":
+    """The relative residual after each step of a solver. `floor` marks the least that any coefficients can reach.
+
+    `histories` is a `Solution.history` or a model's `history_`, or rows of (step, residual), or a dictionary of them.
+
+    >>> convergence({"halving": [0.5, 0.25, 0.125]}).data[0].x.tolist()
+    [1.0, 2.0, 3.0]
+    """
+    runs = {name: _steps_and_residuals(str(name), run) for name, run in named("histories", histories, "solver").items()}
+    traces = [
+        theme.line(theme.literal(name), *run, theme.numbered_style(number), mode="lines+markers" if few else "lines")
+        for number, (name, run) in enumerate(runs.items())
+        for few in [run.shape[1] < 20]
+    ]
+    first, last = (extreme(np.concatenate([run[0] for run in runs.values()])) for extreme in (np.min, np.max))
+    if floor is not None:
+        level, style = real_number("floor", floor, positive=True), {"color": theme.INK, "dash": "dot", "width": 1.5}
+        traces.append(theme.line("least possible", [first, last], [level, level], style))
+    scale = _LOGARITHMIC | {"dtick": 1} if last > _MOST_STEPS_ON_A_PLAIN_AXIS and first > 0 else {}
+    y_axis = theme.axis("relative residual", **_LOGARITHMIC)
+    return theme.figure(traces, theme.axis("step", **scale), y_axis, showlegend=True)
+
+
+def _steps_and_residuals(name: str, history: Any) -> Array:
+    values = real_array(f"The history of {name}", getattr(history, "history", history))
+    if values.ndim == 1:
+        return np.stack([np.arange(1.0, len(values) + 1), values])
+    return table(f"The history of {name}", values, (None, 2)).T
+
+
+def ridge_search(model: Any) -> "Figure":
+    """The leave-one-out error at each ridge that a fitted model tried, and the ridge that it chose."""
+    estimator = Fitted.of(model).estimator
+    if getattr(estimator, "ridge_search_", None) is None:
+        raise WidelimitError('This model has no record of a search for its ridge. Fit it with ridge="auto".')
+    ridges, errors = estimator.ridge_search_.T
+    chosen = np.argmin(np.abs(ridges - estimator.ridge_))
+    traces = [
+        theme.line("leave-one-out", ridges, errors, theme.numbered_style(0)),
+        theme.points(
+            f"chosen: {ridges[chosen]:.3g}",
+            ridges[[chosen]],
+            errors[[chosen]],
+            {"color": theme.VERMILION, "size": 12, "symbol": "diamond"},
+        ),
+    ]
+    return theme.figure(traces, theme.axis("ridge λ", **_LOGARITHMIC), theme.axis("RMSE of the outputs"))

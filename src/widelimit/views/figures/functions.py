@@ -1,0 +1,91 @@
+"""Functions of one variable, over their training data."""
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from widelimit.core.checks import Array
+from widelimit.core.errors import WidelimitError
+from widelimit.function_space import realization
+from widelimit.models.dynamics import Dynamics
+from widelimit.views import theme
+from widelimit.views.figures.arguments import column, named
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+_GRID_POINTS = 201
+
+
+def curves(models: Any, x: ArrayLike, y: ArrayLike) -> "Figure":
+    """Functions of one variable over the points (x, y).
+
+    `models` is a fitted regressor, a PyTorch module or a function of an (n, 1) array, or a dictionary of them by name.
+
+    >>> [trace.name for trace in curves({"sine": np.sin}, [0, 1, 2], [0.1, 0.8, 0.9]).data]
+    ['sine', 'data']
+    """
+    grid, data = _grid_and_data(x, y)
+    lines = [
+        theme.line(theme.literal(name), grid, _values(str(name), model, grid), theme.numbered_style(number))
+        for number, (name, model) in enumerate(named("models", models, "model").items())
+    ]
+    return _over(grid, [*lines, data])
+
+
+def training(
+    dynamics: Dynamics, x: ArrayLike, y: ArrayLike, time: float = math.inf, *, networks: Sequence[Any] = ()
+) -> "Figure":
+    """The mean that `dynamics` predicts after `time`, in a band of two standard deviations, over its data (x, y).
+
+    `networks` are drawn on top. Each is anything that `curves` takes, such as a module that was really trained.
+    """
+    if not isinstance(dynamics, Dynamics):
+        raise WidelimitError(f"dynamics must be a Dynamics, not {dynamics!r:.80}.")
+    if np.ndim(time):
+        raise WidelimitError("time must be one number. Make a figure for each time.")
+    if callable(networks) or not isinstance(networks, Sequence):
+        raise WidelimitError(f"networks must be a list, not a {type(networks).__name__}.")
+    grid, data = _grid_and_data(x, y)
+    prediction = dynamics.predict(grid[:, None], time)
+    mean, std = column("The prediction", prediction.mean), prediction.std.ravel()
+    outline = np.concatenate([grid, grid[::-1]]), np.concatenate([mean + 2 * std, (mean - 2 * std)[::-1]])
+    band = theme.line("± 2 std", *outline, {"width": 0}, fill="toself", fillcolor=theme.BAND, hoverinfo="skip")
+    finite = [
+        theme.line(
+            "trained networks",
+            grid,
+            _values(f"networks[{number}]", network, grid),
+            {"color": theme.VERMILION, "width": 1.2},
+            legendgroup="networks",
+            showlegend=number == 0,
+        )
+        for number, network in enumerate(networks)
+    ]
+    return _over(grid, [band, *finite, theme.line("predicted mean", grid, mean, theme.numbered_style(0)), data])
+
+
+def plotted_grid(x: Array) -> Array:
+    """Where functions are drawn: over the data, and a little beyond."""
+    margin = np.ptp(x) / 10 or 1
+    return np.linspace(x.min() - margin, x.max() + margin, _GRID_POINTS)
+
+
+def _grid_and_data(x: ArrayLike, y: ArrayLike) -> tuple[Array, theme.Trace]:
+    inputs = column("x", x)
+    data = theme.points("data", inputs, column("y", y, len(inputs)), {"color": theme.INK, "size": 7})
+    return plotted_grid(inputs), data
+
+
+def _values(name: str, model: Any, grid: Array) -> Array:
+    function = realization(model) if hasattr(model, "named_parameters") else getattr(model, "predict", model)
+    if not callable(function):
+        raise WidelimitError(f"{name} must be a fitted regressor, a module or a function, not {model!r:.80}.")
+    return column(f"The output of {name}", function(grid[:, None]), len(grid))
+
+
+def _over(grid: Array, traces: list[theme.Trace]) -> "Figure":
+    return theme.figure(traces, theme.axis("x", range=[grid[0], grid[-1]]), theme.axis("y"))

@@ -1,0 +1,115 @@
+"""Values on a grid: a matrix, or a loss over two parameters."""
+
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from widelimit.core.checks import Array
+from widelimit.core.errors import WidelimitError
+from widelimit.views import theme
+from widelimit.views.figures.arguments import column, table
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+_MOST_TICKS = 14
+
+
+def matrix(
+    values: ArrayLike,
+    *,
+    rows: str = "sample i",
+    columns: str = "sample j",
+    entries: str = "k(xᵢ, xⱼ)",
+    text: ArrayLike | None = None,
+    limits: tuple[float, float] | None = None,
+) -> "Figure":
+    """An array or a Gram as colours, with row 0 on top. `rows`, `columns` and `entries` name the axes and the colours.
+
+    `text` is written in the cells. `limits` are the ends of the colour scale, by which two figures can share one.
+
+    >>> matrix([[2, 1], [1, 2]]).data[0].z.tolist()
+    [[2.0, 1.0], [1.0, 2.0]]
+    """
+    cells, (rows, columns, entries) = table("values", values), map(theme.literal, (rows, columns, entries))
+    trace: theme.Trace = {
+        "type": "heatmap",
+        "z": cells,
+        "colorscale": "Blues",
+        "colorbar": theme.colour_bar(entries),
+        "hovertemplate": f"{rows} = %{{y}}<br>{columns} = %{{x}}<br>{entries} = %{{z:.4g}}<extra></extra>",
+    }
+    if limits is not None:
+        trace["zmin"], trace["zmax"] = column("limits", limits, 2)
+    if text is not None:
+        if np.shape(text) != cells.shape:
+            raise WidelimitError(f"text must have the shape of values, {cells.shape}, not {np.shape(text)}.")
+        written = [list(map(theme.literal, row)) for row in np.asarray(text, object)]
+        trace |= {"text": written, "texttemplate": "%{text}", "textfont": {"size": 12}}
+    y_axis = _index_axis(rows, len(cells)) | {"autorange": "reversed"}
+    square = {"scaleanchor": "x"} if len(cells) == cells.shape[1] else {}
+    return theme.figure([trace], _index_axis(columns, cells.shape[1]), y_axis | square)
+
+
+def _index_axis(title: str, count: int) -> dict[str, Any]:
+    return theme.axis(title, showgrid=False, constrain="domain", tickangle=0, dtick=1 if count <= _MOST_TICKS else None)
+
+
+def loss_surface(
+    losses: ArrayLike,
+    first: ArrayLike,
+    second: ArrayLike,
+    *,
+    path: ArrayLike | None = None,
+    saddle: ArrayLike | None = None,
+    hessian: ArrayLike | None = None,
+) -> "Figure":
+    """The contours of what `function_space.loss_surface` returned for the grid `first`, `second`.
+
+    `path` has a row (θ₁, θ₂) for each step, and its start is marked. `saddle` is a point to mark, and `hessian` the
+    (2, 2) matrix there, whose eigenvectors are drawn through it.
+    """
+    across, up = column("first", first), column("second", second)
+    traces: list[theme.Trace] = [
+        {
+            "type": "contour",
+            "x": across,
+            "y": up,
+            "z": table("losses", losses, (len(up), len(across))),
+            "colorscale": "Blues",
+            "ncontours": 16,
+            "line": {"width": 0.5, "color": "rgba(28, 37, 48, 0.3)"},
+            "colorbar": theme.colour_bar("loss"),
+            "hovertemplate": "θ = (%{x:.3g}, %{y:.3g})<br>loss = %{z:.4g}<extra></extra>",
+        }
+    ]
+    if saddle is not None:
+        centre = column("saddle", saddle, 2)
+        if hessian is not None:
+            traces += _principal_directions(centre, table("hessian", hessian, (2, 2)), np.ptp(across) / 7)
+        traces.append(theme.points("saddle", *centre[:, None], _marker(theme.INK, "x")))
+    elif hessian is not None:
+        raise WidelimitError("hessian needs the point at which it was taken. Give that as saddle=.")
+    if path is not None:
+        steps = table("path", path, (None, 2)).T
+        traces.append(theme.line("gradient descent", *steps, {"color": theme.VERMILION, "width": 3}))
+        traces.append(theme.points("θ", *steps[:, :1], _marker(theme.ORANGE, "circle")))
+    x_axis, y_axis = (theme.axis(title, range=[grid.min(), grid.max()]) for title, grid in (("θ₁", across), ("θ₂", up)))
+    return theme.figure(traces, x_axis, y_axis)
+
+
+def _marker(colour: str, symbol: str) -> dict[str, Any]:
+    return {"color": colour, "symbol": symbol, "size": 13, "line": {"color": "white", "width": 1.5}}
+
+
+def _principal_directions(centre: Array, hessian: Array, reach: float) -> list[theme.Trace]:
+    values, vectors = np.linalg.eigh(hessian)
+    return [
+        theme.line(
+            f"curvature {value:+.3g}".replace("-", "−"),
+            *(centre[:, None] + np.outer(vector, [-reach, reach])),
+            {"color": theme.INK, "width": 1.5, "dash": dash},
+        )
+        for value, vector, dash in zip(values, vectors.T, ("dot", "solid"), strict=True)
+    ]

@@ -1,0 +1,78 @@
+"""The worst mistakes as one figure. The report lays the same ones out in HTML, which can wrap on a phone."""
+
+from typing import TYPE_CHECKING, Any
+
+from numpy.typing import ArrayLike
+
+from widelimit.core.checks import whole_number
+from widelimit.core.extras import require_extra
+from widelimit.core.progress import Progress
+from widelimit.views import theme
+from widelimit.views.evaluation import evaluate
+from widelimit.views.worst import Mistake, Neighbour, worst_mistakes
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+_HIDDEN = {"visible": False}
+
+
+def mistakes(model: Any, x: Any, y: ArrayLike, *, count: int = 8, progress: Progress = None) -> "Figure":
+    """A fitted model's `count` worst mistakes on (x, y), each with its most similar training samples.
+
+    Images are shown as pictures, and other samples in a table. For classes, the worst are the most confident.
+    """
+    require_extra("plot", "plotly")
+    count = whole_number("count", count)
+    worst = worst_mistakes(evaluate(model, x, y, progress), count, progress)
+    if not worst:
+        return theme.figure([], _HIDDEN, _HIDDEN, title={"text": "No mistakes"}, height=80)
+    return _gallery(worst) if worst[0].picture else _table(worst)
+
+
+def _gallery(worst: list[Mistake]) -> "Figure":
+    images, captions = [], []
+    for row, mistake in enumerate(worst):
+        verdict = f"<b>true {theme.literal(mistake.truth, 14)}<br>predicted {theme.literal(mistake.predicted, 14)}</b>"
+        others = [(other.picture, _neighbour_text(other, "<br>")) for other in mistake.neighbours]
+        for column, (picture, caption) in enumerate([(mistake.picture, verdict), *others]):
+            place = {"x": column, "xref": "x", "yref": "y", "xanchor": "center", "yanchor": "top"}
+            images.append({"source": picture, "y": row, "sizex": 0.9, "sizey": 0.65, **place})
+            captions.append({"text": caption, "y": row + 0.66, "showarrow": False, "font": {"size": 11}, **place})
+    columns = 1 + len(worst[0].neighbours)
+    return theme.figure(
+        [],
+        _HIDDEN | {"range": [-0.6, columns - 0.5]},
+        _HIDDEN | {"range": [len(worst), 0]},
+        title={"text": "Each mistake, and its most similar training samples"},
+        images=images,
+        annotations=captions,
+        height=40 + 140 * len(worst),
+        margin={"l": 4, "r": 4, "b": 4},
+    )
+
+
+def _table(worst: list[Mistake]) -> "Figure":
+    header = ["sample", "true", "predicted", "most similar training samples"]
+    rows = [
+        [
+            theme.literal(mistake.sample if mistake.target is None else f"{mistake.sample}, {mistake.target}"),
+            theme.literal(mistake.truth),
+            theme.literal(mistake.predicted) + (f" ({mistake.confidence})" if mistake.confidence else ""),
+            "<br>".join(f"row {other.row}: {_neighbour_text(other, ', ')}" for other in mistake.neighbours),
+        ]
+        for mistake in worst
+    ]
+    style = {"align": "left", "fill": {"color": "white"}, "line": {"color": "#dde2e8"}}
+    trace = {
+        "type": "table",
+        "columnwidth": [1, 1, 1.5, 2.5],
+        "header": {"values": [f"<b>{name}</b>" for name in header], **style},
+        "cells": {"values": [list(cells) for cells in zip(*rows, strict=True)], **style},
+    }
+    return theme.figure([trace], _HIDDEN, _HIDDEN, height=80 + 68 * len(worst), margin={"l": 4, "r": 4, "b": 4})
+
+
+def _neighbour_text(neighbour: Neighbour, separator: str) -> str:
+    target = [] if neighbour.target is None else [theme.literal(neighbour.target, 14)]
+    return separator.join([*target, f"similarity {neighbour.similarity:.3f}"])

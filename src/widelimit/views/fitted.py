@@ -1,0 +1,63 @@
+"""Any of our fitted models, seen as its preparation and the kernel model at its end."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from sklearn.pipeline import Pipeline
+
+from widelimit.core.checks import Array
+from widelimit.core.errors import WidelimitError
+from widelimit.data.tables.spellings import cell_text, positions
+from widelimit.models.auto_base import AutoModel
+from widelimit.models.auto_inputs import plain_labels
+from widelimit.models.base import KernelModel
+
+
+def flattened(model: Any) -> list[Any]:
+    if isinstance(model, Pipeline):
+        return [leaf for _, step in model.steps if step not in (None, "passthrough") for leaf in flattened(step)]
+    return [model]
+
+
+@dataclass
+class Fitted:
+    steps: list[Any]  # a pipeline's leading ones
+    last: Any
+    estimator: Any  # the kernel model
+
+    @classmethod
+    def of(cls, model: Any) -> Self:
+        *steps, last = flattened(model)
+        if not isinstance(last, AutoModel | KernelModel):
+            raise WidelimitError(
+                f"model must be a widelimit regressor or classifier, or a pipeline that ends in one, not {last!r:.80}."
+            )
+        if not hasattr(last, "dual_coef_"):
+            raise WidelimitError(f"This {type(last).__name__} is not fitted. Call fit first.")
+        return cls(steps, last, last._placed if isinstance(last, AutoModel) else last)
+
+    def inputs(self, x: Any) -> Array:
+        """What the estimator takes."""
+        for step in self.steps:
+            x = step.transform(x)
+        return self.last._inputs(x) if isinstance(self.last, AutoModel) else x
+
+
+def class_numbers(name: str, labels: Any, known: list[object]) -> tuple[Array, list[object]]:
+    """Each label's position in a list of classes, which is `known` and then any others. 7, 7.0 and "7" are one."""
+    array = np.asarray(plain_labels(labels))
+    if array.ndim == 0 or array.size == 0 or array.size != len(array):
+        raise WidelimitError(f"{name} must have one class for each sample, not shape {array.shape}.")
+    try:
+        distinct, codes = np.unique(array.ravel(), return_inverse=True)
+    except TypeError:
+        raise WidelimitError(f"{name} mixes text with numbers or missing values. Make every class text.") from None
+    if any(label != label for label in distinct.tolist()):
+        raise WidelimitError(f"{name} contains NaN. Remove those samples.")
+    exact, alike = {label: at for at, label in enumerate(known)}, list(map(cell_text, known))
+    spelt = positions(map(cell_text, distinct.tolist()), alike)
+    found = np.array([exact.get(label, at) for label, at in zip(distinct.tolist(), spelt, strict=True)])
+    others = distinct[found < 0].tolist()
+    found[found < 0] = len(known) + np.arange(len(others))
+    return found[codes], known + others

@@ -1,0 +1,1 @@
+"""One HTML file that shows how a model does on labelled data."""

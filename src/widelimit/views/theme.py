@@ -1,0 +1,73 @@
+"""The look that all figures share, and users' text made safe for them."""
+
+import re
+from typing import TYPE_CHECKING, Any
+
+from widelimit.core.extras import require_extra
+
+if TYPE_CHECKING:
+    from plotly.graph_objects import Figure
+
+Trace = dict[str, Any]
+
+# Okabe and Ito's colours, which colour-blind readers can tell apart.
+BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
+INK, GREY, BAND = "#1c2530", "#6b7683", "rgba(0, 114, 178, 0.18)"
+FONT = "system-ui, -apple-system, 'Segoe UI', Roboto, 'Liberation Sans', sans-serif"
+CONFIG = {"showSendToCloud": False, "displaylogo": False, "responsive": True}
+
+_COLOURS = (BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY)
+_DASHES = ("solid", "dash", "dashdot", "dot", "longdash")
+_AXIS = {"automargin": True, "gridcolor": "#e8ebef", "zeroline": False, "ticks": "outside", "tickcolor": "#c5ccd4"}
+_TEMPLATE = {
+    "layout": {
+        "font": {"family": FONT, "size": 13, "color": INK},
+        "title": {"font": {"size": 12, "color": GREY}, "x": 0, "pad": {"l": 4}},
+        "margin": {"l": 50, "r": 12, "t": 28, "b": 45},
+        "legend": {"orientation": "h", "x": 0, "xref": "container", "y": 0, "yref": "container", "yanchor": "bottom"},
+        "xaxis": _AXIS | {"title": {"standoff": 6}},
+        "yaxis": _AXIS | {"title": {"standoff": 6}},
+        "dragmode": False,  # or a finger on a plot could not scroll the page
+    }
+}
+
+
+def figure(traces: list[Trace], x_axis: dict[str, Any], y_axis: dict[str, Any], **layout: Any) -> "Figure":
+    require_extra("plot", "plotly")
+    from plotly.graph_objects import Figure
+
+    # A notebook shows a figure without our CONFIG, so the figure itself drops the button that uploads it.
+    modebar = {"remove": ["sendChartToCloud", "select2d", "lasso2d", "zoomIn2d", "zoomOut2d", "autoScale2d"]}
+    return Figure(traces, {"template": _TEMPLATE, "xaxis": x_axis, "yaxis": y_axis, "modebar": modebar, **layout})
+
+
+def axis(title: str, **settings: Any) -> dict[str, Any]:
+    return {"title": {"text": title}, **settings}
+
+
+def colour_bar(title: str, **settings: Any) -> dict[str, Any]:
+    return {"title": {"text": title, "side": "right"}, "thickness": 12, "outlinewidth": 0, "xpad": 4, **settings}
+
+
+def line(name: str, x: Any, y: Any, style: dict[str, Any], **settings: Any) -> Trace:
+    return {"type": "scatter", "mode": "lines", "name": name, "x": x, "y": y, "line": style, **settings}
+
+
+def points(name: str, x: Any, y: Any, style: dict[str, Any], **settings: Any) -> Trace:
+    return {"type": "scatter", "mode": "markers", "name": name, "x": x, "y": y, "marker": style, **settings}
+
+
+def numbered_style(number: int) -> dict[str, Any]:
+    """Lines differ in their dashes too, so that colour is never the only clue."""
+    return {"color": _COLOURS[number % len(_COLOURS)], "dash": _DASHES[number % len(_DASHES)], "width": 2.5}
+
+
+def shortened(value: object, most: int) -> str:
+    """The middle goes, since names often differ only in their ends."""
+    text = str(value)
+    return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
+
+
+def literal(value: object, most: int = 80) -> str:
+    """Text in which Plotly finds no tag, entity, template or TeX."""
+    return re.sub(r"[&<>%$]", lambda found: f"&#{ord(found[0])};", shortened(value, most))

@@ -1,0 +1,84 @@
+"""Headless Chromium, and the explorer as its users start it."""
+
+import shutil
+import subprocess
+import sys
+from contextlib import contextmanager
+from pathlib import Path
+
+from playwright.sync_api import sync_playwright
+
+NO_BROWSER = (
+    "These tests need Chromium. Install it with `apt-get install chromium`, or with "
+    "`.venv/bin/playwright install --with-deps chromium`."
+)
+LAPTOP, PHONE = {"width": 1280, "height": 800}, {"width": 375, "height": 740}
+
+# Plotly keeps the arrays that it draws, decoded, in _fullData.
+_READ_PLOTS = """() => [...document.querySelectorAll(".js-plotly-plot")].map(plot => plot._fullData.map(trace => {
+    const plain = value => value?.map ? Array.from(value, plain) : value;
+    const arrays = ["x", "y", "z", "text", "customdata"].map(key => [key, plain(trace[key])]);
+    return {...Object.fromEntries(arrays), name: trace.name, bars: plain(trace.error_y?.array)};
+}))"""
+
+
+class NoBrowserError(RuntimeError):
+    pass
+
+
+@contextmanager
+def chromium():
+    """The one on the PATH, or else Playwright's own."""
+    with sync_playwright() as playwright:
+        found = filter(None, map(shutil.which, ("chromium", "chromium-browser", playwright.chromium.executable_path)))
+        if (program := next(found, None)) is None:
+            raise NoBrowserError(NO_BROWSER)
+        browser = playwright.chromium.launch(executable_path=program)
+        try:
+            yield browser
+        finally:
+            browser.close()
+
+
+@contextmanager
+def watched_page(browser, home, viewport=LAPTOP):
+    """A tab that fails if the console shows an error, or if it asks for anything outside `home`, which is blocked."""
+    page, problems = browser.new_page(viewport=viewport), []
+
+    def refuse(route):
+        problems.append(f"A request for {route.request.url}")
+        route.abort()
+
+    page.route(lambda address: not address.startswith(home), refuse)
+    page.on("console", lambda message: message.type == "error" and problems.append(message.text))
+    page.on("pageerror", lambda error: problems.append(str(error)))
+    page.on("websocket", lambda socket: problems.append(f"A socket to {socket.url}"))
+    page.on("dialog", lambda dialog: (problems.append(f"A dialog: {dialog.message}"), dialog.dismiss()))
+    try:
+        yield page
+    finally:
+        page.close()
+    assert not problems, problems
+
+
+def plotted(page):
+    """For each plot, its traces."""
+    return page.evaluate(_READ_PLOTS)
+
+
+def is_wider_than_its_window(page):
+    return page.evaluate("document.documentElement.scrollWidth > innerWidth")
+
+
+@contextmanager
+def explorer(setup=""):
+    """Yield the address of `widelimit explore`. `setup` is Python to run in its process first."""
+    program = f"{setup}\nfrom widelimit.cli.app import main\nmain()"
+    command = [sys.executable, "-c", program, "explore", "--port", "0"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parent) as server:
+        try:
+            address = server.stdout.readline().strip()
+            assert address.startswith("http://127.0.0.1:"), "The explorer did not start."
+            yield address
+        finally:
+            server.kill()
