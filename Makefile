@@ -3,7 +3,7 @@ BIN := .venv/bin
 PEER := .venv-peer
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench bench-solvers bench-finite bench-features bench-tables bench-gpu bench-gpu-build peer-values clean
+.PHONY: demo test lint bench bench-solvers bench-finite bench-features bench-tables bench-cluster bench-explorer bench-gpu bench-gpu-build peer-values clean
 
 demo: .venv/.base
 	$(BIN)/widelimit demo
@@ -31,6 +31,12 @@ bench-features: .venv/.bench
 
 bench-tables: .venv/.bench
 	$(BIN)/python benchmarks/tables.py $(FLAGS)
+
+bench-cluster: .venv/.bench
+	$(BIN)/python benchmarks/cluster_speed.py $(FLAGS)
+
+bench-explorer: .venv/.dev
+	$(BIN)/python benchmarks/explorer_speed.py $(FLAGS)
 
 # It installs nothing, since a machine with a GPU often has its own Python and no network.
 bench-gpu:

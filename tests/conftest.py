@@ -2,6 +2,7 @@ import sys
 import warnings
 
 import pytest
+from clusters import Processes
 from hypothesis import settings
 
 from widelimit.core.gpu import has_card
@@ -28,3 +29,12 @@ def gpu(monkeypatch):
         warnings.simplefilter("ignore", RuntimeWarning)  # from the discarded elements beyond a plane's edge
         yield
     sys.setswitchinterval(interval)
+
+
+@pytest.fixture(scope="session")
+def client(tmp_path_factory):
+    """Of a scheduler with two workers of one thread. No test may harm them."""
+    with Processes(tmp_path_factory.mktemp("cluster")) as cluster:
+        cluster.add_worker(), cluster.add_worker()
+        cluster.client.wait_for_workers(2, timeout=120)
+        yield cluster.client

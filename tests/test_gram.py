@@ -11,16 +11,20 @@ import widelimit as wl
 
 RNG = np.random.default_rng(0)
 X, Z = RNG.standard_normal((211, 5)), RNG.standard_normal((37, 5))
+ON_A_CLUSTER = ["cluster memory", "cluster on demand", "cluster store"]
 
 
 def gaussian(a, b):
     return np.exp(-cdist(a, b, "sqeuclidean") / 8)
 
 
-@pytest.fixture(params=["memory", "on demand", "store", "features", "own function"])
+@pytest.fixture(params=["memory", "on demand", "store", "features", "own function", *ON_A_CLUSTER])
 def make(request, tmp_path):
     kernel, formula = (wl.Linear(), lambda a, b: a @ b.T) if request.param == "features" else (wl.Rbf(2), gaussian)
-    options = {"on demand": {"memory": "200kB"}, "store": {"store": tmp_path}}.get(request.param, {})
+    place = request.param.removeprefix("cluster ")
+    options = {"on demand": {"memory": "200kB"}, "store": {"store": tmp_path}}.get(place, {})
+    if request.param in ON_A_CLUSTER:
+        options["client"] = request.getfixturevalue("client")
     kernel = formula if request.param == "own function" else kernel
     return lambda a, b=None: (wl.gram(kernel, a, b, **options), formula(a, a if b is None else b))
 

@@ -7,7 +7,7 @@ from importlib import import_module
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from widelimit import datasets, function_space
+    from widelimit import datasets, function_space, plot
     from widelimit.core.errors import (
         AccuracyError,
         ArchitectureError,
@@ -119,6 +119,7 @@ __all__ = [
     "load",
     "mlp",
     "myrtle",
+    "plot",
     "read",
     "save",
     "solve",
@@ -160,7 +161,7 @@ _NAMES_BY_MODULE = {
     "solvers.flow": "GradientFlow",
     "solvers.interface": "Solution solve",
 }
-_SUBMODULES = ("datasets", "function_space")
+_SUBMODULES = ("datasets", "function_space", "plot")
 
 
 def __getattr__(name: str) -> object:

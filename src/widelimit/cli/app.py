@@ -24,6 +24,7 @@ Seed = Annotated[int, Option(min=0, metavar="N", help="The seed of --limit.")]
 Engine = Annotated[str, Option(metavar="auto|cpu|gpu|reference", help="What computes the kernel.")]
 MemoryLimit = Annotated[str | None, Option(metavar="SIZE", help="Such as 2GB. Default: most of what is free.")]
 Store = Annotated[Path | None, Option(metavar="DIR", help="Keep kernel entries here, to resume or reuse them.")]
+Scheduler = Annotated[str | None, Option(metavar="ADDRESS", help="Compute on this Dask scheduler's workers.")]
 DryRun = Annotated[bool, Option("--dry-run", help="Print the path and the expected time, memory and disk, and stop.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 Encoding = Annotated[str | None, Option(metavar="NAME", help="A text file's, such as cp1252. Default: UTF-8.")]
@@ -40,6 +41,10 @@ def _request(flags: dict[str, Any], **settings: Any) -> "Request":
 
     names = ("target", "split", "encoding", "delimiter", "decimal", "dates", "header", "sheet")
     return Request(flags["data"], **{name: flags[name] for name in names if name in flags}, **settings)
+
+
+def _placement(flags: dict[str, Any]) -> Placement:
+    return Placement(*(flags[name] for name in ("engine", "memory", "store", "scheduler", "dry_run")))
 
 
 def _show_version(wanted: bool) -> None:
@@ -106,6 +111,7 @@ def fit(
     sheet: Sheet = None,
     engine: Engine = "auto",
     store: Store = None,
+    scheduler: Scheduler = None,
     memory: MemoryLimit = None,
     dry_run: DryRun = False,
     as_json: AsJson = False,
@@ -119,13 +125,17 @@ def fit(
         recipe = Recipe(
             task, *kernel, preprocess, size, tuple(keep or ()), ridge, flips, solver, time, block_size, limit, seed
         )
-        report(run_fit(request, output, recipe, Placement(engine, memory, store, dry_run)))
+        report(run_fit(request, output, recipe, _placement(locals())))
 
 
 @app.command()
 def evaluate(
     model: Model,
     data: Data,
+    page: Annotated[
+        Path | None,
+        Option("--report", metavar="FILE.html", help="Also write a page with plots and the worst mistakes."),
+    ] = None,
     limit: Limit = None,
     seed: Seed = 0,
     target: Target = None,
@@ -138,6 +148,7 @@ def evaluate(
     sheet: Sheet = None,
     engine: Engine = "auto",
     store: Store = None,
+    scheduler: Scheduler = None,
     memory: MemoryLimit = None,
     dry_run: DryRun = False,
     as_json: AsJson = False,
@@ -147,7 +158,7 @@ def evaluate(
         from widelimit.cli.predicting import run_evaluate
 
         request = _request(locals(), usual_split="test")
-        report(run_evaluate(model, request, limit, seed, Placement(engine, memory, store, dry_run)))
+        report(run_evaluate(model, request, limit, seed, _placement(locals()), page))
 
 
 @app.command()
@@ -167,6 +178,7 @@ def predict(
     sheet: Sheet = None,
     engine: Engine = "auto",
     store: Store = None,
+    scheduler: Scheduler = None,
     memory: MemoryLimit = None,
     dry_run: DryRun = False,
 ) -> None:
@@ -175,7 +187,7 @@ def predict(
         from widelimit.cli.predicting import run_predict
 
         request = _request(locals(), usual_split="test", labelled=False)
-        if estimate := run_predict(model, request, output, plain, Placement(engine, memory, store, dry_run)):
+        if estimate := run_predict(model, request, output, plain, _placement(locals())):
             report(estimate)
 
 
@@ -186,6 +198,17 @@ def info(model: Model, as_json: AsJson = False) -> None:
         from widelimit.cli.info import run_info
 
         report(run_info(model))
+
+
+@app.command()
+def explore(
+    port: Annotated[int, Option(min=0, max=65535, metavar="N", help="On 127.0.0.1. 0 takes any free one.")] = 8050,
+) -> None:
+    """Serve interactive pages about kernels, on this machine only."""
+    with reporting(as_json=False):
+        from widelimit.cli.exploring import run_explore
+
+        run_explore(port)
 
 
 def main() -> None:

@@ -7,11 +7,13 @@ from typing import Any
 import numpy as np
 
 import widelimit as wl
+from widelimit.cli.output import say
 from widelimit.cli.settings import Placement, Recipe
 from widelimit.core.checks import Array, one_of, real_number
 from widelimit.core.errors import WidelimitError
 from widelimit.core.memory import budget
 from widelimit.data.images.shaping import Size, checked_size
+from widelimit.matrices.cluster.connection import cluster_of
 from widelimit.matrices.store import store_root
 from widelimit.models.recipes import PRESETS
 from widelimit.networks.layers import Layer
@@ -43,7 +45,7 @@ def model_settings(recipe: Recipe, placement: Placement) -> dict[str, Any]:
         key: getattr(recipe, key)
         for key in ("kind", "features", "width", "patches", "preprocess", "keep", "limit", "seed")
     }
-    settings |= {"engine": placement.engine, "store": placement.store, "memory": placement.memory}
+    settings |= {"engine": placement.engine, **placement.settings}
     wl.AutoRegressor(**settings)._check_settings()
     return settings
 
@@ -63,7 +65,11 @@ def inferred_task(y: Array) -> tuple[str, str]:
 
 
 def check_placement(placement: Placement) -> None:
-    wl.Kernel(wl.Serial(), engine=placement.engine).path(1)
+    kernel = wl.Kernel(wl.Serial(), engine=placement.engine)
+    if not cluster_of(placement.scheduler, placement.memory):  # the workers may have a card where this machine has none
+        kernel.path(1)
+    elif placement.dry_run:
+        say("These figures are for this machine alone. A cluster's workers share the kernel's time and memory.")
     budget(placement.memory)
     if placement.store is not None:
         store_root(placement.store)

@@ -38,7 +38,7 @@ class SavedModel:
         if not isinstance(estimator, KernelModel):
             raise WidelimitError(f"{path} holds a {type(last).__name__}, which makes no predictions. Name a model.")
         estimator.kernel_ = on_engine(estimator.kernel_, placement.engine)
-        return cls(steps, last, estimator.set_params(memory=placement.memory, store=placement.store))
+        return cls(steps, last, estimator.set_params(**placement.settings))
 
     def asking(self, request: Request) -> Request:
         """The request, for data that is read as the training data was."""

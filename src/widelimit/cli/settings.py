@@ -34,4 +34,10 @@ class Placement:
     engine: str
     memory: str | None
     store: Path | None
+    scheduler: str | None
     dry_run: bool
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """An estimator's."""
+        return {"store": self.store, "client": self.scheduler, "memory": self.memory}

@@ -10,6 +10,7 @@ import numpy as np
 
 from widelimit.core.checks import Array, real_array, real_number
 from widelimit.core.errors import WidelimitError
+from widelimit.core.features import feature_form
 from widelimit.core.progress import Callback
 
 FLOAT64_PRECISION = 1e-14
@@ -49,3 +50,10 @@ def entries_of(kernel: Any, x1: Array, x2: Array | None, progress: Callback | No
     if entries.shape != (len(first), len(second)):
         raise WidelimitError(f"The kernel must return the shape {len(first), len(second)}, not {entries.shape}.")
     return entries
+
+
+def diagonal_of(kernel: Any, x: Array, memory: int) -> Array:
+    if not hasattr(kernel, "diag"):
+        raise WidelimitError("This needs the kernel to have a method diag(x), which returns each k(x, x).")
+    limits = {"memory": memory} if feature_form(kernel) else {}
+    return real_array("The kernel's diagonal", kernel.diag(np.asarray(x, np.float64), **limits))

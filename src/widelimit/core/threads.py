@@ -3,19 +3,34 @@
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import cache
 from typing import TypeVar
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+_alone: ContextVar[bool] = ContextVar("alone", default=False)
 
 
 def thread_count() -> int:
     """The usable cores, or fewer if OMP_NUM_THREADS says so, as joblib and Dask workers do."""
+    if _alone.get():
+        return 1
     limit = os.environ.get("OMP_NUM_THREADS", "")
     return min(_cores(), int(limit)) if limit.isdecimal() and int(limit) > 0 else _cores()
+
+
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """For work that is itself one of many side by side."""
+    token = _alone.set(True)
+    try:
+        yield
+    finally:
+        _alone.reset(token)
 
 
 @cache

@@ -20,6 +20,7 @@ class AdjustedGram(Gram):
     def __init__(self, base: Gram, weights: Array, *, centred: bool) -> None:
         self._base, self.weights, self.roots = base, weights, np.sqrt(weights)
         self.shape, self._symmetric, self._spare_bytes = base.shape, True, base._spare_bytes
+        self._most_gathered = base._most_gathered
         self.shares = weights / weights.sum()
         self.plain_diagonal = weights * base._diagonal()  # rounding errors have this size, whatever centring removes
         self.lift = float(self.plain_diagonal.mean()) or 1.0

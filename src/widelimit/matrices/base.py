@@ -32,6 +32,7 @@ class Gram:
     shape: tuple[int, int]
     _symmetric: bool
     _spare_bytes: int  # what its memory budget leaves for a solver
+    _most_gathered: int | None = None  # on a cluster: the bytes of entries that a solver may hold here unasked
     _root: Root | None = None
     _features: "FeatureTable | None" = None  # of the columns' samples, if the entries come from features
 

@@ -4,7 +4,7 @@ import logging
 import math
 import os
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,23 +13,26 @@ from widelimit.core.checks import Array, real_array, sample_pair
 from widelimit.core.errors import WidelimitError
 from widelimit.core.features import feature_form
 from widelimit.core.hashing import data_hash
-from widelimit.core.kernel import OwnKernel, check_kernel, fingerprint_of
+from widelimit.core.kernel import OwnKernel, check_kernel
 from widelimit.core.memory import Memory, budget, format_bytes, require
 from widelimit.core.threads import thread_count
 from widelimit.matrices.base import Gram
+from widelimit.matrices.cluster.connection import cluster_of
 from widelimit.matrices.feature_gram import FeatureGram
 from widelimit.matrices.feature_source import FeatureSource, with_features
 from widelimit.matrices.feature_table import FeatureTable
 from widelimit.matrices.fitted_kernels import fitted_kernel
-from widelimit.matrices.grid import LARGEST_SIDE, Grid
-from widelimit.matrices.on_disk import OnDisk
-from widelimit.matrices.preprocessing import fitted_step, identity
+from widelimit.matrices.grid import LARGEST_SIDE, Grid, smallest_side
+from widelimit.matrices.on_disk import OnDisk, folder_for
+from widelimit.matrices.preprocessing import fitted_step
 from widelimit.matrices.source import Source, preprocessed
-from widelimit.matrices.store import MatrixFolder, store_root
+from widelimit.matrices.store import store_root
 from widelimit.matrices.tiled import InMemory, TiledGram
 
+if TYPE_CHECKING:
+    from widelimit.matrices.cluster.dispatch import Cluster
+
 _log = logging.getLogger(__name__)
-_MOST_TILES_PER_SIDE = 1000  # beyond that, the bookkeeping of tiny tiles would take longer than their entries
 LARGEST_KEPT_SHARE = 0.7  # of the memory; a solver needs the rest
 
 
@@ -40,13 +43,15 @@ def gram(
     *,
     preprocess: Any = None,
     store: str | os.PathLike[str] | None = None,
+    client: Any = None,
     memory: Memory = None,
 ) -> Gram:
     """The matrix k(x1, x2), computed when it is used. Without `x2`, only one triangle is computed.
 
     With a `store` folder it lives on disk, and the same call resumes it. Otherwise it stays in memory as far as
     `memory` allows, and the rest is computed again each time. `preprocess` is applied to both inputs. If it or the
-    kernel has still to be fitted, a copy is fitted on the columns' samples, as in k(new, train).
+    kernel has still to be fitted, a copy is fitted on the columns' samples, as in k(new, train). With `client`, a
+    Dask client or a scheduler's address, the workers compute the matrix, keep it and multiply with it.
 
     >>> from widelimit import Rbf
     >>> (gram(Rbf(1.0), [[0.0], [1.0]]) @ [1, 1]).round(4)
@@ -57,17 +62,31 @@ def gram(
         kernel, x1, x2 = kernel._as_arrays(x1, x2)
     first, second = sample_pair(x1, x2)
     allowed, root = budget(memory), None if store is None else store_root(store)
+    cluster = cluster_of(client, memory)
     step = fitted_step(preprocess, first if second is None else second, root, allowed)
     kernel = fitted_kernel(kernel, first if second is None else second, step, root, allowed)
-    return gram_of(Source(kernel, first, second, step), root, allowed, reused=True)
+    return gram_of(Source(kernel, first, second, step), root, allowed, reused=True, cluster=cluster)
 
 
-def gram_of(source: Source, root: Path | None, allowed: int, *, reused: bool, known: Array | None = None) -> Gram:
+def gram_of(
+    source: Source,
+    root: Path | None,
+    allowed: int,
+    *,
+    reused: bool,
+    cluster: "Cluster | None",
+    known: Array | None = None,
+) -> Gram:
     """A matrix that is not `reused` keeps no entries in memory. `known` is the features of the columns' samples."""
     if source.x2 is not None and source.x1.shape == source.x2.shape and data_hash(source.x1) == data_hash(source.x2):
         source.x2 = None
-    job = f"A {source.shape[0]:,} × {source.shape[1]:,} kernel matrix"
-    free, symmetric = allowed - source.input_bytes, source.x2 is None
+    job, free, symmetric = source.description, allowed - source.input_bytes, source.x2 is None
+    if cluster:
+        from widelimit.matrices.cluster.factory import cluster_gram
+
+        # A few explicit columns, such as `Linear`'s, take less room here than their matrix would anywhere.
+        own = None if root or feature_form(source.kernel) else _own_feature_gram(source, free)
+        return own or cluster_gram(cluster, source, root, allowed, reused=reused, known=known)
 
     def check(tile_bytes: int) -> None:
         require(source.input_bytes + tile_bytes, allowed, job, "Allow more memory, or use fewer samples.")
@@ -81,15 +100,14 @@ def gram_of(source: Source, root: Path | None, allowed: int, *, reused: bool, kn
             return FeatureGram(source, free - source.allow(free // (3 if reused else 2)))
 
     if root is not None:
-        folder = MatrixFolder(root, _identity(source), Grid.even(source.shape, symmetric, LARGEST_SIDE, fine=True))
+        folder = folder_for(source, root, Grid.even(source.shape, symmetric, LARGEST_SIDE, fine=True))
         tile_bytes = folder.grid.largest_tile_bytes
         check(3 * tile_bytes)
         source.allow(min(free // 2, free - 2 * tile_bytes))
         readers = max(1, min(thread_count(), free // (6 * tile_bytes)))
         return TiledGram(source, folder.grid, OnDisk(source, folder, readers), free - (readers + 1) * tile_bytes)
 
-    smallest_side = max(8, max(source.shape) // _MOST_TILES_PER_SIDE)
-    check(256 * smallest_side**2)
+    check(256 * smallest_side(source.shape) ** 2)
     if not form and (features := _own_feature_gram(source, free)):
         return features
     # A user's own kernel computes the whole square of a diagonal tile, so those must be small.
@@ -144,13 +162,3 @@ def _own_feature_gram(source: Source, free: int) -> Gram | None:
     columns = rows if first is second else FeatureTable(second)
     tables = FeatureSource(source.kernel, source.x1, source.x2, source.step, first=rows, second=columns, form=None)
     return FeatureGram(tables, free - size - tables.allow((free - size) // 4))
-
-
-def _identity(source: Source) -> dict[str, Any]:
-    return {
-        "kernel": fingerprint_of(source.kernel, preprocessed(source.step, source.x1[:1])),
-        "shape": list(source.shape),
-        "rows": data_hash(source.x1),
-        "columns": None if source.x2 is None else data_hash(source.x2),
-        "preprocessing": identity(source.step),
-    }

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -63,9 +64,10 @@ class FeatureSource(Source):
             self._fill(np.arange(self.shape[0]), np.arange(self.shape[1]), tiles, progress)
             self._summed, self.in_one_pass = tiles, None
             return
-        with tracked(progress, sum(table.pending for table in self._tables), "Features") as advance:
-            for table in self._tables:
-                table.prepare(forwarding(advance, table.pending))
+        pending = [table.pending for table in self._tables]
+        with tracked(progress, sum(pending), "Features") as advance:
+            for table, values in zip(self._tables, pending, strict=True):
+                table.prepare(forwarding(advance, values))
 
     def tile(self, region: Region, advance: Advance | None = None) -> Array:
         self.prepare()
@@ -136,6 +138,13 @@ class FeatureSource(Source):
                 parts[0][:] = np.where(np.tri(len(parts[0]), dtype=bool), parts[0], parts[0].T)
 
 
+def recipe_for(form: FeatureForm, x: Array, step: Any, root: Path | None) -> Recipe:
+    recipe = Recipe(form.map, x, step)
+    if root is not None:
+        recipe.folder = FeatureFolder(root, form.map.fingerprint, x, step, recipe.blocks)
+    return recipe
+
+
 def with_features(
     source: Source, form: FeatureForm, root: Path | None, free: int, known: Array | None
 ) -> tuple[FeatureSource, int]:
@@ -144,10 +153,8 @@ def with_features(
 
     def table(x: Array) -> FeatureTable:
         nonlocal room
-        recipe = Recipe(form.map, x, source.step)
+        recipe = recipe_for(form, x, source.step, root)
         width = recipe.blocks[-1].stop
-        if root is not None:
-            recipe.folder = FeatureFolder(root, form.map.fingerprint, x, source.step, width)
         holds = 4 * len(x) * width <= room
         room -= 4 * len(x) * width * holds
         return FeatureTable(recipe, holds=holds)

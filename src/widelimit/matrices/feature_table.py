@@ -45,9 +45,7 @@ class Recipe:
 
     @property
     def row_spans(self) -> list[slice]:
-        """In a store, no piece is more than a tenth of the work."""
-        most = len(self.x) // -(-10 // len(self.blocks)) if self.folder else self._rows_that_fit
-        return list(spans(len(self.x), min(_ROWS_PER_PIECE, max(1, most))))
+        return list(spans(len(self.x), self.folder.height if self.folder else self._rows_that_fit))
 
     @property
     def _rows_that_fit(self) -> int:
@@ -105,6 +103,10 @@ class FeatureTable:
             if held is not None:
                 held[rows, block] = values
         self.held, self._prepared = held, True
+
+    def whole(self, memory: int) -> Array | None:
+        """All the values, if they are at hand. Bringing them here may take `memory`."""
+        return self.held
 
     def pieces(self, progress: Progress) -> Iterator[tuple[slice, slice, Array]]:
         """Each piece's rows, columns and values, from the recipe."""

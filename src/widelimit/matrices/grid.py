@@ -6,6 +6,11 @@ from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 LARGEST_SIDE = 2048
+_MOST_TILES_PER_SIDE = 1000  # beyond that, the bookkeeping of tiny tiles would take longer than their entries
+
+
+def smallest_side(shape: tuple[int, int]) -> int:
+    return max(8, max(shape) // _MOST_TILES_PER_SIDE)
 
 
 class Region(NamedTuple):

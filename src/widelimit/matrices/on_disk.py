@@ -3,27 +3,40 @@
 import math
 import threading
 import time
+from pathlib import Path
 
 import numpy as np
 
 from widelimit.core.checks import Array
-from widelimit.core.hashing import sample_hashes
-from widelimit.core.kernel import precision_of
+from widelimit.core.hashing import data_hash, sample_hashes
+from widelimit.core.kernel import fingerprint_of, precision_of
 from widelimit.core.progress import Advance
-from widelimit.matrices.grid import Region
-from widelimit.matrices.source import Source
+from widelimit.matrices.grid import Grid, Region
+from widelimit.matrices.preprocessing import identity
+from widelimit.matrices.source import Source, preprocessed
 from widelimit.matrices.store import MatrixFolder, check_unchanged
 
 _SECONDS_PER_SAVE = 20.0  # well under a minute, since some inputs are three times slower than others
 _SHORTEST_TIMING = 0.25  # a shorter call measures its overhead more than its speed
 
 
+def folder_for(source: Source, root: Path, grid: Grid) -> MatrixFolder:
+    matrix = {
+        "kernel": fingerprint_of(source.kernel, preprocessed(source.step, source.x1[:1])),
+        "shape": list(source.shape),
+        "rows": data_hash(source.x1),
+        "columns": None if source.x2 is None else data_hash(source.x2),
+        "preprocessing": identity(source.step),
+    }
+    return MatrixFolder(root, matrix, grid)
+
+
 class OnDisk:
-    def __init__(self, source: Source, folder: MatrixFolder, readers: int) -> None:
+    def __init__(self, source: Source, folder: MatrixFolder, readers: int, hashes: list[Array] | None = None) -> None:
         self._source, self._folder, self._precision = source, folder, precision_of(source.kernel)
-        self._entries_per_second, self.readers, self._thread = 0.0, readers, threading.local()
+        self.entries_per_second, self.readers, self._thread = 0.0, readers, threading.local()
         self._samples = [source.x1, source.x1 if source.x2 is None else source.x2]
-        self._hashes = [sample_hashes(x) for x in self._samples]
+        self.hashes = hashes or [sample_hashes(x) for x in self._samples]
 
     @property
     def precision(self) -> float:
@@ -48,7 +61,7 @@ class OnDisk:
         if stored and stored[1] <= self._precision:
             advance(region.entries)
             return stored
-        if not self._entries_per_second:
+        if not self.entries_per_second:
             self._folder.make_room()
             self._probe(region)
         started = any(saved.shape != region.shape for saved in self._folder.parts_of(region))
@@ -67,7 +80,7 @@ class OnDisk:
         return values, precision
 
     def _check_unchanged(self, region: Region) -> None:
-        for x, hashes, at in zip(self._samples, self._hashes, (region.rows, region.columns), strict=True):
+        for x, hashes, at in zip(self._samples, self.hashes, (region.rows, region.columns), strict=True):
             check_unchanged(x[at], hashes[at])
 
     def _from_halves(self, region: Region, advance: Advance) -> tuple[Array, float]:
@@ -82,7 +95,7 @@ class OnDisk:
         return values, max(precisions)
 
     def _small_enough(self, region: Region) -> bool:
-        quick = region.entries <= _SECONDS_PER_SAVE * self._entries_per_second
+        quick = region.entries <= _SECONDS_PER_SAVE * self.entries_per_second
         return quick and 2 * region.bytes <= self._source.working_bytes
 
     def _timed(self, region: Region) -> tuple[Array, float]:
@@ -91,7 +104,7 @@ class OnDisk:
         values = self._source.tile(region)
         seconds = max(time.perf_counter() - start, 1e-6)
         speed = region.entries / seconds
-        self._entries_per_second = speed if seconds > _SHORTEST_TIMING else max(speed, self._entries_per_second)
+        self.entries_per_second = speed if seconds > _SHORTEST_TIMING else max(speed, self.entries_per_second)
         return values, seconds
 
     def _probe(self, region: Region) -> None:

@@ -1,12 +1,14 @@
 """Where entries come from: a kernel, its raw inputs and their preprocessing."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 from widelimit.core.checks import Array, samples
 from widelimit.core.kernel import entries_of
-from widelimit.core.progress import Advance, Progress, forwarding
+from widelimit.core.progress import Advance, Progress, forwarding, tracked
 from widelimit.matrices.grid import Region
 
 
@@ -21,6 +23,10 @@ class Source:
     @property
     def shape(self) -> tuple[int, int]:
         return len(self.x1), len(self.x1 if self.x2 is None else self.x2)
+
+    @property
+    def description(self) -> str:
+        return f"A {self.shape[0]:,} × {self.shape[1]:,} kernel matrix"
 
     @property
     def input_bytes(self) -> int:
@@ -43,6 +49,16 @@ class Source:
     def prepare(self, progress: Progress = None) -> None:
         """Do the work that all tiles share."""
         self.inputs  # noqa: B018
+
+    @contextmanager
+    def tracked(self, progress: Progress, entries: int) -> Iterator[Advance]:
+        """Features come first. They get a bar of their own, or the first half of a callback's total."""
+        if progress is True and self.unprepared:
+            self.prepare(progress)
+        with tracked(progress, entries * (1 + self.unprepared)) as advance:
+            if self.unprepared:
+                self.prepare(forwarding(advance, entries))
+            yield advance
 
     @cached_property
     def inputs(self) -> tuple[Array, Array]:

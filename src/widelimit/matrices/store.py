@@ -41,14 +41,24 @@ def store_root(store: object) -> Path:
 
 @contextmanager
 def writing(path: Path, *, first_wins: bool = False) -> Iterator[Path]:
+    with _explaining(make_folder(path.parent)), replacing(path, first_wins=first_wins) as temporary:
+        yield temporary
+
+
+def make_folder(folder: Path) -> Path:
+    with _explaining(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+    return folder
+
+
+@contextmanager
+def _explaining(folder: Path) -> Iterator[None]:
     try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path, first_wins=first_wins) as temporary:
-            yield temporary
+        yield
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
         raise ResourceError(
-            f"Cannot write to the store at {path.parent}: {error.strerror}. Finished tiles are kept: "
+            f"Cannot write to the store at {folder}: {error.strerror}. Finished tiles are kept: "
             f"{'free some disk space' if full else 'make it writable'} and run the same command again."
         ) from None
 
@@ -59,8 +69,8 @@ class MatrixFolder:
     def __init__(self, root: Path, identity: dict[str, Any], grid: Grid) -> None:
         """`grid` applies to a new matrix. One that exists keeps its own."""
         self._key, self._identity = json_hash(identity), identity
-        self._path = root / self._key
-        self._manifest = self._path / "manifest.json"
+        self.path = root / self._key
+        self._manifest = self.path / "manifest.json"
         stored = self._stored_grid(grid)
         self.grid, self._described = stored or grid, stored is not None
 
@@ -85,9 +95,7 @@ class MatrixFolder:
         self._described = True
 
     def _file(self, region: Region, part: bool) -> Path:
-        return (
-            self._path / ("parts" if part else "") / f"{region.top}-{region.bottom}_{region.left}-{region.right}.tile"
-        )
+        return self.path / ("parts" if part else "") / f"{region.top}-{region.bottom}_{region.left}-{region.right}.tile"
 
     def _checksum(self, region: Region, precision: float, values: Array) -> bytes:
         """It covers the matrix and the place too, so that a tile copied elsewhere is refused."""
@@ -128,7 +136,7 @@ class MatrixFolder:
             file.write(values.data)
 
     def parts_of(self, region: Region) -> list[Region]:
-        names = filter(None, (_TILE_NAME.fullmatch(path.name) for path in self._path.glob("parts/*.tile")))
+        names = filter(None, (_TILE_NAME.fullmatch(path.name) for path in self.path.glob("parts/*.tile")))
         parts = (Region(int(name[1]), int(name[2]), int(name[3]), int(name[4]), False) for name in names)
         return [part for part in parts if region.contains(part)]
 
@@ -137,7 +145,7 @@ class MatrixFolder:
             self._file(part, part=True).unlink(missing_ok=True)
 
     def make_room(self) -> None:
-        make_room(self._path, "*.tile", self.grid.bytes)
+        make_room(self.path, "*.tile", self.grid.bytes)
 
 
 def make_room(folder: Path, finished: str, size: int) -> None:

@@ -1,19 +1,18 @@
 """A Gram matrix as tiles, which a keeper holds in memory, holds on disk, or computes again."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, Self
 
 import numpy as np
 
 from widelimit.core.checks import Array
 from widelimit.core.kernel import precision_of
-from widelimit.core.progress import Advance, Progress, forwarding, tracked
+from widelimit.core.progress import Advance, Progress
 from widelimit.core.threads import run_all, thread_count
 from widelimit.matrices import on_card
 from widelimit.matrices.base import Gram
 from widelimit.matrices.grid import Grid, Region
-from widelimit.matrices.indexing import as_slice, gathered, outer
+from widelimit.matrices.indexing import BlockPlaces
 from widelimit.matrices.on_card import CardTiles
 from widelimit.matrices.products import MOST_COMPILED_VECTORS, tile_products
 from widelimit.matrices.source import Source
@@ -87,21 +86,10 @@ class TiledGram(Gram):
         kept = [region for region in self._grid if self._keeper.keeps(region)]
         if not kept:
             return super().compute(progress=progress)
-        with self._tracked(progress, kept) as advance:
+        with self._source.tracked(progress, sum(region.entries for region in kept)) as advance:
             for region in kept:
                 self._keeper.tile(region, advance)
         return self
-
-    @contextmanager
-    def _tracked(self, progress: Progress, regions: list[Region]) -> Iterator[Advance]:
-        """Features come first. They get a bar of their own, or the first half of a callback's total."""
-        entries = sum(region.entries for region in regions)
-        if progress is True and self._source.unprepared:
-            self._source.prepare(progress)
-        with tracked(progress, entries * (1 + self._source.unprepared)) as advance:
-            if self._source.unprepared:
-                self._source.prepare(forwarding(advance, entries))
-            yield advance
 
     def _diagonal(self) -> Array:
         if self._known_diagonal is None:
@@ -152,7 +140,7 @@ class TiledGram(Gram):
 
         The other tiles are computed in this thread, where the kernel has all cores and Ctrl-C can stop it.
         """
-        with self._tracked(progress, regions) as advance:
+        with self._source.tracked(progress, sum(region.entries for region in regions)) as advance:
 
             def try_ready(region: Region) -> tuple[Region, list[Any]]:
                 tile = self._keeper.ready(region)
@@ -175,28 +163,11 @@ class TiledGram(Gram):
         if scattered and not self._keeps_all:  # cheaper than computing every tile that they touch
             return [self._source.block(rows, columns) for rows, columns in requests]
         blocks = [np.empty((len(rows), len(columns))) for rows, columns in requests]
-        places = [
-            (_by_tile(rows, self._grid.row_edges), _by_tile(cols, self._grid.column_edges)) for rows, cols in requests
-        ]
-
-        def copies(region: Region) -> Iterator[tuple[Array, Any, Any]]:
-            for block, (rows, columns) in zip(blocks, places, strict=True):
-                if region.top in rows and region.left in columns:
-                    yield block, rows[region.top], columns[region.left]
-                if self._symmetric and not region.triangular and region.top in columns and region.left in rows:
-                    yield block.T, columns[region.top], rows[region.left]
+        places = BlockPlaces(requests, self._grid)
 
         def copy(region: Region, tile: Array) -> None:
-            for block, down, across in copies(region):
-                block[outer(down[0], across[0])] = gathered(tile, down[1], across[1])
+            for cut in places.cuts(region):
+                cut.paste(cut.taken_from(tile), blocks)
 
-        self._visit([region for region in self._grid if any(copies(region))], copy, lambda *_: None, None)
+        self._visit([region for region in self._grid if any(places.cuts(region))], copy, lambda *_: None, None)
         return blocks
-
-
-def _by_tile(indices: Array, edges: tuple[int, ...]) -> dict[int, tuple[Array | slice, Array | slice]]:
-    """By a tile's first index: where in `indices` its members stand, and where they are in the tile."""
-    starts = np.array(edges)[np.searchsorted(edges, indices, side="right") - 1]
-    order = np.argsort(starts, kind="stable")
-    groups = np.split(order, np.flatnonzero(np.diff(starts[order])) + 1)
-    return {int(starts[at[0]]): (as_slice(at), as_slice(indices[at] - starts[at])) for at in groups}

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -24,8 +23,10 @@ from widelimit.data.sampling import subsample
 from widelimit.data.tables.encoding import TableEncoding
 from widelimit.kernels.mirrored import mirror
 from widelimit.kernels.neural import Kernel
+from widelimit.matrices.cluster.connection import cluster_of
 from widelimit.models.auto_inputs import array_like_training, gathered, training_array
 from widelimit.models.estimators import KernelClassifier, KernelRegressor, given_target
+from widelimit.models.on_cluster import EstimatorWithClient
 from widelimit.models.recipes import KernelRecipe, on_engine
 from widelimit.models.scores import Score
 from widelimit.models.table_search import Found, TableSearch
@@ -63,7 +64,7 @@ class Plan(NamedTuple):
     searches: bool
 
 
-class AutoModel(BaseEstimator):
+class AutoModel(EstimatorWithClient):
     _classifies: bool
     flips = False
 
@@ -85,6 +86,7 @@ class AutoModel(BaseEstimator):
         seed: int = 0,
         engine: str = "auto",
         store: str | os.PathLike[str] | None = None,
+        client: Any = None,
         memory: Memory = None,
     ) -> None:
         self._keep_settings(locals())
@@ -145,6 +147,7 @@ class AutoModel(BaseEstimator):
         self._recipe  # noqa: B018
         one_of("preprocess", self.preprocess, ("auto", *_STEPS))
         check_solver(self.solver)
+        cluster_of(self.client, self.memory)
         if self.ridge != "auto":
             real_number('ridge, unless it is "auto",', self.ridge, minimum=0)
 
@@ -179,7 +182,7 @@ class AutoModel(BaseEstimator):
         )
         if not encoding or step != "none":
             _log.info("Preprocessing: %s.", step)
-        settings = {"ridge": self.ridge, "solver": self.solver, "store": self.store, "memory": self.memory}
+        settings = {"ridge": self.ridge, "solver": self.solver, **self._placement}
         settings |= {"preprocess": _STEPS[step]()} | ({"flips": self.flips} if self._classifies else {})
         estimator = (KernelClassifier if self._classifies else KernelRegressor)(kernel, **settings)
         return Plan(x, targets, chosen, encoding, estimator, name, searches)
@@ -206,11 +209,15 @@ class AutoModel(BaseEstimator):
         return array_like_training(gathered(X, shape[:2] if len(shape) == 3 else None), self.estimator_.x_train_)  # type: ignore[arg-type]
 
     @property
+    def _placement(self) -> dict[str, Any]:
+        return {"store": self.store, "client": self.client, "memory": self.memory}
+
+    @property
     def _placed(self) -> Any:
         """The fitted estimator, set to run where this one's settings now say."""
         estimator, kernel = self.estimator_, on_engine(self.estimator_.kernel_, self.engine)
-        if (estimator.kernel_, estimator.memory, estimator.store) != (kernel, self.memory, self.store):
-            estimator = copy.copy(estimator).set_params(memory=self.memory, store=self.store)
+        if estimator.kernel_ != kernel or not self._placement.items() <= estimator.get_params(deep=False).items():
+            estimator = copy.copy(estimator).set_params(**self._placement)
             estimator.kernel_ = kernel
         return estimator
 

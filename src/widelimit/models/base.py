@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
@@ -25,11 +24,13 @@ from widelimit.data.validation import matching_samples
 from widelimit.kernels.mirrored import mirror
 from widelimit.kernels.neural import Kernel
 from widelimit.matrices.base import Gram
+from widelimit.matrices.cluster.connection import cluster_of
 from widelimit.matrices.fitted_kernels import fitted_kernel
 from widelimit.matrices.preprocessing import fitted_step, is_fitted
 from widelimit.matrices.store import store_root
 from widelimit.models.leave_one_out import HeldOut, LeaveOneOut
 from widelimit.models.neighbours import most_similar
+from widelimit.models.on_cluster import EstimatorWithClient
 from widelimit.models.regression import Distinct, Regression
 from widelimit.models.training_set import PrecomputedSet, TrainingSet, commutes_with_mirroring
 from widelimit.networks.presets import mlp
@@ -53,7 +54,7 @@ class Fit(NamedTuple):
     solution: Solution
 
 
-class KernelModel(BaseEstimator):
+class KernelModel(EstimatorWithClient):
     _tolerance: float  # of conjugate gradients, when they are chosen automatically
     feature_weights_: Array | None
     features_: Array | None
@@ -68,6 +69,7 @@ class KernelModel(BaseEstimator):
         fit_intercept: bool = True,
         preprocess: Any = None,
         store: str | os.PathLike[str] | None = None,
+        client: Any = None,
         memory: Memory = None,
     ) -> None:
         self.kernel = kernel
@@ -76,6 +78,7 @@ class KernelModel(BaseEstimator):
         self.fit_intercept = fit_intercept
         self.preprocess = preprocess
         self.store = store
+        self.client = client
         self.memory = memory
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
@@ -186,7 +189,7 @@ class KernelModel(BaseEstimator):
         if form.finish is None:
             self.feature_weights_ = gram._features.transposed_times(self.dual_coef_, progress)
         else:
-            self.features_ = gram._features.held
+            self.features_ = gram._features.whole(gram._spare_bytes)
 
     def _keep_samples(self, x: Array, flips: bool) -> None:
         self.kernel_ = Kernel(mlp(3)) if self.kernel is None else self.kernel
@@ -195,10 +198,11 @@ class KernelModel(BaseEstimator):
         self.feature_weights_ = self.features_ = None
         self.flips_, self.preprocess_, self.x_train_ = "none", None, np.empty(0)
         if self._precomputed:
-            if flips or self.preprocess is not None or self.store is not None:
-                raise WidelimitError("A precomputed kernel takes no flips, preprocess or store. Leave them out.")
+            if flips or any(setting is not None for setting in (self.preprocess, self.store, self.client)):
+                raise WidelimitError("A precomputed kernel takes no flips, preprocess or store, and no client.")
             return
         check_kernel(self.kernel_)
+        cluster_of(self.client, self.memory)  # a wrong address should not wait for the preprocessing
         if flips and x.ndim != 4:
             raise WidelimitError(
                 f"flips needs images of shape (n, height, width, channels), but X has shape {x.shape}."
@@ -232,7 +236,8 @@ class KernelModel(BaseEstimator):
         copied = self.x_train_.nbytes if 4 * self.x_train_.nbytes <= allowed else 0
         step = self.preprocess_ if root is None else fitted_step(self.preprocess_, self.x_train_, root, allowed)
         features = getattr(self, "features_", None)
-        return TrainingSet(self.kernel_, step, self.x_train_, self.flips_, root, allowed - copied, features)
+        cluster = cluster_of(self.client, self.memory)
+        return TrainingSet(self.kernel_, step, self.x_train_, self.flips_, root, allowed - copied, features, cluster)
 
     def _regression(self, matrix: Array | None, progress: Progress, reserved: int = 0) -> Regression:
         samples = self._training_set(matrix)

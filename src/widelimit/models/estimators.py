@@ -37,7 +37,8 @@ class KernelRegressor(RegressorMixin, KernelModel):
 
     `kernel` is a kernel, "precomputed", or None for the NTK of `mlp(3)`. The ridge is absolute, and "auto" chooses it
     by leave-one-out. `preprocess` is a step such as `ZCA()`, which is fitted on X unless it is fitted already.
-    `store` is a folder that keeps the kernel's entries, and `memory` a size such as "2GB".
+    `store` is a folder that keeps the kernel's entries, `client` a Dask client or a scheduler's address, and `memory`
+    a size such as "2GB".
 
     >>> from widelimit import Linear
     >>> KernelRegressor(Linear(), ridge=1).fit([[0], [1], [2]], [10, 11, 12]).predict([[3]]).round(4)
@@ -70,7 +71,7 @@ class KernelRegressor(RegressorMixin, KernelModel):
             self.noise_, self.scale_ = self._noise_and_scale(fit)
             # A small matrix is kept, so that the first error bars do not compute it again.
             small = len(support) <= LARGEST_AUTOMATIC_CHOLESKY and not self._precomputed
-            self._error_bars: dict[str, Any] = {"regression": fit.regression} if small else {}
+            self._error_bars: dict[str, Any] = {"regression": fit.regression, "client": self.client} if small else {}
         return self
 
     def _noise_and_scale(self, fit: Fit) -> tuple[float, Any]:
@@ -117,6 +118,9 @@ class KernelRegressor(RegressorMixin, KernelModel):
         if reason := self._why_no_error_bars():
             raise WidelimitError(reason)
         kept = self.__dict__.setdefault("_error_bars", {})
+        if kept.get("client") != self.client:  # the matrix is on another cluster's workers
+            kept.clear()
+            kept["client"] = self.client
         if "posterior" not in kept:
             regression = kept.pop("regression", None) or self._regression(None, progress is True)
             kept["posterior"] = Posterior(regression, self.noise_)
@@ -144,6 +148,7 @@ class KernelClassifier(ClassifierMixin, KernelModel):
         preprocess: Any = None,
         flips: bool = False,
         store: str | os.PathLike[str] | None = None,
+        client: Any = None,
         memory: Memory = None,
     ) -> None:
         super().__init__(
@@ -153,6 +158,7 @@ class KernelClassifier(ClassifierMixin, KernelModel):
             fit_intercept=fit_intercept,
             preprocess=preprocess,
             store=store,
+            client=client,
             memory=memory,
         )
         self.flips = flips

@@ -12,6 +12,7 @@ from widelimit.kernels.patch_features import PatchFeatures
 from widelimit.kernels.random_features import RandomFeatures
 from widelimit.networks.activations import NormalizedRff, Relu
 from widelimit.networks.layers import Dense, Flatten, Layer, LayerNorm, Serial, check_layer
+from widelimit.networks.lowering import lower
 from widelimit.networks.presets import mlp, myrtle
 
 MYRTLES = {"myrtle5": 5, "myrtle7": 7, "myrtle10": 10}
@@ -113,5 +114,5 @@ class KernelRecipe:
             estimate._ensemble(shape)
             return Choice(estimate, f"{features:,} random features of {name}", step)
         kernel = Kernel(net, kind=self.kind or ("nngp" if name in MYRTLES else "ntk"), engine=self.engine)
-        kernel.path(shape)
+        lower(net, shape)  # refuses a network that does not suit the samples
         return Choice(kernel, f"{name} {kernel.kind}, exact", step)

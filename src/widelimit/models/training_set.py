@@ -1,16 +1,14 @@
 """A model's training samples, as the Gram matrices that fitting and predicting need."""
 
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from widelimit.core.checks import Array, real_array, spans
-from widelimit.core.errors import WidelimitError
+from widelimit.core.checks import Array, spans
 from widelimit.core.features import feature_form
-from widelimit.core.kernel import precision_of
+from widelimit.core.kernel import diagonal_of, precision_of
 from widelimit.core.memory import require
 from widelimit.core.progress import Progress
 from widelimit.kernels.mirrored import Folded, mirror
@@ -19,6 +17,9 @@ from widelimit.matrices.factory import gram_of
 from widelimit.matrices.feature_source import with_features
 from widelimit.matrices.source import Source, preprocessed
 from widelimit.solvers.interface import array_gram
+
+if TYPE_CHECKING:
+    from widelimit.matrices.cluster.dispatch import Cluster
 
 
 def commutes_with_mirroring(kernel: Any, step: Any, x: Array) -> bool:
@@ -41,6 +42,7 @@ class TrainingSet:
     store: Path | None
     memory: int
     features: Array | None = None  # of the samples, where a fit has kept them
+    cluster: "Cluster | None" = None
 
     @property
     def _solved_kernel(self) -> Any:
@@ -50,9 +52,8 @@ class TrainingSet:
         kernel = self._solved_kernel
         x = np.concatenate([self.x, mirror(self.x)]) if self.flips == "doubled" else self.x
         source = Source(kernel, x, None, self.step) if new is None else Source(kernel, new, x, self.step)
-        return gram_of(
-            source, self.store, self.memory - (x is not self.x) * x.nbytes, reused=reused, known=self.features
-        )
+        allowed = self.memory - (x is not self.x) * x.nbytes
+        return gram_of(source, self.store, allowed, reused=reused, cluster=self.cluster, known=self.features)
 
     @property
     def precision(self) -> float:
@@ -69,18 +70,23 @@ class TrainingSet:
 
     def linear_outputs(self, new: Array, weights: Array, progress: Progress) -> Array:
         """φ(new) θ, which needs no training sample."""
-        source, form = Source(self.kernel, new, None, self.step), feature_form(self._solved_kernel)
+        source, form = Source(self._solved_kernel, new, None, self.step), feature_form(self._solved_kernel)
         assert form
+        if self.cluster:
+            from widelimit.matrices.cluster.factory import linear_outputs
+
+            return linear_outputs(self.cluster, source, self.store, weights, progress)
         tables = with_features(source, form, self.store, 0, None)[0]
         tables.allow(self.memory - source.input_bytes)
         return tables.first.times(weights, progress)
 
     def diagonal(self, new: Array) -> Array:
-        if not hasattr(self.kernel, "diag"):
-            raise WidelimitError("This needs the kernel to have a method diag(x), which returns each k(x, x).")
-        diag = partial(self.kernel.diag, memory=self.memory) if feature_form(self.kernel) else self.kernel.diag
-        parts = (diag(np.asarray(preprocessed(self.step, new[at]), float)) for at in spans(len(new), 1024))
-        return np.concatenate([real_array("The kernel's diagonal", part) for part in parts])
+        if self.cluster:
+            from widelimit.matrices.cluster.factory import kernel_diagonal
+
+            return kernel_diagonal(self.cluster, Source(self.kernel, new, None, self.step))
+        batches = (preprocessed(self.step, new[at]) for at in spans(len(new), 1024))
+        return np.concatenate([diagonal_of(self.kernel, batch, self.memory) for batch in batches])
 
 
 @dataclass(frozen=True)

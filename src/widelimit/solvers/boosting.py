@@ -49,7 +49,7 @@ class Boosting(Solver):
         needed = system.memory - room + _block_bytes(block_size)
         job = f"Boosting {system.size:,} rows in blocks of {block_size:,}"
         require(needed, system.memory, job, "Allow more memory, or use a smaller block size.")
-        together = 1 + (system.memory - needed) // (8 * block_size**2)
+        together = 1 + system.gatherable(system.memory - needed) // (8 * block_size**2)
 
         rng, descent = (
             np.random.default_rng(self.seed),

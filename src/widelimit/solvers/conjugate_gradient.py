@@ -39,7 +39,9 @@ class ConjugateGradient(Solver):
     def _solve(self, system: System, y: Array) -> Attempt:
         size, vector_bytes = system.size, (WORKING_VECTORS + 2 * _REMEMBERED_STEPS) * y.nbytes
         rank = usual_rank(size) if self.rank is None else min(size, self.rank)
-        while self.rank is None and rank and vector_bytes + nystrom_bytes(size, rank) > system.memory:
+        while (
+            self.rank is None and rank and nystrom_bytes(size, rank) > system.gatherable(system.memory - vector_bytes)
+        ):
             rank = rank * 7 // 8
         job = f"Solving {size:,} rows by conjugate gradients with rank {rank:,}"
         require(

@@ -138,6 +138,8 @@ def _automatic(system: System, iterative: ConjugateGradient) -> list[Solver]:
         return [iterative]
     if size <= LARGEST_AUTOMATIC_CHOLESKY or (primal_width(system) or size) <= _LARGEST_AUTOMATIC_PRIMAL:
         return [Cholesky()]
+    if system.gram._most_gathered:
+        return [iterative]
     return [replace(iterative, steps=size // 100), Cholesky()]  # by then, factoring would have been as quick
 
 

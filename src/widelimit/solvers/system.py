@@ -41,6 +41,10 @@ class System:
     def may_be_singular(self) -> bool:
         return self.ridge <= 2 * self.noise
 
+    def gatherable(self, room: int) -> int:
+        """How much of `room` may hold entries that merely speed a solver up."""
+        return min(room, self.gram._most_gathered or room)
+
     def times(self, vectors: Array) -> Array:
         return self.gram._product(vectors) + self.ridge * vectors
 
