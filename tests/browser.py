@@ -1,11 +1,12 @@
 """Headless Chromium, and the explorer as its users start it."""
 
+import os
 import shutil
 import subprocess
 import sys
 from contextlib import contextmanager
-from pathlib import Path
 
+import pytest
 from playwright.sync_api import sync_playwright
 
 NO_BROWSER = (
@@ -40,6 +41,15 @@ def chromium():
             browser.close()
 
 
+def browser_for_tests():
+    """The body of a fixture."""
+    try:
+        with chromium() as browser:
+            yield browser
+    except NoBrowserError as error:
+        (pytest.fail if os.environ.get("WIDELIMIT_REQUIRE_BROWSER") else pytest.skip)(str(error))
+
+
 @contextmanager
 def watched_page(browser, home, viewport=LAPTOP):
     """A tab that fails if the console shows an error, or if it asks for anything outside `home`, which is blocked."""
@@ -66,6 +76,11 @@ def plotted(page):
     return page.evaluate(_READ_PLOTS)
 
 
+def buttons(page):
+    """The names of those that Plotly shows over a plot."""
+    return set(page.eval_on_selector_all(".modebar-btn", "all => all.map(button => button.dataset.title)"))
+
+
 def is_wider_than_its_window(page):
     return page.evaluate("document.documentElement.scrollWidth > innerWidth")
 
@@ -75,10 +90,19 @@ def explorer(setup=""):
     """Yield the address of `widelimit explore`. `setup` is Python to run in its process first."""
     program = f"{setup}\nfrom widelimit.cli.app import main\nmain()"
     command = [sys.executable, "-c", program, "explore", "--port", "0"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, cwd=Path(__file__).parent) as server:
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as server:
         try:
             address = server.stdout.readline().strip()
             assert address.startswith("http://127.0.0.1:"), "The explorer did not start."
             yield address
         finally:
             server.kill()
+
+
+def without(*packages):
+    """Python after which the packages cannot be found, as if they were not installed."""
+    return f"""
+import importlib.machinery
+find = importlib.machinery.PathFinder.find_spec
+importlib.machinery.PathFinder.find_spec = lambda name, *rest: None if name in {packages} else find(name, *rest)
+"""

@@ -36,7 +36,8 @@ class ReportFile:
         check_destination(self.path)
 
     def write(self, saved: SavedModel, samples: Samples, y: Any) -> Score:
-        evaluation = evaluate_samples(Fitted(saved.steps, saved.last, saved.estimator), samples, y, True)
+        model = Fitted(saved.steps, saved.last, saved.estimator)
+        evaluation = evaluate_samples(model, samples, y, True, from_file=True)
         title = f"{self.model.name} on {self.request.path.resolve().name}"
         write_report(evaluation, self.path, True, title=title, command=self._command())
         say(f"Wrote the report to {self.path}.")

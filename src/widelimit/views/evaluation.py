@@ -26,7 +26,7 @@ class Samples:
 class Classified:
     model: Fitted
     samples: Samples
-    classes: list[object]  # the model's, and then those that only the truth has
+    classes: list[Any]  # the model's, and then those that only the truth has
     truth: Array  # positions in `classes`
     probabilities: Array
 
@@ -90,16 +90,16 @@ def rmse_standard_error(truth: Array, predicted: Array) -> float | None:
 def evaluate(model: Any, x: Any, y: Any, progress: Progress) -> Evaluation:
     fitted = Fitted.of(model)
     inputs = fitted.inputs(x)
-    if not np.ndim(inputs):
-        raise WidelimitError(f"x must hold samples, not {x!r:.80}.")
-    return evaluate_samples(fitted, Samples(x, inputs, np.arange(np.shape(inputs)[0])), y, progress)
+    return evaluate_samples(fitted, Samples(x, inputs, np.arange(len(real_array("x", inputs)))), y, progress)
 
 
-def evaluate_samples(model: Fitted, samples: Samples, y: Any, progress: Progress) -> Evaluation:
+def evaluate_samples(
+    model: Fitted, samples: Samples, y: Any, progress: Progress, *, from_file: bool = False
+) -> Evaluation:
     estimator, count = model.estimator, len(samples.labels)
     if is_classifier(estimator):
         known = estimator.classes_.tolist()
-        truth, classes = class_numbers("y", y, known)
+        truth, classes = class_numbers("y", y, known, any_spelling=from_file)
         _check_count(count, truth)
         if truth.min() >= len(known):
             raise WidelimitError(

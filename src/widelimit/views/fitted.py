@@ -44,8 +44,11 @@ class Fitted:
         return self.last._inputs(x) if isinstance(self.last, AutoModel) else x
 
 
-def class_numbers(name: str, labels: Any, known: list[object]) -> tuple[Array, list[object]]:
-    """Each label's position in a list of classes, which is `known` and then any others. 7, 7.0 and "7" are one."""
+def class_numbers(name: str, labels: Any, known: list[Any], *, any_spelling: bool = False) -> tuple[Array, list[Any]]:
+    """Each label's position in a list of classes, which is `known` and then any others.
+
+    `any_spelling` is for labels from a file, where 7 and "7" are one class.
+    """
     array = np.asarray(plain_labels(labels))
     if array.ndim == 0 or array.size == 0 or array.size != len(array):
         raise WidelimitError(f"{name} must have one class for each sample, not shape {array.shape}.")
@@ -55,9 +58,10 @@ def class_numbers(name: str, labels: Any, known: list[object]) -> tuple[Array, l
         raise WidelimitError(f"{name} mixes text with numbers or missing values. Make every class text.") from None
     if any(label != label for label in distinct.tolist()):
         raise WidelimitError(f"{name} contains NaN. Remove those samples.")
-    exact, alike = {label: at for at, label in enumerate(known)}, list(map(cell_text, known))
-    spelt = positions(map(cell_text, distinct.tolist()), alike)
-    found = np.array([exact.get(label, at) for label, at in zip(distinct.tolist(), spelt, strict=True)])
+    exact = {label: at for at, label in enumerate(known)}
+    found = np.array([exact.get(label, -1) for label in distinct.tolist()])
+    if any_spelling:
+        found = np.array(positions(map(cell_text, distinct.tolist()), list(map(cell_text, known))))
     others = distinct[found < 0].tolist()
     found[found < 0] = len(known) + np.arange(len(others))
     return found[codes], known + others

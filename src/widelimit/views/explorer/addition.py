@@ -25,8 +25,8 @@ def draw(kernel: Any, p: int, percent: int) -> Drawing:
     outputs = wl.KernelRegressor(kernel, ridge=_RIDGE).fit(x[seen], np.eye(p)[y[seen]]).predict(x)
     answers, support = outputs.argmax(axis=1), outputs[np.arange(p * p), y]
     right = answers == y
-    marks = np.where(right, np.where(held_out, "✓", ""), "✗")
-    text = np.char.add(marks, answers.astype(str)).reshape(p, p)
+    marked = np.char.add(np.where(right, "✓", "✗"), answers.astype(str))
+    text = np.where(held_out | ~right, marked, "").reshape(p, p)
     mass = (seen / seen.sum()).reshape(p, p)
     figures = [
         matrix(x, rows="pair p·a + b", columns="position: a, then p + b", entries="input"),
@@ -34,13 +34,15 @@ def draw(kernel: Any, p: int, percent: int) -> Drawing:
         matrix(kernel(x), rows="pair i", columns="pair j"),
         matrix(support.reshape(p, p), rows="a", columns="b", entries="output for the true sum", text=text),
     ]
+    for two_valued in figures[:2]:
+        two_valued.data[0].showscale = False
     figures[3].data[0].update(zmin=min(support.min(), 0), zmax=max(support.max(), 1))
     return Drawing(figures, _finding(right[seen], right[held_out], p))
 
 
 def _finding(seen: Array, unseen: Array, p: int) -> str:
     """From whether each training pair and each held-out pair is right."""
-    text = f"Each of the {len(seen)} training pairs has mass 1/{len(seen)}, and the model gets {seen.sum()} right."
+    text = f"Of the N = {len(seen)} training pairs, each of mass 1/{len(seen)}, the model gets {seen.sum()} right."
     if not len(unseen):
         return text
     text += f" Of the {len(unseen)} held-out pairs it gets {unseen.sum()} right, where guessing gets 1 in {p}."
@@ -66,13 +68,13 @@ PAGE = Page(
     controls=[
         Choice("kernel", "kernel", _KERNELS),
         Slider("p", "p", range(3, 12), 7),
-        Slider("percent", "held out, in %", range(0, 65, 5), 20),
+        Slider("percent", "% held out", range(0, 65, 5), 20),
     ],
     headings=[
-        "The one-hot inputs",
-        "The empirical distribution of the training pairs",
+        "The one-hot inputs: dark is 1, light is 0",
+        "The empirical distribution: dark is 1/N, light is held out",
         "The kernel matrix",
-        "The predicted sums: ✗ is wrong, ✓ is right though held out",
+        "The answers on held-out pairs: ✓ right, ✗ wrong",
     ],
     draw=draw,
 )

@@ -60,13 +60,13 @@ def _workbench(page: Page) -> list[Any]:
         html.Div([_control(page, control) for control in page.controls], className="card controls"),
         html.Div(
             [
-                html.P(id=f"{page.path}-finding", className="finding", role="status"),
                 html.Div(id=f"{page.path}-progress", className="progress"),
-                html.Div([html.Progress(), "Computing…"], className="waiting"),
+                html.Div([html.Progress(), "Computing…"], id=f"{page.path}-waiting", className="waiting"),
+                html.P(id=f"{page.path}-finding", className="finding", role="status"),
+                html.Div(plots, className="plots"),
             ],
-            className="status",
+            className="results",
         ),
-        html.Div(plots, className="plots"),
         dcc.Interval(f"{page.path}-again", interval=20, max_intervals=0),
     ]
 
@@ -108,6 +108,7 @@ def _connect(app: Dash, page: Page) -> None:
             "settings": [Input(f"{page.path}-{control.name}", "value") for control in page.controls],
             "calls": Input(f"{page.path}-again", "n_intervals"),
         },
+        running=[(Output(f"{page.path}-waiting", "className"), "waiting busy", "waiting")],
     )
     def redraw(settings: list[Any], calls: int | None) -> dict[str, Any]:
         values = {

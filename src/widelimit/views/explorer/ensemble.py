@@ -55,7 +55,7 @@ class Ensemble:
 
     def _moment(self) -> Moment:
         """Values rather than copies of the networks, which would take hundreds of megabytes."""
-        outputs = [wl.function_space.realization(module)(self._grid[:, None])[:, 0] for module in self._modules]
+        outputs = [module(self._grid[:, None]).detach().numpy()[:, 0] for module in self._modules]
         alive = [seed for seed, values in enumerate(outputs) if np.abs(values).max() < _DIVERGED]
         kernel = wl.empirical_ntk(self._modules[alive[0]], self._x) if alive else None
         return Moment({seed: outputs[seed] for seed in alive}, kernel)

@@ -8,11 +8,12 @@ from sklearn.exceptions import ConvergenceWarning
 import widelimit as wl
 from widelimit.core.checks import Array
 from widelimit.views.explorer.page import Choice, Drawing, Page, Slider
-from widelimit.views.figures.convergence import convergence
+from widelimit.views.figures.convergence import convergence, logarithmic
 from widelimit.views.figures.grids import matrix
 
 _SAMPLES, _COPIES = 64, 16
 _STEPS, _TOLERANCE = 300, 1e-8
+_HIGHEST_SHOWN = 20
 _FLOW_TIMES = np.geomspace(1, 1e5, 51)
 
 
@@ -44,7 +45,10 @@ def draw(singular: bool, ridge: float, block_size: int) -> Drawing:
     flow = flow[: 1 + np.count_nonzero(flow[:, 1] > _TOLERANCE)]
     histories = {"gradient flow": flow, "boosting": boosting.history, "conjugate gradients": gradients.history}
     figure = convergence(histories, floor=best.residual if best.singular else None)
-    figure.layout.xaxis.update(type="log", dtick=1, exponentformat="power")
+    figure.layout.xaxis.update(logarithmic(_FLOW_TIMES))
+    if gradients.history.max() > _HIGHEST_SHOWN:  # a diverging solver would flatten the others
+        lowest = min(flow[:, 1].min(), boosting.history.min(), gradients.history.min())
+        figure.layout.yaxis.update(range=np.log10([lowest / 2, _HIGHEST_SHOWN]), dtick=1)
 
     finding = (
         f"Conjugate gradients return a residual of {gradients.residual:.2g} after {len(gradients.history)} steps, and "
@@ -53,7 +57,7 @@ def draw(singular: bool, ridge: float, block_size: int) -> Drawing:
     )
     if best.singular:
         finding += f" No α does better than {best.residual:.2g}, since equal inputs have different targets."
-        finding += "" if gradients.converged else " Conjugate gradients do not converge, and return their best step."
+        finding += "" if gradients.converged else " Conjugate gradients diverge, and return their best step."
     elif singular:
         finding += " K is singular, but K + λI is not."
     return Drawing([figure, matrix(gram)], finding)
@@ -77,7 +81,7 @@ PAGE = Page(
     controls=[
         Choice("singular", "K", {"regular": False, "singular": True}),
         Slider("ridge", "λ", (0, 0.001, 0.01, 0.1, 1, 10), 0),
-        Slider("block_size", "boosting's block size", (2, 4, 8, 16, 32), 16),
+        Slider("block_size", "block size", (2, 4, 8, 16, 32), 16),
     ],
     headings=["Convergence", "The matrix K"],
     draw=draw,

@@ -63,10 +63,10 @@ PAGE = Page(
     tab="Finite and infinite",
     title="Finite against infinite",
     text=(
-        f"Here {NETWORKS} networks are really trained, by gradient descent on ½‖f(x) − y‖². The mean and the band come from "
-        "the infinite network's kernels alone, with no training. As the width grows, the empirical NTK approaches its "
-        "limit Θ and stops moving, and the networks become draws from the band. Only the parametrization “ntk” "
-        "converges to that limit."
+        f"Here {NETWORKS} networks are really trained, by t steps of gradient descent on ½‖f(x) − y‖². The mean and the "
+        "band come from the infinite network's kernels alone, with no training. As the width grows, the empirical NTK "
+        "approaches its limit Θ and stops moving, and the networks become draws from the band. Only the "
+        "parametrization “ntk” converges to that limit."
     ),
     formulas=[
         r"\bar f_t(z) = \Theta(z, x)\, \Theta^{-1} (I - e^{-\eta t \Theta})\, y",
@@ -74,7 +74,7 @@ PAGE = Page(
     ],
     controls=[
         Slider("width", "width", [2**power for power in range(2, 11)], 256),
-        Slider("steps", "time t, in steps", KEPT_STEPS, 512),
+        Slider("steps", "time t", KEPT_STEPS, 512),
         Choice("depth", "hidden layers", {"1": 1, "2": 2, "3": 3}),
         Choice("activation", "activation", {"erf": wl.Erf(), "ReLU": wl.Relu(), "GELU": wl.Gelu(), "sin": wl.Sin()}),
         Choice(

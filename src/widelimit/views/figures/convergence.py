@@ -1,5 +1,6 @@
 """How a fit found its ridge and its coefficients."""
 
+import math
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from widelimit.views.fitted import Fitted
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-_LOGARITHMIC = {"type": "log", "exponentformat": "power"}
+_MOST_MARKED_STEPS = 20
 _MOST_STEPS_ON_A_PLAIN_AXIS = 200
 
 
@@ -26,18 +27,25 @@ def convergence(histories: Any, *, floor: float | None = None) -> "Figure":
     [1.0, 2.0, 3.0]
     """
     runs = {name: _steps_and_residuals(str(name), run) for name, run in named("histories", histories, "solver").items()}
+    steps, residuals = np.hstack(list(runs.values()))
+    first, last = steps.min(), steps.max()
+    mode = "lines+markers" if last < _MOST_MARKED_STEPS else "lines"
     traces = [
-        theme.line(theme.literal(name), *run, theme.numbered_style(number), mode="lines+markers" if few else "lines")
+        theme.line(theme.literal(name), *run, theme.numbered_style(number), mode=mode)
         for number, (name, run) in enumerate(runs.items())
-        for few in [run.shape[1] < 20]
     ]
-    first, last = (extreme(np.concatenate([run[0] for run in runs.values()])) for extreme in (np.min, np.max))
     if floor is not None:
         level, style = real_number("floor", floor, positive=True), {"color": theme.INK, "dash": "dot", "width": 1.5}
         traces.append(theme.line("least possible", [first, last], [level, level], style))
-    scale = _LOGARITHMIC | {"dtick": 1} if last > _MOST_STEPS_ON_A_PLAIN_AXIS and first > 0 else {}
-    y_axis = theme.axis("relative residual", **_LOGARITHMIC)
+    scale = logarithmic(steps) if last > _MOST_STEPS_ON_A_PLAIN_AXIS and first > 0 else {}
+    y_axis = theme.axis("relative residual", **logarithmic(residuals))
     return theme.figure(traces, theme.axis("step", **scale), y_axis, showlegend=True)
+
+
+def logarithmic(values: Array) -> dict[str, Any]:
+    """An axis with a few whole decades for ticks, where the values span some."""
+    decades = np.ptp(np.log10(values[values > 0])) if values.max() > 0 else 0
+    return {"type": "log", "exponentformat": "power", "dtick": math.ceil(decades / 6) if decades >= 2 else None}
 
 
 def _steps_and_residuals(name: str, history: Any) -> Array:
@@ -63,4 +71,4 @@ def ridge_search(model: Any) -> "Figure":
             {"color": theme.VERMILION, "size": 12, "symbol": "diamond"},
         ),
     ]
-    return theme.figure(traces, theme.axis("ridge λ", **_LOGARITHMIC), theme.axis("RMSE of the outputs"))
+    return theme.figure(traces, theme.axis("ridge λ", **logarithmic(ridges)), theme.axis("RMSE of the outputs"))

@@ -13,7 +13,8 @@ from widelimit.views.figures.arguments import column, table
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-_MOST_TICKS = 14
+_MOST_TICKS = 11
+_LEVELS = 12
 
 
 def matrix(
@@ -53,7 +54,9 @@ def matrix(
 
 
 def _index_axis(title: str, count: int) -> dict[str, Any]:
-    return theme.axis(title, showgrid=False, constrain="domain", tickangle=0, dtick=1 if count <= _MOST_TICKS else None)
+    # Whole numbers fit the usual margins, and fitting the margins to them would slow every redraw.
+    ticks = {"tickangle": 0, "dtick": 1 if count <= _MOST_TICKS else None, "automargin": False}
+    return theme.axis(title, showgrid=False, constrain="domain", **ticks)
 
 
 def loss_surface(
@@ -71,14 +74,15 @@ def loss_surface(
     (2, 2) matrix there, whose eigenvectors are drawn through it.
     """
     across, up = column("first", first), column("second", second)
+    heights = table("losses", losses, (len(up), len(across)))
     traces: list[theme.Trace] = [
         {
             "type": "contour",
             "x": across,
             "y": up,
-            "z": table("losses", losses, (len(up), len(across))),
-            "colorscale": "Blues",
-            "ncontours": 16,
+            "z": heights,
+            "colorscale": [[0, "white"], [1, "#3d8fc4"]],  # light enough for dark marks
+            "contours": _levels(heights),
             "line": {"width": 0.5, "color": "rgba(28, 37, 48, 0.3)"},
             "colorbar": theme.colour_bar("loss"),
             "hovertemplate": "θ = (%{x:.3g}, %{y:.3g})<br>loss = %{z:.4g}<extra></extra>",
@@ -97,6 +101,16 @@ def loss_surface(
         traces.append(theme.points("θ", *steps[:, :1], _marker(theme.ORANGE, "circle")))
     x_axis, y_axis = (theme.axis(title, range=[grid.min(), grid.max()]) for title, grid in (("θ₁", across), ("θ₂", up)))
     return theme.figure(traces, x_axis, y_axis)
+
+
+def _levels(heights: Array) -> dict[str, float]:
+    """Round levels up to about the median. Levels that reached the highest loss would step over the minima."""
+    low, high = np.quantile(heights, [0, 0.6])
+    if high == low:
+        return {}
+    size = float(f"{(high - low) / _LEVELS:.0e}")
+    start = size * (np.floor(low / size) + 0.5)
+    return {"start": start, "end": start + _LEVELS * size, "size": size}
 
 
 def _marker(colour: str, symbol: str) -> dict[str, Any]:

@@ -75,4 +75,4 @@ def _table(worst: list[Mistake]) -> "Figure":
 
 def _neighbour_text(neighbour: Neighbour, separator: str) -> str:
     target = [] if neighbour.target is None else [theme.literal(neighbour.target, 14)]
-    return separator.join([*target, f"similarity {neighbour.similarity:.3f}"])
+    return separator.join([*target, f"similarity {neighbour.similarity}"])

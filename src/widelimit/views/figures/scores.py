@@ -1,6 +1,6 @@
 """Predictions beside the truth."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -32,11 +32,11 @@ def confusion(truth: ArrayLike, predicted: ArrayLike, *, most: int = 20) -> "Fig
     return numbered_confusion(answers, guesses, names, whole_number("most", most, minimum=2))
 
 
-def numbered_confusion(truth: Array, predicted: Array, names: list[object], most: int) -> "Figure":
+def numbered_confusion(truth: Array, predicted: Array, names: list[Any], most: int) -> "Figure":
     """`truth` and `predicted` are positions in `names`."""
     present = np.union1d(truth, predicted)
     shown = present if len(present) <= most else _most_confused(truth, predicted, most)
-    shown = np.array(sorted(shown, key=lambda number: (isinstance(names[number], str), names[number])))  # type: ignore[arg-type, return-value]
+    shown = np.array(sorted(shown, key=lambda number: (isinstance(names[number], str), names[number])))
     counts = np.array([np.bincount(predicted[truth == number], minlength=len(names))[shown] for number in shown])
     totals = np.bincount(truth, minlength=len(names))[shown]
     labels = [theme.literal(names[number]) for number in shown]
@@ -83,7 +83,8 @@ def predicted_against_true(
     true = column("truth", truth)
     mean = column("predicted", predicted, len(true))
     rows = np.sort(np.random.default_rng(0).permutation(len(true))[: whole_number("most", most)])
-    style = {"color": theme.BLUE, "size": 6 if len(rows) <= 300 else 4}
+    size, opacity = (5, 0.55) if len(rows) <= 300 else (4, 0.3)
+    style = {"color": theme.BLUE, "size": size}
     hover = "sample %{customdata}<br>true: %{x:.5g}<br>predicted: %{y:.5g}<extra></extra>"
     samples = theme.points("prediction", true[rows], mean[rows], style, customdata=rows, hovertemplate=hover)
     if std is not None:
@@ -91,7 +92,7 @@ def predicted_against_true(
         if deviations.min() < 0:
             raise WidelimitError(f"std must be at least 0, but it holds {deviations.min():.3g}.")
         bars = {"array": DEVIATIONS_IN_95_PERCENT * deviations[rows], "width": 0, "thickness": 1}
-        samples |= {"name": "prediction, 95% interval", "error_y": bars | {"color": "rgba(0, 114, 178, 0.3)"}}
+        samples |= {"name": "prediction, 95% interval", "error_y": bars | {"color": f"rgba(0, 114, 178, {opacity})"}}
     ends = [true.min(), true.max()]
     exact = theme.line("exact", ends, ends, {"color": theme.VERMILION, "dash": "dash", "width": 1.5}, hoverinfo="skip")
     note = f"A random {len(rows):,} of {len(true):,} samples" if len(rows) < len(true) else None

@@ -11,7 +11,7 @@ from widelimit.views.evaluation import Classified, Evaluation, Regressed, rmse_s
 from widelimit.views.figures.convergence import convergence, ridge_search
 from widelimit.views.figures.scores import DEVIATIONS_IN_95_PERCENT, numbered_confusion, predicted_against_true
 from widelimit.views.fitted import Fitted
-from widelimit.views.worst import number_text
+from widelimit.views.numbers import number_text
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure

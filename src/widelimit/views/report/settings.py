@@ -22,7 +22,7 @@ def model_facts(model: Fitted) -> dict[str, str]:
         "Preprocessing": listed([_code(step) for step in (*model.steps, estimator.preprocess_) if step is not None]),
         "Choice of kernel": getattr(model.last, "kernel_name_", None),
         "Kernel": repr(estimator.kernel_),
-        "Ridge": repr(float(estimator.ridge_)),
+        "Ridge": f"{estimator.ridge_:.15g}",
         "Solver": repr(estimator.solver_),
     }
     return {name: text for name, text in facts.items() if text}

@@ -1,0 +1,264 @@
+"""The report, as a browser shows it."""
+
+import base64
+import io
+import json
+import shlex
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+from browser import LAPTOP, PHONE, browser_for_tests, buttons, is_wider_than_its_window, plotted, watched_page
+from houses import houses
+from image_sets import write_pictures
+from numpy.testing import assert_allclose
+from PIL import Image
+from sklearn.datasets import load_digits
+from sklearn.metrics import confusion_matrix, r2_score
+from sklearn.pipeline import make_pipeline
+from typer.testing import CliRunner
+
+import widelimit as wl
+from widelimit.cli.app import app
+from widelimit.views.evaluation import rmse_standard_error
+
+browser = pytest.fixture(browser_for_tests, scope="module")
+X, Y = wl.datasets.noisy_sine(60)
+MARKUP = ["</script><b>", "<a href=x>l", "&lt;%{x}$y$", "{{1}}<br>\"'"]
+
+
+@pytest.fixture(autouse=True)
+def _in_a_new_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def run(*words, status=0):
+    result = CliRunner().invoke(app, words, catch_exceptions=False)
+    assert result.exit_code == status, result.output
+    return result
+
+
+@contextmanager
+def opened(browser, path="report.html", viewport=LAPTOP):
+    address = Path(path).resolve().as_uri()
+    with watched_page(browser, address, viewport) as page:
+        page.goto(address)
+        yield page
+        assert not is_wider_than_its_window(page)
+
+
+def texts(page, selector):
+    return page.locator(selector).all_text_contents()
+
+
+def headline(page):
+    return dict(zip(texts(page, ".figures dt"), texts(page, ".figures dd"), strict=True))
+
+
+def number(text):
+    return float(text.replace(",", "").replace("−", "-"))
+
+
+def test_a_tables_regression(browser):
+    (frame, price), (new, truth) = houses(40), houses(80, seed=1)
+    frame.assign(price=price).to_csv("train.csv", index=False)
+    new.assign(price=truth).to_csv("test.csv", index=False)
+    run("fit", "train.csv", "--target", "price", "--net", "mlp", "--engine", "reference", "-o", "model.wl")
+    command = "evaluate model.wl test.csv --limit 50 --seed 3 --engine reference".split()  # noqa: SIM905
+    plain, reported = (json.loads(run(*command, *more, "--json").stdout) for more in ([], ["--report", "report.html"]))
+    assert reported["rmse"] == pytest.approx(plain["rmse"], rel=1e-9)
+
+    rows = wl.subsample(truth, 50, seed=3, stratify=False)
+    truth, (mean, std) = truth[rows], wl.load("model.wl").predict(new.iloc[rows], return_std=True)
+    with opened(browser) as page:
+        (samples, _), _ = plotted(page)
+        assert_allclose([samples["x"], samples["y"], samples["bars"]], [truth, mean, 1.96 * std], rtol=1e-4)
+        figures, squares = headline(page), (mean - truth) ** 2
+        rmse, error = map(number, figures["RMSE ± standard error"].split(" ± "))
+        assert rmse == pytest.approx(np.sqrt(squares.mean()), rel=1e-3)
+        assert error == pytest.approx(squares.std(ddof=1) / np.sqrt(50) / (2 * rmse), rel=0.05)
+        assert figures["R²"] == f"{r2_score(truth, mean):.4f}"
+        assert figures["inside the 95% interval"] == f"{np.mean(np.abs(mean - truth) < 1.96 * std):.1%}"
+        worst = np.argsort(-squares)[:12]
+        assert texts(page, "article h3") == [f"sample {row}" for row in rows[worst]]
+        assert_allclose(list(map(number, texts(page, ".predicted b"))), mean[worst], rtol=1e-3)
+        assert texts(page, ".cells li")[1] == f"area {new['area'][rows[worst[0]]]:g}"
+        row, target, _ = texts(page, "article td")[:3]
+        assert number(target) == pytest.approx(price[int(row)], rel=1e-3)
+        assert shlex.split(page.inner_text("#command")) == ["widelimit", *command, "--report", "report.html"]
+        assert page.inner_text("#code") == "AutoRegressor(net='mlp')"
+        assert buttons(page) == {"Download plot as a PNG", "Zoom", "Pan", "Reset axes"}
+
+
+def test_the_standard_error_is_the_spread_over_test_sets():
+    errors = np.random.default_rng(0).laplace(size=(1000, 400, 2))
+    stated = np.mean([rmse_standard_error(0 * one, one) for one in errors])
+    assert stated == pytest.approx(np.sqrt(np.mean(errors**2, axis=(1, 2))).std(), rel=0.07)
+
+
+def test_pictures_come_with_their_most_similar_training_pictures(browser):
+    images, digits = (255 * (load_digits().images > 7)).astype(np.uint8), load_digits().target
+    x, y, new, truth = images[:50, ..., None], digits[:50].astype(str), images[300:360], digits[300:360].astype(str)
+    model = wl.KernelClassifier(wl.Rbf(900), solver=wl.Boosting(10)).fit(x, y)
+    wl.save(model, "model.wl")
+    write_pictures(Path("pictures"), new, truth)
+    run("evaluate", "model.wl", "pictures", "--report", "report.html")
+
+    shares, predicted = model.predict_proba(new[..., None]), model.predict(new[..., None])
+    accuracy, leads = np.mean(predicted == truth), shares.max(axis=1) - shares[np.arange(60), digits[300:360]]
+    worst = leads.argmax()
+    similarity = np.exp(-np.square(x[..., 0] - new[worst].astype(float)).sum(axis=(1, 2)) / (2 * 900**2))
+    with opened(browser, viewport=PHONE) as page:
+        error = 100 * np.sqrt(accuracy * (1 - accuracy) / 60)
+        assert headline(page)["accuracy ± standard error"] == f"{accuracy:.1%} ± {error:.1f}"
+        (matrix,), (search, _), (steps,) = plotted(page)
+        assert_allclose(matrix["z"], confusion_matrix(truth, predicted, normalize="true"))
+        assert_allclose(np.column_stack([search["x"], search["y"]]), model.ridge_search_)
+        assert_allclose(steps["y"], model.history_)
+
+        assert page.locator("article").count() == min(12, np.sum(predicted != truth))
+        first = page.locator("article").first
+        assert texts(first, "h3, b") == [f"{truth[worst]}/{worst:03}.png", truth[worst], predicted[worst]]
+        sources = first.locator("img").evaluate_all("all => all.map(image => image.src.split(',')[1])")
+        own, *others = (np.asarray(Image.open(io.BytesIO(base64.b64decode(one))))[::12, ::12] for one in sources)
+        nearest = np.argsort(-similarity, kind="stable")[:5]
+        assert np.array_equal([own, *others], [new[worst], *images[nearest]])
+        assert texts(first, "figcaption div") == [text for at in nearest for text in (y[at], f"{similarity[at]:.3f}")]
+
+
+def test_names_stay_text(browser):
+    rng, data, model = np.random.default_rng(0), "-<b>it's $(x).csv", "a&amp; <i>.wl"
+    frame = pd.DataFrame({MARKUP[0]: rng.random(40), MARKUP[1]: rng.choice(MARKUP, 40), MARKUP[2]: MARKUP * 10})
+    frame.to_csv(data, index=False)
+    frame.assign(**{MARKUP[2]: rng.permutation(MARKUP * 10)}).to_csv("train.csv", index=False)
+    options = "--engine", "reference", "--target"
+    run("fit", "train.csv", "--net", "mlp", *options, MARKUP[2], "-o", model)
+    run("evaluate", model, f"./{data}", *options, MARKUP[2], "--report", "report.html")
+    with opened(browser) as page:
+        assert page.inner_text("h1") == f"{model} on {data}"
+        assert texts(page, ".ytick text")[:4] == sorted(MARKUP)
+        assert set(texts(page, ".truth b")) <= set(MARKUP)
+        assert texts(page, ".cells span")[:2] == MARKUP[:2]
+        assert page.locator("main a, main i, main br").count() == 0
+        page.locator(".nsewdrag").first.hover(position={"x": 5, "y": 5})
+        page.wait_for_selector(".hovertext")
+        assert texts(page, ".hovertext .line")[0] == f"true: {min(MARKUP)}"
+        command = shlex.split(page.text_content("#command"))
+    Path("report.html").unlink()
+    run(*command[1:])
+    assert Path("report.html").exists()
+
+
+def test_a_figure_in_a_notebook_shows_names_as_text_and_has_no_upload_button(browser):
+    figure = wl.plot.curves(dict.fromkeys(MARKUP, np.sin), X, Y)
+    figure.write_html("figure.html")
+    with opened(browser, "figure.html") as page:
+        assert texts(page, ".legendtext") == [*MARKUP, "data"]
+        ours = buttons(page)
+        page.evaluate("Plotly.relayout(document.querySelector('.js-plotly-plot'), {'modebar.remove': []})")
+        assert any("share" in name.lower() or "cloud" in name.lower() for name in buttons(page) - ours)
+
+
+def test_several_targets_and_many_classes_stay_small(browser):
+    rng = np.random.default_rng(0)
+    x, labels = rng.standard_normal((10_300, 3)), np.arange(10_300) % 310
+    targets = pd.DataFrame(np.sin(x @ rng.standard_normal((3, 8))) * 10.0 ** np.arange(8), columns=[*MARKUP, *"abcd"])
+    targets.iloc[5000, 0] = 50
+    regressor = make_pipeline(wl.Standardize(), wl.KernelRegressor(wl.Rbf(1.5))).fit(x[:300], targets[:300])
+    wl.plot.report(regressor, x[300:], targets[300:], "report.html")
+    with pytest.warns(UserWarning, match="unique classes"):
+        classifier = wl.KernelClassifier(wl.Rbf(1), ridge=1).fit(x[:300], labels[:300])
+    wl.plot.report(classifier, x[300:], labels[300:], "classes.html")
+    wl.plot.matrix([[1]]).write_html("empty.html")
+    for name in ("report.html", "classes.html"):
+        assert Path(name).stat().st_size < Path("empty.html").stat().st_size + 400_000
+
+    with opened(browser, viewport=PHONE) as page:
+        assert texts(page, ".xtitle")[:4] == [f"true {name}" for name in MARKUP]
+        cells, errors = texts(page, "#results td"), regressor.predict(x[300:]) - targets[300:].to_numpy()
+        assert_allclose([number(text.split()[0]) for text in cells[1::4]], np.sqrt(np.mean(errors**2, axis=0)), 1e-3)
+        assert texts(page, "article h3, article header div.quiet")[:2] == ["sample 4700", MARKUP[0]]
+        assert page.inner_text("#code") == "make_pipeline(Standardize(), KernelRegressor(kernel=Rbf(sigma=1.5)))"
+    with opened(browser, "classes.html", PHONE) as page:
+        assert texts(page, ".gtitle") == ["The 20 most confused of 310 classes"]
+        assert f"There are {np.sum(labels[300:] >= 300)}." in page.inner_text("#results")
+
+
+def test_the_test_kernel_is_computed_once():
+    class Counting:
+        fingerprint, precision, entries = "counting", 1e-15, 0
+
+        def __call__(self, x1, x2=None):
+            matrix = wl.Rbf(0.5)(x1, x2)
+            Counting.entries += matrix.size
+            return matrix
+
+        def diag(self, x):
+            return np.ones(len(x))
+
+    new, truth = wl.datasets.noisy_sine(500, noise=1, seed=1)
+    for model, y, answers in ((wl.KernelRegressor, Y, truth), (wl.KernelClassifier, Y > 0, truth > 0)):
+        fitted, Counting.entries = model(Counting()).fit(X, y), 0
+        wl.plot.report(fitted, new, answers, "report.html")
+        assert Counting.entries == (500 + 12) * 60
+
+
+@pytest.mark.parametrize("name", ["classifier_v1", "regressor_v1", "patches_v1"])
+def test_older_model_files_have_a_report(name):
+    model = wl.load(Path(__file__).parent / f"fixtures/{name}.wl")
+    x = np.random.default_rng(0).random((6, *(model[0] if hasattr(model, "steps") else model).input_shape_))
+    y = model.predict(x)
+    wrong = [next(c for c in model.classes_ if c != one) for one in y] if hasattr(model, "classes_") else y + 1
+    wl.plot.report(model, x, wrong, "report.html")
+    page = Path("report.html").read_text(encoding="utf-8")
+    assert "no record of its ridge search" in page
+    assert page.count("<article") == 6
+
+
+@pytest.mark.parametrize(
+    ("settings", "x", "count", "words"),
+    [
+        ({"kernel": "precomputed"}, wl.Rbf(1)(X), 60, "no intervals"),
+        ({"kernel": wl.Rbf(1), "solver": wl.GradientFlow(5.0)}, X, 60, "stops early"),
+        ({"kernel": wl.Rbf(1)}, X, 1, "<dt>RMSE</dt>"),
+    ],
+)
+def test_what_cannot_be_known_is_left_out(settings, x, count, words):
+    wl.plot.report(wl.KernelRegressor(**settings).fit(x, Y), x[:count], Y[:count], "report.html")
+    assert words in Path("report.html").read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    ("path", "message"),
+    [
+        ("model.wl", "would overwrite an input"),
+        ("link.html", "would overwrite an input"),
+        ("data/train.csv", "not an HTML file"),
+        ("absent/report.html", "does not exist"),
+    ],
+)
+def test_a_bad_destination_is_refused_before_the_model_is_read(path, message):
+    Path("data").mkdir()
+    for name in ("model.wl", "data/train.csv"):
+        Path(name).write_text("kept")
+    Path("link.html").symlink_to("model.wl")
+    assert message in run("evaluate", "model.wl", "data", "--report", path, status=2).output
+    assert Path("model.wl").read_text() == Path("data/train.csv").read_text() == "kept"
+
+
+def test_a_failed_or_dry_run_leaves_the_old_report(monkeypatch):
+    wl.save(wl.KernelRegressor(wl.Rbf(1)).fit(X, Y), "model.wl")
+    np.savez("data.npz", x=X, y=Y)
+    Path("report.html").write_text("old")
+    command = "evaluate", "model.wl", "data.npz", "--report", "report.html"
+    run(*command, "--dry-run")
+
+    def full_disk(_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr("os.fsync", full_disk)
+    assert "No space" in run(*command, status=2).output
+    assert Path("report.html").read_text() == "old"
+    assert sorted(path.name for path in Path().iterdir()) == ["data.npz", "model.wl", "report.html"]
