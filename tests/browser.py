@@ -34,7 +34,7 @@ def chromium():
         found = filter(None, map(shutil.which, ("chromium", "chromium-browser", playwright.chromium.executable_path)))
         if (program := next(found, None)) is None:
             raise NoBrowserError(NO_BROWSER)
-        browser = playwright.chromium.launch(executable_path=program)
+        browser = playwright.chromium.launch(executable_path=program, args=["--disable-gpu"])  # an emulated one is slow
         try:
             yield browser
         finally:

@@ -157,6 +157,16 @@ def test_convexity(tab, address):
     check(-2, 1)
     reader.assert_moved_every_control()
 
+    # A drag asks for many redraws at once, and the last one must be the one that stays.
+    tab.hover("#convexity-first [role=slider]")
+    tab.mouse.down()
+    tab.mouse.move(1270, 300, steps=15)
+    tab.mouse.up()
+    expect(tab.locator("#convexity-first-value")).to_have_text("2")
+    tab.wait_for_function("document.querySelectorAll('.js-plotly-plot')[1]._fullData.at(-1).x[0] === 2")
+    reader.wait()
+    check(2, 1)
+
     surface, mixed = reader.plots[1], -2 * np.mean(x * y)
     first, second = np.meshgrid(surface[0]["x"], surface[0]["y"])
     losses = np.mean((second[..., None] * np.tanh(first[..., None] * x) - y) ** 2, axis=-1)
@@ -214,6 +224,8 @@ def test_finite_against_infinite(tab, address):
     expect(tab.locator(".progress")).to_contain_text("of 4,096 steps")
     first_seen = tab.inner_text(".progress")
     expect(tab.locator(".progress")).not_to_have_text(first_seen)
+    tab.get_by_role("link", name="Kernel ridge").click()  # leaving in the middle of training is no error
+    expect(tab.locator(".finding")).to_contain_text("linear ridge")
 
 
 def test_networks_that_diverge_are_left_out(monkeypatch):
@@ -290,6 +302,17 @@ def test_solvers(tab, address):
     reader.slide("ridge", "ArrowRight", "ArrowRight", to="0.01")
     check(True, 0.01, 8)
     reader.assert_moved_every_control()
+
+
+def test_a_slow_redraw_shows_a_bar(tab, address):
+    reader, held = Reader(tab, address, "ridge"), []
+    tab.route("**/_dash-update-component*", lambda route: held.append(route))
+    expect(tab.locator(".waiting")).to_be_hidden()
+    tab.press("#ridge-sigma [role=slider]", "ArrowRight")
+    expect(tab.locator(".waiting progress")).to_be_visible()
+    held[0].continue_()
+    reader.wait()
+    expect(tab.locator(".waiting")).to_be_hidden()
 
 
 def test_every_page_is_linked_and_fits_a_phone(browser, address):

@@ -24,5 +24,5 @@ def value_text(value: Any) -> str:
     if pd.isna(value) is True:
         return "missing"
     if isinstance(value, float | np.floating):
-        return f"{value:.0f}" if float(value).is_integer() and abs(value) < 1e15 else f"{value:.6g}"
+        return f"{value:.0f}" if float(value).is_integer() and abs(float(value)) < 1e15 else f"{value:.6g}"
     return str(value).removesuffix(" 00:00:00") if isinstance(value, pd.Timestamp) else str(value)

@@ -14,35 +14,42 @@ Trace = dict[str, Any]
 BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
 INK, GREY, BAND = "#1c2530", "#6b7683", "rgba(0, 114, 178, 0.18)"
 FONT = "system-ui, -apple-system, 'Segoe UI', Roboto, 'Liberation Sans', sans-serif"
+HIDDEN = {"visible": False}  # an axis
 CONFIG = {"showSendToCloud": False, "displaylogo": False, "responsive": True}
 
 _COLOURS = (BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY)
 _DASHES = ("solid", "dash", "dashdot", "dot", "longdash")
-_AXIS = {"automargin": True, "gridcolor": "#e8ebef", "zeroline": False, "ticks": "outside", "tickcolor": "#c5ccd4"}
-_TEMPLATE = {
-    "layout": {
-        "font": {"family": FONT, "size": 13, "color": INK},
-        "title": {"font": {"size": 12, "color": GREY}, "x": 0, "pad": {"l": 4}},
-        "margin": {"l": 50, "r": 12, "t": 28, "b": 45},
-        "legend": {"orientation": "h", "x": 0, "xref": "container", "y": 0, "yref": "container", "yanchor": "bottom"},
-        "xaxis": _AXIS | {"title": {"standoff": 6}},
-        "yaxis": _AXIS | {"title": {"standoff": 6}},
-        "dragmode": False,  # or a finger on a plot could not scroll the page
-    }
+_AXIS = {
+    "automargin": True,
+    "gridcolor": "#e8ebef",
+    "zeroline": False,
+    "ticklabeloverflow": "allow",  # looking for labels to hide takes a tenth of a redraw
 }
+_LAYOUT = {
+    "template": {},  # Plotly's own would be checked, sent and searched at every redraw
+    "font": {"family": FONT, "size": 13, "color": INK},
+    "margin": {"l": 56, "r": 16, "t": 28, "b": 48},
+    "dragmode": False,  # or a finger on a plot could not scroll the page
+    # A notebook shows a figure without our CONFIG, so the figure itself drops the button that uploads it.
+    "modebar": {"remove": ["sendChartToCloud", "select2d", "lasso2d", "zoomIn2d", "zoomOut2d", "autoScale2d"]},
+}
+_LEGEND = {"orientation": "h", "x": 0, "xref": "container", "y": 0, "yref": "container", "yanchor": "bottom"}
 
 
-def figure(traces: list[Trace], x_axis: dict[str, Any], y_axis: dict[str, Any], **layout: Any) -> "Figure":
+def figure(
+    traces: list[Trace], x_axis: dict[str, Any], y_axis: dict[str, Any], note: str | None = None, **layout: Any
+) -> "Figure":
+    """`note` is a small title."""
     require_extra("plot", "plotly")
     from plotly.graph_objects import Figure
 
-    # A notebook shows a figure without our CONFIG, so the figure itself drops the button that uploads it.
-    modebar = {"remove": ["sendChartToCloud", "select2d", "lasso2d", "zoomIn2d", "zoomOut2d", "autoScale2d"]}
-    return Figure(traces, {"template": _TEMPLATE, "xaxis": x_axis, "yaxis": y_axis, "modebar": modebar, **layout})
+    if note:
+        layout["title"] = {"text": note, "font": {"size": 12, "color": GREY}, "x": 0, "pad": {"l": 8}}
+    return Figure(traces, _LAYOUT | {"xaxis": x_axis, "yaxis": y_axis, "legend": _LEGEND} | layout)
 
 
 def axis(title: str, **settings: Any) -> dict[str, Any]:
-    return {"title": {"text": title}, **settings}
+    return {"title": {"text": title, "standoff": 6}, **_AXIS, **settings}
 
 
 def colour_bar(title: str, **settings: Any) -> dict[str, Any]:

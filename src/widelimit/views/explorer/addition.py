@@ -22,7 +22,8 @@ def draw(kernel: Any, p: int, percent: int) -> Drawing:
     held_out = np.random.default_rng(0).permutation(p * p) < round(percent / 100 * p * p)
     seen = ~held_out
     # Regression on one-hot sums, rather than the classifier, has an output even for a sum that no training pair has.
-    outputs = wl.KernelRegressor(kernel, ridge=_RIDGE).fit(x[seen], np.eye(p)[y[seen]]).predict(x)
+    model = wl.KernelRegressor(kernel, ridge=_RIDGE).fit(x[seen], np.eye(p)[y[seen]])
+    outputs = np.asarray(model.predict(x))
     answers, support = outputs.argmax(axis=1), outputs[np.arange(p * p), y]
     right = answers == y
     marked = np.char.add(np.where(right, "✓", "✗"), answers.astype(str))
@@ -71,10 +72,10 @@ PAGE = Page(
         Slider("percent", "% held out", range(0, 65, 5), 20),
     ],
     headings=[
-        "The one-hot inputs: dark is 1, light is 0",
+        "The one-hot inputs: dark is 1",
         "The empirical distribution: dark is 1/N, light is held out",
         "The kernel matrix",
-        "The answers on held-out pairs: ✓ right, ✗ wrong",
+        "The answers on held-out pairs, right (✓) or wrong (✗)",
     ],
     draw=draw,
 )

@@ -13,7 +13,7 @@ from widelimit.views.explorer import addition, convexity, ridge, solvers, width
 from widelimit.views.explorer.page import Choice, Page, Slider, Unfinished
 
 PAGES = (ridge.PAGE, convexity.PAGE, width.PAGE, addition.PAGE, solvers.PAGE)
-_BLANK = {"layout": {"xaxis": {"visible": False}, "yaxis": {"visible": False}}}
+_BLANK = {"layout": {"xaxis": theme.HIDDEN, "yaxis": theme.HIDDEN}}
 _drawing = threading.Lock()  # requests come in threads, and the pages keep networks in training between them
 
 
@@ -85,7 +85,7 @@ def _control(page: Page, control: Slider | Choice) -> Any:
     # The slider holds a position in `values`, so that they can be spaced by any rule.
     start, last = control.values.index(control.start), len(control.values) - 1
     slider = dcc.Slider(0, last, 1, marks=None, value=start, updatemode="drag", allow_direct_input=False, id=name)
-    label = [f"{control.label} = ", html.Output(_value_text(control.start), id=f"{name}-value")]
+    label: list[Any] = [f"{control.label} = ", html.Output(_value_text(control.start), id=f"{name}-value")]
     return html.Fieldset([html.Legend(label), slider], className="slider")
 
 

@@ -41,7 +41,7 @@ def draw(width: int, steps: int, depth: int, activation: Any, parametrization: s
         findings.append(f"{NETWORKS - len(outputs)} of the {NETWORKS} networks diverged, and are not drawn.")
     limits = None
     if empirical is None:
-        finite = theme.figure([], {"visible": False}, {"visible": False})
+        finite = theme.figure([], theme.HIDDEN, theme.HIDDEN)
     else:
         if parametrization == "ntk":
             limits = (min(limit.min(), empirical.min()), max(limit.max(), empirical.max()))
@@ -63,9 +63,9 @@ PAGE = Page(
     tab="Finite and infinite",
     title="Finite against infinite",
     text=(
-        f"Here {NETWORKS} networks are really trained, by t steps of gradient descent on ½‖f(x) − y‖². The mean and the "
-        "band come from the infinite network's kernels alone, with no training. As the width grows, the empirical NTK "
-        "approaches its limit Θ and stops moving, and the networks become draws from the band. Only the "
+        f"Here {NETWORKS} networks are really trained, by t steps of gradient descent on ½‖f(x) − y‖². The mean and "
+        "the band come from the infinite network's kernels alone, with no training. As the width grows, the empirical "
+        "NTK approaches its limit Θ and stops moving, and the networks become draws from the band. Only the "
         "parametrization “ntk” converges to that limit."
     ),
     formulas=[

@@ -31,7 +31,7 @@ def convergence(histories: Any, *, floor: float | None = None) -> "Figure":
     first, last = steps.min(), steps.max()
     mode = "lines+markers" if last < _MOST_MARKED_STEPS else "lines"
     traces = [
-        theme.line(theme.literal(name), *run, theme.numbered_style(number), mode=mode)
+        theme.line(theme.literal(name), run[0], run[1], theme.numbered_style(number), mode=mode)
         for number, (name, run) in enumerate(runs.items())
     ]
     if floor is not None:

@@ -47,7 +47,7 @@ def matrix(
         if np.shape(text) != cells.shape:
             raise WidelimitError(f"text must have the shape of values, {cells.shape}, not {np.shape(text)}.")
         written = [list(map(theme.literal, row)) for row in np.asarray(text, object)]
-        trace |= {"text": written, "texttemplate": "%{text}", "textfont": {"size": 12}}
+        trace |= {"text": written, "texttemplate": "%{text}"}
     y_axis = _index_axis(rows, len(cells)) | {"autorange": "reversed"}
     square = {"scaleanchor": "x"} if len(cells) == cells.shape[1] else {}
     return theme.figure([trace], _index_axis(columns, cells.shape[1]), y_axis | square)
@@ -84,7 +84,7 @@ def loss_surface(
             "colorscale": [[0, "white"], [1, "#3d8fc4"]],  # light enough for dark marks
             "contours": _levels(heights),
             "line": {"width": 0.5, "color": "rgba(28, 37, 48, 0.3)"},
-            "colorbar": theme.colour_bar("loss"),
+            "colorbar": theme.colour_bar("loss, cut off at the top"),
             "hovertemplate": "θ = (%{x:.3g}, %{y:.3g})<br>loss = %{z:.4g}<extra></extra>",
         }
     ]
@@ -92,13 +92,13 @@ def loss_surface(
         centre = column("saddle", saddle, 2)
         if hessian is not None:
             traces += _principal_directions(centre, table("hessian", hessian, (2, 2)), np.ptp(across) / 7)
-        traces.append(theme.points("saddle", *centre[:, None], _marker(theme.INK, "x")))
+        traces.append(theme.points("saddle", centre[:1], centre[1:], _marker(theme.INK, "x")))
     elif hessian is not None:
         raise WidelimitError("hessian needs the point at which it was taken. Give that as saddle=.")
     if path is not None:
-        steps = table("path", path, (None, 2)).T
-        traces.append(theme.line("gradient descent", *steps, {"color": theme.VERMILION, "width": 3}))
-        traces.append(theme.points("θ", *steps[:, :1], _marker(theme.ORANGE, "circle")))
+        x, y = table("path", path, (None, 2)).T
+        traces.append(theme.line("gradient descent", x, y, {"color": theme.VERMILION, "width": 3}))
+        traces.append(theme.points("θ", x[:1], y[:1], _marker(theme.ORANGE, "circle")))
     x_axis, y_axis = (theme.axis(title, range=[grid.min(), grid.max()]) for title, grid in (("θ₁", across), ("θ₂", up)))
     return theme.figure(traces, x_axis, y_axis)
 
@@ -118,11 +118,12 @@ def _marker(colour: str, symbol: str) -> dict[str, Any]:
 
 
 def _principal_directions(centre: Array, hessian: Array, reach: float) -> list[theme.Trace]:
-    values, vectors = np.linalg.eigh(hessian)
+    (values, vectors), ends = np.linalg.eigh(hessian), np.array([-reach, reach])
     return [
         theme.line(
             f"curvature {value:+.3g}".replace("-", "−"),
-            *(centre[:, None] + np.outer(vector, [-reach, reach])),
+            centre[0] + vector[0] * ends,
+            centre[1] + vector[1] * ends,
             {"color": theme.INK, "width": 1.5, "dash": dash},
         )
         for value, vector, dash in zip(values, vectors.T, ("dot", "solid"), strict=True)

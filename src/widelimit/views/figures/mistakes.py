@@ -14,8 +14,6 @@ from widelimit.views.worst import Mistake, Neighbour, worst_mistakes
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-_HIDDEN = {"visible": False}
-
 
 def mistakes(model: Any, x: Any, y: ArrayLike, *, count: int = 8, progress: Progress = None) -> "Figure":
     """A fitted model's `count` worst mistakes on (x, y), each with its most similar training samples.
@@ -26,7 +24,7 @@ def mistakes(model: Any, x: Any, y: ArrayLike, *, count: int = 8, progress: Prog
     count = whole_number("count", count)
     worst = worst_mistakes(evaluate(model, x, y, progress), count, progress)
     if not worst:
-        return theme.figure([], _HIDDEN, _HIDDEN, title={"text": "No mistakes"}, height=80)
+        return theme.figure([], theme.HIDDEN, theme.HIDDEN, "No mistakes", height=80)
     return _gallery(worst) if worst[0].picture else _table(worst)
 
 
@@ -42,13 +40,13 @@ def _gallery(worst: list[Mistake]) -> "Figure":
     columns = 1 + len(worst[0].neighbours)
     return theme.figure(
         [],
-        _HIDDEN | {"range": [-0.6, columns - 0.5]},
-        _HIDDEN | {"range": [len(worst), 0]},
-        title={"text": "Each mistake, and its most similar training samples"},
+        theme.HIDDEN | {"range": [-0.6, columns - 0.5]},
+        theme.HIDDEN | {"range": [len(worst), 0]},
+        "Each mistake, and its most similar training samples",
         images=images,
         annotations=captions,
         height=40 + 140 * len(worst),
-        margin={"l": 4, "r": 4, "b": 4},
+        margin={"l": 4, "r": 4, "t": 28, "b": 4},
     )
 
 
@@ -70,7 +68,9 @@ def _table(worst: list[Mistake]) -> "Figure":
         "header": {"values": [f"<b>{name}</b>" for name in header], **style},
         "cells": {"values": [list(cells) for cells in zip(*rows, strict=True)], **style},
     }
-    return theme.figure([trace], _HIDDEN, _HIDDEN, height=80 + 68 * len(worst), margin={"l": 4, "r": 4, "b": 4})
+    return theme.figure(
+        [trace], theme.HIDDEN, theme.HIDDEN, height=80 + 68 * len(worst), margin={"l": 4, "r": 4, "t": 28, "b": 4}
+    )
 
 
 def _neighbour_text(neighbour: Neighbour, separator: str) -> str:

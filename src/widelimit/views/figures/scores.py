@@ -63,7 +63,7 @@ def numbered_confusion(truth: Array, predicted: Array, names: list[Any], most: i
     ticks |= {"showgrid": False, "constrain": "domain", "tickfont": {"size": 13 if len(shown) <= 12 else 10}}
     note = f"The {len(shown)} most confused of {len(present):,} classes" if len(shown) < len(present) else None
     x_axis = theme.axis("predicted class", autotickangles=[0, 90], **ticks)
-    return theme.figure([trace], x_axis, theme.axis("true class", autorange="reversed", **ticks), title={"text": note})
+    return theme.figure([trace], x_axis, theme.axis("true class", autorange="reversed", **ticks), note)
 
 
 def _most_confused(truth: Array, predicted: Array, most: int) -> Array:
@@ -97,4 +97,4 @@ def predicted_against_true(
     exact = theme.line("exact", ends, ends, {"color": theme.VERMILION, "dash": "dash", "width": 1.5}, hoverinfo="skip")
     note = f"A random {len(rows):,} of {len(true):,} samples" if len(rows) < len(true) else None
     x_axis, y_axis = (theme.axis(f"{word} {theme.literal(name, 30)}") for word in ("true", "predicted"))
-    return theme.figure([samples, exact], x_axis, y_axis, title={"text": note})
+    return theme.figure([samples, exact], x_axis, y_axis, note)
