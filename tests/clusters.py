@@ -11,11 +11,12 @@ import numpy as np
 
 
 class Processes(ExitStack):
-    def __init__(self, folder):
+    def __init__(self, folder, *, stealing=True):
         from distributed import Client
 
         super().__init__()
         self._folder, self._file = folder, str(folder / "scheduler.json")
+        self._settings = os.environ | {"DASK_DISTRIBUTED__SCHEDULER__WORK_STEALING": str(stealing)}
         self.scheduler = self._start("scheduler", "--port", "0", "--dashboard-address", "127.0.0.1:0")
         self.client = self.enter_context(Client(scheduler_file=self._file, timeout=60, set_as_default=False))
         self.address = self.client.scheduler.address
@@ -30,7 +31,7 @@ class Processes(ExitStack):
         path = os.pathsep.join(str(part) for part in (source, Path(__file__).parent) if part)
         log = self.enter_context((self._folder / f"{role}.log").open("a"))
         process = subprocess.Popen(
-            [sys.executable, "-m", "dask", role, *common, *flags], env=os.environ | {"PYTHONPATH": path}, stderr=log
+            [sys.executable, "-m", "dask", role, *common, *flags], env=self._settings | {"PYTHONPATH": path}, stderr=log
         )
         self.callback(process.wait)
         self.callback(process.kill)

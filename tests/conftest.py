@@ -34,7 +34,7 @@ def gpu(monkeypatch):
 @pytest.fixture(scope="session")
 def client(tmp_path_factory):
     """Of a scheduler with two workers of one thread. No test may harm them."""
-    with Processes(tmp_path_factory.mktemp("cluster")) as cluster:
+    with Processes(tmp_path_factory.mktemp("cluster"), stealing=False) as cluster:  # for repeatable traffic
         cluster.add_worker(), cluster.add_worker()
         cluster.client.wait_for_workers(2, timeout=120)
         yield cluster.client

@@ -1,5 +1,6 @@
 """A cluster gives the single machine's results. The contract of its Gram is in test_gram.py."""
 
+import gc
 import json
 import os
 import pickle
@@ -9,7 +10,7 @@ import tracemalloc
 import numpy as np
 import pandas as pd
 import pytest
-from clusters import LoggingKernel, gaussian
+from clusters import LoggingKernel, gaussian, wait_until
 from sklearn.base import clone
 from sklearn.model_selection import GridSearchCV
 from typer.testing import CliRunner
@@ -77,12 +78,32 @@ def test_both_workers_compute_one_triangle_once_and_the_client_nothing(client, t
     assert 0.5 <= kernel.entries / len(X) ** 2 < 0.62
 
 
-def test_the_samples_are_sent_once(client, monkeypatch):
-    sent, scatter = [], client.scatter
+@pytest.mark.parametrize("memory", [None, "200kB"])
+def test_the_samples_reach_each_worker_once(client, monkeypatch, memory):
+    def large_transfers(dask_worker):
+        return sum(entry["total"] > x.nbytes for entry in dask_worker.transfer_incoming_log)
+
+    sent, scatter, x = [], client.scatter, RNG.standard_normal((300, 100))
     monkeypatch.setattr(client, "scatter", lambda data, **flags: sent.append(data) or scatter(data, **flags))
-    x = RNG.standard_normal((150, 3000))
-    wl.solve(wl.gram(wl.Rbf(50), x, client=client), Y, ridge=1, solver=wl.Boosting(50))
-    assert [len(pickle.dumps(data)) > x.nbytes / 10 for data in sent].count(True) == 1
+    client.run(lambda dask_worker: dask_worker.transfer_incoming_log.clear())
+    gram = wl.gram(wl.Rbf(10), x, client=client, memory=memory)
+    for _ in range(4):
+        gram @ x[:, 0]
+        client.amm.run_once()  # drops the copies that no task needs, as it does every two seconds
+        wait_until(lambda: all(len(places) == 1 for places in client.who_has().values() if places))
+    assert [len(pickle.dumps(data)) > x.nbytes for data in sent].count(True) == 1
+    assert sum(client.run(large_transfers).values()) == 1  # from the first worker to the second
+
+
+def test_a_fit_leaves_nothing_on_the_workers(client):
+    gc.collect()
+    gc.disable()
+    try:
+        for kernel in (wl.Rbf(2), wl.RandomFeatures(wl.mlp(1), 24)):
+            wl.KernelClassifier(kernel, client=client).fit(X, Y > 0).predict(X[:9])
+        wait_until(lambda: not client.who_has())
+    finally:
+        gc.enable()
 
 
 def test_a_solve_never_gathers_the_matrix(client):
@@ -199,6 +220,9 @@ def test_mistakes_are_explained(client):
         (wl.Rbf(2), 8786, "must be a Dask Client"),
         (wl.Rbf(2), "", "empty"),
         (wl.Rbf(2), "127.0.0.1:port", "not a scheduler's address"),
+        (wl.Rbf(2), "http://127.0.0.1:1", "not a scheduler's address"),
+        (wl.Rbf(2), f"127.0.0.1:{client.scheduler_info()['services']['dashboard']}", "No Dask scheduler answers"),
+        (wl.Rbf(2), min(client.nthreads()), "No Dask scheduler answers"),
         (lambda a, b: lock, client, "cannot be sent"),
         (lambda a, b: a, client, "must return the shape"),
     ):

@@ -161,3 +161,16 @@ def test_a_closed_client_is_named(client):
         gram = wl.gram(wl.Rbf(2), X, client=other).compute()
     with pytest.raises(wl.ResourceError, match="closed"):
         gram @ X
+
+
+def test_a_scheduler_that_dies_under_the_command_line_gives_one_message(tmp_path):
+    np.savez(tmp_path / "table.npz", x=X, y=X[:, 0])
+    with Processes(tmp_path) as doomed:
+        command = f"-m widelimit fit table.npz --net mlp -o m.wl --scheduler {doomed.address}".split()
+        with subprocess.Popen([sys.executable, *command], stderr=subprocess.PIPE, text=True, cwd=tmp_path) as process:
+            next(line for line in process.stderr if "Waiting for a worker" in line)
+            doomed.client.close()
+            doomed.scheduler.kill()
+            (message,) = process.stderr
+    assert process.returncode == 2
+    assert "lost its scheduler" in message

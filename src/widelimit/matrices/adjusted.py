@@ -28,8 +28,11 @@ class AdjustedGram(Gram):
         # An entry is Dᵢ Dⱼ (Kᵢⱼ − offsetᵢ − offsetⱼ).
         self.means = base._product(self.shares[:, None])[:, 0] if centred else np.zeros(len(weights))
         self._offsets = self.means - centred * (self.shares @ self.means + self.lift / weights.sum()) / 2
-        if base._root:
-            self._root = Root(base._root.width + centred, self._root_rows)
+
+    @property
+    def _root(self) -> Root | None:
+        """Not stored: the cycle would keep the features in memory until Python next looks for garbage."""
+        return self._base._root and Root(self._base._root.width + self.centred, self._root_rows)
 
     @cached_property
     def _mean_features(self) -> Array:

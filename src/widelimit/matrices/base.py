@@ -33,7 +33,6 @@ class Gram:
     _symmetric: bool
     _spare_bytes: int  # what its memory budget leaves for a solver
     _most_gathered: int | None = None  # on a cluster: the bytes of entries that a solver may hold here unasked
-    _root: Root | None = None
     _features: "FeatureTable | None" = None  # of the columns' samples, if the entries come from features
 
     __array_ufunc__ = None  # so that `v @ g` is an error, and does not build the whole matrix unasked
@@ -76,6 +75,10 @@ class Gram:
 
     def __repr__(self) -> str:
         return f"<Gram of shape {self.shape}>"
+
+    @property
+    def _root(self) -> Root | None:
+        return None
 
     def _diagonal(self) -> Array:
         raise NotImplementedError

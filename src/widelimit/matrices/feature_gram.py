@@ -17,8 +17,11 @@ class FeatureGram(Gram):
     def __init__(self, source: FeatureSource, spare_bytes: int) -> None:
         self._source, self._spare_bytes, self._features = source, spare_bytes, source.second
         self.shape, self._symmetric = source.shape, source.first is source.second
-        table, width = source.first, source.first.shape[1]
-        self._root = Root(width, lambda rows: np.array(table.take(rows, slice(0, width)), np.float64))
+
+    @property
+    def _root(self) -> Root:
+        table, width = self._source.first, self._source.first.shape[1]
+        return Root(width, lambda rows: np.array(table.take(rows, slice(0, width)), np.float64))
 
     @property
     def precision(self) -> float:

@@ -1,5 +1,6 @@
 """From the argument `client` to a cluster."""
 
+import asyncio
 import atexit
 import logging
 from typing import TYPE_CHECKING, Any
@@ -7,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from widelimit.core.errors import ResourceError, WidelimitError
 from widelimit.core.extras import require_extra
 from widelimit.core.memory import Memory, budget
+from widelimit.core.threads import interruptible
 
 if TYPE_CHECKING:
     from widelimit.matrices.cluster.dispatch import Cluster
@@ -37,20 +39,31 @@ def _connected(address: str) -> Any:
     from distributed import Client
 
     if address not in _clients or _clients[address].status != "running":
-        example = "It is printed by `dask scheduler`, and looks like tcp://10.0.0.1:8786."
-        if not address.strip():  # Dask would start a cluster of its own
-            raise WidelimitError(f"The scheduler's address is empty. {example}")
-        try:
-            _clients[address] = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
-        except (ValueError, TypeError):
-            raise WidelimitError(f"{address!r} is not a scheduler's address. {example}") from None
-        except OSError:
-            raise ResourceError(f"No Dask scheduler answers at {address}. Check its address. {example}") from None
+        interruptible(lambda: asyncio.run(_check_scheduler(address)))  # in a thread, as a notebook's has a loop already
+        _clients[address] = Client(address, timeout=_CONNECT_SECONDS, set_as_default=False)
         atexit.register(_close, _clients[address])
     return _clients[address]
 
 
+async def _check_scheduler(address: str) -> None:
+    """A client would wait for ever on a port that accepts it and says nothing, as the dashboard's does."""
+    from distributed import Security, rpc
+
+    remedy = "`dask scheduler` prints it, such as tcp://10.0.0.1:8786. The dashboard has another port."
+    if not address.strip():
+        raise WidelimitError(f"The scheduler's address is empty. {remedy}")
+    try:
+        async with rpc(address, connection_args=Security().get_connection_args("client")) as server:
+            role = (await asyncio.wait_for(server.identity(), _CONNECT_SECONDS))["type"]
+    except (ValueError, TypeError):
+        raise WidelimitError(f"{address!r} is not a scheduler's address. {remedy}") from None
+    except OSError:
+        role = None
+    if role != "Scheduler":
+        raise ResourceError(f"No Dask scheduler answers at {address}. Check its address: {remedy}")
+
+
 def _close(client: Any) -> None:
     if client.status != "running":  # Dask would log a traceback for the attempt to reconnect that this cuts short
-        logging.getLogger("distributed").setLevel(logging.CRITICAL)
+        logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
     client.close()

@@ -6,9 +6,9 @@ import pickle
 import time
 import uuid
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
@@ -17,6 +17,7 @@ from distributed import Client, Future, KilledWorker
 from widelimit.core.errors import ResourceError, WidelimitError
 from widelimit.core.memory import budget
 from widelimit.core.progress import Advance
+from widelimit.matrices.cluster.reports import listening
 from widelimit.matrices.cluster.version import code_version, mismatch
 from widelimit.matrices.cluster.worker import perform
 
@@ -54,7 +55,7 @@ class Cluster:
         """`memory` is the user's limit for each process."""
         self._client, self._memory, self._turns = client, memory, itertools.count()
         self._submitted: weakref.WeakSet[Future] = weakref.WeakSet()
-        self._topic: str | None = None
+        self._channel: str | None = None  # for the progress of the current run
         self.claims: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # bytes kept, by owner
         self._check_running()
 
@@ -62,7 +63,7 @@ class Cluster:
     def workers(self) -> dict[str, Worker]:
         """As they were at the last `refresh`."""
         while not (found := self._worker_info()):
-            _log.info("Waiting for a worker to join %s.", self._address)
+            _log.warning("Waiting for a worker to join %s.", self._address)
             with suppress(_Lost):  # a task, since a cluster that scales on demand waits for one
                 self._wait([self._client.submit(int, pure=False)], lambda result: None, lambda: None)
         return {
@@ -81,8 +82,13 @@ class Cluster:
         return min(filter(None, (limit, self._memory)), default=0) or budget(None)
 
     @property
+    def slots(self) -> list[str]:
+        """Each thread's worker."""
+        return [address for address, worker in self.workers.items() for _ in range(worker.threads)]
+
+    @property
     def threads(self) -> int:
-        return sum(worker.threads for worker in self.workers.values())
+        return len(self.slots)
 
     @property
     def task_bytes(self) -> int:
@@ -121,7 +127,7 @@ class Cluster:
     def submit(self, name: str, tasks: Sequence[Task], *, spread: bool = True) -> list[Future]:
         group = f"{name}-{uuid.uuid4().hex}"
         # Dask queues a large group of tasks for whichever worker is free. A small one would all run beside its input.
-        slots = [address for address, worker in self.workers.items() for _ in range(worker.threads)]
+        slots = self.slots
         if spread and len(tasks) <= 2 * len(slots):
             places = (slots[at * len(slots) // len(tasks)] for at in range(len(tasks)))
             tasks = [task._replace(near=task.near or place) for task, place in zip(tasks, places, strict=True)]
@@ -130,7 +136,7 @@ class Cluster:
             chosen = {at: task for at, task in enumerate(tasks) if task.near == near}
             made = self._client.map(
                 partial(perform, code_version()),
-                [pickle.dumps((task.work, self._topic, task.label)) for task in chosen.values()],
+                [pickle.dumps((task.work, self._channel, task.label)) for task in chosen.values()],
                 [task.inputs for task in chosen.values()],
                 key=[(group, at) for at in chosen],
                 workers=near and [near],
@@ -151,7 +157,7 @@ class Cluster:
         advance: Advance | None = None,
     ) -> None:
         """Wait for the tasks that `submit` makes. After a loss it is called again, so `use` may see a result twice."""
-        with self._listening(advance) as report:
+        with listening(self._client, advance) as (self._channel, report):
             for attempt in range(_ATTEMPTS):
                 self._check_running()
                 try:
@@ -183,34 +189,6 @@ class Cluster:
                     use(future.result())
             futures = waiting
 
-    @contextmanager
-    def _listening(self, advance: Advance | None) -> Iterator[Callable[[], None]]:
-        """Yield a function that passes on what the workers have reported, in the caller's thread."""
-        if advance is None:
-            yield lambda: None
-            return
-        done: dict[int, int] = {}
-        counted = 0
-
-        def hear(event: tuple[float, tuple[int, int]]) -> None:
-            label, units = event[1]
-            done[label] = max(units, done.get(label, 0))  # a task may run twice
-
-        def report() -> None:
-            nonlocal counted
-            total = sum(done.copy().values())
-            advance(total - counted)
-            counted = total
-
-        self._topic = topic = f"widelimit-{uuid.uuid4().hex}"
-        self._client.subscribe_topic(topic, hear)
-        try:
-            yield report
-        finally:
-            self._topic = None
-            if self._client.status == "running":
-                self._client.unsubscribe_topic(topic)
-
     def _cancel(self) -> None:
         if self._client.status == "running":
             self._client.cancel([future for future in self._submitted if future.status in ("pending", "lost")])
@@ -231,6 +209,6 @@ class Cluster:
     def _check_running(self) -> None:
         if self._client.status != "running":
             raise ResourceError(
-                "The Dask client is closed, or has lost its scheduler. Pass a new client, or client=None to compute "
-                "here. A store keeps the work that was finished."
+                "The Dask client is closed, or has lost its scheduler. Connect again, or compute without a cluster. "
+                "A store keeps the work that was finished."
             )

@@ -2,7 +2,6 @@
 
 import logging
 import math
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
@@ -15,13 +14,13 @@ from widelimit.core.memory import format_bytes, require
 from widelimit.core.progress import Progress
 from widelimit.matrices.base import Gram
 from widelimit.matrices.cluster import layout
-from widelimit.matrices.cluster.dispatch import Cluster, usable
+from widelimit.matrices.cluster.dispatch import Cluster, Task, usable
 from widelimit.matrices.cluster.features import ClusterFeatureGram, ClusterTable
 from widelimit.matrices.cluster.gram import ClusterGram
 from widelimit.matrices.cluster.job import Job
 from widelimit.matrices.cluster.operations import KernelDiagonal
 from widelimit.matrices.cluster.shards import Shards, StoredShards
-from widelimit.matrices.cluster.tasks import Shard
+from widelimit.matrices.cluster.tasks import Shard, own_copy
 from widelimit.matrices.feature_source import FeatureSource, recipe_for
 from widelimit.matrices.grid import smallest_side
 from widelimit.matrices.on_disk import OnDisk, folder_for
@@ -39,12 +38,19 @@ class _Launch:
         cluster.check_versions()
         self.cluster, self.source, self.root = cluster, source, root and root.absolute()
         self.job = Job.of(source, cluster.task_bytes)
-        self._sent: Future | None = None
+        self._sent: dict[str | None, Future] = {}
 
-    def sent(self) -> Future:
-        if self._sent is None or not usable(self._sent):
-            self._sent = self.cluster.send(self.job)
-        return self._sent
+    def sent(self, worker: str | None = None) -> Future:
+        """The job, or one worker's own copy. Dask drops the copies that it made itself whenever no task needs them."""
+        for gone in self._sent.keys() - {None, *self.cluster.workers}:
+            del self._sent[gone]
+        if not usable(self._sent.get(worker)):
+            self._sent[worker] = (
+                self.cluster.submit("samples", [Task(own_copy, [self.sent()], near=worker)])[0]
+                if worker
+                else self.cluster.send(self.job)
+            )
+        return self._sent[worker]
 
     def table(self, form: FeatureForm, side: int, *, keeps: bool, known: Array | None = None) -> ClusterTable:
         x = self.source.x2 if side else self.source.x1
@@ -77,9 +83,9 @@ class _Launch:
         grid = layout.tile_grid(
             source.shape, source.x2 is None, cluster.threads, max(largest, smallest_side(source.shape)), fine=fine
         )
-        inputs = partial(_panel_inputs, self.sent, source, room)
+        inputs = partial(_strips_of, source, room)
         if self.root is None:
-            shards = Shards(cluster, layout.panels(grid), inputs, keeps=reused, stores=False)
+            shards = Shards(cluster, layout.panels(grid), self.sent, inputs, keeps=reused, stores=False)
             shards.claim_room()
             if reused:
                 _mention_recomputing(job, shards)
@@ -88,7 +94,9 @@ class _Launch:
         stored = OnDisk(source, folder, 1)
         self.job.folder, self.job.hashes = folder, stored.hashes
         self.job.landmarks.append(make_folder(folder.path))
-        shards = StoredShards(cluster, layout.panels(folder.grid), inputs, folder, precision_of(source.kernel))
+        shards = StoredShards(
+            cluster, layout.panels(folder.grid), self.sent, inputs, folder, precision_of(source.kernel)
+        )
         return ClusterGram(source, folder.grid, shards, stored, spare_bytes)
 
 
@@ -116,21 +124,21 @@ def linear_outputs(cluster: Cluster, source: Source, root: Path | None, weights:
 def kernel_diagonal(cluster: Cluster, source: Source) -> Array:
     sent = _Launch(cluster, source, None).sent
     strips = layout.strips((len(source.x1), 4 * source.x1[0].size), 0, cluster.threads, cluster.task_bytes)
-    shards = Shards(cluster, strips, lambda _: [sent()], keeps=False, stores=False)
+    shards = Shards(cluster, strips, sent, keeps=False, stores=False)
     return shards.stacked(KernelDiagonal(), source.shape[:1], None)
 
 
-def _panel_inputs(job: Callable[[], Future], source: Source, task_bytes: int, panel: Shard) -> list[Future]:
-    """The samples, and the panel's features if the workers keep them and one task has room for them."""
+def _strips_of(source: Source, task_bytes: int, panel: Shard) -> list[Future]:
+    """The panel's features, if the workers keep them and one task has room for them."""
     if not isinstance(source, FeatureSource):
-        return [job()]
+        return []
     first, last = panel.regions[0], panel.regions[-1]
     if 4 * source.first.shape[1] * (last.bottom - first.top + last.right - first.left) > 2 * task_bytes:
-        return [job()]
+        return []
     assert isinstance(source.first, ClusterTable)
     assert isinstance(source.second, ClusterTable)
     strips = [*source.first.kept_between(first.top, last.bottom), *source.second.kept_between(first.left, last.right)]
-    return [job(), *{future.key: future for future in strips}.values()]
+    return list({future.key: future for future in strips}.values())
 
 
 def _mention_recomputing(what: str, shards: Shards) -> None:

@@ -1,6 +1,6 @@
 """Features in strips of samples, on the workers."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from distributed import Future
@@ -10,17 +10,17 @@ from widelimit.core.progress import Progress, tracked
 from widelimit.matrices.cluster import layout
 from widelimit.matrices.cluster.dispatch import Cluster
 from widelimit.matrices.cluster.operations import Operation, Rows, SquaredNorms, Times, TransposedTimes
-from widelimit.matrices.cluster.shards import Shards
+from widelimit.matrices.cluster.shards import Sent, Shards
 from widelimit.matrices.feature_gram import FeatureGram
 from widelimit.matrices.feature_table import FeatureTable, Recipe
 
 
 class ClusterTable(FeatureTable):
-    def __init__(self, cluster: Cluster, job: Callable[[], Future], side: int, recipe: Recipe, *, keeps: bool) -> None:
+    def __init__(self, cluster: Cluster, job: Sent, side: int, recipe: Recipe, *, keeps: bool) -> None:
         super().__init__(recipe, holds=False)
         multiple = recipe.folder.height if recipe.folder else 1
         strips = layout.strips(self.shape, side, cluster.threads, cluster.task_bytes, multiple)
-        self.shards = Shards(cluster, strips, lambda _: [job()], keeps=keeps, stores=recipe.folder is not None)
+        self.shards = Shards(cluster, strips, job, keeps=keeps, stores=recipe.folder is not None)
 
     @property
     def pending(self) -> int:

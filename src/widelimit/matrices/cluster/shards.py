@@ -1,5 +1,6 @@
 """Where the shards of one matrix or table are, and getting an operation to them."""
 
+import itertools
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -20,6 +21,8 @@ from widelimit.matrices.store import MatrixFolder
 
 _SUMMED_TOGETHER = 8
 Use = Callable[[Any, Array], object]
+Sent = Callable[[str | None], Future]  # the job, for any worker or for this one
+Strips = Callable[[Shard], list[Future]]
 
 
 class Shards:
@@ -29,12 +32,13 @@ class Shards:
         self,
         cluster: Cluster,
         shards: list[Shard],
-        inputs: Callable[[Shard], list[Future]],
+        job: Sent,
+        strips: Strips = lambda shard: [],
         *,
         keeps: bool,
         stores: bool,
     ) -> None:
-        self.cluster, self.all, self._inputs, self._keeps = cluster, shards, inputs, keeps
+        self.cluster, self.all, self._job, self._strips, self._keeps = cluster, shards, job, strips, keeps
         self.kept: dict[Shard, Future | None] = {}
         self.known: Array | None = None  # the values of all strips, if the client has them
         self._unstored = set(shards if stores else ())
@@ -111,7 +115,8 @@ class Shards:
         self._run(submit, use_all, advance, [shard for shard in shards if shard not in counted])
 
     def _uses(self, shards: list[Shard], operation: Future) -> list[Future]:
-        afresh = self._submit("recompute", tasks.use_afresh, [s for s in shards if s not in self.kept], operation)
+        others = [shard for shard in shards if shard not in self.kept]
+        afresh = self._submit("recompute", tasks.use_afresh, others, operation, repeated=self._keeps)
         return self.cluster.submit(f"use-{self._name}", list(self._beside_kept(shards, operation))) + afresh
 
     def _beside_kept(self, shards: list[Shard], operation: Future) -> Iterator[Task]:
@@ -127,8 +132,15 @@ class Shards:
             for group in spans(len(held), min(most, -(-len(held) // worker.threads)) if worker else 1):
                 yield Task(tasks.use_kept, [operation, *held[group]], near=holder)
 
-    def _submit(self, verb: str, work: Callable[..., Any], shards: list[Shard], *first: Future) -> list[Future]:
-        batch = [Task(partial(work, shard), [*first, *self._inputs(shard)], shard.number) for shard in shards]
+    def _submit(
+        self, verb: str, work: Callable[..., Any], shards: list[Shard], *first: Future, repeated: bool = False
+    ) -> list[Future]:
+        """Work that is `repeated` is dealt out to the workers, so that each can use its own copy of the samples."""
+        places = itertools.cycle(self.cluster.slots if repeated else [None])
+        batch = [
+            Task(partial(work, shard), [*first, self._job(place), *self._strips(shard)], shard.number, place)
+            for shard, place in zip(shards, places, strict=False)
+        ]
         return self.cluster.submit(f"{verb}-{self._name}", batch)
 
     def _run(
@@ -159,11 +171,12 @@ class StoredShards(Shards):
         self,
         cluster: Cluster,
         shards: list[Shard],
-        inputs: Callable[[Shard], list[Future]],
+        job: Sent,
+        strips: Strips,
         folder: MatrixFolder,
         precision: float,
     ) -> None:
-        super().__init__(cluster, shards, inputs, keeps=False, stores=True)
+        super().__init__(cluster, shards, job, strips, keeps=False, stores=True)
         self._folder, self._precision = folder, precision
 
     def apply(self, operation: Operation, use: Use, advance: Advance | None = None) -> None:

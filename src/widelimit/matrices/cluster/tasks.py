@@ -35,6 +35,10 @@ class MissingTile(ResourceError):
     pass
 
 
+def own_copy(advance: Advance, job: Job) -> Job:
+    return job
+
+
 def keep(shard: Shard, advance: Advance, job: Job, *strips: Arrays) -> Arrays:
     source = job.source(strips)
     if shard.side is None:
