@@ -3,7 +3,7 @@ BIN := .venv/bin
 PEER := .venv-peer
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench bench-solvers bench-finite bench-features bench-tables bench-cluster bench-explorer bench-gpu bench-gpu-build peer-values clean
+.PHONY: demo test lint bench bench-solvers bench-finite bench-features bench-tables bench-cluster bench-explorer bench-gpu bench-gpu-build reproduce peer-values clean
 
 demo: .venv/.base
 	$(BIN)/widelimit demo
@@ -44,6 +44,9 @@ bench-gpu:
 
 bench-gpu-build: .venv/.bench
 	$(BIN)/python benchmarks/gpu_build.py --count $(FLAGS)
+
+reproduce: .venv/.bench
+	$(BIN)/python benchmarks/reproduce.py $(FLAGS)
 
 peer-values: .venv/.base $(PEER)/.installed
 	$(BIN)/python benchmarks/record_peer_values.py --peer $(PEER)/bin/python

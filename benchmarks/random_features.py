@@ -6,22 +6,13 @@ from pathlib import Path
 
 import numpy as np
 from measuring import print_header, print_row
+from published.rows import LAST_WIDTH, equally_costly_width
 
 import widelimit as wl
 
 SIZES = (3200, 12_800, 51_200, 204_800, 800_000)
-WIDTH, LAST_WIDTH, TRAIN, TEST = 16, 256, 1280, 1000
+WIDTH, TRAIN, TEST = 16, 1280, 1000
 DOCS = Path(__file__).parent.parent / "docs"
-
-
-def multiplications(width: int, last_width: int) -> int:
-    """Of one copy on one image. Paired weights halve every layer."""
-    return (9 * (1024 * 3 * width + (1024 + 256) * width**2 + 64 * width * last_width) + last_width**2) // 2
-
-
-def equally_costly_width(features: int) -> int:
-    cost = features / LAST_WIDTH * multiplications(WIDTH, LAST_WIDTH)
-    return next(width for width in range(2, 10**5, 2) if multiplications(width, width) >= cost)
 
 
 def measure(kernel: wl.RandomFeatures, x: np.ndarray, y: np.ndarray) -> float:
@@ -37,7 +28,7 @@ def run(cifar: Path) -> list[tuple[float, float]]:
     print_header("Features", "Accuracy", "Width of one network of that cost", "Its accuracy")
     rows = []
     for size in SIZES:
-        width = equally_costly_width(size)
+        width = equally_costly_width(5, WIDTH, size)
         many = measure(wl.RandomFeatures(wl.myrtle(5, width=WIDTH), size, last_width=LAST_WIDTH), x, y)
         one = measure(wl.RandomFeatures(wl.myrtle(5, width=width), width, last_width=1), x, y)
         rows.append((many, one))

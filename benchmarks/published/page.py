@@ -1,0 +1,44 @@
+"""The manual's tables, from the results."""
+
+import math
+import re
+import statistics
+from pathlib import Path
+from typing import Any
+
+from published.rows import ROWS
+
+Result = dict[str, Any]
+_TABLES = re.compile(r"(<!-- generated -->\n).*(<!-- end -->)", re.DOTALL)
+
+
+def tables(results: list[Result]) -> str:
+    lines = []
+    for size in sorted({result["train"] for result in results} | {1280, 50_000}):
+        lines += [f"| {size:,} training images | Accuracy, % | Published | Test images | Time |", "|---" * 5 + "|"]
+        for name, row in ROWS.items():
+            runs = [result for result in results if (result["row"], result["train"]) == (name, size)]
+            published = row.published.get(size, "")
+            for setting in sorted({(run["test"], run["features"] or 0) for run in runs}):
+                same = [run for run in runs if (run["test"], run["features"] or 0) == setting]
+                lines.append(_line(row.title, published, same))
+            if published and not runs:
+                lines.append(f"| {row.title} | Not run | {published} | | |")
+        lines.append("")
+    return "\n".join(lines)
+
+
+def _line(title: str, published: str, draws: list[Result]) -> str:
+    """One draw has its test sample's standard error. Several have that of their mean, if it is no smaller."""
+    accuracies, test = [draw["accuracy"] for draw in draws], draws[0]["test"]
+    mean = statistics.fmean(accuracies)
+    spread = max(math.sqrt(mean * (1 - mean) / test), statistics.stdev(accuracies) if len(draws) > 1 else 0)
+    details = [title, *dict.fromkeys(draw["detail"] for draw in draws if draw["detail"])]
+    tested = f"{test:,}" + (f", in {len(draws)} draws" if len(draws) > 1 else "")
+    minutes = statistics.fmean(draw["seconds"] for draw in draws) / 60
+    accuracy = f"{100 * mean:.1f} ± {100 * spread / math.sqrt(len(draws)):.1f}"
+    return f"| {', '.join(details)} | {accuracy} | {published} | {tested} | {minutes:.0f} min |"
+
+
+def with_tables(page: Path, results: list[Result]) -> str:
+    return _TABLES.sub(lambda match: match[1] + tables(results) + match[2], page.read_text(encoding="utf-8"))

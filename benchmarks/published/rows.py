@@ -1,0 +1,107 @@
+"""The rows of the published CIFAR-10 tables, and how each is fitted."""
+
+import itertools
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+
+import widelimit as wl
+
+WIDTH, LAST_WIDTH = 32, 256  # of a small network, as in `widelimit fit --features`
+BLOCKS, RATE, MOST_STEPS = 8, 1.0, 8192
+CONVOLUTIONS = {5: (2, 1, 1), 7: (2, 2, 2), 10: (3, 3, 3)}
+
+
+class Row(NamedTuple):
+    title: str
+    depth: int
+    published: dict[int, str]  # accuracy, by the number of training images
+    method: str = "ridge"  # or "boosting", "small" or "wide"
+    activation: Any = wl.Relu()
+    flips: bool = False
+
+
+RFF = wl.NormalizedRff()
+ROWS = {
+    "exact5": Row("Exact Myrtle5", 5, {1280: "61.9 ± 0.7"}),
+    "exact7": Row("Exact Myrtle7", 7, {50_000: "86.6"}),
+    "exact10": Row("Exact Myrtle10", 10, {1280: "64.4 ± 0.5", 50_000: "87.5"}),
+    "rff": Row("Myrtle10, `NormalizedRff`, ridge", 10, {50_000: "88.2"}, "ridge", RFF),
+    "rff-boosting": Row("Myrtle10, `NormalizedRff`, boosting", 10, {50_000: "88.0"}, "boosting", RFF),
+    "flips": Row("The same with flips, ridge", 10, {50_000: "89.8"}, "ridge", RFF, flips=True),
+    "flips-boosting": Row("The same with flips, boosting", 10, {50_000: "89.5"}, "boosting", RFF, flips=True),
+    "small5": Row("Small Myrtle5 networks", 5, {1280: "64.2 ± 0.3"}, "small"),
+    "small7": Row("Small Myrtle7 networks", 7, {1280: "65.3 ± 0.8", 50_000: "85.1"}, "small"),
+    "small10": Row("Small Myrtle10 networks", 10, {1280: "66.6 ± 0.8", 50_000: "86.1"}, "small"),
+    "wide10": Row("One wide Myrtle10 of the same cost", 10, {50_000: "at most 80"}, "wide"),
+}
+
+
+@dataclass
+class Draw:
+    """Seeded subsets of one data set."""
+
+    x: np.ndarray
+    y: np.ndarray
+    train: np.ndarray
+    seed: int
+    whitenings: dict[bool, wl.ZCA] = field(default_factory=dict)
+
+    def whitening(self, flips: bool) -> wl.ZCA:
+        """It needs no labels, so it sees the whole training split."""
+        if flips not in self.whitenings:
+            self.whitenings[flips] = wl.ZCA().fit(np.concatenate([self.x, self.x[:, :, ::-1]]) if flips else self.x)
+        return self.whitenings[flips]
+
+    def with_validation(self) -> tuple[np.ndarray, np.ndarray]:
+        """Training and validation images. The second are unused ones of the training split, if it has enough."""
+        count, unused = min(1000, len(self.train) // 5), np.setdiff1d(np.arange(len(self.x)), self.train)
+        pool = unused if len(unused) >= count else self.train
+        validation = pool[wl.subsample(self.y[pool], count, seed=self.seed)]
+        return np.setdiff1d(self.train, validation), validation
+
+
+def multiplications(depth: int, width: int, last_width: int) -> int:
+    """Of one copy on one 32×32 image, whose last convolution has `last_width` channels."""
+    positions = [1024 >> 2 * stage for stage, count in enumerate(CONVOLUTIONS[depth]) for _ in range(count)]
+    channels = itertools.pairwise([3, *[width] * (len(positions) - 1), last_width])
+    return 9 * sum(size * a * b for size, (a, b) in zip(positions, channels, strict=True)) + last_width**2
+
+
+def equally_costly_width(depth: int, width: int, features: int) -> int:
+    cost = features / LAST_WIDTH * multiplications(depth, width, LAST_WIDTH)
+    return next(wide for wide in itertools.count(2, 2) if multiplications(depth, wide, wide) >= cost)
+
+
+def kernel_of(row: Row, features: int, engine: str, seed: int) -> tuple[Any, str]:
+    """The kernel, and what the row's title leaves out."""
+    if row.method == "small":
+        net = wl.myrtle(row.depth, width=WIDTH)
+        return wl.RandomFeatures(net, features, seed=seed, last_width=LAST_WIDTH), f"{features:,} features"
+    if row.method == "wide":
+        wide = equally_costly_width(row.depth, WIDTH, features)
+        return wl.RandomFeatures(wl.myrtle(row.depth, width=wide), wide, seed=seed, last_width=1), f"width {wide:,}"
+    return wl.Kernel(wl.myrtle(row.depth, activation=row.activation), kind="nngp", engine=engine), ""
+
+
+def boosted(model: wl.KernelClassifier, draw: Draw, progress: Callable[[int, int], None]) -> str:
+    """Fit with no ridge and a fixed rate. The steps double while the validation images' squared error falls."""
+    train, validation = draw.with_validation()
+
+    def error(steps: int) -> float:
+        solver = wl.Boosting(len(train) // BLOCKS, steps=steps, rate=RATE, tol=0, seed=draw.seed)
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore", ConvergenceWarning)  # stopping early is the method
+            model.set_params(ridge=0, solver=solver).fit(draw.x[train], draw.y[train], progress=progress)
+        targets = (draw.y[validation, None] == model.classes_) - 1 / len(model.classes_)
+        return float(np.mean(np.square(model.decision_function(draw.x[validation], progress=progress) - targets)))
+
+    steps, best = BLOCKS, error(BLOCKS)
+    while steps < MOST_STEPS and (found := error(2 * steps)) < best:
+        steps, best = 2 * steps, found
+    error(steps)
+    return f"{steps:,} steps"

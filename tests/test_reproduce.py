@@ -1,0 +1,43 @@
+"""The command that repeats the published tables."""
+
+import json
+
+import numpy as np
+import pytest
+import reproduce
+from published import page, rows
+from sklearn.datasets import load_digits
+
+import widelimit as wl
+
+
+def test_the_manuals_tables_are_those_of_its_results():
+    results = reproduce.read_json(reproduce.RESULTS, [])
+    assert reproduce.PAGE.read_text(encoding="utf-8") == page.with_tables(reproduce.PAGE, results)
+
+
+def test_rows_are_the_librarys_results_and_are_not_run_twice(tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(rows, "MOST_STEPS", 16)
+    x, y = load_digits().images[:400, ..., None], load_digits().target[:400]
+    np.savez("digits.npz", x_train=x[:300], y_train=y[:300], x_test=x[300:], y_test=y[300:])
+    command = "--cifar digits.npz --train 40 --test 30 --features 256 --rows exact5 flips-boosting small5 wide10"
+    reproduce.main(command.split())
+    first = json.loads((tmp_path / "build/published.json").read_text())
+    reproduce.main(f"{command} --rows exact5 --repeats 2".split())
+    *again, last = json.loads((tmp_path / "build/published.json").read_text())
+    assert again == first
+    assert [result["row"] for result in first] == command.split()[-4:]
+
+    train, test = wl.subsample(y[:300], 40, seed=1), 300 + wl.subsample(y[300:], 30, seed=1)
+    model = wl.KernelClassifier(wl.Kernel(wl.myrtle(5), kind="nngp"), preprocess=wl.ZCA().fit(x[:300]))
+    assert last["accuracy"] == model.fit(x[train], y[train]).score(x[test], y[test])
+    assert f"| Exact Myrtle5 | {50 * (first[0]['accuracy'] + last['accuracy']):.1f} ± " in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("train", [20, 100])
+def test_validation_images_are_never_trained_on(train):
+    fitted, validation = rows.Draw(np.zeros(100), np.arange(100) % 2, np.arange(train), 0).with_validation()
+    assert len(validation) == train // 5
+    assert len(fitted) == (20 if train == 20 else 80)
+    assert not set(fitted) & set(validation)
