@@ -3,8 +3,10 @@
 import argparse
 import statistics
 import sys
+import time
 from pathlib import Path
 
+import psutil
 from measuring import print_header, print_row
 
 from widelimit.views.explorer import addition, convexity, ridge
@@ -47,22 +49,34 @@ def redraw_times(tab, page, slider: Slider, moves: int) -> list[float]:
     return times
 
 
+def seconds_of_other_programs() -> float:
+    """Of processor time, since some fixed moment."""
+    machine, own = psutil.cpu_times(), psutil.Process()
+    ours = sum(sum(process.cpu_times()[:4]) for process in (own, *own.children(recursive=True)))
+    return machine.user + machine.nice + machine.system - ours
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--moves", type=int, default=20, help="of each slider")
+    parser.add_argument("--moves", type=int, default=30, help="of each slider")
     moves = parser.parse_args().moves
     with explorer() as address, chromium() as browser:
         print(f"Chromium {browser.version}, {LAPTOP['width']}×{LAPTOP['height']}, {moves} moves of each slider")
-        print_header("Page", "Slider", "Median (ms)", "Slowest (ms)", f"Under {GOAL_MS} ms")
+        print_header(
+            "Page", "Slider", "Median (ms)", "Slowest (ms)", f"Under {GOAL_MS} ms", "Cores busy with other work"
+        )
         tab = browser.new_page(viewport=LAPTOP)
         for page in (ridge.PAGE, convexity.PAGE, addition.PAGE):
             for slider in (control for control in page.controls if isinstance(control, Slider)):
                 tab.goto(address + page.path)
                 tab.wait_for_selector(".finding:not(:empty)")
                 tab.wait_for_timeout(1500)  # for the formulas
+                start, others = time.perf_counter(), seconds_of_other_programs()
                 times = redraw_times(tab, page, slider, moves)
-                quick = f"{sum(time < GOAL_MS for time in times)} of {moves}"
-                print_row(page.tab, slider.label, f"{statistics.median(times):.0f}", f"{max(times):.0f}", quick)
+                busy = max(0, seconds_of_other_programs() - others) / (time.perf_counter() - start)
+                median, slowest = round(statistics.median(times)), round(max(times))
+                quick = f"{sum(one < GOAL_MS for one in times)} of {moves}"
+                print_row(page.tab, slider.label, median, slowest, quick, f"{busy:.1f}")
 
 
 if __name__ == "__main__":

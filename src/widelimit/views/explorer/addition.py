@@ -20,10 +20,10 @@ _RIDGE = 1e-6
 def draw(kernel: Any, p: int, percent: int) -> Drawing:
     x, y = wl.datasets.modular_addition(p)
     held_out = np.random.default_rng(0).permutation(p * p) < round(percent / 100 * p * p)
-    seen = ~held_out
+    seen, gram = ~held_out, kernel(x)
     # Regression on one-hot sums, rather than the classifier, has an output even for a sum that no training pair has.
-    model = wl.KernelRegressor(kernel, ridge=_RIDGE).fit(x[seen], np.eye(p)[y[seen]])
-    outputs = np.asarray(model.predict(x))
+    model = wl.KernelRegressor("precomputed", ridge=_RIDGE).fit(gram[seen][:, seen], np.eye(p)[y[seen]])
+    outputs = np.asarray(model.predict(gram[:, seen]))
     answers, support = outputs.argmax(axis=1), outputs[np.arange(p * p), y]
     right = answers == y
     marked = np.char.add(np.where(right, "✓", "✗"), answers.astype(str))
@@ -32,7 +32,7 @@ def draw(kernel: Any, p: int, percent: int) -> Drawing:
     figures = [
         matrix(x, rows="pair p·a + b", columns="position: a, then p + b", entries="input"),
         matrix(mass, rows="a", columns="b", entries="mass", limits=(0, mass.max())),
-        matrix(kernel(x), rows="pair i", columns="pair j"),
+        matrix(gram, rows="pair i", columns="pair j"),
         matrix(support.reshape(p, p), rows="a", columns="b", entries="output for the true sum", text=text),
     ]
     for two_valued in figures[:2]:

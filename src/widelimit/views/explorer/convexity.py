@@ -12,7 +12,7 @@ from widelimit.views.figures.functions import curves
 from widelimit.views.figures.grids import loss_surface
 
 _RATE, _STEPS = 0.1, 100  # a larger rate diverges from the corners
-_GRID = np.linspace(-2.2, 2.2, 45)
+_GRID = np.linspace(-2.2, 2.2, 37)
 _POSITIONS = [step / 20 for step in range(-40, 41)]
 
 

@@ -38,7 +38,7 @@ def matrix(
         "type": "heatmap",
         "z": cells,
         "colorscale": "Blues",
-        "colorbar": theme.colour_bar(entries),
+        "colorbar": theme.colour_bar(entries, nticks=4),
         "hovertemplate": f"{rows} = %{{y}}<br>{columns} = %{{x}}<br>{entries} = %{{z:.4g}}<extra></extra>",
     }
     if limits is not None:
@@ -54,9 +54,9 @@ def matrix(
 
 
 def _index_axis(title: str, count: int) -> dict[str, Any]:
-    # Whole numbers fit the usual margins, and fitting the margins to them would slow every redraw.
-    ticks = {"tickangle": 0, "dtick": 1 if count <= _MOST_TICKS else None, "automargin": False}
-    return theme.axis(title, showgrid=False, constrain="domain", **ticks)
+    # Each label costs time in every redraw, and so does fitting the margins, which whole numbers do not need.
+    ticks = {"dtick": 1} if count <= _MOST_TICKS else {"nticks": 5}
+    return theme.axis(title, showgrid=False, constrain="domain", tickangle=0, automargin=False, **ticks)
 
 
 def loss_surface(
