@@ -163,7 +163,7 @@ def test_convexity(tab, address):
     tab.mouse.move(1270, 300, steps=15)
     tab.mouse.up()
     expect(tab.locator("#convexity-first-value")).to_have_text("2")
-    tab.wait_for_function("document.querySelectorAll('.js-plotly-plot')[1]._fullData.at(-1).x[0] === 2")
+    tab.wait_for_function("document.querySelectorAll('.js-plotly-plot')[1]._fullData.at(-2).x[0] === 2")
     reader.wait()
     check(2, 1)
 

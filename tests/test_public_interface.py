@@ -60,3 +60,8 @@ def test_the_manuals_examples_run_and_its_links_lead_somewhere(page, tmp_path, m
     exec("\n".join(re.findall(r"```python\n(.*?)```", text, re.DOTALL)), {})
     for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", text):
         assert (page.parent / link).exists()
+
+
+def test_the_reference_lists_every_public_name():
+    listed = re.findall(r"`(\w+)`", (ROOT / "docs/reference.md").read_text(encoding="utf-8"))
+    assert set(listed) - {"ValueError"} == set(wl.__all__)

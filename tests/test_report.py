@@ -3,6 +3,7 @@
 import base64
 import io
 import json
+import re
 import shlex
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +23,7 @@ from typer.testing import CliRunner
 
 import widelimit as wl
 from widelimit.cli.app import app
+from widelimit.models.scores import accuracy_score, accuracy_text, error_score
 from widelimit.views.evaluation import rmse_standard_error
 
 browser = pytest.fixture(browser_for_tests, scope="module")
@@ -183,7 +185,7 @@ def test_several_targets_and_many_classes_stay_small(browser):
         assert page.inner_text("#code") == "make_pipeline(Standardize(), KernelRegressor(kernel=Rbf(sigma=1.5)))"
     with opened(browser, "classes.html", PHONE) as page:
         assert texts(page, ".gtitle") == ["The 20 most confused of 310 classes"]
-        assert f"There are {np.sum(labels[300:] >= 300)}." in page.inner_text("#results")
+        assert f"count as mistakes: {np.sum(labels[300:] >= 300)}." in page.inner_text("#results")
 
 
 def test_the_test_kernel_is_computed_once():
@@ -235,7 +237,7 @@ def test_what_cannot_be_known_is_left_out(settings, x, count, words):
     [
         ("model.wl", "would overwrite an input"),
         ("link.html", "would overwrite an input"),
-        ("data/train.csv", "not an HTML file"),
+        ("data/train.csv", "End the name with .html"),
         ("absent/report.html", "does not exist"),
     ],
 )
@@ -262,3 +264,27 @@ def test_a_failed_or_dry_run_leaves_the_old_report(monkeypatch):
     assert "No space" in run(*command, status=2).output
     assert Path("report.html").read_text() == "old"
     assert sorted(path.name for path in Path().iterdir()) == ["data.npz", "model.wl", "report.html"]
+
+
+def test_rows_are_numbered_as_in_the_files_whatever_was_skipped_or_sampled(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    x = np.arange(40.0) ** 1.1
+    frame = pd.DataFrame({"x": x, "y": np.where(np.arange(40) < 3, np.nan, 1000 + np.arange(40))})
+    frame.to_csv("train.csv", index=False)
+    frame.assign(y=frame["y"] + 500 * (np.arange(40) == 8)).to_csv("test.csv", index=False)
+    for command in (
+        "fit train.csv --target y --task regress --limit 12 -o m.wl",
+        "evaluate m.wl test.csv --report r.html",
+    ):
+        assert CliRunner().invoke(app, command.split(), catch_exceptions=False).exit_code == 0
+    text = (tmp_path / "r.html").read_text(encoding="utf-8")
+    assert re.search(r"<h3>(sample \d+)", text)[1] == "sample 8"
+    neighbours = re.findall(r'<td class="nowrap">(\d+)</td>\s*<td>1,0(\d\d)', text)
+    assert len(neighbours) >= 3
+    assert all(int(row) == int(target) for row, target in neighbours)
+    assert "train.csv" in text
+
+
+def test_headline_numbers_at_the_edges():
+    assert accuracy_text(accuracy_score(np.arange(3000) == 0, np.zeros(3000))) == "99.97% ± 0.03"
+    assert error_score(np.ones(3), np.arange(3.0))["r2"] is None

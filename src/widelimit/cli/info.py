@@ -7,9 +7,9 @@ from sklearn.base import is_classifier
 
 import widelimit as wl
 from widelimit.cli.output import Outcome, score_text
-from widelimit.cli.saved_model import flattened
 from widelimit.core.memory import format_bytes
 from widelimit.data.request import listed
+from widelimit.views.fitted import flattened
 
 
 def run_info(path: Path) -> Outcome:

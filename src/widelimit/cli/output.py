@@ -31,8 +31,10 @@ def format_seconds(seconds: float) -> str:
 
 
 def score_text(score: dict[str, Any]) -> str:
+    from widelimit.models.scores import accuracy_text  # only here, so that --help is instant
+
     if "accuracy" in score:
-        figures = f"Accuracy: {score['accuracy']:.1%} ± {100 * score['standard_error']:.1f}"
+        figures = f"Accuracy: {accuracy_text(score)}"
     else:
         figures = f"RMSE: {score['rmse']:.4g}" + ("" if score["r2"] is None else f", R²: {score['r2']:.4f}")
     return f"{figures} on {score['n']:,} samples"

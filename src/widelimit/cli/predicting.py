@@ -42,7 +42,8 @@ def run_evaluate(
     if placement.dry_run:
         return estimate_prediction(model, x)
     if page:
-        samples = Samples(given, x, [data.files[at] for at in chosen] if data.files else chosen)
+        rows = chosen if data.rows is None else data.rows[chosen]
+        samples = Samples(given, x, [data.files[at] for at in chosen] if data.files else rows)
         score = page.write(saved, samples, data.y[chosen])
         return Outcome(score_text(score), {**score, "report": str(report)})
     predicted = model.predict(x, progress=True)

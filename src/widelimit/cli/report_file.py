@@ -12,7 +12,6 @@ from widelimit.core.errors import WidelimitError
 from widelimit.data.request import Request
 from widelimit.models.scores import Score
 from widelimit.views.evaluation import Samples, evaluate_samples
-from widelimit.views.fitted import Fitted
 from widelimit.views.report.document import check_destination, write_report
 
 _READING_FLAGS = ("target", "split", "encoding", "delimiter", "decimal", "dates", "header", "sheet")
@@ -36,8 +35,7 @@ class ReportFile:
         check_destination(self.path)
 
     def write(self, saved: SavedModel, samples: Samples, y: Any) -> Score:
-        model = Fitted(saved.steps, saved.last, saved.estimator)
-        evaluation = evaluate_samples(model, samples, y, True, from_file=True)
+        evaluation = evaluate_samples(saved, samples, y, True, from_file=True)
         title = f"{self.model.name} on {self.request.path.resolve().name}"
         write_report(evaluation, self.path, True, title=title, command=self._command())
         say(f"Wrote the report to {self.path}.")

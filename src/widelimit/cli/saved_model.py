@@ -1,11 +1,10 @@
 """A model file, opened for the commands that use one."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
-from sklearn.pipeline import Pipeline
 
 import widelimit as wl
 from widelimit.cli.choices import check_placement
@@ -16,19 +15,11 @@ from widelimit.data.request import Request
 from widelimit.models.auto_base import AutoModel
 from widelimit.models.base import KernelModel
 from widelimit.models.recipes import on_engine
+from widelimit.views.fitted import Fitted, flattened
 
 
-def flattened(model: Any) -> list[Any]:
-    if isinstance(model, Pipeline):
-        return [leaf for _, step in model.steps if step not in (None, "passthrough") for leaf in flattened(step)]
-    return [model]
-
-
-@dataclass
-class SavedModel:
-    steps: list[Any]  # a pipeline's leading ones
-    last: Any
-    estimator: Any  # the kernel model, set to run where the flags say
+class SavedModel(Fitted):
+    """Its estimator is set to run where the flags say."""
 
     @classmethod
     def open(cls, path: Path, placement: Placement) -> Self:
@@ -65,6 +56,4 @@ class SavedModel:
             x = np.delete(x, int(column), axis=1)  # an array that still has its target
         elif (*x.shape[1:], 1) == first.input_shape_:
             x = x[..., None]  # grey images, or one column
-        for step in self.steps:
-            x = step.transform(x)
-        return self.last._inputs(x) if isinstance(self.last, AutoModel) else x
+        return super().inputs(x)

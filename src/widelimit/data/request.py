@@ -37,6 +37,7 @@ class Data(NamedTuple):
     target: str | None = None  # its name, if other files of this kind would use the same
     files: list[str] | None = None  # of each sample
     conventions: tuple[str | None, str | None] = (None, None)  # of a table's numbers and dates
+    rows: Array | None = None  # each sample's place among a table's rows, some of which may have been skipped
 
 
 @dataclass(frozen=True)

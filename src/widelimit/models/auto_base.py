@@ -131,11 +131,11 @@ class AutoModel(EstimatorWithClient):
             self.held_out_ = self._judge(estimator, y[held_out.rows], held_out.outputs, found)
         self.estimator_, self.encoding_, self.kernel_name_ = estimator, encoding, name
         self.input_shape_ = (len(encoding.all_names),) if encoding else x.shape[1:]
-        self.n_features_in_ = self.input_shape_[0]
+        self.n_features_in_, self.training_rows_ = self.input_shape_[0], plan.chosen
         return self
 
     def most_similar(self, X: Any, count: int = 5, *, progress: Progress = None) -> tuple[Array, Array]:
-        """As `KernelRegressor.most_similar`. After a `limit`, the rows are those of the sample that was fitted."""
+        """As `KernelRegressor.most_similar`. After a `limit`, `training_rows_[rows]` are their places in X."""
         x = self._inputs(X)
         return self._placed.most_similar(x, count, progress=progress)
 

@@ -15,6 +15,14 @@ def accuracy_score(truth: Array, predicted: Array) -> Score:
     return {"accuracy": accuracy, "standard_error": math.sqrt(accuracy * (1 - accuracy) / len(truth)), "n": len(truth)}
 
 
+def accuracy_text(score: Score) -> str:
+    """With as many decimals as it takes for the standard error to show."""
+    error = 100 * (score["standard_error"] or 0)
+    decimals = max(1, -math.floor(math.log10(error))) if error else 1
+    return f"{score['accuracy']:.{decimals}%} ± {error:.{decimals}f}"
+
+
 def error_score(truth: Array, predicted: Array) -> Score:
     rmse = math.sqrt(np.mean(np.square(predicted - truth.reshape(predicted.shape))))
-    return {"rmse": rmse, "r2": float(r2_score(truth, predicted)) if len(truth) > 1 else None, "n": len(truth)}
+    varies = np.any(truth != truth[0], axis=0).all()  # otherwise R² is undefined
+    return {"rmse": rmse, "r2": float(r2_score(truth, predicted)) if varies else None, "n": len(truth)}

@@ -37,6 +37,12 @@ class Fitted:
             raise WidelimitError(f"This {type(last).__name__} is not fitted. Call fit first.")
         return cls(steps, last, last._placed if isinstance(last, AutoModel) else last)
 
+    @property
+    def training_rows(self) -> Array:
+        """Where each of `x_train_` stood in the user's data."""
+        chosen, support = getattr(self.last, "training_rows_", None), self.estimator.support_
+        return support if chosen is None else chosen[support]
+
     def inputs(self, x: Any) -> Array:
         """What the estimator takes."""
         for step in self.steps:

@@ -15,6 +15,7 @@ BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "
 INK, GREY, BAND = "#1c2530", "#6b7683", "rgba(0, 114, 178, 0.18)"
 FONT = "system-ui, -apple-system, 'Segoe UI', Roboto, 'Liberation Sans', sans-serif"
 HIDDEN = {"visible": False}  # an axis
+LIGHT_BLUES = [[0, "white"], [1, "#3d8fc4"]]  # a colour scale on which dark marks and text stay legible
 CONFIG = {"showSendToCloud": False, "displaylogo": False, "responsive": True}
 
 _COLOURS = (BLUE, VERMILION, GREEN, PURPLE, ORANGE, SKY)

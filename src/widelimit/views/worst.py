@@ -19,7 +19,7 @@ _MOST_COLUMNS = 8
 
 @dataclass(frozen=True)
 class Neighbour:
-    row: int  # of x_train_
+    row: int  # of the training data
     similarity: str
     target: str | None  # older model files lack it
     picture: str | None
@@ -48,21 +48,22 @@ def worst_mistakes(evaluation: Evaluation, count: int, progress: Progress) -> li
         wanted = min(_SIMILAR_PICTURES if pictured else _SIMILAR_ROWS, len(estimator.x_train_))
         similar, similarities = estimator.most_similar(inputs, wanted, progress=progress)
     paint = painter(inputs, *estimator.x_train_[similar if similar.size else slice(0)]) if pictured else lambda _: None
-    known = getattr(estimator, "y_train_", None)
+    known, training_rows = getattr(estimator, "y_train_", None), evaluation.model.training_rows
+    identifiers = getattr(getattr(evaluation.model.last, "encoding_", None), "identifiers", ())
 
     mistakes = []
     for at, row in enumerate(rows):
         verdict = _of_class(evaluation, row) if isinstance(evaluation, Classified) else _of_number(evaluation, row)
         neighbours = [
             Neighbour(
-                int(other),
+                int(training_rows[other]),
                 similarity_text(similarity),
                 None if known is None else verdict.spell(known[other]),
                 paint(estimator.x_train_[other]),
             )
             for other, similarity in zip(similar[at], similarities[at], strict=True)
         ]
-        label, cells = samples.labels[row], [] if pictured else _cells(samples.given, row)
+        label, cells = samples.labels[row], [] if pictured else _cells(samples.given, row, identifiers)
         name = label if isinstance(label, str) else f"sample {label}"
         truth, predicted, picture = (
             verdict.spell(verdict.truth),
@@ -101,12 +102,13 @@ def _of_number(evaluation: Regressed, row: int) -> _Verdict:
     )
 
 
-def _cells(samples: Any, row: int) -> list[tuple[str, str]]:
+def _cells(samples: Any, row: int, identifiers: tuple[str, ...]) -> list[tuple[str, str]]:
     if hasattr(samples, "to_pandas"):  # Arrow and Polars
         samples = samples.to_pandas()
     if isinstance(samples, pd.DataFrame | pd.Series):
         cells = [(str(name), values.iloc[row]) for name, values in pd.DataFrame(samples).items()]
     else:
         cells = [(f"x[{at}]", value) for at, value in enumerate(np.asarray(samples[row], object).ravel())]
+    cells.sort(key=lambda cell: cell[0] not in identifiers)
     shown = [(name, value_text(value)) for name, value in cells[:_MOST_COLUMNS]]
     return shown + [("…", f"{len(cells) - len(shown):,} more")] * (len(cells) > len(shown))

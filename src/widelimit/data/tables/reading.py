@@ -60,7 +60,8 @@ def table_data(request: Request, frame: pd.DataFrame, *, points: bool = True) ->
         return Data(frame.reset_index(drop=True), None, conventions=conventions)
     if (absent := y.isna().to_numpy()).any():
         _log.warning("Skipping %d row(s) with no '%s', first in %s.", absent.sum(), target, place(y, absent.argmax()))
-    return Data(frame[~absent].reset_index(drop=True), _targets(request, y[~absent]), target, conventions=conventions)
+    x, targets = frame[~absent].reset_index(drop=True), _targets(request, y[~absent])
+    return Data(x, targets, target, conventions=conventions, rows=np.flatnonzero(~absent))
 
 
 def _targets(request: Request, column: pd.Series) -> Array:

@@ -24,7 +24,7 @@ def draw(kernel: Any, p: int, percent: int) -> Drawing:
     # Regression on one-hot sums, rather than the classifier, has an output even for a sum that no training pair has.
     model = wl.KernelRegressor("precomputed", ridge=_RIDGE).fit(gram[seen][:, seen], np.eye(p)[y[seen]])
     outputs = np.asarray(model.predict(gram[:, seen]))
-    answers, support = outputs.argmax(axis=1), outputs[np.arange(p * p), y]
+    answers, support = outputs.round(6).argmax(axis=1), outputs[np.arange(p * p), y]
     right = answers == y
     marked = np.char.add(np.where(right, "✓", "✗"), answers.astype(str))
     text = np.where(held_out | ~right, marked, "").reshape(p, p)
@@ -59,6 +59,7 @@ PAGE = Page(
         "A pair (a, b) is two one-hot vectors side by side, and its class is the sum modulo p. With none held out, the "
         "p² pairs each have mass 1/p². The kernel sees only whether two pairs share a or share b, and pairs that share "
         "just one never have the same sum. So a held-out pair's most similar training pairs all vote for wrong answers."
+        " Of answers that tie, the smallest is shown."
     ),
     formulas=[
         r"x = (e_a, e_b) \in \mathbb{R}^{2p}",

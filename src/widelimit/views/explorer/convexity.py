@@ -7,12 +7,14 @@ import numpy as np
 
 import widelimit as wl
 from widelimit.core.checks import Array
+from widelimit.views import theme
 from widelimit.views.explorer.page import Drawing, Page, Slider
 from widelimit.views.figures.functions import curves
 from widelimit.views.figures.grids import loss_surface
 
 _RATE, _STEPS = 0.1, 100  # a larger rate diverges from the corners
 _GRID = np.linspace(-2.2, 2.2, 37)
+_MINIMA = np.array([[0.8, 0.9], [-0.8, -0.9]])  # the function that the data come from
 _POSITIONS = [step / 20 for step in range(-40, 41)]
 
 
@@ -45,6 +47,8 @@ def draw(first: float, second: float) -> Drawing:
     functions = curves({"the network at θ": now, f"after {_STEPS} steps": later}, x, y)
     functions.layout.yaxis.range = (-2.1, 2.1)
     surface = loss_surface(losses, _GRID, _GRID, path=path, saddle=(0, 0), hessian=hessian)
+    star = {"color": theme.INK, "symbol": "star-open", "size": 11}
+    surface.add_trace(theme.points("minima", _MINIMA[:, 0], _MINIMA[:, 1], star))
     before, after = (wl.function_space.seminorm(function(x)[:, 0] - y) ** 2 for function in (now, later))
     finding = (
         f"The loss at θ is {before:.3g}. After {_STEPS} steps of gradient descent at rate {_RATE} it is {after:.3g}, "

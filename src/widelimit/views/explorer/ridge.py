@@ -41,7 +41,8 @@ PAGE = Page(
     tab="Kernel ridge",
     title="Kernel ridge regression",
     text=(
-        "No straight line fits y = sin 2x + noise, but a weighted sum of kernels does. σ is the distance over which "
+        "No straight line fits y = sin 2x + noise, but a weighted sum of kernels, with an intercept b, does. "
+        "σ is the distance over which "
         "two inputs count as similar, and the ridge λ trades fit for smoothness. The NNGP and the NTK belong to an "
         "infinitely wide network with one hidden layer of erf units, whose input weights have the scale 1/σ."
     ),

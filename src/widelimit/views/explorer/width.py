@@ -45,11 +45,11 @@ def draw(width: int, steps: int, depth: int, activation: Any, parametrization: s
     else:
         if parametrization == "ntk":
             limits = (min(limit.min(), empirical.min()), max(limit.max(), empirical.max()))
-        finite = matrix(empirical, entries="Θ(xᵢ, xⱼ)", limits=limits)
+        finite = matrix(empirical, entries="Θ̂(xᵢ, xⱼ)", limits=limits)
         findings.append(f"The empirical NTK is {_distance(empirical, limit)} from the limit, in Frobenius norm.")
         if 0 in outputs and (start := ensemble.moments[0].kernel) is not None:
             findings.append(f"Training has moved it by {_distance(empirical, start)}.")
-    findings.append(f"The learning rate is {ensemble.rate:.3g}.")
+    findings.append(f"The learning rate η is {ensemble.rate:.3g}.")
     if parametrization != "ntk":
         findings.append(
             f"Under “{parametrization}” the kernel does not converge to this limit, so the band, which has the rate "
@@ -63,13 +63,14 @@ PAGE = Page(
     tab="Finite and infinite",
     title="Finite against infinite",
     text=(
-        f"Here {NETWORKS} networks are really trained, by t steps of gradient descent on ½‖f(x) − y‖². The mean and "
+        f"Here {NETWORKS} networks are really trained, by t steps of gradient descent at rate η on ½‖f(X) − y‖². "
+        "The mean and "
         "the band come from the infinite network's kernels alone, with no training. As the width grows, the empirical "
         "NTK approaches its limit Θ and stops moving, and the networks become draws from the band. Only the "
         "parametrization “ntk” converges to that limit."
     ),
     formulas=[
-        r"\bar f_t(z) = \Theta(z, x)\, \Theta^{-1} (I - e^{-\eta t \Theta})\, y",
+        r"\bar f_t(z) = \Theta(z, X)\, \Theta^{-1} (I - e^{-\eta t \Theta})\, y",
         r"\hat\Theta(x, z) = \langle \nabla_\theta f(x), \nabla_\theta f(z) \rangle",
     ],
     controls=[

@@ -81,7 +81,7 @@ def loss_surface(
             "x": across,
             "y": up,
             "z": heights,
-            "colorscale": [[0, "white"], [1, "#3d8fc4"]],  # light enough for dark marks
+            "colorscale": theme.LIGHT_BLUES,
             "contours": _levels(heights),
             "line": {"width": 0.5, "color": "rgba(28, 37, 48, 0.3)"},
             "colorbar": theme.colour_bar("loss, cut off at the top"),
@@ -98,8 +98,10 @@ def loss_surface(
     if path is not None:
         x, y = table("path", path, (None, 2)).T
         traces.append(theme.line("gradient descent", x, y, {"color": theme.VERMILION, "width": 3}))
-        traces.append(theme.points("θ", x[:1], y[:1], _marker(theme.ORANGE, "circle")))
+        traces.append(theme.points("θ", x[:1], y[:1], _marker(theme.ORANGE, "circle") | {"size": 10}))
     x_axis, y_axis = (theme.axis(title, range=[grid.min(), grid.max()]) for title, grid in (("θ₁", across), ("θ₂", up)))
+    if hessian is not None:  # its eigenvectors look perpendicular only at equal scales
+        x_axis, y_axis = x_axis | {"constrain": "domain"}, y_axis | {"constrain": "domain", "scaleanchor": "x"}
     return theme.figure(traces, x_axis, y_axis)
 
 

@@ -55,13 +55,15 @@ def numbered_confusion(truth: Array, predicted: Array, names: list[Any], most: i
             for true, row, total in zip(labels, counts, totals, strict=True)
         ],
         "hoverinfo": "text",
-        "colorscale": "Blues",
+        "colorscale": theme.LIGHT_BLUES,
+        "textfont": {"color": "black"},
         "colorbar": theme.colour_bar("share of the true class", tickformat=".0%"),
     }
     # The cells stand at numbers, or Plotly would take some names for dates and merge names that are shortened alike.
     ticks = {"tickvals": np.arange(len(shown)), "ticktext": [theme.literal(names[number], 14) for number in shown]}
     ticks |= {"showgrid": False, "constrain": "domain", "tickfont": {"size": 13 if len(shown) <= 12 else 10}}
-    note = f"The {len(shown)} most confused of {len(present):,} classes" if len(shown) < len(present) else None
+    which = f"{len(shown)} most confused" if np.any(truth != predicted) else f"first {len(shown)}"
+    note = f"The {which} of {len(present):,} classes" if len(shown) < len(present) else None
     x_axis = theme.axis("predicted class", autotickangles=[0, 90], **ticks)
     return theme.figure([trace], x_axis, theme.axis("true class", autorange="reversed", **ticks), note)
 
@@ -93,7 +95,8 @@ def predicted_against_true(
             raise WidelimitError(f"std must be at least 0, but it holds {deviations.min():.3g}.")
         bars = {"array": DEVIATIONS_IN_95_PERCENT * deviations[rows], "width": 0, "thickness": 1}
         samples |= {"name": "prediction, 95% interval", "error_y": bars | {"color": f"rgba(0, 114, 178, {opacity})"}}
-    ends = [true.min(), true.max()]
+    spanned = true if np.ptp(true) else np.append(true, mean)
+    ends = [spanned.min(), spanned.max()]
     exact = theme.line("exact", ends, ends, {"color": theme.VERMILION, "dash": "dash", "width": 1.5}, hoverinfo="skip")
     note = f"A random {len(rows):,} of {len(true):,} samples" if len(rows) < len(true) else None
     x_axis, y_axis = (theme.axis(f"{word} {theme.literal(name, 30)}") for word in ("true", "predicted"))

@@ -38,8 +38,8 @@ def check_destination(path: Path) -> None:
     for package in ("plotly", "jinja2"):
         require_extra("plot", package)
     check_writable(path)
-    if path.exists() and path.resolve().suffix.lower() not in (".html", ".htm"):
-        raise WidelimitError(f"The report would overwrite {path}, which is not an HTML file. Choose another name.")
+    if path.resolve().suffix.lower() not in (".html", ".htm"):
+        raise WidelimitError(f"The report is an HTML file, and {path} is not named like one. End the name with .html.")
 
 
 def write_report(

@@ -6,7 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from widelimit.models.scores import error_score
+from widelimit.models.base import LARGEST_RIDGE_SEARCH
+from widelimit.models.scores import accuracy_text, error_score
 from widelimit.views.evaluation import Classified, Evaluation, Regressed, rmse_standard_error
 from widelimit.views.figures.convergence import convergence, ridge_search
 from widelimit.views.figures.scores import DEVIATIONS_IN_95_PERCENT, numbered_confusion, predicted_against_true
@@ -39,13 +40,13 @@ def _of_classes(evaluation: Classified) -> Section:
     truth, predicted, score = evaluation.truth, evaluation.predicted, evaluation.score
     section = Section(
         {
-            "accuracy ± standard error": f"{score['accuracy']:.1%} ± {100 * (score['standard_error'] or 0):.1f}",
+            "accuracy ± standard error": accuracy_text(score),
             "mistakes": f"{np.count_nonzero(truth != predicted):,}",
             "samples": f"{len(truth):,}",
         }
     )
     if unseen := np.count_nonzero(truth >= evaluation.probabilities.shape[1]):
-        section.notes.append(f"Samples of classes that the model never saw count as mistakes. There are {unseen:,}.")
+        section.notes.append(f"Samples of classes that the model never saw, which count as mistakes: {unseen:,}.")
     section.show("Confusion matrix", numbered_confusion(truth, predicted, evaluation.classes, _MOST_CLASSES))
     return section
 
@@ -63,6 +64,8 @@ def _of_numbers(evaluation: Regressed) -> Section:
     for at, name in enumerate(names[:_MOST_PLOTTED_TARGETS]):
         std = None if evaluation.std is None else evaluation.std[:, at]
         figure = predicted_against_true(evaluation.truth[:, at], evaluation.predicted[:, at], std, name=name)
+        if isinstance(numbers := evaluation.samples.labels, np.ndarray):  # as the mistakes are numbered
+            figure.data[0].customdata = numbers[figure.data[0].customdata]
         section.show(f"Predicted against true: {name}", figure)
     return section
 
@@ -74,6 +77,7 @@ def _errors(evaluation: Regressed, targets: int | slice) -> dict[str, str]:
     figures = {"RMSE": rmse}
     if error is not None:
         figures = {"RMSE ± standard error": f"{rmse} ± {number_text(float(f'{error:.2g}'))}"}
+    if score["r2"] is not None:
         figures["R²"] = f"{score['r2']:.4f}".replace("-", "−")
     if evaluation.std is not None:
         inside = np.abs(predicted - truth) <= DEVIATIONS_IN_95_PERCENT * evaluation.std[:, targets]
@@ -85,7 +89,8 @@ def fit(model: Fitted) -> Section:
     section, estimator = Section(), model.estimator
     solver, history = type(estimator.solver_).__name__, getattr(estimator, "history_", None)
     if getattr(estimator, "ridge_search_", None) is not None:
-        section.notes.append(f"Leave-one-out on the training data chose the ridge {estimator.ridge_:.3g}.")
+        part = "a sample of " if len(estimator.support_) > LARGEST_RIDGE_SEARCH else ""
+        section.notes.append(f"Leave-one-out on {part}the training data chose the ridge {estimator.ridge_:.3g}.")
         section.show("Ridge search", ridge_search(estimator))
     else:
         section.notes.append(f"The ridge is {estimator.ridge_:.3g}.")

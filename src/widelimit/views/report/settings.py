@@ -13,15 +13,19 @@ _PLACEMENT = ("engine", "memory", "store", "client")  # they change no model
 def model_facts(model: Fitted) -> dict[str, str]:
     estimator, encoding = model.estimator, getattr(model.last, "encoding_", None)
     mirrors = "" if estimator.flips_ == "none" else ", and their mirrors"
+    steps = [_code(step) for step in (*model.steps, estimator.preprocess_) if step is not None]
+    if encoding:
+        steps.insert(len(model.steps), "the columns are encoded as numbers, centred and weighted, as the model chose")
     facts = {
+        "Training file": getattr(model.last, "data_name_", None),
         "Training data": f"{len(estimator.support_):,} samples of shape {model.last.input_shape_}{mirrors}",
         "Target": getattr(model.last, "target_name_", None),
         "Columns": encoding
         and listed([f"{name} ({kind})" for name, kind in zip(encoding.names, encoding.kinds, strict=True)]),
         "Dropped": encoding and listed([name for name in encoding.all_names if name not in encoding.names]),
-        "Preprocessing": listed([_code(step) for step in (*model.steps, estimator.preprocess_) if step is not None]),
+        "Preprocessing": listed(steps),
         "Choice of kernel": getattr(model.last, "kernel_name_", None),
-        "Kernel": repr(estimator.kernel_),
+        "Kernel, on those numbers" if encoding else "Kernel": repr(estimator.kernel_),
         "Ridge": f"{estimator.ridge_:.15g}",
         "Solver": repr(estimator.solver_),
     }
