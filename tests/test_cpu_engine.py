@@ -13,8 +13,10 @@ from test_engines import Engine, both_kinds
 
 import widelimit as wl
 from widelimit.core.llvm.machine import Target, optimized
+from widelimit.engines.cpu import recording
 from widelimit.engines.cpu.image_code import ImageCode
 from widelimit.engines.cpu.routing import compiled_evaluator
+from widelimit.engines.cpu.variant import Variant
 from widelimit.engines.tiling import kernel_matrix
 from widelimit.networks.lowering import lower
 
@@ -101,3 +103,25 @@ def test_compiled_code_is_cached_between_processes_and_survives_damage(tmp_path)
     assert run(tmp_path) == first
     assert cached.read_bytes() == contents
     assert run(cached / "not a folder") == first
+
+
+@both_kinds
+def test_images_that_come_again_get_the_same_bits_for_less_work(kind, monkeypatch):
+    monkeypatch.setattr(recording, "_ELEMENTS_WORTH_COMPILING", 0)
+    x, kernel = np.random.default_rng(1).standard_normal((14, 12, 9, 2)), wl.Kernel(wl.myrtle(5), kind=kind)
+    first, work, run = kernel(x[:9], x[9:]), [], Variant.run
+    monkeypatch.setattr(Variant, "run", lambda self, *rest: work.append(self.schedule.elements) or run(self, *rest))
+    assert np.array_equal(kernel(x[:9], x[9:]), first)
+    assert min(work) < max(work) / 2
+    assert_engines_agree(kernel.net, kind, np.concatenate([x[:3], x[:3] + 1, x[3:5]]))
+
+
+@both_kinds
+@pytest.mark.parametrize("gamma", [0.3, 1, 2, 2.1])
+def test_normalized_rff_at_every_angle(kind, gamma):
+    angles = np.linspace(0, np.pi, 40)
+    x, activation = np.stack([np.cos(angles), np.sin(angles)], axis=1)[:, None], wl.NormalizedRff(gamma)
+    for depth in (1, 2):  # the second layer's cosine is known to be positive
+        net = wl.Serial(*[wl.Dense(2), activation] * depth, wl.Flatten())
+        found, expected = (wl.Kernel(net, kind=kind, engine=engine)(x) for engine in ("cpu", "reference"))
+        assert 0 < relative_error(found, expected) < 1e-6

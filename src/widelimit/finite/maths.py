@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from widelimit.networks.maths import PARALLEL_GAP, Summary, Term
+from widelimit.networks.maths import PARALLEL_GAP, Maths, Summary, Term
 
 
 def _sign(x: Tensor) -> Tensor:
     return 1 - 2 * x.signbit()
 
 
-class TorchMaths:
+class TorchMaths(Maths):
     exp = staticmethod(torch.exp)
     expm1 = staticmethod(torch.expm1)
     sin = staticmethod(torch.sin)

@@ -233,9 +233,8 @@ class NormalizedRff(_Homogeneous):
         return rms * Rff(self.gamma)._value(xp, z * xp.reciprocal(rms))
 
     def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
-        (norm1, inverse1), (norm2, inverse2) = first, second
-        closeness = xp.exp(self.gamma * (cov * inverse1 * inverse2 - 1))
-        return norm1 * norm2 * closeness, self.gamma * closeness
+        closeness = xp.closeness(cov * first[1] * second[1], self.gamma)
+        return first[0] * second[0] * closeness, self.gamma * closeness
 
 
 class Elementwise(Activation):

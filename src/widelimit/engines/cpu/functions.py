@@ -10,7 +10,7 @@ import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial, polynomial
 
 from widelimit.core.llvm.vectors import Variable, Vec
-from widelimit.networks.maths import PARALLEL_GAP, Summary
+from widelimit.networks.maths import PARALLEL_GAP, Maths, Summary
 
 ArcCosine: TypeAlias = tuple[Sequence[float], Sequence[float]]
 
@@ -69,7 +69,7 @@ def _known_nonnegative(x: Vec) -> Vec:
     return replace(x, nonnegative=True)
 
 
-class VectorMaths:
+class VectorMaths(Maths):
     """`arc_cosine` holds the coefficients of P and Q. `smallest_gap` receives the least 1 − |cos θ| of each lane."""
 
     def __init__(self, arc_cosine: ArcCosine, smallest_gap: Variable | None = None) -> None:
@@ -106,6 +106,17 @@ class VectorMaths:
     def expm1(self, x: Vec) -> Vec:
         power, rest = self._exp_parts(x)
         return power * rest + (power - 1)
+
+    def closeness(self, cosine: Vec, gamma: float) -> Vec:
+        """Over so short a range, one polynomial is as accurate as `exp`, and half as long."""
+        reach = gamma if cosine.nonnegative else 2 * gamma
+        if cosine.format.bits == 64 or reach > 2:
+            return super().closeness(cosine, gamma)
+        series = _shortened(_EXPM1_SERIES, -reach, 0, 5 if reach <= 1 else 7)
+        gap = cosine - 1  # the scale that it carries goes into the coefficients
+        factor, raw = gamma * gap.scale, replace(gap, scale=1.0)
+        slope = _horner(raw, [term * factor ** (power + 1) for power, term in enumerate(series)])
+        return _known_nonnegative(slope * raw + 1)
 
     def _exp_parts(self, x: Vec) -> tuple[Vec, Vec]:
         """2ⁿ and expm1(r), where x = n ln 2 + r."""

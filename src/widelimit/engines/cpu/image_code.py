@@ -31,7 +31,7 @@ SMALLEST_FLOAT32_GAP = 5e-5
 
 LARGEST_FLOAT32_POOL = 9  # a larger window adds so many terms that it sums in float64
 UNROLLED_CHANNELS = 8
-_ROWS_TOGETHER = 2  # more would spill registers
+_ROWS_TOGETHER = 2  # more spills registers under AVX2, and is no faster under AVX-512
 
 
 class _Operation(NamedTuple):
@@ -143,9 +143,14 @@ class ImageCode:
                 for number, lines in enumerate(self._schedule.columns):
                     with code.when(code.compare("eq", rows.stage, number)), code.loop(lines.start, lines.stop) as at:
                         self._plane_variants(number, rows, self._line(at))
+                if self._schedule.halved:  # the totals are doubled below, but the band d = 0 has no mirror image
+                    last = code.compare("eq", rows.stage, len(stages) - 1)
+                    with code.when(last), code.when(code.compare("eq", rows.p + rows.q, 0)):
+                        for total in self._totals:
+                            total.set(total.get() / 2)
 
         totals = [
-            (total.get() * (kind.scale if isinstance(kind, Vec) else 0)).at_scale()
+            (total.get() * (kind.scale * (1 + self._schedule.halved) if isinstance(kind, Vec) else 0)).at_scale()
             for total, kind in zip(self._totals, self._pooled, strict=True)
         ]
         return [*totals, smallest_gap.get().widened()]
@@ -180,14 +185,18 @@ class ImageCode:
         source = (
             self._pooled_source(plane, incoming, rows.source + columns.source) if plane.stage else self._products(plane)
         )
+        lead = self._leading_rows(plane, sweeps)
         for operations in sweeps:
             if state:
                 plane, source = self._convolution(plane, operations[0].step, state)
+                if lead and operations is sweeps[1]:
+                    source = self._with_products_ahead(plane, source, state[0], lead)
             if operations is not sweeps[-1]:
                 sink = self._buffer_sink(plane, state, operations)
             else:
                 sink = self._pool_sink(plane, rows, columns) if isinstance(stage.end, Average) else self._total_sink
-            state = self._sweep(plane, source, operations, sink)
+            height = plane.rows.length.at_most(lead) if lead and not state else plane.rows.length
+            state = self._sweep(plane, height, source, operations, sink)
 
         if isinstance(stage.end, Average):
             terms = math.prod(window.size for window in stage.end.windows) ** 2
@@ -195,9 +204,35 @@ class ImageCode:
             terms = math.prod(axis.outputs for axis in stage.axes) ** (2 if stage.end.all_pairs else 1)
         self._pooled = [replace(kind, scale=kind.scale / terms) if isinstance(kind, Vec) else kind for kind in state]
 
-    def _sweep(self, plane: _Plane, source: _Source, operations: list[_Operation], sink: _Sink) -> _State:
+    def _leading_rows(self, plane: _Plane, sweeps: list[list[Any]]) -> int:
+        """If the first convolution can make the pixels' products as it goes, the rows that it needs beforehand.
+
+        On their own the products wait for memory. Inside its sweep, the activation's arithmetic fills that wait.
+        """
+        if plane.stage or sweeps[0] or len(sweeps) == 1 or self._layout.channels > UNROLLED_CHANNELS:
+            return 0
+        down, across = sweeps[1][0].step.windows
+        zero_padded = down.before and across.outputs == across.inputs and not (down.circular or across.circular)
+        return _ROWS_TOGETHER + down.after if zero_padded else 0
+
+    def _with_products_ahead(self, plane: _Plane, source: _Source, products: Buffer, lead: int) -> _Source:
+        def start(ys: list[Int]) -> Callable[[Int], _State]:
+            # Near the end this makes the last row again. No output has replaced it, since outputs move up.
+            ahead = [(y + lead).at_most(plane.rows.length - 1) for y in ys]
+            take, make = source(ys), self._products(plane)(ahead)
+
+            def column(x: Int) -> _State:
+                state = take(x)
+                products.write(ahead, x, make(x)[0])
+                return state
+
+            return column
+
+        return start
+
+    def _sweep(self, plane: _Plane, height: Int, source: _Source, operations: list[_Operation], sink: _Sink) -> _State:
         """Take every element from the source through the operations to the sink, several rows at a time."""
-        code, height = self._code, plane.rows.length
+        code = self._code
         alone = plane.recording or plane.rows.positions == 1 or any(is_long(one.step) for one in operations)
         together = 1 if alone else _ROWS_TOGETHER
         whole = height - height.remainder(together)

@@ -11,14 +11,16 @@ from typing import NamedTuple
 import numpy as np
 
 from widelimit.core.checks import Array, spans
-from widelimit.core.llvm.machine import Program, aligned_zeros
+from widelimit.core.llvm.machine import aligned_zeros
 from widelimit.core.llvm.vectors import Format
 from widelimit.core.progress import Advance
 from widelimit.core.threads import run_all, thread_count
 from widelimit.engines.cpu.conditioning import safe_in_float32
 from widelimit.engines.cpu.head import Head, HeadSamples
-from widelimit.engines.cpu.image_code import SMALLEST_FLOAT32_GAP, FieldLayout, ImageCode, Role
+from widelimit.engines.cpu.image_code import SMALLEST_FLOAT32_GAP, FieldLayout, Role
+from widelimit.engines.cpu.recording import Recorder
 from widelimit.engines.cpu.stages import Schedule, split_stages
+from widelimit.engines.cpu.variant import Job, Variant
 from widelimit.networks.maths import NUMPY
 from widelimit.networks.plan import Plan, is_kinked, walk
 
@@ -39,89 +41,37 @@ class Images(NamedTuple):
         return self.head.diagonal
 
 
-class _Variant:
-    """The body in one format, compiled when it is first needed."""
-
-    def __init__(self, schedule: Schedule, layout: FieldLayout, form: Format, role: Role, *, tangent: bool) -> None:
-        self.format, self._schedule = form, schedule
-        self.code = ImageCode(schedule, layout, form, role, tangent=tangent)
-        self._program: Program | None = None
-        self._lock = threading.Lock()
-
-    def run(self, job: "_Job", samples: Array, pack: Array, rows: Array) -> Array:
-        """Σ, Θ and the smallest gap, as (3, rows, lanes)."""
-        with self._lock:
-            self._program = program = self._program or Program(self.code.text)
-        out, tables = np.empty((len(rows), 3, self.format.lanes)), (self._schedule.lines, self._schedule.targets)
-        program(job.workspace(self), samples, pack, *tables, rows.astype(np.int32), len(rows), out, job.stop)
-        return out.transpose(1, 0, 2)
-
-
-class _Job:
-    """What the threads of one call share: a flag that stops them, and a workspace each."""
-
-    def __init__(self) -> None:
-        self.stop = np.zeros(1, np.uint8)
-        self._workspaces: dict[tuple[int, _Variant], Array] = {}
-
-    def cancel(self) -> None:
-        self.stop[0] = 1
-
-    def workspace(self, variant: _Variant) -> Array:
-        key = threading.get_ident(), variant
-        if key not in self._workspaces:
-            self._workspaces[key] = aligned_zeros((variant.code.workspace_bytes,), np.dtype(np.uint8))
-        return self._workspaces[key]
-
-
 class ImageEvaluator:
     def __init__(self, plan: Plan, vector_bits: int, *, tangent: bool) -> None:
         self._plan, self.tangent = plan, tangent
         self.schedule = schedule = Schedule(split_stages(plan))
         self.layout = FieldLayout(schedule.stages, plan.channels)
         self._vector_bits, self._lanes = vector_bits, vector_bits // 32
-        self._variants: dict[tuple[int, Role], _Variant] = {}
+        self._variants: dict[tuple[int, Role], Variant] = {}
         self._lock = threading.Lock()
-        self._recorder = self.variant(64, "both")
-        self.field_scales = self._recorder.code.field_scales
+        self._recorder = Recorder(schedule.stages, self.layout, vector_bits, tangent=tangent)
+        self.field_scales = self._recorder.whole.code.field_scales
         self.head = Head(plan.head, vector_bits, tangent=tangent, carries_ntk=tangent, scale=1.0)
         self._watch_head = tangent and any(map(is_kinked, walk(plan.head)))
         self._rows_per_task = max(1, _ELEMENTS_PER_TASK // schedule.elements)
         self.largest_tile = 1024
 
-    def variant(self, bits: int, role: Role) -> _Variant:
+    def variant(self, bits: int, role: Role) -> Variant:
         with self._lock:
             if (bits, role) not in self._variants:
                 form = Format(bits, self._vector_bits // bits)
-                self._variants[bits, role] = _Variant(self.schedule, self.layout, form, role, tangent=self.tangent)
+                self._variants[bits, role] = Variant(self.schedule, self.layout, form, role, tangent=self.tangent)
             return self._variants[bits, role]
 
     def working_bytes(self, side: int) -> int:
-        # A thread has a float32 and a float64 workspace, and the first may keep its bands in float64.
-        per_thread = 3 * self._recorder.code.workspace_bytes + 24 * self._lanes * self.layout.size
+        # A thread has a float32 and a float64 workspace, and the first may keep its bands in float64. Pairs have
+        # more bands alive at once than the recorder.
+        per_thread = 4 * self._recorder.whole.code.workspace_bytes + 24 * self._lanes * self.layout.size
         per_sample = 40 * (self.layout.size + self.head.padded(side))
-        return thread_count() * per_thread + self.schedule.targets.nbytes + side * per_sample
+        return thread_count() * per_thread + 2 * self.schedule.targets.nbytes + side * per_sample
 
     def prepare(self, x: Array) -> Images:
-        layout, lanes, job = self.layout, self._recorder.format.lanes, _Job()
-        fields, ends = np.empty((len(x), layout.size)), np.empty((2, len(x)))
-        fields[:, : layout.pixels] = x.reshape(len(x), -1)
-
-        def record(span: slice) -> None:
-            count = span.stop - span.start
-            packs = aligned_zeros((-(-count // lanes), layout.size, lanes), fields.dtype)
-            by_sample = packs.transpose(0, 2, 1)
-            places = np.divmod(np.arange(count), lanes)
-            by_sample[*places, : layout.pixels] = fields[span, : layout.pixels]
-            ends[:, span] = self._recorder.run(job, job.stop, packs, np.arange(len(packs)))[:2].reshape(2, -1)[
-                :, :count
-            ]
-            fields[span] = by_sample[places]
-
-        threads = thread_count()
-        packs_per_task = max(1, min(self._rows_per_task // 2, len(x) // (4 * threads * lanes)))
-        run_all(record, spans(len(x), lanes * packs_per_task), threads=threads, cancel=job.cancel)
-
+        layout, (fields, ends) = self.layout, self._recorder.record(x)
         var = np.maximum(ends[0], 0)
         head = self.head.prepare(var, ends[1])
         variances = [*fields[:, layout.peaks].T, var, *head.variances]
@@ -142,7 +92,7 @@ class ImageEvaluator:
 
     def _body(self, single: Images, packed: Images, role: Role, wanted: Array, ends: Array, advance: Advance) -> None:
         """Fill `ends` with the wanted Σ and Θ. Its rows are the `single` images, and its columns the packed ones."""
-        job = _Job()
+        job = Job()
 
         def compute(bits: int, rows: Array, columns: slice, chosen: Array) -> Array:
             """Fill in the chosen entries of some rows against one pack, and return their smallest gaps."""

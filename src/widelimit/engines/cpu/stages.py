@@ -84,10 +84,10 @@ class _Feed(NamedTuple):
 _NO_FEED = _Feed(*np.zeros((3, 0), np.int32))
 
 
-def _needed_lines(stages: list[Stage], axis: int) -> list[dict[int, _Feed]]:
+def _needed_lines(stages: list[Stage], axis: int, *, halved: bool = False) -> list[dict[int, _Feed]]:
     """For each stage, the displacements that reach the result, 0 first."""
     last = stages[-1].axes[axis]
-    everything = range(0 if last.cyclic else 1 - last.outputs, last.outputs)
+    everything = range(0 if last.cyclic or halved else 1 - last.outputs, last.outputs)
     all_pairs = stages[-1].end == Collapse(all_pairs=True)
     lines = [dict.fromkeys(sorted(everything, key=abs) if all_pairs else [0], _NO_FEED)]
     for stage, consumer in zip(stages[-2::-1], stages[:0:-1], strict=True):
@@ -164,10 +164,12 @@ class Schedule:
     """The row lines in running order, each stage's column lines, and the memory of the bands between stages.
 
     Row 0 and column 0 of the bands are never read. Elements that no window needs are added there, without a branch.
+    For an image paired with `itself`, the bands d and −d have the same sum, so the schedule may be `halved`.
     """
 
-    def __init__(self, stages: list[Stage]) -> None:
+    def __init__(self, stages: list[Stage], *, itself: bool = False) -> None:
         self.stages = stages
+        self.halved = itself and stages[-1].end == Collapse(all_pairs=True) and not stages[-1].axes[0].cyclic
         self.columns: list[range] = []  # each stage's records
         self.row_sizes: list[int] = []  # elements in one row of each stage's input bands
         self.band_sizes = [0] * len(stages)  # elements in all of each stage's input bands that are live at once
@@ -175,7 +177,7 @@ class Schedule:
         self._records: list[Line] = []
         self._tables: list[Array] = []
         self._add_columns(_needed_lines(stages, 1))
-        self._add_bands(_needed_lines(stages, 0))
+        self._add_bands(_needed_lines(stages, 0, halved=self.halved))
         self.bands = range(self.columns[-1].stop, len(self._records))
         # Offsets have 32 bits.
         require(64 * max(self.band_sizes), 64 << 30, "One pair of inputs of this size", "Use smaller inputs.")

@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 from widelimit.engines.cpu.functions import ArcCosine
-from widelimit.networks.maths import PARALLEL_GAP, Summary
+from widelimit.networks.maths import PARALLEL_GAP, Maths, Summary
 
 _LARGEST_SCALE = 2.0**16  # so that registers stay near their true values, well inside float32's range
 
@@ -142,7 +142,7 @@ def _call(function: str, x: Term) -> Term:
     return x.source.term(f"real(math.{function}({x.at_scale().name}))")
 
 
-class TermMaths:
+class TermMaths(Maths):
     """Elements beyond a plane's edge are computed and then discarded, so every function here takes any argument."""
 
     def __init__(self, arc_cosine: ArcCosine) -> None:
