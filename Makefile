@@ -3,13 +3,14 @@ BIN := .venv/bin
 PEER := .venv-peer
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: demo test lint bench bench-solvers bench-finite bench-features bench-tables bench-cluster bench-explorer bench-gpu bench-gpu-build reproduce peer-values clean
+.PHONY: demo test lint bench bench-engine bench-solvers bench-finite bench-features bench-tables bench-cluster bench-explorer bench-gpu bench-gpu-build reproduce peer-values clean
 
 demo: .venv/.base
 	$(BIN)/widelimit demo
 
+# Idle threads of OpenMP and OpenBLAS would otherwise spin, on the core that the other process needs.
 test: .venv/.dev
-	$(BIN)/python -m pytest $(FLAGS)
+	OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4 $(BIN)/python -m pytest --numprocesses 2 --dist loadfile $(FLAGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -19,6 +20,9 @@ lint: .venv/.dev
 
 bench: .venv/.bench $(PEER)/.installed
 	$(BIN)/python benchmarks/kernel_speed.py --peer $(PEER)/bin/python $(FLAGS)
+
+bench-engine: .venv/.base
+	$(BIN)/python benchmarks/engine_limits.py $(FLAGS)
 
 bench-solvers: .venv/.base
 	$(BIN)/python benchmarks/solver_speed.py $(FLAGS)

@@ -2,10 +2,11 @@
 
 import argparse
 import time
+from functools import partial
 
 import numpy as np
 from distributed import Client, LocalCluster
-from measuring import best_seconds, in_new_process, print_header, print_row, time_and_memory
+from measuring import best_seconds, in_new_process, noise, print_header, print_row, time_and_memory
 
 import widelimit as wl
 
@@ -15,12 +16,16 @@ def local_cluster(workers: int) -> LocalCluster:
 
 
 def scaling(count: int, rounds: int) -> None:
-    kernel, x = wl.Kernel(wl.myrtle(5), kind="nngp"), np.random.default_rng(0).standard_normal((count, 32, 32, 3))
+    kernel, shape = wl.Kernel(wl.myrtle(5), kind="nngp"), (32, 32, 3)
+
+    def compute(client: Client | None, images: int) -> None:
+        wl.gram(kernel, noise(images, shape), client=client).compute()
+
     with local_cluster(1) as one, local_cluster(2) as two, Client(one) as small, Client(two) as large:
         clients = {"One worker": small, "Two workers": large, "No cluster, two threads": None}
         for client in clients.values():
-            wl.gram(kernel, x[:24], client=client).compute()  # compiles
-        calls = {name: lambda at=client: wl.gram(kernel, x, client=at).compute() for name, client in clients.items()}
+            compute(client, 96)  # compiles
+        calls = {name: partial(compute, client, count) for name, client in clients.items()}
         seconds = best_seconds(calls, rounds)
     print_header(f"Myrtle5's NNGP of {count} images", "Time", "Per pair", "Speed-up")
     for name, taken in seconds.items():

@@ -2,10 +2,11 @@
 
 import argparse
 import runpy
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
-from measuring import best_seconds, in_new_process, print_header, print_row, time_and_memory
+from measuring import best_seconds, in_new_process, noise, on_new_samples, print_header, print_row, time_and_memory
 from peer import ask_peer, peer_job
 
 import widelimit as wl
@@ -18,36 +19,37 @@ UNPOOLED = wl.Serial(*[CONV, wl.Relu()] * 3, wl.Flatten(), wl.Dense(10))
 
 # The network, one sample's shape, the rows of our job (it has twice the columns), and the peer's batch.
 NETWORKS = {
-    "Myrtle5": (wl.myrtle(5), (32, 32, 3), 32, 4),
-    "Myrtle10": (wl.myrtle(10), (32, 32, 3), 32, 4),
+    "Myrtle5": (wl.myrtle(5), (32, 32, 3), 64, 4),
+    "Myrtle10": (wl.myrtle(10), (32, 32, 3), 64, 4),
+    "Myrtle10, `NormalizedRff`": (wl.myrtle(10, activation=wl.NormalizedRff()), (32, 32, 3), 32, 4),
     "Residual Erf, 28×28": (RESIDUAL, (28, 28, 1), 32, 4),
     "Unpooled, 3 convolutions": (UNPOOLED, (32, 32, 3), 400, 64),
+    "`mlp(3)`, rows of 784": (wl.mlp(3), (784,), 2000, 2000),
 }
 
 
-def noise(count: int, shape: tuple[int, ...]) -> np.ndarray:
-    return np.random.default_rng(0).standard_normal((count, *shape), np.float32)
-
-
-def image_kernels(peer: str, prototype: str | None, rounds: int) -> None:
+def against_the_peer(peer: str, prototype: str | None, rounds: int) -> None:
     myrtle_nngp = runpy.run_path(prototype)["myrtle_nngp"] if prototype else None
     columns = "widelimit, ms per pair", "Neural Tangents", "Speed-up", "Largest difference", "Other ratios"
     print_header("Network", "Kind", *columns)
     for name, (net, shape, rows, batch) in NETWORKS.items():
-        x1, x2 = np.split(noise(3 * rows, shape), [rows])
+        x1, x2 = noise(batch, shape), noise(batch, shape)
         kernels = {kind: wl.Kernel(net, kind=kind) for kind in KINDS}
-        calls = {kind: partial(kernel, x1, x2) for kind, kernel in kernels.items()}
-        if myrtle_nngp and name.startswith("Myrtle"):
-            calls["prototype"] = partial(myrtle_nngp, x1, x2, int(name.removeprefix("Myrtle")))
-        values = {label: call() for label, call in calls.items()}  # also compiles
+        functions: dict[str, Callable[..., np.ndarray]] = dict(kernels)
+        if myrtle_nngp and name in ("Myrtle5", "Myrtle10"):
+            functions["prototype"] = partial(myrtle_nngp, depth=int(name.removeprefix("Myrtle")))
+        values = {label: function(x1, x2) for label, function in functions.items()}  # also compiles
+        calls = {
+            label: on_new_samples(function, rows, 2 * rows, shape, rounds) for label, function in functions.items()
+        }
         seconds = best_seconds(calls, rounds)
-        answers = ask_peer(peer, [peer_job(kernel, x1[:batch], x2[:batch], repeats=3) for kernel in kernels.values()])
+        answers = ask_peer(peer, [peer_job(kernel, x1, x2, repeats=3) for kernel in kernels.values()])
         notes = {"nngp": "", "ntk": f"{seconds['ntk'] / seconds['nngp']:.2f}× the NNGP's time"}
         if "prototype" in seconds:
             notes["nngp"] = f"{seconds['prototype'] / seconds['nngp']:.2f}× the prototype's speed"
         for kind, answer in zip(KINDS, answers, strict=True):
             ours, theirs = 1e3 * seconds[kind] / (2 * rows**2), 1e3 * answer["seconds"] / batch**2
-            difference = np.abs(values[kind][:batch, :batch] - answer["values"]).max() / np.abs(answer["values"]).max()
+            difference = np.abs(values[kind] - answer["values"]).max() / np.abs(answer["values"]).max()
             figures = f"{ours:.3g}", f"{theirs:.3g}", f"{theirs / ours:.0f}×", f"{difference:.0e}"
             print_row(name, kind.upper(), *figures, notes[kind])
 
@@ -80,9 +82,9 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", required=True, help="the Python of an environment with Neural Tangents")
     parser.add_argument("--prototype", help="a Python file with myrtle_nngp(x1, x2, depth), to time as well")
-    parser.add_argument("--rounds", type=int, default=7)
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    image_kernels(arguments.peer, arguments.prototype, arguments.rounds)
+    against_the_peer(arguments.peer, arguments.prototype, arguments.rounds)
     dense_kernel(arguments.rounds)
     working_memory()
 

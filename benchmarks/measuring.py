@@ -7,6 +7,22 @@ from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
+_RANDOM = np.random.default_rng(0)
+
+
+def noise(count: int, shape: tuple[int, ...]) -> np.ndarray:
+    return _RANDOM.standard_normal((count, *shape), np.float32)
+
+
+def on_new_samples(
+    function: Callable[..., object], rows: int, columns: int, shape: tuple[int, ...], calls: int
+) -> Callable[[], object]:
+    """The engine remembers part of its work on an image, so every timed call gets others."""
+    inputs = [(noise(rows, shape), noise(columns, shape)) for _ in range(calls)]
+    return lambda: function(*inputs.pop())
+
 
 def best_seconds(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
     """The best time of each call. They take turns, so that a busy spell of the machine hits all of them."""
