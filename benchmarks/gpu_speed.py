@@ -96,7 +96,7 @@ class Benchmark:
         blocks, out = [evaluator.prepare(x) for x in (self.x1, self.x2)], np.empty((len(self.x1), len(self.x2)))
         calls = {
             "pairs": lambda: evaluator.tile(*blocks, np.ones(out.shape, bool), lambda entries: None, out),
-            "prepare": lambda: evaluator.prepare(self.x1),
+            "prepare": lambda: evaluator.prepare(np.random.default_rng().standard_normal(self.x1.shape)),  # new to it
         }
         seconds = best_seconds(calls, rounds=2)
         return {
@@ -120,6 +120,7 @@ def main() -> None:
     parser.add_argument("--side", type=int, default=32, help="of the images")
     parser.add_argument("--images", type=int, default=256, help="on each side of the timed tile")
     parser.add_argument("--seconds", type=float, default=400, help="after which no further step begins")
+    parser.add_argument("--sweep", type=int, default=len(SWEEP), help="how many launch settings to try")
     arguments, start = parser.parse_args(), time.perf_counter()
     try:
         require_card()
@@ -151,7 +152,7 @@ def main() -> None:
         results["sweep"].append(settings._asdict() | benchmark.ours(10, "nngp", settings))
 
     steps = [partial(row, depth, kind) for kind in ("nngp", "ntk") for depth in (10, 5, 7)]
-    for step in [*steps, partial(whole_call, 10)] + [partial(swept, settings) for settings in SWEEP]:
+    for step in [*steps, partial(whole_call, 10)] + [partial(swept, settings) for settings in SWEEP[: arguments.sweep]]:
         if time.perf_counter() - start > arguments.seconds:
             results["skipped"].append(repr(step.args))
         else:

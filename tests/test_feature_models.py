@@ -57,7 +57,11 @@ def test_primal_and_dual_agree_with_weights_an_intercept_and_error_bars(ridge):
         precision, diag, __call__ = kernel.precision, kernel.diag, kernel.__call__
 
     primal, dual = (wl.KernelRegressor(k, ridge=ridge).fit(X, Y + 100.0, weights) for k in (kernel, Opaque()))
-    assert primal.ridge_ == pytest.approx(dual.ridge_, rel=1e-3)
+    if ridge == "auto":  # two neighbours on the grid tie within rounding, so either may win
+        errors = dict(map(tuple, dual.ridge_search_))
+        assert errors[min(errors, key=lambda other: abs(other - primal.ridge_))] < 1.0001 * min(errors.values())
+        np.testing.assert_allclose(primal.ridge_search_[:48], dual.ridge_search_[:48], rtol=1e-4)
+        dual.set_params(ridge=primal.ridge_).fit(X, Y + 100.0, weights)
     np.testing.assert_allclose(primal.predict(NEW), dual.predict(NEW), atol=2e-3)
     np.testing.assert_allclose(primal.predict(NEW, return_std=True), dual.predict(NEW, return_std=True), atol=2e-3)
     solution = wl.solve(wl.gram(kernel, X), Y, ridge=0.01)
@@ -67,7 +71,13 @@ def test_primal_and_dual_agree_with_weights_an_intercept_and_error_bars(ridge):
     )
 
 
-def test_error_bars_at_a_tiny_ridge_are_those_of_bayesian_linear_regression():
+def test_error_bars_at_a_tiny_ridge_are_those_of_bayesian_linear_regression(monkeypatch):
+    def unrepeatable(self, *arguments):  # as MKL's products are, whose last bit depends on where an array lies
+        values = exact(self, *arguments)
+        return np.where(rng.random(values.shape) < 0.5, values, np.nextafter(values, np.float32(np.inf)))
+
+    exact, rng = wl.RandomFeatures._columns, np.random.default_rng(1)
+    monkeypatch.setattr(wl.RandomFeatures, "_columns", unrepeatable)
     x, new = np.split(np.random.default_rng(0).standard_normal((1050, 5)), [1000])
     kernel, y = wl.RandomFeatures(wl.mlp(2), 60), np.cos(99 * x[:, 0])
     model = wl.KernelRegressor(kernel, ridge=1e-4, fit_intercept=False).fit(x, y)

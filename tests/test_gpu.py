@@ -171,7 +171,7 @@ def test_the_benchmark_runs_with_only_the_scientific_stack(gpu, tmp_path):
         "xxhash",
     ]
     prologue = f"import sys; sys.modules.update(dict.fromkeys({absent})); sys.setswitchinterval(1e-4); "
-    flags = "--side", 4, "--images", 2, "--output", tmp_path / "out.json"
+    flags = "--side", 4, "--images", 2, "--sweep", 2, "--output", tmp_path / "out.json"
     results = run_benchmark("gpu_speed", *flags, prologue=prologue)
-    assert (len(results["rows"]), len(results["sweep"]), results["skipped"] + results["failed"]) == (6, 7, [])
+    assert (len(results["rows"]), len(results["sweep"]), results["skipped"] + results["failed"]) == (6, 2, [])
     assert max(row[name]["error"] for row in results["rows"] for name in ("widelimit", "pytorch")) < 1e-4

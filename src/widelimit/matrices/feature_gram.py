@@ -16,6 +16,7 @@ from widelimit.matrices.feature_source import FeatureSource
 class FeatureGram(Gram):
     def __init__(self, source: FeatureSource, spare_bytes: int) -> None:
         self._source, self._spare_bytes, self._features = source, spare_bytes, source.second
+        self._row_features = source.first
         self.shape, self._symmetric = source.shape, source.first is source.second
 
     @property

@@ -100,8 +100,10 @@ class KernelRegressor(RegressorMixin, KernelModel):
         x = matching_samples(self, X)
         if not return_std:
             return self._outputs(x, progress).reshape(len(x), *self.target_shape_)
-        posterior, samples = self._posterior(progress), self._training_set()
-        outputs, variances = posterior.predict(samples.cross(x), samples.diagonal(x), self.dual_coef_, progress)
+        weights = getattr(self, "feature_weights_", None)
+        outputs, variances = self._posterior(progress).predict(
+            self._training_set(), x, self.dual_coef_, weights, progress
+        )
         mean, std = outputs + self.intercept_, np.outer(np.sqrt(variances + noise * self.noise_), self.scale_)
         return mean.reshape(len(x), *self.target_shape_), std.reshape(len(x), *self.target_shape_)
 
