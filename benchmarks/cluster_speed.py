@@ -18,11 +18,11 @@ def local_cluster(workers: int) -> LocalCluster:
 def scaling(count: int, rounds: int) -> None:
     kernel, shape = wl.Kernel(wl.myrtle(5), kind="nngp"), (32, 32, 3)
 
-    def compute(client: Client | None, images: int) -> None:
+    def compute(client: Client, images: int) -> None:
         wl.gram(kernel, noise(images, shape), client=client).compute()
 
     with local_cluster(1) as one, local_cluster(2) as two, Client(one) as small, Client(two) as large:
-        clients = {"One worker": small, "Two workers": large, "No cluster, two threads": None}
+        clients = {"One worker": small, "Two workers": large}
         for client in clients.values():
             compute(client, 96)  # compiles
         calls = {name: partial(compute, client, count) for name, client in clients.items()}
@@ -61,7 +61,7 @@ def client_memory(counts: list[int]) -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--images", type=int, default=256)
-    parser.add_argument("--rounds", type=int, default=2)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--samples", type=int, nargs="*", default=[10_000, 20_000, 40_000])
     flags = parser.parse_args()
     scaling(flags.images, flags.rounds)
