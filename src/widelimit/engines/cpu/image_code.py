@@ -1,7 +1,6 @@
 """Generated code for the body of a plan: pairs of images in, their Σ and Θ out. Each SIMD lane is one pair.
 
-A sample is a flat vector of *fields*: its pixels, then each nonlinear step's summary of its variance at every
-position, then each such step's largest variance. A *pack* interleaves the fields of one sample per lane.
+`fields.py` describes samples and packs.
 
     run(workspace, samples, pack, lines, targets, rows, count, out, stop)
 
@@ -12,19 +11,20 @@ Per row or pack, `out` receives three float64 vectors: Σ, Θ, and the least 1 �
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import add
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from widelimit.core.llvm.vectors import Format, Variable, Vec
 from widelimit.core.llvm.writer import Code, Index, Int, Pointer
+from widelimit.engines.cpu.fields import FieldLayout, Operation
 from widelimit.engines.cpu.functions import VectorMaths, float32_arc_cosine
 from widelimit.engines.cpu.planes import LARGEST_UNROLLED_WINDOW, Buffer, Extent, Frame
 from widelimit.engines.cpu.stages import Line, Schedule, Stage
-from widelimit.networks.maths import NUMPY, Summary
-from widelimit.networks.plan import Affine, Average, Nonlinear, Step, Sum, is_kinked, is_long, walk
+from widelimit.networks.maths import Summary
+from widelimit.networks.plan import Affine, Average, is_kinked, is_long, walk
 
 # Below this 1 − |cos θ|, float32's rounding error of 3e-7 would cost the NTK's factor more than 1e-5.
 SMALLEST_FLOAT32_GAP = 5e-5
@@ -34,44 +34,12 @@ UNROLLED_CHANNELS = 8
 _ROWS_TOGETHER = 2  # more spills registers under AVX2, and is no faster under AVX-512
 
 
-class _Operation(NamedTuple):
-    step: Affine | Nonlinear | Literal["fork", "join"]
-    fields: int = 0  # a nonlinear step's offset among the fields
-    peak: int = 0  # and that of its largest variance
-
-
 Role: TypeAlias = Literal["first", "second", "both"]  # which image of a pair the pack holds
 
 # Σ and Θ, after those of any open skip connections. Θ is None for the NNGP, and 0.0 before the first weights.
 _State: TypeAlias = list[Any]
 _Source: TypeAlias = Callable[[list[Int]], Callable[[Int], _State]]  # given rows, then a column
 _Sink: TypeAlias = Callable[[list[Int]], Callable[[Int, _State], _State]]
-
-
-class FieldLayout:
-    """Each stage's steps as a flat list, with the place of their fields in a sample."""
-
-    def __init__(self, stages: list[Stage], channels: int) -> None:
-        self.channels = channels
-        self.pixels = self._summaries_end = stages[0].axes[0].inputs * stages[0].axes[1].inputs * channels
-        self._peaks = itertools.count()
-        self.operations = []
-        for stage in stages:
-            self._positions = stage.axes[0].inputs * stage.axes[1].inputs
-            self.operations.append(list(self._flattened(stage.steps)))
-        self.peaks = slice(self._summaries_end, self._summaries_end + next(self._peaks))
-        self.size = self.peaks.stop
-
-    def _flattened(self, steps: tuple[Step, ...]) -> Iterator[_Operation]:
-        for step in steps:
-            if isinstance(step, Sum):
-                yield from (_Operation("fork"), *self._flattened(step.branch), _Operation("join"))
-            elif isinstance(step, Affine):
-                self._positions = math.prod(w.outputs for w in step.windows) if step.windows else self._positions
-                yield _Operation(step)
-            elif isinstance(step, Nonlinear):
-                yield _Operation(step, self._summaries_end, next(self._peaks))
-                self._summaries_end += self._positions * len(step.summarize(NUMPY, 1.0))
 
 
 @dataclass(frozen=True)
@@ -175,7 +143,7 @@ class ImageCode:
     def _plane(self, plane: _Plane, incoming: _State, rows: Any, columns: Any) -> None:
         """A plane's way through its stage: one sweep from its source, and one more for each convolution."""
         stage = self._schedule.stages[plane.stage]
-        sweeps: list[list[_Operation]] = [[]]
+        sweeps: list[list[Operation]] = [[]]
         for operation in self._layout.operations[plane.stage]:
             if isinstance(operation.step, Affine) and operation.step.windows:
                 sweeps.append([])
@@ -230,7 +198,7 @@ class ImageCode:
 
         return start
 
-    def _sweep(self, plane: _Plane, height: Int, source: _Source, operations: list[_Operation], sink: _Sink) -> _State:
+    def _sweep(self, plane: _Plane, height: Int, source: _Source, operations: list[Operation], sink: _Sink) -> _State:
         """Take every element from the source through the operations to the sink, several rows at a time."""
         code = self._code
         alone = plane.recording or plane.rows.positions == 1 or any(is_long(one.step) for one in operations)
@@ -313,7 +281,7 @@ class ImageCode:
             plane, rows=plane.rows.filtered(step.windows[0]), columns=plane.columns.filtered(step.windows[1])
         ), source
 
-    def _apply(self, plane: _Plane, operation: _Operation, state: _State, ys: list[Int], x: Int) -> _State:
+    def _apply(self, plane: _Plane, operation: Operation, state: _State, ys: list[Int], x: Int) -> _State:
         step, (*skips, cov, ntk) = operation.step, state
         if step == "fork":
             return [*state, cov, ntk]

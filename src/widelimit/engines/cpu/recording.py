@@ -10,7 +10,7 @@ from widelimit.core.checks import Array, spans
 from widelimit.core.llvm.machine import aligned_zeros
 from widelimit.core.llvm.vectors import Format
 from widelimit.core.threads import run_all, thread_count
-from widelimit.engines.cpu.image_code import FieldLayout
+from widelimit.engines.cpu.fields import FieldLayout
 from widelimit.engines.cpu.stages import Schedule, Stage
 from widelimit.engines.cpu.variant import Job, Variant
 from widelimit.networks.plan import Collapse
