@@ -51,7 +51,7 @@ def measure(key: Result, draw: Draw, new: np.ndarray, truth: np.ndarray, flags: 
     row = ROWS[key["row"]]
     kernel, detail = kernel_of(row, flags.features, flags.engine, draw.seed)
     placement = {"store": flags.store, "client": flags.scheduler, "memory": flags.memory}
-    model = wl.KernelClassifier(kernel, preprocess=draw.whitening(row.flips), flips=row.flips, **placement)
+    model = wl.KernelClassifier(kernel, preprocess=draw.whitening(row), flips=row.flips, **placement)
     clock = Clock(flags.store / "seconds" / f"{'-'.join(map(str, key.values()))}.json")
     if row.method == "boosting":
         detail = boosted(model, draw, clock)

@@ -27,6 +27,7 @@ def test_rows_are_the_librarys_results_and_are_not_run_twice(tmp_path, monkeypat
     reproduce.main(f"{command} --rows exact5 --repeats 2".split())
     *again, last = json.loads((tmp_path / "build/published.json").read_text())
     assert again == first
+    assert len(list(tmp_path.glob("build/published/*/manifest.json"))) == 7  # choosing the steps needs no other
     assert [result["row"] for result in first] == command.split()[-4:]
 
     train, test = wl.subsample(y[:300], 40, seed=1), 300 + wl.subsample(y[300:], 30, seed=1)
@@ -35,9 +36,10 @@ def test_rows_are_the_librarys_results_and_are_not_run_twice(tmp_path, monkeypat
     assert f"| Exact Myrtle5 | {50 * (first[0]['accuracy'] + last['accuracy']):.1f} ± " in capsys.readouterr().out
 
 
-@pytest.mark.parametrize("train", [20, 100])
-def test_validation_images_are_never_trained_on(train):
-    fitted, validation = rows.Draw(np.zeros(100), np.arange(100) % 2, np.arange(train), 0).with_validation()
-    assert len(validation) == train // 5
-    assert len(fitted) == (20 if train == 20 else 80)
-    assert not set(fitted) & set(validation)
+@pytest.mark.filterwarnings("ignore::sklearn.exceptions.ConvergenceWarning")
+def test_boosting_stops_early_on_noise_and_late_on_signal(monkeypatch):
+    monkeypatch.setattr(rows, "MOST_STEPS", 32)
+    x, y = load_digits().data[:400], load_digits().target[:400]
+    gram = wl.gram(wl.Rbf(30), x)
+    assert rows.validated_steps(gram, y, seed=0) == 32
+    assert rows.validated_steps(gram, np.random.default_rng(0).permutation(y), seed=0) == rows.BLOCKS

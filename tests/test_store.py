@@ -235,3 +235,29 @@ def test_a_setting_changed_after_the_fit_gets_no_stale_entries(tmp_path):
     stored(tmp_path, preprocess=step)
     x = step.set_params(normalize=False).transform(X)
     np.testing.assert_allclose(stored(tmp_path, preprocess=step)[0], CountingKernel()(x, x))
+
+
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_flips_take_the_plain_entries_from_the_store(tmp_path, monkeypatch, in_parts):
+    if in_parts:
+        monkeypatch.setattr(on_disk.OnDisk, "_small_enough", lambda self, region: region.entries < 40)
+    x, y, new, kernel = IMAGES[:50], np.arange(50) % 3, IMAGES[50:], wl.Rbf(8)
+    entries, call = [], wl.Rbf.__call__
+
+    def counted(self, x1, x2=None, **options):
+        entries.append(len(x1) * len(x1 if x2 is None else x2))
+        return call(self, x1, x2, **options)
+
+    monkeypatch.setattr(wl.Rbf, "__call__", counted)
+    expected = wl.KernelClassifier(kernel, ridge=0.1).fit(np.concatenate([x, x[:, :, ::-1]]), np.tile(y, 2))
+    expected = expected.decision_function(new)
+    wl.KernelClassifier(kernel, ridge=0.1, store=tmp_path).fit(x, y).predict(new)
+    next(tmp_path.glob("*/10-20_0-10.tile")).write_bytes(b"damaged")
+
+    def entries_with_flips(store):
+        entries.clear()
+        model = wl.KernelClassifier(kernel, ridge=0.1, flips=True, store=store).fit(x, y)
+        np.testing.assert_allclose(model.decision_function(new), expected, atol=1e-10)
+        return sum(entries)
+
+    assert entries_with_flips(tmp_path) < 0.6 * entries_with_flips(tmp_path / "empty")

@@ -10,6 +10,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 import widelimit as wl
+from widelimit.kernels.mirrored import Folded, mirror
 
 WIDTH, LAST_WIDTH = 32, 256  # of a small network, as in `widelimit fit --features`
 BLOCKS, RATE, MOST_STEPS = 8, 1.0, 8192
@@ -51,18 +52,11 @@ class Draw:
     seed: int
     whitenings: dict[bool, wl.ZCA] = field(default_factory=dict)
 
-    def whitening(self, flips: bool) -> wl.ZCA:
-        """It needs no labels, so it sees the whole training split."""
-        if flips not in self.whitenings:
-            self.whitenings[flips] = wl.ZCA().fit(np.concatenate([self.x, self.x[:, :, ::-1]]) if flips else self.x)
-        return self.whitenings[flips]
-
-    def with_validation(self) -> tuple[np.ndarray, np.ndarray]:
-        """Training and validation images. The second are unused ones of the training split, if it has enough."""
-        count, unused = min(1000, len(self.train) // 5), np.setdiff1d(np.arange(len(self.x)), self.train)
-        pool = unused if len(unused) >= count else self.train
-        validation = pool[wl.subsample(self.y[pool], count, seed=self.seed)]
-        return np.setdiff1d(self.train, validation), validation
+    def whitening(self, row: Row) -> wl.ZCA:
+        """It needs no labels, so it sees the whole training split. Rows with and without flips share one."""
+        if (mirrors := row.activation == RFF) not in self.whitenings:
+            self.whitenings[mirrors] = wl.ZCA().fit(np.concatenate([self.x, mirror(self.x)]) if mirrors else self.x)
+        return self.whitenings[mirrors]
 
 
 def multiplications(depth: int, width: int, last_width: int) -> int:
@@ -88,20 +82,34 @@ def kernel_of(row: Row, features: int, engine: str, seed: int) -> tuple[Any, str
     return wl.Kernel(wl.myrtle(row.depth, activation=row.activation), kind="nngp", engine=engine), ""
 
 
-def boosted(model: wl.KernelClassifier, draw: Draw, progress: Callable[[int, int], None]) -> str:
-    """Fit with no ridge and a fixed rate. The steps double while the validation images' squared error falls."""
-    train, validation = draw.with_validation()
+def boosting(samples: int, steps: int, seed: int) -> wl.Boosting:
+    return wl.Boosting(max(1, samples // BLOCKS), steps=steps, rate=RATE, tol=0, seed=seed)
+
+
+def validated_steps(gram: wl.Gram, y: np.ndarray, seed: int) -> int:
+    """The steps double for as long as the squared error falls on a fifth of the samples, which is not fitted."""
+    validation = wl.subsample(y, len(y) // 5, seed=seed)
+    train = np.setdiff1d(np.arange(len(y)), validation)
+    matrix, cross = gram.block(train, train), gram.block(validation, train)
+    one_hot = (y[:, None] == np.unique(y)).astype(float)
 
     def error(steps: int) -> float:
-        solver = wl.Boosting(len(train) // BLOCKS, steps=steps, rate=RATE, tol=0, seed=draw.seed)
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", ConvergenceWarning)  # stopping early is the method
-            model.set_params(ridge=0, solver=solver).fit(draw.x[train], draw.y[train], progress=progress)
-        targets = (draw.y[validation, None] == model.classes_) - 1 / len(model.classes_)
-        return float(np.mean(np.square(model.decision_function(draw.x[validation], progress=progress) - targets)))
+        model = wl.KernelRegressor("precomputed", ridge=0, solver=boosting(len(train), steps, seed))
+        return float(np.mean(np.square(model.fit(matrix, one_hot[train]).predict(cross) - one_hot[validation])))
 
     steps, best = BLOCKS, error(BLOCKS)
     while steps < MOST_STEPS and (found := error(2 * steps)) < best:
         steps, best = 2 * steps, found
-    error(steps)
+    return steps
+
+
+def boosted(model: wl.KernelClassifier, draw: Draw, progress: Callable[[int, int], None]) -> str:
+    """Fit with no ridge and a fixed rate."""
+    x, y = draw.x[draw.train], draw.y[draw.train]
+    kernel = Folded(model.kernel) if model.flips else model.kernel  # as the model's, so that the store has its entries
+    placement = {name: getattr(model, name) for name in ("preprocess", "store", "client", "memory")}
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ConvergenceWarning)  # stopping early is the method
+        steps = validated_steps(wl.gram(kernel, x, **placement).compute(progress=progress), y, draw.seed)
+        model.set_params(ridge=0, solver=boosting(len(y), steps, draw.seed)).fit(x, y, progress=progress)
     return f"{steps:,} steps"

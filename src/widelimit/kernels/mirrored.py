@@ -1,7 +1,7 @@
 """The kernel of a training set with its mirror images, at the size of the training set alone."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -42,10 +42,15 @@ class Folded(OwnKernel):
     """k(x, x') + k(x, mirror x'). It is symmetric if `kernel` ignores mirroring both images."""
 
     kernel: Any
+    mirror_term_only: bool = False
+
+    @property
+    def _terms(self) -> tuple[Any, "Folded"]:
+        return self.kernel, replace(self, mirror_term_only=True)
 
     @property
     def fingerprint(self) -> str:
-        return f"folded {self.kernel.fingerprint}"
+        return f"{'mirrored' if self.mirror_term_only else 'folded'} {self.kernel.fingerprint}"
 
     @property
     def engine(self) -> str:
@@ -64,18 +69,18 @@ class Folded(OwnKernel):
         return FeatureForm(_Even(form.map, odd_from)) if form.finish is None else form._replace(odd_from=odd_from)
 
     def __call__(self, x1: Array, x2: Array | None, *, progress: Progress, memory: int) -> Array:
-        count = len(x1)
+        count, columns = len(x1), len(x1 if x2 is None else x2)
         if x2 is None:  # strips cover one triangle, which the kernel cannot know is enough
             parts = [(rows, x1[: rows.stop]) for rows in spans(count, max(16, -(-count // _STRIPS)))]
         else:
             parts = [(slice(0, count), x2)]
-        plain = count * (count + 1) // 2 if x2 is None else count * len(x2)
+        plain = 0 if self.mirror_term_only else count * (count + 1) // 2 if x2 is None else count * columns
         with tracked(progress, plain + sum(len(x1[rows]) * len(others) for rows, others in parts)) as advance:
 
             def entries(first: Array, second: Array | None, size: int) -> Array:
                 return self.kernel(first, second, progress=forwarding(advance, size), memory=max(memory // 2, 1))
 
-            result = entries(x1, x2, plain)
+            result = entries(x1, x2, plain) if plain else np.zeros((count, columns))
             for rows, others in parts:
                 result[rows, : len(others)] += entries(x1[rows], mirror(others), len(x1[rows]) * len(others))
         return result if x2 is not None else np.where(np.tri(count, dtype=bool), result, result.T)

@@ -27,6 +27,7 @@ from widelimit.matrices.on_disk import OnDisk, folder_for
 from widelimit.matrices.preprocessing import fitted_step
 from widelimit.matrices.source import Source, preprocessed
 from widelimit.matrices.store import store_root
+from widelimit.matrices.stored_term import using_stored_term
 from widelimit.matrices.tiled import InMemory, TiledGram
 
 if TYPE_CHECKING:
@@ -103,6 +104,7 @@ def gram_of(
         folder = folder_for(source, root, Grid.even(source.shape, symmetric, LARGEST_SIDE, fine=True))
         tile_bytes = folder.grid.largest_tile_bytes
         check(3 * tile_bytes)
+        source = source if form else using_stored_term(source, root, folder.grid)
         source.allow(min(free // 2, free - 2 * tile_bytes))
         readers = max(1, min(thread_count(), free // (6 * tile_bytes)))
         return TiledGram(source, folder.grid, OnDisk(source, folder, readers), free - (readers + 1) * tile_bytes)

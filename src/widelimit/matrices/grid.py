@@ -47,6 +47,11 @@ class Region(NamedTuple):
             self.top <= other.top < other.bottom <= self.bottom and self.left <= other.left < other.right <= self.right
         )
 
+    def within(self, outer: "Region") -> tuple[slice, slice]:
+        """Its rows and columns among the entries of a region that contains it."""
+        rows = slice(self.top - outer.top, self.bottom - outer.top)
+        return rows, slice(self.left - outer.left, self.right - outer.left)
+
     def halves(self) -> list["Region"]:
         """Always cut in the same place, so that the parts that different runs save fit together."""
         row, column = (self.top + self.bottom) // 2, (self.left + self.right) // 2

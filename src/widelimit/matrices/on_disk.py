@@ -86,8 +86,7 @@ class OnDisk:
     def _from_halves(self, region: Region, advance: Advance) -> tuple[Array, float]:
         values, precisions = np.empty(region.shape), []
         for half in region.halves():
-            rows = slice(half.top - region.top, half.bottom - region.top)
-            columns = slice(half.left - region.left, half.right - region.left)
+            rows, columns = half.within(region)
             values[rows, columns], precision = self._obtain(half, advance, part=True)
             if region.triangular and not half.triangular:
                 values[columns, rows] = values[rows, columns].T

@@ -66,10 +66,13 @@ class Source:
         return first, first if self.x2 is None else preprocessed(self.step, self.x2)
 
     def tile(self, region: Region, advance: Advance | None = None) -> Array:
+        return self._tile_of(self.kernel, region, advance)
+
+    def _tile_of(self, kernel: Any, region: Region, advance: Advance | None) -> Array:
         first, second = self.inputs
         report = forwarding(advance or (lambda units: None), region.entries)
         others = None if region.triangular else second[region.columns]
-        values = entries_of(self.kernel, first[region.rows], others, report, self.working_bytes)
+        values = entries_of(kernel, first[region.rows], others, report, self.working_bytes)
         report(1, 1)
         return values
 

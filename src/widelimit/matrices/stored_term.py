@@ -1,0 +1,40 @@
+"""Entries of a kernel that is a sum, where the store already holds the first term's."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from widelimit.core.checks import Array
+from widelimit.core.kernel import precision_of
+from widelimit.core.progress import Advance
+from widelimit.matrices.grid import Grid, Region
+from widelimit.matrices.on_disk import folder_for
+from widelimit.matrices.source import Source
+from widelimit.matrices.store import MatrixFolder
+
+
+@dataclass(kw_only=True)
+class _WithStoredTerm(Source):
+    first_term: MatrixFolder
+
+    def tile(self, region: Region, advance: Advance | None = None) -> Array:
+        if (known := self._stored(region)) is None:
+            return super().tile(region, advance)
+        known += self._tile_of(self.kernel._terms[1], region, advance)
+        return known
+
+    def _stored(self, region: Region) -> Array | None:
+        whole = next((tile for tile in self.first_term.grid if tile.contains(region)), None)
+        found = self.first_term.read(whole, part=False) if whole else None
+        if not whole or not found or found[1] > precision_of(self.kernel):
+            return None
+        return found[0][region.within(whole)].copy()
+
+
+def using_stored_term(source: Source, root: Path, grid: Grid) -> Source:
+    """A kernel says that it is a sum by having two `_terms`."""
+    if not hasattr(source.kernel, "_terms"):
+        return source
+    folder = folder_for(replace(source, kernel=source.kernel._terms[0]), root, grid)
+    if not folder.path.exists():
+        return source
+    return _WithStoredTerm(source.kernel, source.x1, source.x2, source.step, first_term=folder)
