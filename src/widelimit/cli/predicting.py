@@ -23,6 +23,7 @@ from widelimit.data.request import Data, Request
 from widelimit.data.tables.spellings import caseless, cell_text, positions
 from widelimit.models.scores import accuracy_score, error_score
 from widelimit.views.evaluation import Samples
+from widelimit.views.fitted import class_numbers
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 
@@ -106,18 +107,17 @@ def _comparable(model: Any, y: Array, request: Request) -> Array:
         raise request.problem(f"it has {y[0].size} targets per sample, but the model predicts {columns}.")
     if not is_classifier(model):
         return real_array(f"The target in {request.path}", y)
-    labels, codes = np.unique(y.ravel(), return_inverse=True)
-    found = np.array(positions(map(cell_text, labels.tolist()), list(map(cell_text, model.classes_.tolist()))))
-    unknown = labels[found < 0].tolist()
-    if len(unknown) == len(labels):
+    known = model.classes_.tolist()
+    numbers, classes = class_numbers(f"The target in {request.path}", y, known, any_spelling=True)
+    unknown, count = classes[len(known) :], np.sum(numbers >= len(known))
+    if count == len(y):
         raise request.problem(
             f"none of its labels, such as {unknown[0]!r}, is one of the model's classes, such as "
-            f"{model.classes_.tolist()[0]!r}. Label it as the training data was, or choose another --target."
+            f"{known[0]!r}. Label it as the training data was, or choose another --target."
         )
     if unknown:
-        count = np.sum(found[codes] < 0)
         say(f"Warning: {count:,} samples have a class that the model never saw, such as {unknown[0]!r}.")
-    return found[codes]
+    return numbers
 
 
 def _write_csv(file: TextIO, columns: list[tuple[str, Any]]) -> None:

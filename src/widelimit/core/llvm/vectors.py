@@ -61,6 +61,10 @@ class Vec:
     nonnegative: bool = field(default=False, kw_only=True)
 
     @classmethod
+    def of(cls, code: Code, number: float, form: Format) -> Vec:
+        return cls(code, form, (form.literal(number),))
+
+    @classmethod
     def load(cls, array: Pointer, form: Format, indices: Iterable[Index]) -> Vec:
         return cls(array.code, form, tuple(array.read(index) for index in indices))
 

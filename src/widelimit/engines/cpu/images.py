@@ -18,7 +18,8 @@ from widelimit.core.threads import run_all, thread_count
 from widelimit.engines.cpu.conditioning import safe_in_float32
 from widelimit.engines.cpu.fields import FieldLayout
 from widelimit.engines.cpu.head import Head, HeadSamples
-from widelimit.engines.cpu.image_code import SMALLEST_FLOAT32_GAP, Role
+from widelimit.engines.cpu.image_code import SMALLEST_FLOAT32_GAP
+from widelimit.engines.cpu.pair_code import Role
 from widelimit.engines.cpu.recording import Recorder
 from widelimit.engines.cpu.stages import Schedule, split_stages
 from widelimit.engines.cpu.variant import Job, Variant

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import add
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from widelimit.core.llvm.vectors import Variable, Vec
 from widelimit.core.llvm.writer import Index, Int, Pointer
@@ -12,6 +12,11 @@ from widelimit.engines.cpu.stages import Axis, Stage, convolutions
 from widelimit.networks.plan import Window, Windows
 
 LARGEST_UNROLLED_WINDOW = 24
+
+# Σ and Θ, after those of any open skip connections. Θ is None for the NNGP, and 0.0 before the first weights.
+State: TypeAlias = list[Any]
+Source: TypeAlias = Callable[[list[Int]], Callable[[Int], State]]  # given rows, then a column
+Sink: TypeAlias = Callable[[list[Int]], Callable[[Int, State], State]]
 
 
 @dataclass(frozen=True)
@@ -39,6 +44,27 @@ class Extent:
             return value
         inside = value.code.compare("ult", self.second(t) + (offset - window.before), self.positions)
         return value.each(f"select i1 {inside}, {{type}} {{0}}, {{type}} zeroinitializer").like(value)
+
+
+@dataclass(frozen=True)
+class Plane:
+    stage: int
+    rows: Extent
+    columns: Extent
+    recording: bool
+
+
+@dataclass
+class Workspace:
+    """One thread's memory, which is laid out as the code is written."""
+
+    start: Pointer
+    bytes: int = 0
+
+    def reserve(self, size: int) -> int:
+        offset = self.bytes
+        self.bytes += -(-size // 64) * 64
+        return offset
 
 
 class Frame(NamedTuple):

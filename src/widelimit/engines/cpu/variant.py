@@ -8,7 +8,8 @@ from widelimit.core.checks import Array
 from widelimit.core.llvm.machine import Program, aligned_zeros
 from widelimit.core.llvm.vectors import Format
 from widelimit.engines.cpu.fields import FieldLayout
-from widelimit.engines.cpu.image_code import ImageCode, Role
+from widelimit.engines.cpu.image_code import ImageCode
+from widelimit.engines.cpu.pair_code import Role
 from widelimit.engines.cpu.stages import Schedule
 
 

@@ -15,7 +15,8 @@ from operator import add
 from typing import Any, NamedTuple, TypeAlias
 
 from widelimit.engines.cpu.functions import float32_arc_cosine
-from widelimit.engines.cpu.image_code import SMALLEST_FLOAT32_GAP, UNROLLED_CHANNELS
+from widelimit.engines.cpu.image_code import SMALLEST_FLOAT32_GAP
+from widelimit.engines.cpu.pair_code import UNROLLED_CHANNELS
 from widelimit.engines.gpu.segments import Segment, Size, outputs, windows_of
 from widelimit.engines.gpu.terms import Source, Term, TermMaths, constant
 from widelimit.networks.plan import Affine, Average, Collapse, Window, Windows, is_kinked

@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 
 from widelimit.core.checks import Array
+from widelimit.engines.cpu.bands import LARGEST_FLOAT32_POOL
 from widelimit.engines.cpu.fields import FieldLayout
-from widelimit.engines.cpu.image_code import LARGEST_FLOAT32_POOL
 from widelimit.engines.cpu.stages import Stage
 from widelimit.networks.plan import Affine, Average, Collapse, Window, Windows
 

@@ -36,10 +36,14 @@ class ClusterGram(Gram):
             self._shards.compute(shards, advance if progress else None)
         return self
 
+    def _prepare_features(self) -> None:
+        if self._source.unprepared:  # plain samples are preprocessed on the workers
+            self._source.prepare()
+
     @cached_property
     def _known_diagonal(self) -> Array:
-        with self._source.tracked(None, 1):
-            return self._shards.stacked(Diagonal(), self.shape[:1], None)
+        self._prepare_features()
+        return self._shards.stacked(Diagonal(), self.shape[:1], None)
 
     def _diagonal(self) -> Array:
         return self._known_diagonal
@@ -61,6 +65,6 @@ class ClusterGram(Gram):
                 cuts[region] = list(places.cuts(region))
             cuts[region][number].paste(values, blocks)
 
-        with self._source.tracked(None, 1):
-            self._shards.apply(Blocks(places), paste)
+        self._prepare_features()
+        self._shards.apply(Blocks(places), paste)
         return blocks
