@@ -261,3 +261,10 @@ def test_flips_take_the_plain_entries_from_the_store(tmp_path, monkeypatch, in_p
         return sum(entries)
 
     assert entries_with_flips(tmp_path) < 0.6 * entries_with_flips(tmp_path / "empty")
+
+
+def test_a_users_kernel_is_never_taken_for_a_sum(tmp_path):
+    stored(tmp_path, kernel=(first := CountingKernel()))
+    other = CountingKernel()
+    other.fingerprint, other._terms = "other", (first, first)
+    assert np.array_equal(stored(tmp_path, kernel=other)[0], EXPECTED)

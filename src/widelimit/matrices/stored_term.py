@@ -3,8 +3,10 @@
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
+
 from widelimit.core.checks import Array
-from widelimit.core.kernel import precision_of
+from widelimit.core.kernel import OwnKernel, precision_of
 from widelimit.core.progress import Advance
 from widelimit.matrices.grid import Grid, Region
 from widelimit.matrices.on_disk import folder_for
@@ -24,15 +26,16 @@ class _WithStoredTerm(Source):
 
     def _stored(self, region: Region) -> Array | None:
         whole = next((tile for tile in self.first_term.grid if tile.contains(region)), None)
-        found = self.first_term.read(whole, part=False) if whole else None
-        if not whole or not found or found[1] > precision_of(self.kernel):
+        if whole is None:
             return None
-        return found[0][region.within(whole)].copy()
+        # Into a buffer, since such a read does not announce a repair of a damaged tile.
+        found = self.first_term.read(whole, part=False, buffer=np.empty(whole.bytes // 8, "<f8"))
+        return found[0][region.within(whole)].copy() if found and found[1] <= precision_of(self.kernel) else None
 
 
 def using_stored_term(source: Source, root: Path, grid: Grid) -> Source:
-    """A kernel says that it is a sum by having two `_terms`."""
-    if not hasattr(source.kernel, "_terms"):
+    """One of our kernels says that it is a sum by having two `_terms`."""
+    if not (isinstance(source.kernel, OwnKernel) and hasattr(source.kernel, "_terms")):
         return source
     folder = folder_for(replace(source, kernel=source.kernel._terms[0]), root, grid)
     if not folder.path.exists():
