@@ -1,26 +1,31 @@
 """The commands and their flags. Each imports its work only when it runs, so that --help is instant."""
 
+from dataclasses import fields
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import typer
 from typer import Argument, Option
 
 from widelimit import __version__
 from widelimit.cli.output import reporting
-from widelimit.cli.settings import Placement, Recipe
+from widelimit.cli.settings import READING_FLAGS, Placement, Recipe
 
 if TYPE_CHECKING:
     from widelimit.data.request import Request
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
+Group = TypeVar("Group", Placement, Recipe)
+
 Data = Annotated[Path, Argument(metavar="DATA", help="A table (CSV, Excel, Parquet), a folder of images, or arrays.")]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A model file from 'widelimit fit'.")]
 Split = Annotated[str | None, Option(metavar="NAME", help="The split to read. Default: train to fit, otherwise test.")]
 Target = Annotated[str | None, Option(metavar="COLUMN", help="The column or array to predict.")]
 Limit = Annotated[int | None, Option(min=1, metavar="N", help="Use a seeded sample that keeps the classes' shares.")]
-Seed = Annotated[int, Option(min=0, metavar="N", help="The seed of --limit.")]
+Seed = Annotated[
+    int, Option(min=0, metavar="N", help="The seed of --limit, and of the rows that a table's search sees.")
+]
 Engine = Annotated[str, Option(metavar="auto|cpu|gpu|reference", help="What computes the kernel.")]
 MemoryLimit = Annotated[str | None, Option(metavar="SIZE", help="Such as 2GB. Default: most of what is free.")]
 Store = Annotated[Path | None, Option(metavar="DIR", help="Keep kernel entries here, to resume or reuse them.")]
@@ -39,12 +44,12 @@ def _request(flags: dict[str, Any], **settings: Any) -> "Request":
     """From a command's arguments, which are named as the request's fields are."""
     from widelimit.data.request import Request
 
-    names = ("target", "split", "encoding", "delimiter", "decimal", "dates", "header", "sheet")
-    return Request(flags["data"], **{name: flags[name] for name in names if name in flags}, **settings)
+    return Request(flags["data"], **{name: flags[name] for name in READING_FLAGS if name in flags}, **settings)
 
 
-def _placement(flags: dict[str, Any]) -> Placement:
-    return Placement(*(flags[name] for name in ("engine", "memory", "store", "scheduler", "dry_run")))
+def _group(kind: type[Group], flags: dict[str, Any]) -> Group:
+    """From a command's arguments, which are named as the group's fields are."""
+    return kind(**{field.name: flags[field.name] for field in fields(kind)})
 
 
 def _show_version(wanted: bool) -> None:
@@ -121,11 +126,8 @@ def fit(
         from widelimit.cli.fitting import run_fit
 
         request = _request(locals(), ignore=tuple(ignore or ()), categorical=tuple(categorical or ()))
-        kernel = net, activation, kind, features, width, patches
-        recipe = Recipe(
-            task, *kernel, preprocess, size, tuple(keep or ()), ridge, flips, solver, time, block_size, limit, seed
-        )
-        report(run_fit(request, output, recipe, _placement(locals())))
+        recipe = _group(Recipe, locals() | {"keep": tuple(keep or ())})
+        report(run_fit(request, output, recipe, _group(Placement, locals())))
 
 
 @app.command()
@@ -158,7 +160,7 @@ def evaluate(
         from widelimit.cli.predicting import run_evaluate
 
         request = _request(locals(), usual_split="test")
-        report(run_evaluate(model, request, limit, seed, _placement(locals()), page))
+        report(run_evaluate(model, request, limit, seed, _group(Placement, locals()), page))
 
 
 @app.command()
@@ -187,7 +189,7 @@ def predict(
         from widelimit.cli.predicting import run_predict
 
         request = _request(locals(), usual_split="test", labelled=False)
-        if estimate := run_predict(model, request, output, plain, _placement(locals())):
+        if estimate := run_predict(model, request, output, plain, _group(Placement, locals())):
             report(estimate)
 
 

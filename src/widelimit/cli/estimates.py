@@ -2,7 +2,8 @@
 
 import time
 from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from sklearn.base import clone
@@ -34,60 +35,134 @@ _USUAL_STEPS = 50  # of an iterative solver
 _STEP_FLOPS = 100  # times n², for ten targets at the speed of memory
 
 
+@dataclass(frozen=True)
+class _Fit:
+    """A fit of `count` of the samples `x`. The preprocessing sees them all."""
+
+    model: Any
+    x: Array
+    count: int
+    kernel: Any  # fitted to a piece of the samples, as `step` is
+    step: Any
+    flips: bool
+    folded: bool
+    width: int  # the number of features, or 0
+    seconds_per_sample: float  # of those
+
+    @classmethod
+    def of(cls, model: Any, x: Array, count: int) -> Self:
+        piece, flips = x[:256], getattr(model, "flips", False)
+        piece = np.concatenate([piece, mirror(piece)]) if flips else piece
+        step = None if model.preprocess is None else clone(model.preprocess).fit(piece)
+        # Filters from a few images are as costly to run as the real ones.
+        kernel = fitted_kernel(model.kernel, x[:: max(1, len(x) // 16)], step, None, budget(None))
+        folded = flips and commutes_with_mirroring(kernel, step, piece)
+        return cls(model, x, count, kernel, step, flips, folded, *_feature_cost(kernel, step, x))
+
+    @property
+    def size(self) -> int:
+        return self.count * (2 if self.flips and not self.folded else 1)
+
+    @property
+    def entries(self) -> int:
+        return self.size * (self.size + 1) // 2
+
+    @property
+    def primal(self) -> bool:
+        return 0 < self.width < self.size and not isinstance(self.kernel, wl.Composed)
+
+    @property
+    def input_bytes(self) -> int:
+        return 8 * self.size * self.x[0].size
+
+
+class _Solve(NamedTuple):
+    flops: float
+    bytes: int
+    passes: int  # over the matrix
+
+
+class _Kept(NamedTuple):
+    matrix_bytes: int
+    feature_bytes: int  # beside the matrix
+    second_pass: bool  # the features are too many to keep, so the weights need them again
+
+
 def estimate_fit(model: Any, x: Array, count: int, searches: bool) -> Outcome:
-    """For `count` of the samples `x`. The preprocessing sees them all."""
-    piece, flips, values = x[:256], getattr(model, "flips", False), x[0].size
-    piece = np.concatenate([piece, mirror(piece)]) if flips else piece
-    step = None if model.preprocess is None else clone(model.preprocess).fit(piece)
-    # Filters from a few images are as costly to run as the real ones.
-    kernel = fitted_kernel(model.kernel, x[:: max(1, len(x) // 16)], step, None, budget(None))
-    folded = flips and commutes_with_mirroring(kernel, step, piece)
-    size = count * (2 if flips and not folded else 1)
-    entries = size * (size + 1) // 2
-    width, per_sample = _feature_cost(kernel, step, x)
-    primal = 0 < width < size and not isinstance(kernel, wl.Composed)
-    if width:
-        kernel_seconds = (size + _LEARNING_SAMPLES * (kernel is not model.kernel)) * per_sample
-        kernel_seconds += 0 if primal else entries * width / _flops_per_second()  # float32 is twice as fast
-    else:
-        kernel_seconds = entries * (1 + folded) * _seconds_per_entry(kernel, step, x, entries)
+    """For `count` of the samples `x`. It follows the choices of `matrices/factory.py` and `solvers/interface.py`."""
+    fit, allowed, note = _Fit.of(model, x, count), budget(model.memory), ""
+    solve, kept, in_memory = _solve_cost(fit), _kept(fit, allowed), model.store is None
 
-    searched = min(count, LARGEST_RIDGE_SEARCH)
-    flops, solver_bytes, passes = _EIGH_FLOPS * searched**3, cholesky_bytes(size), 3
-    if primal and 3 * width <= size and not isinstance(model.solver, wl.ConjugateGradient | wl.Boosting):
-        flops, solver_bytes = flops + size * width**2 + _EIGH_FLOPS * width**3, eigh_bytes(width)
-    elif isinstance(model.solver, wl.Cholesky) or (model.solver is None and size <= LARGEST_AUTOMATIC_CHOLESKY):
-        flops += size**3 // 2
-    else:
-        flops += _USUAL_STEPS * _STEP_FLOPS * size * (2 * width if primal else size)
-        solver_bytes, passes = nystrom_bytes(size, usual_rank(size)), _USUAL_STEPS
-    flops += searches * _SEARCHED_MATRICES * _EIGH_FLOPS * min(count, SEARCHED_ROWS) ** 3
-    kept = x.nbytes * count // len(x)
-    if isinstance(step, wl.ZCA):
-        seen = len(x) * (1 + flips)
-        flops += (seen * values + _EIGH_FLOPS * min(seen, values) * values + 4 * size * values) * min(seen, values)
-        kept += 8 * values * min(seen, values)
-
-    allowed, feature_bytes, note = budget(model.memory), 4 * size * width, ""
-    matrix_bytes = feature_bytes if primal else 8 * entries
-    if isinstance(kernel, wl.Composed) and model.store is None:
-        matrix_bytes //= 1 + (matrix_bytes > LARGEST_KEPT_SHARE * (allowed - feature_bytes))  # in float32
-    if width and not primal and model.store is None and 2 * feature_bytes > allowed:
-        kernel_seconds += size * per_sample  # too many to keep, so the weights need a second pass
-        feature_bytes = 0
-    memory = x.nbytes + kept + 8 * size * values + max(_TILE_BYTES, solver_bytes, eigh_bytes(searched))
-    if model.store is None and matrix_bytes > LARGEST_KEPT_SHARE * allowed:
-        kernel_seconds *= passes * (1 - allowed / 2 / matrix_bytes)
-        note = f"The matrix takes {format_bytes(matrix_bytes)}, so much of it would be computed again at each step. "
-        note += "Use --store or --limit."
-    least = 8 * size * values * (step is not None) + (0 if step is None or count < len(x) else step._fit_bytes(x))
-    least += solver_bytes if isinstance(model.solver, wl.Cholesky) else eigh_bytes(min(size, 64))
-    if least > allowed:
+    kernel_seconds = _kernel_seconds(fit) + kept.second_pass * fit.size * fit.seconds_per_sample
+    if in_memory and kept.matrix_bytes > LARGEST_KEPT_SHARE * allowed:
+        kernel_seconds *= solve.passes * (1 - allowed / 2 / kept.matrix_bytes)
+        note = f"The matrix takes {format_bytes(kept.matrix_bytes)}, so much of it would be computed again at each "
+        note += "step. Use --store or --limit."
+    if (least := _least_bytes(fit, solve)) > allowed:
         note = f"It would be refused: it needs at least {format_bytes(least)}, and {format_bytes(allowed)} may be used."
-    memory = min(memory + feature_bytes * (not primal) + matrix_bytes * (model.store is None), x.nbytes + allowed)
-    kept += feature_bytes * isinstance(kernel, wl.Composed)
-    disk = kept + (matrix_bytes + feature_bytes * (not primal)) * (model.store is not None)
-    return _outcome(kernel, x, count, kernel_seconds + flops / _flops_per_second(), memory, disk, note)
+    seconds = kernel_seconds + (solve.flops + _preparation_flops(fit, searches)) / _flops_per_second()
+
+    working = max(_TILE_BYTES, solve.bytes, eigh_bytes(min(count, LARGEST_RIDGE_SEARCH)))
+    held = kept.feature_bytes + (kept.matrix_bytes if in_memory else 0)
+    memory = x.nbytes + min(_model_bytes(fit) + fit.input_bytes + working + held, allowed)
+    disk = _model_bytes(fit) + (kept.feature_bytes if isinstance(fit.kernel, wl.Composed) else 0)
+    disk += 0 if in_memory else kept.matrix_bytes + kept.feature_bytes
+    return _outcome(fit.kernel, x, count, seconds, memory, disk, note)
+
+
+def _kernel_seconds(fit: _Fit) -> float:
+    if not fit.width:
+        return fit.entries * (1 + fit.folded) * _seconds_per_entry(fit.kernel, fit.step, fit.x, fit.entries)
+    learning = 0 if fit.kernel is fit.model.kernel else _LEARNING_SAMPLES
+    products = 0 if fit.primal else fit.entries * fit.width / _flops_per_second()  # float32 is twice as fast
+    return (fit.size + learning) * fit.seconds_per_sample + products
+
+
+def _solve_cost(fit: _Fit) -> _Solve:
+    size, width, solver = fit.size, fit.width, fit.model.solver
+    if fit.primal and 3 * width <= size and not isinstance(solver, wl.ConjugateGradient | wl.Boosting):
+        return _Solve(size * width**2 + _EIGH_FLOPS * width**3, eigh_bytes(width), 3)
+    if isinstance(solver, wl.Cholesky) or (solver is None and size <= LARGEST_AUTOMATIC_CHOLESKY):
+        return _Solve(size**3 // 2, cholesky_bytes(size), 3)
+    flops = _USUAL_STEPS * _STEP_FLOPS * size * (2 * width if fit.primal else size)
+    return _Solve(flops, nystrom_bytes(size, usual_rank(size)), _USUAL_STEPS)
+
+
+def _preparation_flops(fit: _Fit, searches: bool) -> float:
+    """Of the searches for the ridge and for a table's kernel, and of whitening."""
+    flops = _EIGH_FLOPS * min(fit.count, LARGEST_RIDGE_SEARCH) ** 3
+    if searches:
+        flops += _SEARCHED_MATRICES * _EIGH_FLOPS * min(fit.count, SEARCHED_ROWS) ** 3
+    if isinstance(fit.step, wl.ZCA):
+        seen, values = len(fit.x) * (1 + fit.flips), fit.x[0].size
+        flops += (seen + _EIGH_FLOPS * min(seen, values) + 4 * fit.size) * values * min(seen, values)
+    return flops
+
+
+def _kept(fit: _Fit, allowed: int) -> _Kept:
+    features, matrix = 4 * fit.size * fit.width, 8 * fit.entries
+    if fit.primal:
+        return _Kept(features, 0, second_pass=False)
+    if fit.model.store is not None:
+        return _Kept(matrix, features, second_pass=False)
+    if isinstance(fit.kernel, wl.Composed) and matrix > LARGEST_KEPT_SHARE * (allowed - features):
+        matrix //= 2  # in float32
+    lost = 2 * features > allowed
+    return _Kept(matrix, 0 if lost else features, second_pass=lost)
+
+
+def _model_bytes(fit: _Fit) -> int:
+    """The training samples, and the whitening."""
+    values = fit.x[0].size
+    whitening = 8 * values * min(len(fit.x) * (1 + fit.flips), values) if isinstance(fit.step, wl.ZCA) else 0
+    return fit.x.nbytes * fit.count // len(fit.x) + whitening
+
+
+def _least_bytes(fit: _Fit, solve: _Solve) -> int:
+    solving = solve.bytes if isinstance(fit.model.solver, wl.Cholesky) else eigh_bytes(min(fit.size, 64))
+    if fit.step is None:
+        return solving
+    return solving + fit.input_bytes + (0 if fit.count < len(fit.x) else fit.step._fit_bytes(fit.x))
 
 
 def estimate_prediction(model: Any, x: Array) -> Outcome:

@@ -28,10 +28,10 @@ def read_labelled(request: Request) -> Data:
     return data
 
 
-def check_output(output: Path, *inputs: Path) -> None:
+def check_output(output: Path, *inputs: Path, flag: str = "-o") -> None:
     check_writable(output)
     if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
-        raise WidelimitError(f"-o {output} would overwrite an input of this command. Choose another name.")
+        raise WidelimitError(f"{flag} {output} would overwrite an input of this command. Choose another name.")
 
 
 def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Placement) -> Outcome:

@@ -5,16 +5,14 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from widelimit.cli.fitting import check_output
 from widelimit.cli.output import say
 from widelimit.cli.saved_model import SavedModel
-from widelimit.cli.settings import Placement
-from widelimit.core.errors import WidelimitError
+from widelimit.cli.settings import READING_FLAGS, Placement
 from widelimit.data.request import Request
 from widelimit.models.scores import Score
 from widelimit.views.evaluation import Samples, evaluate_samples
 from widelimit.views.report.document import check_destination, write_report
-
-_READING_FLAGS = ("target", "split", "encoding", "delimiter", "decimal", "dates", "header", "sheet")
 
 
 @dataclass(frozen=True)
@@ -29,9 +27,7 @@ class ReportFile:
     placement: Placement
 
     def __post_init__(self) -> None:
-        inputs = (self.model, self.request.path)
-        if self.path.exists() and any(path.exists() and self.path.samefile(path) for path in inputs):
-            raise WidelimitError(f"--report {self.path} would overwrite an input of this command. Choose another name.")
+        check_output(self.path, self.model, self.request.path, flag="--report")
         check_destination(self.path)
 
     def write(self, saved: SavedModel, samples: Samples, y: Any) -> Score:
@@ -43,7 +39,7 @@ class ReportFile:
 
     def _command(self) -> str:
         """It leaves out where the work ran, except for the engine, which can change the last digits."""
-        flags: dict[str, Any] = {name: getattr(self.request, name) for name in _READING_FLAGS}
+        flags: dict[str, Any] = {name: getattr(self.request, name) for name in READING_FLAGS}
         flags |= {"limit": self.limit, "seed": self.seed if self.limit else None}
         flags |= {"engine": None if self.placement.engine == "auto" else self.placement.engine, "report": self.path}
         if flags["delimiter"] == "\t":

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+READING_FLAGS = ("target", "split", "encoding", "delimiter", "decimal", "dates", "header", "sheet")
+
 
 @dataclass(frozen=True)
 class Recipe:
