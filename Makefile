@@ -55,8 +55,9 @@ reproduce: .venv/.bench
 peer-values: .venv/.base $(PEER)/.installed
 	$(BIN)/python benchmarks/record_peer_values.py --peer $(PEER)/bin/python
 
+# It leaves build/, which holds hours of results from `make reproduce`.
 clean:
-	rm -rf .venv $(PEER) build dist
+	rm -rf .venv $(PEER) dist
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

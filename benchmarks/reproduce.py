@@ -10,10 +10,11 @@ from typing import Any
 
 import numpy as np
 from published.page import Result, tables, with_tables
-from published.rows import ROWS, Draw, boosted, kernel_of
+from published.rows import BLOCKS, ROWS, Draw, boosted, kernel_of
 
 import widelimit as wl
 from widelimit.core.atomic import replacing
+from widelimit.core.hashing import data_hash, json_hash
 
 RESULTS = Path(__file__).with_name("published") / "results.json"
 PAGE = Path(__file__).parent.parent / "docs" / "published-results.md"
@@ -42,9 +43,12 @@ class Clock:
 
     def __call__(self, done: int, total: int) -> None:
         if time.monotonic() - self._saved > 15:
-            self._saved = time.monotonic()
-            write_text(self._path, json.dumps(self.seconds))
+            self.save()
             print(f"{self._path.stem}: {self.seconds / 60:.1f} min, and {done / total:.0%} of this stage", flush=True)
+
+    def save(self) -> None:
+        self._saved = time.monotonic()
+        write_text(self._path, json.dumps(self.seconds))
 
 
 def measure(key: Result, draw: Draw, new: np.ndarray, truth: np.ndarray, flags: argparse.Namespace) -> Result:
@@ -53,32 +57,47 @@ def measure(key: Result, draw: Draw, new: np.ndarray, truth: np.ndarray, flags: 
     placement = {"store": flags.store, "client": flags.scheduler, "memory": flags.memory}
     model = wl.KernelClassifier(kernel, preprocess=draw.whitening(row), flips=row.flips, **placement)
     clock = Clock(flags.store / "seconds" / f"{'-'.join(map(str, key.values()))}.json")
-    if row.method == "boosting":
-        detail = boosted(model, draw, clock)
-    else:
-        model.fit(draw.x[draw.train], draw.y[draw.train], progress=clock)
-    accuracy = float(np.mean(model.predict(new, progress=clock) == truth))
+    try:
+        if row.method == "boosting":
+            detail = boosted(model, draw, clock)
+        else:
+            model.fit(draw.x[draw.train], draw.y[draw.train], progress=clock)
+        accuracy = float(np.mean(model.predict(new, progress=clock) == truth))
+    finally:
+        clock.save()
     figures = {"accuracy": accuracy, "seconds": round(clock.seconds), "ridge": model.ridge_, "detail": detail}
     return key | figures | {"widelimit": wl.__version__, "machine": flags.machine}
 
 
+def read_results(path: Path) -> list[Result]:
+    try:
+        return read_json(path, [])
+    except (OSError, ValueError) as error:
+        raise wl.WidelimitError(f"{path} is not a file of results: {error}.") from None
+
+
 def run(flags: argparse.Namespace) -> None:
     (x, y), (new, truth) = wl.read(flags.cifar), wl.read(flags.cifar, split="test")
+    if y is None or truth is None:
+        raise wl.WidelimitError(f"{flags.cifar} has no labels.")
+    data = {"data": json_hash([data_hash(x), y.tolist(), data_hash(new), truth.tolist()]), "test_split": len(truth)}
+    if any(result["data"] != data["data"] for result in read_results(flags.results)):
+        raise wl.WidelimitError(f"{flags.results} holds results on other images or labels. Give another --results.")
     whitenings: dict[bool, wl.ZCA] = {}
     for seed in range(flags.repeats):
         train, test = wl.subsample(y, flags.train, seed=seed), wl.subsample(truth, flags.test, seed=seed)
-        draw = Draw(x, y, np.sort(train), seed, whitenings)
+        draw = Draw(x, y, train, seed, whitenings)
         for name in flags.rows:
             features = flags.features if ROWS[name].method in ("small", "wide") else None
             key = {"row": name, "train": len(train), "test": len(test), "features": features, "seed": seed}
-            if not any(key.items() <= result.items() for result in read_json(flags.results, [])):
-                result = measure(key, draw, new[test], truth[test], flags)
-                write_text(flags.results, json.dumps([*read_json(flags.results, []), result], indent=1) + "\n")
+            if not any(key.items() <= result.items() for result in read_results(flags.results)):
+                result = measure(key, draw, new[test], truth[test], flags) | data
+                write_text(flags.results, json.dumps([*read_results(flags.results), result], indent=1) + "\n")
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--cifar", type=Path, help="CIFAR-10, as `widelimit fit` reads it; without it, nothing is run")
+    parser.add_argument("--cifar", type=Path, help="CIFAR-10, as `widelimit fit` reads it; without it, only print")
     parser.add_argument("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     parser.add_argument("--train", type=int, default=1280, help="training images")
     parser.add_argument("--test", type=int, default=1000, help="test images")
@@ -93,15 +112,23 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--memory")
     flags = parser.parse_args(arguments)
     flags.results = RESULTS if flags.manual else flags.results
+    for name, least in (("train", 2 * BLOCKS), ("test", 1), ("repeats", 1), ("features", 1)):
+        if getattr(flags, name) < least:
+            parser.error(f"--{name} must be at least {least}.")
     try:
+        results = read_results(flags.results)
         if flags.cifar:
             run(flags)
+        elif not results:
+            parser.error("Say where the images are, with --cifar.")
     except wl.WidelimitError as error:
         parser.error(str(error))
+    except KeyboardInterrupt:
+        parser.exit(130, "\nStopped. The same command resumes.\n")
     finally:
         if flags.manual:
-            write_text(PAGE, with_tables(PAGE, read_json(RESULTS, [])))
-    print(tables(read_json(flags.results, [])))
+            write_text(PAGE, with_tables(PAGE, read_results(RESULTS)))
+    print(tables(read_results(flags.results)))
 
 
 if __name__ == "__main__":

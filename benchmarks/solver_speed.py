@@ -4,7 +4,6 @@ The images are Debian's package dataset-fashion-mnist, or the same four files fr
 """
 
 import argparse
-import gzip
 import math
 import tempfile
 from pathlib import Path
@@ -26,10 +25,8 @@ SOLVERS = {
 
 
 def images(folder: Path, split: str, count: int | None = None) -> tuple[np.ndarray, np.ndarray]:
-    pixels, labels = (
-        np.frombuffer(gzip.decompress((folder / f"{split}-{name}-ubyte.gz").read_bytes()), np.uint8, offset=header)
-        for name, header in (("images-idx3", 16), ("labels-idx1", 8))
-    )
+    pixels, labels = wl.read(folder, split=split)
+    assert labels is not None
     return pixels.reshape(-1, 784)[:count] / 255, labels[:count]
 
 
@@ -48,7 +45,7 @@ def tuned_for_kernel_ridge(folder: Path) -> tuple[float, float]:
 
 
 def measure(folder: Path, name: str, count: int, sigma: float, ridge: float) -> tuple[float, int, float]:
-    (x, y), (new, truth) = images(folder, "train", count), images(folder, "t10k")
+    (x, y), (new, truth) = images(folder, "train", count), images(folder, "test")
     if name == "KernelRidge":
         peer, seconds, memory = time_and_memory(lambda: kernel_ridge(x, y, sigma, ridge))
         return seconds, memory, float(np.mean(peer.predict(new).argmax(1) == truth))
@@ -68,7 +65,7 @@ def beside_kernel_ridge(folder: Path, sizes: list[int]) -> None:
 
 
 def measure_full(folder: Path, name: str, store: str) -> tuple[Any, ...]:
-    (x, y), (new, truth) = images(folder, "train"), images(folder, "t10k")
+    (x, y), (new, truth) = images(folder, "train"), images(folder, "test")
     model = wl.KernelClassifier(solver=SOLVERS[name], preprocess=wl.Standardize(), store=store, memory="8GB")
     accuracy, seconds, memory = time_and_memory(lambda: model.fit(x, y, progress=True).score(new, truth))
     figures = f"{seconds / 60:.1f} min", f"{memory / 1e9:.1f} GB", f"{model.ridge_:.2g}", f"{model.residual_:.0e}"

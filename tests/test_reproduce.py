@@ -1,6 +1,7 @@
 """The command that repeats the published tables."""
 
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -43,3 +44,29 @@ def test_boosting_stops_early_on_noise_and_late_on_signal(monkeypatch):
     gram = wl.gram(wl.Rbf(30), x)
     assert rows.validated_steps(gram, y, seed=0) == 32
     assert rows.validated_steps(gram, np.random.default_rng(0).permutation(y), seed=0) == rows.BLOCKS
+
+
+@pytest.mark.parametrize(("test", "error"), [(100, 5.0), (10, 8.5)])
+def test_draws_that_share_test_images_do_not_count_them_twice(test, error):
+    """Four draws of 10 from 100 hold 34.4 different images on average, and √(0.25 / 34.4) is 8.5%."""
+    draw = {"row": "exact5", "train": 40, "test": test, "test_split": 100, "features": None, "accuracy": 0.5}
+    assert f"| 50.0 ± {error} |" in page.tables([draw | {"detail": "", "seconds": 1}] * 4)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--repeats 0", "--repeats must be at least 1"),
+        ("--results .", "not a file of results"),
+        ("", "with --cifar"),
+        (f"--cifar noise.npz --results {reproduce.RESULTS.name}", "other images or labels"),
+    ],
+)
+def test_mistakes_are_named(flags, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    shutil.copy(reproduce.RESULTS, tmp_path)
+    x, y = np.random.default_rng(0).random((20, 4, 4, 1)), np.arange(20) % 2
+    np.savez("noise.npz", x_train=x, y_train=y, x_test=x, y_test=y)
+    with pytest.raises(SystemExit):
+        reproduce.main(flags.split())
+    assert message in capsys.readouterr().err

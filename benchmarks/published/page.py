@@ -29,14 +29,17 @@ def tables(results: list[Result]) -> str:
 
 
 def _line(title: str, published: str, draws: list[Result]) -> str:
-    """One draw has its test sample's standard error. Several have that of their mean, if it is no smaller."""
+    """The standard error is that of all the draws' different test images or, if it is larger, from their spread."""
     accuracies, test = [draw["accuracy"] for draw in draws], draws[0]["test"]
     mean = statistics.fmean(accuracies)
-    spread = max(math.sqrt(mean * (1 - mean) / test), statistics.stdev(accuracies) if len(draws) > 1 else 0)
+    split = draws[0]["test_split"]
+    different = split * (1 - (1 - test / split) ** len(draws))  # on average
+    spread = statistics.stdev(accuracies) / math.sqrt(len(draws)) if len(draws) > 1 else 0
+    error = max(math.sqrt(mean * (1 - mean) / different), spread)
     details = [title, *dict.fromkeys(draw["detail"] for draw in draws if draw["detail"])]
     tested = f"{test:,}" + (f", in {len(draws)} draws" if len(draws) > 1 else "")
     minutes = statistics.fmean(draw["seconds"] for draw in draws) / 60
-    accuracy = f"{100 * mean:.1f} ± {100 * spread / math.sqrt(len(draws)):.1f}"
+    accuracy = f"{100 * mean:.1f} ± {100 * error:.1f}"
     return f"| {', '.join(details)} | {accuracy} | {published} | {tested} | {minutes:.0f} min |"
 
 

@@ -33,8 +33,10 @@ ROWS = {
     "exact10": Row("Exact Myrtle10", 10, {1280: "64.4 ± 0.5", 50_000: "87.5"}),
     "rff": Row("Myrtle10, `NormalizedRff`, ridge", 10, {50_000: "88.2"}, "ridge", RFF),
     "rff-boosting": Row("Myrtle10, `NormalizedRff`, boosting", 10, {50_000: "88.0"}, "boosting", RFF),
-    "flips": Row("The same with flips, ridge", 10, {50_000: "89.8"}, "ridge", RFF, flips=True),
-    "flips-boosting": Row("The same with flips, boosting", 10, {50_000: "89.5"}, "boosting", RFF, flips=True),
+    "flips": Row("Myrtle10, `NormalizedRff`, flips, ridge", 10, {50_000: "89.8"}, "ridge", RFF, flips=True),
+    "flips-boosting": Row(
+        "Myrtle10, `NormalizedRff`, flips, boosting", 10, {50_000: "89.5"}, "boosting", RFF, flips=True
+    ),
     "small5": Row("Small Myrtle5 networks", 5, {1280: "64.2 ± 0.3"}, "small"),
     "small7": Row("Small Myrtle7 networks", 7, {1280: "65.3 ± 0.8", 50_000: "85.1"}, "small"),
     "small10": Row("Small Myrtle10 networks", 10, {1280: "66.6 ± 0.8", 50_000: "86.1"}, "small"),
