@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 from published.page import Result, tables, with_tables
-from published.rows import BLOCKS, ROWS, Draw, boosted, kernel_of
+from published.rows import BLOCKS, ROWS, Draw, boosted, kernel_of, leave_one_out
 
 import widelimit as wl
 from widelimit.core.atomic import replacing
@@ -66,6 +66,7 @@ def measure(key: Result, draw: Draw, new: np.ndarray, truth: np.ndarray, flags: 
     finally:
         clock.save()
     figures = {"accuracy": accuracy, "seconds": round(clock.seconds), "ridge": model.ridge_, "detail": detail}
+    figures["leave_one_out"] = None if row.method == "boosting" else leave_one_out(model)
     return key | figures | {"widelimit": wl.__version__, "machine": flags.machine}
 
 

@@ -8,6 +8,7 @@ import pytest
 import reproduce
 from published import page, rows
 from sklearn.datasets import load_digits
+from sklearn.model_selection import LeaveOneOut, cross_val_score
 
 import widelimit as wl
 
@@ -34,6 +35,11 @@ def test_rows_are_the_librarys_results_and_are_not_run_twice(tmp_path, monkeypat
     train, test = wl.subsample(y[:300], 40, seed=1), 300 + wl.subsample(y[300:], 30, seed=1)
     model = wl.KernelClassifier(wl.Kernel(wl.myrtle(5), kind="nngp"), preprocess=wl.ZCA().fit(x[:300]))
     assert last["accuracy"] == model.fit(x[train], y[train]).score(x[test], y[test])
+    gram, fixed = (
+        model.kernel(model.preprocess.transform(x[train])),
+        wl.KernelClassifier("precomputed", ridge=model.ridge_),
+    )
+    assert last["leave_one_out"] == pytest.approx(cross_val_score(fixed, gram, y[train], cv=LeaveOneOut()).mean())
     assert f"| Exact Myrtle5 | {50 * (first[0]['accuracy'] + last['accuracy']):.1f} ± " in capsys.readouterr().out
 
 
@@ -50,7 +56,7 @@ def test_boosting_stops_early_on_noise_and_late_on_signal(monkeypatch):
 def test_draws_that_share_test_images_do_not_count_them_twice(test, error):
     """Four draws of 10 from 100 hold 34.4 different images on average, and √(0.25 / 34.4) is 8.5%."""
     draw = {"row": "exact5", "train": 40, "test": test, "test_split": 100, "features": None, "accuracy": 0.5}
-    assert f"| 50.0 ± {error} |" in page.tables([draw | {"detail": "", "seconds": 1}] * 4)
+    assert f"| 50.0 ± {error} |" in page.tables([draw | {"detail": "", "seconds": 1, "leave_one_out": None}] * 4)
 
 
 @pytest.mark.parametrize(

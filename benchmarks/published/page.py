@@ -15,7 +15,8 @@ _TABLES = re.compile(r"(<!-- generated -->\n).*(<!-- end -->)", re.DOTALL)
 def tables(results: list[Result]) -> str:
     lines = []
     for size in sorted({result["train"] for result in results} | {1280, 50_000}):
-        lines += [f"| {size:,} training images | Accuracy, % | Published | Test images | Time |", "|---" * 5 + "|"]
+        header = f"| {size:,} training images | Test accuracy, % | Leave-one-out | Published | Test images | Time |"
+        lines += [header, "|---" * 6 + "|"]
         for name, row in ROWS.items():
             runs = [result for result in results if (result["row"], result["train"]) == (name, size)]
             published = row.published.get(size, "")
@@ -23,7 +24,7 @@ def tables(results: list[Result]) -> str:
                 same = [run for run in runs if (run["test"], run["features"] or 0) == setting]
                 lines.append(_line(row.title, published, same))
             if published and not runs:
-                lines.append(f"| {row.title} | Not run | {published} | | |")
+                lines.append(f"| {row.title} | Not run | | {published} | | |")
         lines.append("")
     return "\n".join(lines)
 
@@ -40,7 +41,9 @@ def _line(title: str, published: str, draws: list[Result]) -> str:
     tested = f"{test:,}" + (f", in {len(draws)} draws" if len(draws) > 1 else "")
     minutes = statistics.fmean(draw["seconds"] for draw in draws) / 60
     accuracy = f"{100 * mean:.1f} ± {100 * error:.1f}"
-    return f"| {', '.join(details)} | {accuracy} | {published} | {tested} | {minutes:.0f} min |"
+    left_out = [draw["leave_one_out"] for draw in draws]
+    training = "" if None in left_out else f"{100 * statistics.fmean(left_out):.1f}"
+    return f"| {', '.join(details)} | {accuracy} | {training} | {published} | {tested} | {minutes:.0f} min |"
 
 
 def with_tables(page: Path, results: list[Result]) -> str:

@@ -84,6 +84,13 @@ def kernel_of(row: Row, features: int, engine: str, seed: int) -> tuple[Any, str
     return wl.Kernel(wl.myrtle(row.depth, activation=row.activation), kind="nngp", engine=engine), ""
 
 
+def leave_one_out(model: wl.KernelClassifier) -> float | None:
+    """The accuracy on the training images, if the ridge search has seen them all."""
+    assert model._held_out
+    rows, outputs = model._held_out
+    return float(np.mean(outputs.argmax(axis=1) == model.class_numbers_)) if len(rows) == len(model.support_) else None
+
+
 def boosting(samples: int, steps: int, seed: int) -> wl.Boosting:
     return wl.Boosting(max(1, samples // BLOCKS), steps=steps, rate=RATE, tol=0, seed=seed)
 
