@@ -82,7 +82,7 @@ def run(flags: argparse.Namespace) -> None:
     if y is None or truth is None:
         raise wl.WidelimitError(f"{flags.cifar} has no labels.")
     data = {"data": json_hash([data_hash(x), y.tolist(), data_hash(new), truth.tolist()]), "test_split": len(truth)}
-    if any(result["data"] != data["data"] for result in read_results(flags.results)):
+    if any(result.get("data", data["data"]) != data["data"] for result in read_results(flags.results)):
         raise wl.WidelimitError(f"{flags.results} holds results on other images or labels. Give another --results.")
     whitenings: dict[bool, wl.ZCA] = {}
     for seed in range(flags.repeats):

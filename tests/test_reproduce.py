@@ -56,7 +56,7 @@ def test_boosting_stops_early_on_noise_and_late_on_signal(monkeypatch):
 def test_draws_that_share_test_images_do_not_count_them_twice(test, error):
     """Four draws of 10 from 100 hold 34.4 different images on average, and √(0.25 / 34.4) is 8.5%."""
     draw = {"row": "exact5", "train": 40, "test": test, "test_split": 100, "features": None, "accuracy": 0.5}
-    assert f"| 50.0 ± {error} |" in page.tables([draw | {"detail": "", "seconds": 1, "leave_one_out": None}] * 4)
+    assert f"| 50.0 ± {error} |" in page.tables([draw | {"detail": "", "seconds": 1}] * 4)
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def _line(title: str, published: str, draws: list[Result]) -> str:
     """The standard error is that of all the draws' different test images or, if it is larger, from their spread."""
     accuracies, test = [draw["accuracy"] for draw in draws], draws[0]["test"]
     mean = statistics.fmean(accuracies)
-    split = draws[0]["test_split"]
+    split = draws[0].get("test_split", 10_000)
     different = split * (1 - (1 - test / split) ** len(draws))  # on average
     spread = statistics.stdev(accuracies) / math.sqrt(len(draws)) if len(draws) > 1 else 0
     error = max(math.sqrt(mean * (1 - mean) / different), spread)
@@ -41,7 +41,7 @@ def _line(title: str, published: str, draws: list[Result]) -> str:
     tested = f"{test:,}" + (f", in {len(draws)} draws" if len(draws) > 1 else "")
     minutes = statistics.fmean(draw["seconds"] for draw in draws) / 60
     accuracy = f"{100 * mean:.1f} ± {100 * error:.1f}"
-    left_out = [draw["leave_one_out"] for draw in draws]
+    left_out = [draw.get("leave_one_out") for draw in draws]
     training = "" if None in left_out else f"{100 * statistics.fmean(left_out):.1f}"
     return f"| {', '.join(details)} | {accuracy} | {training} | {published} | {tested} | {minutes:.0f} min |"
 
