@@ -28,8 +28,12 @@ def read_labelled(request: Request) -> Data:
     return data
 
 
-def check_output(output: Path, *inputs: Path, flag: str = "-o") -> None:
+def check_output(output: Path, *inputs: Path) -> None:
     check_writable(output)
+    refuse_overwriting("-o", output, *inputs)
+
+
+def refuse_overwriting(flag: str, output: Path, *inputs: Path) -> None:
     if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
         raise WidelimitError(f"{flag} {output} would overwrite an input of this command. Choose another name.")
 

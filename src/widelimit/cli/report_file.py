@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from widelimit.cli.fitting import check_output
+from widelimit.cli.fitting import refuse_overwriting
 from widelimit.cli.output import say
 from widelimit.cli.saved_model import SavedModel
 from widelimit.cli.settings import READING_FLAGS, Placement
@@ -27,7 +27,7 @@ class ReportFile:
     placement: Placement
 
     def __post_init__(self) -> None:
-        check_output(self.path, self.model, self.request.path, flag="--report")
+        refuse_overwriting("--report", self.path, self.model, self.request.path)
         check_destination(self.path)
 
     def write(self, saved: SavedModel, samples: Samples, y: Any) -> Score:
