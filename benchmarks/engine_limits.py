@@ -13,9 +13,9 @@ from measuring import best_seconds, noise, on_new_samples, print_header, print_r
 from published.rows import CONVOLUTIONS
 
 import widelimit as wl
-from widelimit.core.llvm.machine import Program, aligned_zeros, host
-from widelimit.core.llvm.vectors import Format, Variable, Vec
-from widelimit.core.llvm.writer import Code
+from widelimit._llvm.machine import Program, aligned_zeros, host
+from widelimit._llvm.vectors import Format, Variable, Vec
+from widelimit._llvm.writer import Code
 
 CIFAR, ROUNDS = (32, 32, 3), 3
 MYRTLE5 = wl.Kernel(wl.myrtle(5), kind="nngp")

@@ -13,8 +13,8 @@ from published.page import Result, tables, with_tables
 from published.rows import BLOCKS, ROWS, Draw, boosted, kernel_of, leave_one_out
 
 import widelimit as wl
-from widelimit.core.atomic import replacing
-from widelimit.core.hashing import data_hash, json_hash
+from widelimit._util.atomic import replacing
+from widelimit._util.hashing import data_hash, json_hash
 
 RESULTS = Path(__file__).with_name("published") / "results.json"
 PAGE = Path(__file__).parent.parent / "docs" / "published-results.md"

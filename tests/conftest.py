@@ -6,7 +6,7 @@ import pytest
 from clusters import Processes
 from hypothesis import settings
 
-from widelimit.core.gpu import has_card
+from widelimit._util.gpu import has_card
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
 settings.load_profile("seeded")

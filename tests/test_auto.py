@@ -17,7 +17,7 @@ from sklearn.model_selection import cross_val_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import widelimit as wl
-from widelimit.models.relevance import _evidence
+from widelimit.auto.relevance import _evidence
 
 FIXTURES = Path(__file__).parent / "fixtures"
 (FRAME, PRICE), (NEW, TRUTH) = houses(200), houses(1000, seed=1)

@@ -16,9 +16,9 @@ from sklearn.model_selection import GridSearchCV
 from typer.testing import CliRunner
 
 import widelimit as wl
+from widelimit._util.threads import thread_count
 from widelimit.cli.app import app
-from widelimit.core.threads import thread_count
-from widelimit.matrices.cluster import layout
+from widelimit.cluster import layout
 
 RNG = np.random.default_rng(0)
 X, IMAGES = RNG.standard_normal((150, 4)), RNG.standard_normal((70, 8, 8, 1))

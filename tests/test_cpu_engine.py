@@ -12,7 +12,7 @@ from sklearn.datasets import load_sample_image
 from test_engines import Engine, both_kinds
 
 import widelimit as wl
-from widelimit.core.llvm.machine import Target, optimized
+from widelimit._llvm.machine import Target, optimized
 from widelimit.engines.cpu import recording
 from widelimit.engines.cpu.image_code import ImageCode
 from widelimit.engines.cpu.routing import compiled_evaluator

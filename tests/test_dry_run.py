@@ -9,9 +9,9 @@ from peaks import with_peak
 from typer.testing import CliRunner
 
 import widelimit as wl
+from widelimit._util.memory import budget
 from widelimit.cli import estimates
 from widelimit.cli.app import app
-from widelimit.core.memory import budget
 
 ROWS = "rows.npz --net mlp"
 JOBS = [

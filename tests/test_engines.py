@@ -8,7 +8,7 @@ from architectures import ACTIVATIONS, awkward_inputs, random_network
 from sklearn.datasets import load_digits
 
 import widelimit as wl
-from widelimit.core.gpu import has_card
+from widelimit._util.gpu import has_card
 
 both_kinds = pytest.mark.parametrize("kind", ["nngp", "ntk"])
 

@@ -18,7 +18,7 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import widelimit as wl
-from widelimit.models import base
+from widelimit.estimators import base
 
 RNG = np.random.default_rng(0)
 X, Z = RNG.standard_normal((60, 3)), RNG.standard_normal((9, 3))

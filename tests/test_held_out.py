@@ -7,7 +7,7 @@ from scipy.ndimage import gaussian_filter
 from sklearn.metrics import r2_score
 
 import widelimit as wl
-from widelimit.models.scores import accuracy_score, error_score
+from widelimit.estimators.scores import accuracy_score, error_score
 
 
 def smooth(count, seed):

@@ -9,7 +9,7 @@ import pytest
 from architectures import relative_error
 
 import widelimit as wl
-from widelimit.core.llvm import machine
+from widelimit._llvm import machine
 from widelimit.engines.cpu import stages
 
 X = np.random.default_rng(0).standard_normal((3, 4))
@@ -76,7 +76,7 @@ FORK_WHILE_COMPILING = """
 import faulthandler, os, sys, threading, time
 import numpy as np
 import widelimit as wl
-from widelimit.core.llvm import machine
+from widelimit._llvm import machine
 
 x, compiling, optimized = np.random.default_rng(0).standard_normal((3, 4, 1)), threading.Event(), machine.optimized
 

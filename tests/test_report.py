@@ -24,7 +24,7 @@ from typer.testing import CliRunner
 
 import widelimit as wl
 from widelimit.cli.app import app
-from widelimit.models.scores import accuracy_score, accuracy_text, error_score
+from widelimit.estimators.scores import accuracy_score, accuracy_text, error_score
 
 browser = pytest.fixture(browser_for_tests, scope="module")
 X, Y = wl.datasets.noisy_sine(60)

@@ -16,7 +16,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import MaxAbsScaler, OneHotEncoder, StandardScaler
 
 import widelimit as wl
-from widelimit.core.array_files import read_arrays, write_arrays
+from widelimit._util.array_files import read_arrays, write_arrays
 
 RNG = np.random.default_rng(0)
 FORMATS = [

@@ -12,8 +12,8 @@ import psutil
 import pytest
 
 import widelimit as wl
-from widelimit.core import cgroups, gpu
-from widelimit.core.memory import budget
+from widelimit._util import cgroups, gpu
+from widelimit._util.memory import budget
 
 MB = 10**6
 V1_UNLIMITED = 9223372036854771712

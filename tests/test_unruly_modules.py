@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import widelimit as wl
 from widelimit import function_space
-from widelimit.core import blas
+from widelimit._util import blas
 
 pytestmark = pytest.mark.filterwarnings("ignore:The output has no gradient")
 

@@ -5,13 +5,14 @@ Only the names in `__all__` are public. They load on first use, so that importin
 
 from importlib import import_module
 
-from widelimit.core import forking as _forking  # noqa: F401  # it must be in place before any name loads
+from widelimit import _aliases  # noqa: F401
+from widelimit._util import forking as _forking  # noqa: F401  # it must be in place before any name loads
 
 TYPE_CHECKING = False  # importing typing would take as long as all the rest
 
 if TYPE_CHECKING:
     from widelimit import datasets, function_space, plot
-    from widelimit.core.errors import (
+    from widelimit._util.errors import (
         AccuracyError,
         ArchitectureError,
         FileFormatError,
@@ -20,24 +21,22 @@ if TYPE_CHECKING:
         SingularMatrixWarning,
         WidelimitError,
     )
+    from widelimit.analysis.dynamics import Dynamics, Prediction
+    from widelimit.auto.estimators import AutoClassifier, AutoRegressor
     from widelimit.data.preprocessing import ZCA, Standardize
     from widelimit.data.reading import read
     from widelimit.data.sampling import subsample
-    from widelimit.finite.empirical import empirical_nngp, empirical_ntk
-    from widelimit.finite.linearized import linearize
-    from widelimit.finite.twin import to_torch
+    from widelimit.empirical.kernel import EmpiricalKernel
+    from widelimit.empirical.linearized import linearize
+    from widelimit.empirical.matrices import empirical_nngp, empirical_ntk
+    from widelimit.empirical.twin import to_torch
+    from widelimit.estimators.kernel_models import KernelClassifier, KernelRegressor
+    from widelimit.features.composed import Composed
+    from widelimit.features.patch_features import PatchFeatures
+    from widelimit.features.random_features import RandomFeatures
     from widelimit.kernels.classic import Linear, Rbf
-    from widelimit.kernels.composed import Composed
-    from widelimit.kernels.empirical import EmpiricalKernel
     from widelimit.kernels.neural import Kernel
-    from widelimit.kernels.patch_features import PatchFeatures
-    from widelimit.kernels.random_features import RandomFeatures
     from widelimit.matrices.base import Gram
-    from widelimit.matrices.factory import gram
-    from widelimit.models.auto import AutoClassifier, AutoRegressor
-    from widelimit.models.dynamics import Dynamics, Prediction
-    from widelimit.models.estimators import KernelClassifier, KernelRegressor
-    from widelimit.models.files import load, save
     from widelimit.networks.activations import (
         Abs,
         Cos,
@@ -55,6 +54,8 @@ if TYPE_CHECKING:
     from widelimit.networks.layers import AvgPool, Conv, Dense, Flatten, GlobalAvgPool, LayerNorm, Residual, Serial
     from widelimit.networks.presets import mlp, myrtle
     from widelimit.networks.serialization import from_json, to_json
+    from widelimit.planning.gram import gram
+    from widelimit.saving.files import load, save
     from widelimit.solvers.boosting import Boosting
     from widelimit.solvers.cholesky import Cholesky
     from widelimit.solvers.conjugate_gradient import ConjugateGradient
@@ -132,28 +133,28 @@ __all__ = [
 ]
 
 _NAMES_BY_MODULE = {
-    "core.errors": (
+    "_util.errors": (
         "AccuracyError ArchitectureError FileFormatError MissingExtraError "
         "ResourceError SingularMatrixWarning WidelimitError"
     ),
     "data.preprocessing": "Standardize ZCA",
     "data.reading": "read",
     "data.sampling": "subsample",
-    "finite.empirical": "empirical_nngp empirical_ntk",
-    "finite.linearized": "linearize",
-    "finite.twin": "to_torch",
+    "empirical.matrices": "empirical_nngp empirical_ntk",
+    "empirical.linearized": "linearize",
+    "empirical.twin": "to_torch",
     "kernels.classic": "Linear Rbf",
-    "kernels.composed": "Composed",
-    "kernels.empirical": "EmpiricalKernel",
+    "features.composed": "Composed",
+    "empirical.kernel": "EmpiricalKernel",
     "kernels.neural": "Kernel",
-    "kernels.patch_features": "PatchFeatures",
-    "kernels.random_features": "RandomFeatures",
+    "features.patch_features": "PatchFeatures",
+    "features.random_features": "RandomFeatures",
     "matrices.base": "Gram",
-    "matrices.factory": "gram",
-    "models.auto": "AutoClassifier AutoRegressor",
-    "models.dynamics": "Dynamics Prediction",
-    "models.estimators": "KernelClassifier KernelRegressor",
-    "models.files": "load save",
+    "planning.gram": "gram",
+    "auto.estimators": "AutoClassifier AutoRegressor",
+    "analysis.dynamics": "Dynamics Prediction",
+    "estimators.kernel_models": "KernelClassifier KernelRegressor",
+    "saving.files": "load save",
     "networks.activations": "Abs Cos Elementwise Erf Gelu Identity LeakyRelu NormalizedRff Relu Rff Sin Tanh",
     "networks.layers": "AvgPool Conv Dense Flatten GlobalAvgPool LayerNorm Residual Serial",
     "networks.presets": "mlp myrtle",
@@ -172,9 +173,12 @@ def __getattr__(name: str) -> object:
         return import_module(f"widelimit.{name}")
     for module, names in _NAMES_BY_MODULE.items():
         if name in names.split():
-            from widelimit.core.errors import MissingExtraError
+            from widelimit._util.errors import MissingExtraError
+            from widelimit._util.extras import require_extra
 
             try:
+                if module.startswith("empirical.") and name != "EmpiricalKernel":
+                    require_extra("torch", "torch")
                 globals()[name] = getattr(import_module(f"widelimit.{module}"), name)
             except MissingExtraError as error:  # only a call fails, so that `import *` and help() work without extras
                 return _failing(error)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from widelimit.core.checks import Array, real_number, whole_number
-from widelimit.core.memory import budget, require
+from widelimit._util.checks import Array, real_number, whole_number
+from widelimit._util.memory import budget, require
 
 __all__ = ["modular_addition", "noisy_sine", "tanh_neuron"]
 

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit.core.checks import Array, real_array
-from widelimit.core.errors import WidelimitError
-from widelimit.matrices.factory import gram
+from widelimit._util.checks import Array, real_array
+from widelimit._util.errors import WidelimitError
+from widelimit._util.extras import require_extra
+from widelimit.planning.gram import gram
 
 __all__ = ["hessian", "inner_product", "kernel_gradient", "loss_surface", "realization", "seminorm"]
 
@@ -49,7 +50,8 @@ def kernel_gradient(kernel: Any, x: Any, cost_gradient: ArrayLike) -> Callable[[
 
 def realization(model: Any, theta: ArrayLike | None = None) -> Callable[[Any], Array]:
     """The function f_θ, from samples to float64 values. `theta` is flat, and defaults to a module's own parameters."""
-    from widelimit.finite.landscape import Landscape
+    require_extra("torch", "torch")
+    from widelimit.analysis.landscape import Landscape
 
     landscape = Landscape(model, theta)
     return lambda x: landscape.function_at(x)(landscape.theta).detach().cpu().numpy()
@@ -72,7 +74,8 @@ def loss_surface(
     `theta` + first[j] · directions[0] + second[i] · directions[1]. `loss` is a PyTorch function of (outputs, y). The
     default is the mean squared error.
     """
-    from widelimit.finite.landscape import Landscape
+    require_extra("torch", "torch")
+    from widelimit.analysis.landscape import Landscape
 
     plain = theta is None and directions is None and not hasattr(model, "named_parameters")
     landscape = Landscape(model, (0, 0) if plain else theta)
@@ -84,7 +87,8 @@ def hessian(
     model: Any, x: Any, y: ArrayLike, theta: ArrayLike | None = None, *, loss: Callable[[Any, Any], Any] | None = None
 ) -> Array:
     """The second derivatives of the loss by the parameters, at `theta`. `loss` is as in `loss_surface`."""
-    from widelimit.finite.landscape import Landscape
+    require_extra("torch", "torch")
+    from widelimit.analysis.landscape import Landscape
 
     landscape = Landscape(model, theta)
     return landscape.hessian(landscape.loss_on(x, y, loss))
@@ -95,8 +99,9 @@ def _values(name: str, f: Any, x: Any) -> Array:
         if x is None:
             raise WidelimitError(f"{name} is a function, so it needs the samples x.")
         if hasattr(f, "named_parameters"):
-            from widelimit.finite.empirical import outputs_of
-            from widelimit.finite.function import ModuleFunction
+            require_extra("torch", "torch")
+            from widelimit.empirical.function import ModuleFunction
+            from widelimit.empirical.matrices import outputs_of
 
             return outputs_of(ModuleFunction.of(f, None, None), "x", x, None)
         f = f(np.asarray(x) if isinstance(x, list) else x)

@@ -7,15 +7,15 @@ from typing import Any
 import numpy as np
 
 import widelimit as wl
+from widelimit._util.checks import Array, one_of, real_number
+from widelimit._util.errors import WidelimitError
+from widelimit._util.memory import budget
+from widelimit.auto.recipes import PRESETS
 from widelimit.cli.output import say
 from widelimit.cli.settings import Placement, Recipe
-from widelimit.core.checks import Array, one_of, real_number
-from widelimit.core.errors import WidelimitError
-from widelimit.core.memory import budget
+from widelimit.cluster.connection import cluster_of
 from widelimit.data.images.shaping import Size, checked_size
-from widelimit.matrices.cluster.connection import cluster_of
 from widelimit.matrices.store import store_root
-from widelimit.models.recipes import PRESETS
 from widelimit.networks.layers import Layer
 
 _ACTIVATIONS = {

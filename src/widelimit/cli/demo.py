@@ -5,7 +5,7 @@ from sklearn.datasets import load_digits
 
 import widelimit as wl
 from widelimit.cli.output import Outcome, say, score_text
-from widelimit.models.scores import accuracy_score
+from widelimit.estimators.scores import accuracy_score
 
 
 def run_demo() -> Outcome:

@@ -11,20 +11,20 @@ import numpy as np
 from sklearn.base import clone, is_classifier
 
 import widelimit as wl
+from widelimit._util.checks import Array
+from widelimit._util.errors import ResourceError
+from widelimit._util.memory import budget, format_bytes, require
+from widelimit.auto.table_search import SEARCHED_ROWS
 from widelimit.cli.output import Outcome, format_seconds
-from widelimit.core.checks import Array
-from widelimit.core.errors import ResourceError
-from widelimit.core.features import feature_form
-from widelimit.core.memory import budget, format_bytes, require
 from widelimit.data.validation import matching_samples
+from widelimit.estimators.base import LARGEST_RIDGE_SEARCH
+from widelimit.estimators.kernel_models import _CALIBRATION_SAMPLES
+from widelimit.estimators.training_set import TrainingSet, commutes_with_mirroring
+from widelimit.kernels.feature_form import feature_form
 from widelimit.kernels.mirrored import mirror
 from widelimit.matrices.fitted_kernels import fitted_kernel
 from widelimit.matrices.source import preprocessed
 from widelimit.matrices.store import store_root
-from widelimit.models.base import LARGEST_RIDGE_SEARCH
-from widelimit.models.estimators import _CALIBRATION_SAMPLES
-from widelimit.models.table_search import SEARCHED_ROWS
-from widelimit.models.training_set import TrainingSet, commutes_with_mirroring
 from widelimit.solvers.cholesky import cholesky_bytes
 from widelimit.solvers.conjugate_gradient import usual_rank
 from widelimit.solvers.flow import _LARGEST_AUTOMATIC_EIGH

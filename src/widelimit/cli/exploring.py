@@ -4,8 +4,8 @@ import errno
 import logging
 import socket
 
+from widelimit._util.errors import WidelimitError
 from widelimit.cli.output import say
-from widelimit.core.errors import WidelimitError
 
 _HOST = "127.0.0.1"
 

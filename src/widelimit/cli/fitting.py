@@ -4,13 +4,13 @@ from dataclasses import replace
 from pathlib import Path
 
 import widelimit as wl
+from widelimit._util.atomic import check_writable
+from widelimit._util.checks import real_array
+from widelimit._util.errors import WidelimitError
 from widelimit.cli.choices import inferred_task, model_settings
 from widelimit.cli.estimates import estimate_fit
 from widelimit.cli.output import Outcome, say, score_text
 from widelimit.cli.settings import Placement, Recipe
-from widelimit.core.atomic import check_writable
-from widelimit.core.checks import real_array
-from widelimit.core.errors import WidelimitError
 from widelimit.data.reading import read_request
 from widelimit.data.request import Data, Request, listed
 

@@ -6,8 +6,8 @@ from typing import Any
 from sklearn.base import is_classifier
 
 import widelimit as wl
+from widelimit._util.memory import format_bytes
 from widelimit.cli.output import Outcome, score_text
-from widelimit.core.memory import format_bytes
 from widelimit.data.request import listed
 from widelimit.views.fitted import flattened
 

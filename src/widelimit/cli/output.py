@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
-from widelimit.core.errors import WidelimitError
+from widelimit._util.errors import WidelimitError
 
 # Control characters, line separators, what reorders a line's text, and a file name's undecodable bytes.
 _NOT_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -46,7 +46,7 @@ def format_seconds(seconds: float) -> str:
 
 
 def score_text(score: dict[str, Any]) -> str:
-    from widelimit.models.scores import accuracy_text  # only here, so that --help is instant
+    from widelimit.estimators.scores import accuracy_text  # only here, so that --help is instant
 
     if "accuracy" in score:
         figures = f"Accuracy: {accuracy_text(score)}"

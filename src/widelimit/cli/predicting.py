@@ -7,6 +7,7 @@ import numpy as np
 from sklearn.base import is_classifier
 
 import widelimit as wl
+from widelimit._util.checks import Array, real_array
 from widelimit.cli.estimates import estimate_prediction
 from widelimit.cli.fitting import check_output, read_labelled
 from widelimit.cli.output import Outcome, say, score_text
@@ -14,12 +15,11 @@ from widelimit.cli.prediction_files import Columns, check_length, format_of, pri
 from widelimit.cli.report_file import ReportFile
 from widelimit.cli.saved_model import SavedModel
 from widelimit.cli.settings import Placement
-from widelimit.core.checks import Array, real_array
 from widelimit.data.parquet import DASK_INDEX
 from widelimit.data.reading import read_request
 from widelimit.data.request import Data, Request
 from widelimit.data.tables.spellings import caseless, cell_text, positions
-from widelimit.models.scores import accuracy_score, error_score
+from widelimit.estimators.scores import accuracy_score, error_score
 from widelimit.views.evaluation import Samples
 from widelimit.views.fitted import class_numbers
 

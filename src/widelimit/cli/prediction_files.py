@@ -15,8 +15,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xlsxwriter
 
+from widelimit._util.atomic import replacing
 from widelimit.cli.output import as_text
-from widelimit.core.atomic import replacing
 from widelimit.data.limits import at_most
 
 Columns: TypeAlias = list[tuple[str, list[Any]]]

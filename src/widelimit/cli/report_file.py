@@ -10,7 +10,7 @@ from widelimit.cli.output import say
 from widelimit.cli.saved_model import SavedModel
 from widelimit.cli.settings import READING_FLAGS, Placement
 from widelimit.data.request import Request
-from widelimit.models.scores import Score
+from widelimit.estimators.scores import Score
 from widelimit.views.evaluation import Samples, evaluate_samples
 from widelimit.views.report.document import check_destination, write_report
 

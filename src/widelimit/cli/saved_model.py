@@ -7,14 +7,14 @@ from typing import Any, Self
 import numpy as np
 
 import widelimit as wl
+from widelimit._util.checks import Array
+from widelimit._util.errors import WidelimitError
+from widelimit.auto.base import AutoModel
+from widelimit.auto.recipes import on_engine
 from widelimit.cli.choices import check_placement
 from widelimit.cli.settings import Placement
-from widelimit.core.checks import Array
-from widelimit.core.errors import WidelimitError
 from widelimit.data.request import Request
-from widelimit.models.auto_base import AutoModel
-from widelimit.models.base import KernelModel
-from widelimit.models.recipes import on_engine
+from widelimit.estimators.base import KernelModel
 from widelimit.views.fitted import Fitted, flattened
 
 

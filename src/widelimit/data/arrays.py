@@ -12,9 +12,9 @@ import numpy as np
 from numpy.lib.format import open_memmap
 from numpy.lib.npyio import NpzFile
 
-from widelimit.core.checks import Array, real_array
-from widelimit.core.errors import WidelimitError
-from widelimit.core.memory import budget, require
+from widelimit._util.checks import Array, real_array
+from widelimit._util.errors import WidelimitError
+from widelimit._util.memory import budget, require
 from widelimit.data.request import SPLIT_WORDS, Data, Request, split_name
 
 _INPUT_NAMES = ("x", "images", "image", "data", "inputs", "features", "arr_0")

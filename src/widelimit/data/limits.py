@@ -1,6 +1,6 @@
 """Sizes beyond which an input is more likely a mistake than a data set. docs/data.md states them."""
 
-from widelimit.core.errors import ResourceError
+from widelimit._util.errors import ResourceError
 
 MOST_PIXELS = 150_000_000
 MOST_COLUMNS = 50_000

@@ -13,8 +13,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from widelimit.core.checks import Array
-from widelimit.core.memory import budget, require
+from widelimit._util.checks import Array
+from widelimit._util.memory import budget, require
 from widelimit.data.images.decoding import decoded, is_picture, size_of
 from widelimit.data.images.shaping import common_size, stacked
 from widelimit.data.limits import MOST_COLUMNS, at_most

@@ -11,13 +11,13 @@ from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from widelimit.core.blas import row_products
-from widelimit.core.checks import Array, real_number, spans
-from widelimit.core.errors import WidelimitError
-from widelimit.core.hashing import OwnStep, fit_fingerprint
-from widelimit.core.memory import budget, require
-from widelimit.core.rows import dense
-from widelimit.core.threads import interruptible
+from widelimit._util.blas import row_products
+from widelimit._util.checks import Array, real_number, spans
+from widelimit._util.errors import WidelimitError
+from widelimit._util.hashing import OwnStep, fit_fingerprint
+from widelimit._util.memory import budget, require
+from widelimit._util.rows import dense
+from widelimit._util.threads import interruptible
 from widelimit.data.validation import fitting_samples, matching_samples
 
 _log = logging.getLogger(__name__)

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from widelimit.core.checks import Array, file_path
+from widelimit._util.checks import Array, file_path
 from widelimit.data.arrays import read_npy, read_npy_folder, read_npz
 from widelimit.data.images import cifar, idx
 from widelimit.data.images.folders import PICTURE_SUFFIXES, read_pictures

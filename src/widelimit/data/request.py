@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from widelimit.core.checks import Array, one_of, whole_number
-from widelimit.core.errors import FileFormatError, WidelimitError
+from widelimit._util.checks import Array, one_of, whole_number
+from widelimit._util.errors import FileFormatError, WidelimitError
 
 SPLIT_WORDS = "training|train|testing|test|validation|valid|val|dev"
 SPLIT = re.compile(rf"(?<![a-z])({SPLIT_WORDS})(?![a-z])")

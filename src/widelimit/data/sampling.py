@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit.core.checks import Array, whole_number
+from widelimit._util.checks import Array, whole_number
 
 
 def subsample(y: ArrayLike, limit: int, *, seed: int = 0, stratify: bool = True) -> Array:

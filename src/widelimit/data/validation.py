@@ -9,9 +9,9 @@ from numpy.typing import ArrayLike
 from sklearn.utils import get_tags
 from sklearn.utils.validation import validate_data
 
-from widelimit.core.checks import Array, real_array, samples
-from widelimit.core.errors import WidelimitError
-from widelimit.core.rows import Rows, dense, is_sparse, plain
+from widelimit._util.checks import Array, real_array, samples
+from widelimit._util.errors import WidelimitError
+from widelimit._util.rows import Rows, dense, is_sparse, plain
 
 
 @contextmanager

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from widelimit.core.checks import Array
+from widelimit._util.checks import Array
 from widelimit.networks.maths import Summary
 from widelimit.networks.plan import Affine, Average, Collapse, Nonlinear, Normalize, Plan, Pointwise, Step, Sum, Window
 

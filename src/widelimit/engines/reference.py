@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from widelimit.core.checks import Array, spans
-from widelimit.core.progress import Advance
-from widelimit.core.threads import run_all
+from widelimit._util.checks import Array, spans
+from widelimit._util.progress import Advance
+from widelimit._util.threads import run_all
 from widelimit.engines.accuracy.guard import Checked, Guard
 from widelimit.engines.propagation import Own, Side, pair_entries, products, self_entries, values_per_pair
 from widelimit.networks.maths import NUMPY

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.core.checks import Array
-from widelimit.core.rows import SparseRows
+from widelimit._util.checks import Array
+from widelimit._util.rows import SparseRows
 
 _FULLEST_SPARSE = 1 / 32  # beyond this share of stored values, BLAS on dense blocks is faster
 

@@ -4,12 +4,12 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from widelimit.core.checks import Array, spans
-from widelimit.core.equal_samples import sample_numbering
-from widelimit.core.errors import WidelimitError
-from widelimit.core.memory import Memory, budget, require
-from widelimit.core.progress import Advance, Progress, tracked
-from widelimit.core.rows import SparseRows
+from widelimit._util.checks import Array, spans
+from widelimit._util.equal_samples import sample_numbering
+from widelimit._util.errors import WidelimitError
+from widelimit._util.memory import Memory, budget, require
+from widelimit._util.progress import Advance, Progress, tracked
+from widelimit._util.rows import SparseRows
 from widelimit.engines.sparse import for_samples
 
 # Larger tiles than this are no faster, so the working memory stays small even when more is free.

@@ -4,11 +4,11 @@ import hashlib
 
 from numpy.typing import ArrayLike
 
-from widelimit.core.checks import Array, sample_pair, samples
-from widelimit.core.kernel import OwnKernel
-from widelimit.core.memory import Memory
-from widelimit.core.progress import Progress
+from widelimit._util.checks import Array, sample_pair, samples
+from widelimit._util.memory import Memory
+from widelimit._util.progress import Progress
 from widelimit.engines.tiling import Evaluator, kernel_diagonal, kernel_matrix
+from widelimit.kernels.interface import OwnKernel
 
 
 class TiledKernel(OwnKernel):

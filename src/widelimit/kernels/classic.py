@@ -8,12 +8,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.spatial.distance import cdist
 
-from widelimit.core.checks import Array, real_number, samples, spans
-from widelimit.core.kernel import check_underflow
-from widelimit.core.progress import Advance
-from widelimit.core.rows import SparseRows, is_sparse
+from widelimit._util.checks import Array, real_number, samples, spans
+from widelimit._util.progress import Advance
+from widelimit._util.rows import SparseRows, is_sparse
 from widelimit.engines.tiling import Evaluator
 from widelimit.kernels.base import TiledKernel
+from widelimit.kernels.interface import check_underflow
 
 # ‖x‖² + ‖x'‖² − 2 x·x' loses as many digits as the norms, in units of sigma, have, and more in a long sum.
 _HARMLESS_LOSS = 6000  # the norms times a sum's terms, where the other roundings count as 24 terms

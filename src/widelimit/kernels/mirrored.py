@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.core.checks import Array, spans
-from widelimit.core.features import FeatureForm, FeatureMap, feature_form
-from widelimit.core.kernel import OwnKernel
-from widelimit.core.progress import Progress, forwarding, tracked
+from widelimit._util.checks import Array, spans
+from widelimit._util.progress import Progress, forwarding, tracked
+from widelimit.kernels.feature_form import FeatureForm, FeatureMap, feature_form
+from widelimit.kernels.interface import OwnKernel
 
 _STRIPS = 8
 

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from widelimit.core.checks import Array
-from widelimit.core.lazy import lazy_property
-from widelimit.core.progress import Progress
+from widelimit._util.checks import Array
+from widelimit._util.lazy import lazy_property
+from widelimit._util.progress import Progress
 from widelimit.matrices.base import Gram, Root
 
 

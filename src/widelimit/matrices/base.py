@@ -6,10 +6,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit.core.checks import Array, real_array, spans
-from widelimit.core.errors import WidelimitError
-from widelimit.core.memory import budget, require
-from widelimit.core.progress import Progress, tracked
+from widelimit._util.checks import Array, real_array, spans
+from widelimit._util.errors import WidelimitError
+from widelimit._util.memory import budget, require
+from widelimit._util.progress import Progress, tracked
 from widelimit.matrices.indexing import as_slice, gathered
 
 if TYPE_CHECKING:

@@ -7,10 +7,10 @@ from typing import Any, Self
 
 import numpy as np
 
-from widelimit.core.array_files import read_arrays, write_arrays
-from widelimit.core.checks import Array
-from widelimit.core.errors import DamagedFileError
-from widelimit.core.hashing import data_hash, json_hash, sample_hashes
+from widelimit._util.array_files import read_arrays, write_arrays
+from widelimit._util.checks import Array
+from widelimit._util.errors import DamagedFileError
+from widelimit._util.hashing import data_hash, json_hash, sample_hashes
 from widelimit.matrices.preprocessing import identity
 from widelimit.matrices.store import check_unchanged, make_room, writing
 

@@ -5,10 +5,10 @@ from typing import Self
 
 import numpy as np
 
-from widelimit.core.checks import Array
-from widelimit.core.kernel import precision_of
-from widelimit.core.lazy import lazy_property
-from widelimit.core.progress import Progress
+from widelimit._util.checks import Array
+from widelimit._util.lazy import lazy_property
+from widelimit._util.progress import Progress
+from widelimit.kernels.interface import precision_of
 from widelimit.matrices.base import Gram, Root
 from widelimit.matrices.feature_source import FeatureSource
 

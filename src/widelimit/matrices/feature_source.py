@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.core.checks import Array, spans
-from widelimit.core.errors import WidelimitError
-from widelimit.core.features import FeatureForm
-from widelimit.core.progress import Advance, Progress, forwarding, tracked
+from widelimit._util.checks import Array, spans
+from widelimit._util.errors import WidelimitError
+from widelimit._util.progress import Advance, Progress, forwarding, tracked
+from widelimit.kernels.feature_form import FeatureForm
 from widelimit.matrices.feature_files import FeatureFolder
 from widelimit.matrices.feature_table import FeatureTable, Recipe
 from widelimit.matrices.grid import LARGEST_SIDE, Grid, Region

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.core.checks import Array, spans
-from widelimit.core.features import FeatureMap
-from widelimit.core.lazy import lazy_property
-from widelimit.core.progress import Progress, tracked
-from widelimit.core.rows import SparseRows
+from widelimit._util.checks import Array, spans
+from widelimit._util.lazy import lazy_property
+from widelimit._util.progress import Progress, tracked
+from widelimit._util.rows import SparseRows
+from widelimit.kernels.feature_form import FeatureMap
 from widelimit.matrices.feature_files import FeatureFolder
 from widelimit.matrices.source import preprocessed
 

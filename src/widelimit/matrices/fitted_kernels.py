@@ -4,10 +4,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from widelimit.core.array_files import read_arrays, write_arrays
-from widelimit.core.checks import Array
-from widelimit.core.errors import DamagedFileError
-from widelimit.core.hashing import data_hash, json_hash
+from widelimit._util.array_files import read_arrays, write_arrays
+from widelimit._util.checks import Array
+from widelimit._util.errors import DamagedFileError
+from widelimit._util.hashing import data_hash, json_hash
 from widelimit.matrices.preprocessing import identity
 from widelimit.matrices.source import preprocessed
 from widelimit.matrices.store import writing

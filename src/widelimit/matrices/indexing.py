@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from widelimit.core.checks import Array
+from widelimit._util.checks import Array
 from widelimit.matrices.grid import Grid, Region
 
 Indices: TypeAlias = Array | slice

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.core import gpu
-from widelimit.core.checks import Array
+from widelimit._util import gpu
+from widelimit._util.checks import Array
 from widelimit.matrices.grid import Region
 
 SMALLEST_BYTES = 500_000_000  # of a matrix; a smaller one is quick enough on the CPU

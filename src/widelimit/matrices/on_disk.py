@@ -7,10 +7,10 @@ from pathlib import Path
 
 import numpy as np
 
-from widelimit.core.checks import Array
-from widelimit.core.hashing import data_hash, sample_hashes
-from widelimit.core.kernel import fingerprint_of, precision_of
-from widelimit.core.progress import Advance
+from widelimit._util.checks import Array
+from widelimit._util.hashing import data_hash, sample_hashes
+from widelimit._util.progress import Advance
+from widelimit.kernels.interface import fingerprint_of, precision_of
 from widelimit.matrices.grid import Grid, Region
 from widelimit.matrices.preprocessing import identity
 from widelimit.matrices.source import Source, preprocessed

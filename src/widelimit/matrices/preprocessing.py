@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.core.array_files import read_arrays, write_arrays
-from widelimit.core.checks import Array
-from widelimit.core.errors import DamagedFileError, WidelimitError
-from widelimit.core.hashing import OwnStep, data_hash, fit_fingerprint, json_hash, settings_of
-from widelimit.core.memory import require
+from widelimit._util.array_files import read_arrays, write_arrays
+from widelimit._util.checks import Array
+from widelimit._util.errors import DamagedFileError, WidelimitError
+from widelimit._util.hashing import OwnStep, data_hash, fit_fingerprint, json_hash, settings_of
+from widelimit._util.memory import require
 from widelimit.matrices.source import as_step_takes
 from widelimit.matrices.store import writing
 

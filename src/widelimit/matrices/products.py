@@ -9,10 +9,10 @@ from functools import cache
 
 import numpy as np
 
-from widelimit.core.checks import Array
-from widelimit.core.llvm.machine import Program, aligned_zeros, host
-from widelimit.core.llvm.vectors import Format, Variable, Vec
-from widelimit.core.llvm.writer import Code, Index, Int, Pointer
+from widelimit._llvm.machine import Program, aligned_zeros, host
+from widelimit._llvm.vectors import Format, Variable, Vec
+from widelimit._llvm.writer import Code, Index, Int, Pointer
+from widelimit._util.checks import Array
 
 MOST_COMPILED_VECTORS = 16
 _SUMS_IN_REGISTERS = 12

@@ -5,13 +5,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from widelimit.core.checks import Array, samples
-from widelimit.core.hashing import OwnStep
-from widelimit.core.kernel import entries_of
-from widelimit.core.lazy import lazy_property
-from widelimit.core.memory import Memory
-from widelimit.core.progress import Advance, Progress, forwarding, tracked
-from widelimit.core.rows import SparseRows, dense, plain
+from widelimit._util.checks import Array, samples
+from widelimit._util.hashing import OwnStep
+from widelimit._util.lazy import lazy_property
+from widelimit._util.memory import Memory
+from widelimit._util.progress import Advance, Progress, forwarding, tracked
+from widelimit._util.rows import SparseRows, dense, plain
+from widelimit.kernels.interface import entries_of
 from widelimit.matrices.grid import Region
 
 

@@ -14,12 +14,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from widelimit.core.atomic import clear_abandoned, replacing
-from widelimit.core.checks import Array, file_path
-from widelimit.core.errors import ResourceError, WidelimitError
-from widelimit.core.formats import check_format
-from widelimit.core.hashing import json_hash, sample_hashes
-from widelimit.core.memory import format_bytes
+from widelimit._util.atomic import clear_abandoned, replacing
+from widelimit._util.checks import Array, file_path
+from widelimit._util.errors import ResourceError, WidelimitError
+from widelimit._util.formats import check_format
+from widelimit._util.hashing import json_hash, sample_hashes
+from widelimit._util.memory import format_bytes
 from widelimit.matrices.grid import Grid, Region
 
 _log = logging.getLogger(__name__)

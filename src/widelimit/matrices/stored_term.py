@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from widelimit.core.checks import Array
-from widelimit.core.kernel import OwnKernel, precision_of
-from widelimit.core.progress import Advance
+from widelimit._util.checks import Array
+from widelimit._util.progress import Advance
+from widelimit.kernels.interface import OwnKernel, precision_of
 from widelimit.matrices.grid import Grid, Region
 from widelimit.matrices.on_disk import folder_for
 from widelimit.matrices.source import Source

@@ -5,10 +5,10 @@ from typing import Any, Protocol, Self
 
 import numpy as np
 
-from widelimit.core.checks import Array
-from widelimit.core.kernel import precision_of
-from widelimit.core.progress import Advance, Progress
-from widelimit.core.threads import run_all, thread_count
+from widelimit._util.checks import Array
+from widelimit._util.progress import Advance, Progress
+from widelimit._util.threads import run_all, thread_count
+from widelimit.kernels.interface import precision_of
 from widelimit.matrices import on_card
 from widelimit.matrices.base import Gram
 from widelimit.matrices.grid import Grid, Region

@@ -10,8 +10,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from widelimit.core.checks import Array, real_number
-from widelimit.core.errors import ArchitectureError, WidelimitError
+from widelimit._util.checks import Array, real_number
+from widelimit._util.errors import ArchitectureError, WidelimitError
 from widelimit.networks.layers import Layer, leaves
 from widelimit.networks.maths import NUMPY, Maths, Summary, Term
 from widelimit.networks.quadrature import gaussian_expectation

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Self, TypeAlias, dataclass_transform
 
-from widelimit.core.checks import one_of, real_number, whole_number
-from widelimit.core.errors import ArchitectureError, WidelimitError
+from widelimit._util.checks import one_of, real_number, whole_number
+from widelimit._util.errors import ArchitectureError, WidelimitError
 
 Size: TypeAlias = int | tuple[int, ...]
 

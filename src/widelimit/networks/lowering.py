@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from widelimit.core.checks import whole_number
-from widelimit.core.errors import ArchitectureError, WidelimitError
+from widelimit._util.checks import whole_number
+from widelimit._util.errors import ArchitectureError, WidelimitError
 from widelimit.networks.activations import Activation
 from widelimit.networks.layers import (
     AvgPool,

@@ -2,8 +2,8 @@
 
 import math
 
-from widelimit.core.checks import whole_number
-from widelimit.core.errors import WidelimitError
+from widelimit._util.checks import whole_number
+from widelimit._util.errors import WidelimitError
 from widelimit.networks.activations import Relu
 from widelimit.networks.layers import AvgPool, Conv, Dense, GlobalAvgPool, Layer, LayerNorm, Serial, check_layer
 

@@ -12,8 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from widelimit.core.checks import Array, spans
-from widelimit.core.errors import AccuracyError
+from widelimit._util.checks import Array, spans
+from widelimit._util.errors import AccuracyError
 from widelimit.networks.maths import NUMPY
 
 ACCURACY = 1e-7  # as a share of √(E f(u)² E f(v)²)

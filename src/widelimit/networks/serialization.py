@@ -4,8 +4,8 @@ import json
 from dataclasses import MISSING, fields
 from typing import Any
 
-from widelimit.core.errors import FileFormatError, WidelimitError
-from widelimit.core.formats import check_format
+from widelimit._util.errors import FileFormatError, WidelimitError
+from widelimit._util.formats import check_format
 from widelimit.networks import activations, layers
 from widelimit.networks.layers import DEEPEST_NESTING, Container, Layer
 

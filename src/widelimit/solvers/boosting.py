@@ -5,8 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 
 import numpy as np
 
-from widelimit.core.checks import Array, real_number, spans, whole_number
-from widelimit.core.memory import require
+from widelimit._util.checks import Array, real_number, spans, whole_number
+from widelimit._util.memory import require
 from widelimit.matrices.base import ArrayGram
 from widelimit.solvers.cholesky import factorize
 from widelimit.solvers.descent import WORKING_VECTORS, Descent, SearchSpace

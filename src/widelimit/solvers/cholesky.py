@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import blas, lapack
 
-from widelimit.core.checks import Array, spans
-from widelimit.core.memory import require
+from widelimit._util.checks import Array, spans
+from widelimit._util.memory import require
 from widelimit.solvers.primal import primal_inverse, primal_width
 from widelimit.solvers.spectrum import Spectrum, eigh_bytes
 from widelimit.solvers.system import Attempt, Solver, System

@@ -2,8 +2,8 @@
 
 from dataclasses import dataclass
 
-from widelimit.core.checks import Array, real_number, whole_number
-from widelimit.core.memory import require
+from widelimit._util.checks import Array, real_number, whole_number
+from widelimit._util.memory import require
 from widelimit.solvers.descent import WORKING_VECTORS, Descent, SearchSpace
 from widelimit.solvers.nystrom import nystrom_bytes, preconditioner
 from widelimit.solvers.system import Attempt, Solver, System

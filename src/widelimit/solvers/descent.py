@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from widelimit.core.blas import row_products
-from widelimit.core.checks import Array
+from widelimit._util.blas import row_products
+from widelimit._util.checks import Array
 from widelimit.solvers.system import Attempt, System
 
 WORKING_VECTORS = 12  # arrays of the shape of y that one step holds

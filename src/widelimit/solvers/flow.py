@@ -6,8 +6,8 @@ from dataclasses import KW_ONLY, dataclass
 import numpy as np
 from scipy.linalg import expm
 
-from widelimit.core.checks import Array, one_of, real_number
-from widelimit.core.memory import require
+from widelimit._util.checks import Array, one_of, real_number
+from widelimit._util.memory import require
 from widelimit.solvers.descent import WORKING_VECTORS
 from widelimit.solvers.spectrum import Spectrum, eigh_bytes
 from widelimit.solvers.system import Attempt, Solver, System

@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.exceptions import ConvergenceWarning
 
-from widelimit.core.checks import Array, real_array, real_number
-from widelimit.core.errors import AccuracyError, SingularMatrixWarning, WidelimitError
-from widelimit.core.kernel import FLOAT32_PRECISION, FLOAT64_PRECISION
-from widelimit.core.memory import Memory, budget, require
-from widelimit.core.progress import Progress, forwarding, tracked
-from widelimit.core.rows import dense
+from widelimit._util.checks import Array, real_array, real_number
+from widelimit._util.errors import AccuracyError, SingularMatrixWarning, WidelimitError
+from widelimit._util.memory import Memory, budget, require
+from widelimit._util.progress import Progress, forwarding, tracked
+from widelimit._util.rows import dense
+from widelimit.kernels.interface import FLOAT32_PRECISION, FLOAT64_PRECISION
 from widelimit.matrices.base import ArrayGram, Gram
 from widelimit.solvers.cholesky import Cholesky, cholesky_bytes
 from widelimit.solvers.conjugate_gradient import ConjugateGradient

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from widelimit.core.blas import row_products
-from widelimit.core.checks import Array, spans
-from widelimit.core.threads import interruptible
+from widelimit._util.blas import row_products
+from widelimit._util.checks import Array, spans
+from widelimit._util.threads import interruptible
 from widelimit.solvers.system import System
 
 _ROUNDS = 6  # each may cost a pass over a store

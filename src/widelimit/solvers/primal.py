@@ -4,8 +4,8 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
-from widelimit.core.blas import row_products
-from widelimit.core.checks import Array, spans
+from widelimit._util.blas import row_products
+from widelimit._util.checks import Array, spans
 from widelimit.solvers.spectrum import Spectrum, eigh_bytes
 from widelimit.solvers.system import System, noise_level
 

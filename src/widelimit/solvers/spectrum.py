@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from widelimit.core.checks import Array
-from widelimit.core.errors import WidelimitError
-from widelimit.core.threads import interruptible
+from widelimit._util.checks import Array
+from widelimit._util.errors import WidelimitError
+from widelimit._util.threads import interruptible
 
 
 def eigh_bytes(size: int) -> int:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from widelimit.core.checks import Array
+from widelimit._util.checks import Array
 from widelimit.matrices.base import Gram
 
 

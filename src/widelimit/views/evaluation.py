@@ -7,11 +7,11 @@ import numpy as np
 import pandas as pd
 from sklearn.base import is_classifier
 
-from widelimit.core import checks
-from widelimit.core.checks import Array, real_array
-from widelimit.core.errors import WidelimitError
-from widelimit.core.progress import Progress
-from widelimit.models.scores import Score, accuracy_score, error_score
+from widelimit._util import checks
+from widelimit._util.checks import Array, real_array
+from widelimit._util.errors import WidelimitError
+from widelimit._util.progress import Progress
+from widelimit.estimators.scores import Score, accuracy_score, error_score
 from widelimit.views.fitted import Fitted, class_numbers
 
 

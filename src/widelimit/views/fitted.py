@@ -6,12 +6,12 @@ from typing import Any, Self
 import numpy as np
 from sklearn.pipeline import Pipeline
 
-from widelimit.core.checks import Array
-from widelimit.core.errors import WidelimitError
+from widelimit._util.checks import Array
+from widelimit._util.errors import WidelimitError
+from widelimit.auto.base import AutoModel
+from widelimit.auto.inputs import plain_labels
 from widelimit.data.tables.spellings import cell_text, positions
-from widelimit.models.auto_base import AutoModel
-from widelimit.models.auto_inputs import plain_labels
-from widelimit.models.base import KernelModel
+from widelimit.estimators.base import KernelModel
 
 
 def flattened(model: Any) -> list[Any]:

@@ -7,8 +7,8 @@ from collections.abc import Callable
 import numpy as np
 from PIL import Image
 
-from widelimit.core.checks import Array
-from widelimit.models.recipes import SMALLEST_IMAGE
+from widelimit._util.checks import Array
+from widelimit.auto.recipes import SMALLEST_IMAGE
 
 _LARGEST_SIDE = 96
 

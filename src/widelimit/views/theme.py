@@ -3,7 +3,7 @@
 import re
 from typing import TYPE_CHECKING, Any
 
-from widelimit.core.extras import require_extra
+from widelimit._util.extras import require_extra
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure

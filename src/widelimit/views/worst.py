@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from widelimit.core.checks import Array
-from widelimit.core.progress import Progress
-from widelimit.core.rows import SparseRows, is_sparse, plain
+from widelimit._util.checks import Array
+from widelimit._util.progress import Progress
+from widelimit._util.rows import SparseRows, is_sparse, plain
 from widelimit.views.evaluation import Classified, Evaluation, Regressed
 from widelimit.views.numbers import number_text, similarity_text, value_text
 from widelimit.views.pictures import are_pictures, painter

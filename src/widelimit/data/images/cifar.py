@@ -7,8 +7,8 @@ from pathlib import Path
 
 import numpy as np
 
-from widelimit.core.checks import Array
-from widelimit.core.memory import budget, require
+from widelimit._util.checks import Array
+from widelimit._util.memory import budget, require
 from widelimit.data.request import Data, Request
 
 NAME = re.compile(r"(data_batch_\d+|test_batch|train|test)\.bin", re.IGNORECASE)

@@ -11,8 +11,8 @@ from typing import IO
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from widelimit.core.checks import Array
-from widelimit.core.errors import FileFormatError, ResourceError, WidelimitError
+from widelimit._util.checks import Array
+from widelimit._util.errors import FileFormatError, ResourceError, WidelimitError
 from widelimit.data.images.shaping import Size
 from widelimit.data.limits import MOST_PIXELS, at_most
 

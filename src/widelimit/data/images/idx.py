@@ -10,9 +10,9 @@ from pathlib import Path
 
 import numpy as np
 
-from widelimit.core.checks import Array
-from widelimit.core.errors import ResourceError
-from widelimit.core.memory import budget, require
+from widelimit._util.checks import Array
+from widelimit._util.errors import ResourceError
+from widelimit._util.memory import budget, require
 from widelimit.data.request import Data, Request, listed
 
 NAME = re.compile(r"(.*?)[-_.]?(images|labels)?[-_.]idx\d?([-_.]ubyte)?(\.gz)?$", re.IGNORECASE)

@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from widelimit.core.checks import Array, whole_number
-from widelimit.core.errors import WidelimitError
-from widelimit.core.memory import budget, require
+from widelimit._util.checks import Array, whole_number
+from widelimit._util.errors import WidelimitError
+from widelimit._util.memory import budget, require
 from widelimit.data.limits import MOST_PIXELS, at_most
 
 _log = logging.getLogger(__name__)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from widelimit.core.errors import WidelimitError
+from widelimit._util.errors import WidelimitError
 from widelimit.data.tables.spellings import (
     TRUTHS,
     UNREADABLE,

@@ -10,8 +10,8 @@ from itertools import groupby
 
 from clevercsv import Detector
 
-from widelimit.core.errors import FileFormatError
-from widelimit.core.memory import budget, require
+from widelimit._util.errors import FileFormatError
+from widelimit._util.memory import budget, require
 from widelimit.data.request import Request
 from widelimit.data.tables.notes import Row
 from widelimit.data.tables.spellings import UNREADABLE, as_date, caseless, is_missing, is_value

@@ -12,9 +12,9 @@ import pandas as pd
 from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder, QuantileTransformer, StandardScaler
 
-from widelimit.core.checks import Array
-from widelimit.core.errors import WidelimitError
-from widelimit.core.memory import budget, require
+from widelimit._util.checks import Array
+from widelimit._util.errors import WidelimitError
+from widelimit._util.memory import budget, require
 from widelimit.data.limits import MOST_CATEGORIES, MOST_COLUMNS, at_most
 from widelimit.data.request import listed
 from widelimit.data.tables.columns import Conventions, check_finite, distinct_texts, kind_of, typed

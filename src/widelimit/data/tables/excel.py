@@ -8,7 +8,7 @@ from xml.etree.ElementTree import ParseError
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 from xlsxwriter.utility import xl_rowcol_to_cell
 
-from widelimit.core.memory import budget, require
+from widelimit._util.memory import budget, require
 from widelimit.data.request import Request
 from widelimit.data.tables.layout import names_a_summary
 from widelimit.data.tables.notes import Row

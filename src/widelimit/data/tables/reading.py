@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Set
 import numpy as np
 import pandas as pd
 
-from widelimit.core.errors import ResourceError, WidelimitError
+from widelimit._util.errors import ResourceError, WidelimitError
 from widelimit.data.request import Data, Request, listed
 from widelimit.data.tables import delimited, excel
 from widelimit.data.tables.columns import Conventions, check_finite, place, typed

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 
-from widelimit.core.checks import Array
+from widelimit._util.checks import Array
 
 _ROWS_PER_STRAY = 20  # on each side. More of them are a population of their own.
 _GAP = 2  # times the range of the numbers before it

@@ -6,7 +6,7 @@ import re
 import numpy as np
 import pandas as pd
 
-from widelimit.core.checks import Array
+from widelimit._util.checks import Array
 from widelimit.data.request import Request
 from widelimit.data.tables.columns import kind_of
 from widelimit.data.tables.spellings import as_period, cell_text, is_missing, is_value, positions

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.core.checks import Array
+from widelimit._util.checks import Array
 from widelimit.engines.accuracy.doubled import DOT_TERMS, Doubled, DoubledMaths, dot_terms
 from widelimit.engines.accuracy.fused import MOST_LANES, Fused, Lanes
 from widelimit.networks.maths import NUMPY

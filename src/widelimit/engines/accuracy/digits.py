@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from widelimit.core.checks import Array
+from widelimit._util.checks import Array
 from widelimit.networks.maths import NumpyMaths, Summary, Term
 
 

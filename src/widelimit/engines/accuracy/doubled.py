@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.core.checks import Array, spans
-from widelimit.core.llvm.machine import host
+from widelimit._llvm.machine import host
+from widelimit._util.checks import Array, spans
 from widelimit.engines.accuracy.fused import Lanes
 from widelimit.engines.cpu.functions import float32_arc_cosine, float64_arc_cosine
 from widelimit.networks.maths import NUMPY, Maths, Summary, Term

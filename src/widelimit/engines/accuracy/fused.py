@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from widelimit.core.checks import Array
-from widelimit.core.llvm.machine import Program, host
-from widelimit.core.llvm.vectors import Format, Vec
-from widelimit.core.llvm.writer import Code, Pointer
-from widelimit.core.threads import interruptible
+from widelimit._llvm.machine import Program, host
+from widelimit._llvm.vectors import Format, Vec
+from widelimit._llvm.writer import Code, Pointer
+from widelimit._util.checks import Array
+from widelimit._util.threads import interruptible
 
 MOST_LANES = 8
 

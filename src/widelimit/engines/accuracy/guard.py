@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from widelimit.core.checks import Array, spans
-from widelimit.core.errors import AccuracyError
-from widelimit.core.memory import budget, require
+from widelimit._util.checks import Array, spans
+from widelimit._util.errors import AccuracyError
+from widelimit._util.memory import budget, require
 from widelimit.engines.accuracy.blocks import block_entries, block_fields
 from widelimit.engines.accuracy.digits import DigitsMaths
 from widelimit.engines.accuracy.doubled import DoubledMaths

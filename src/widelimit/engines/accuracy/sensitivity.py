@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from widelimit.core.checks import Array
+from widelimit._util.checks import Array
 from widelimit.networks.activations import Slopes
 from widelimit.networks.maths import NUMPY
 from widelimit.networks.plan import (

@@ -4,8 +4,8 @@ import math
 from functools import partial
 from typing import Any
 
-from widelimit.core.llvm.vectors import Format, Vec
-from widelimit.core.llvm.writer import Code, Index, Int, Pointer
+from widelimit._llvm.vectors import Format, Vec
+from widelimit._llvm.writer import Code, Index, Int, Pointer
 from widelimit.engines.cpu.planes import Plane, Sink, Source, State, Workspace
 from widelimit.engines.cpu.stages import Schedule, Stage
 from widelimit.networks.plan import Average

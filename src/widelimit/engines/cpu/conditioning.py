@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from widelimit.core.checks import Array
+from widelimit._util.checks import Array
 from widelimit.engines.accuracy.sensitivity import Sensitivity
 from widelimit.engines.cpu.image_code import SMALLEST_FLOAT32_GAP
 

@@ -9,7 +9,7 @@ from typing import TypeAlias
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial, polynomial
 
-from widelimit.core.llvm.vectors import Variable, Vec
+from widelimit._llvm.vectors import Variable, Vec
 from widelimit.networks.maths import PARALLEL_GAP, Maths, Summary
 
 ArcCosine: TypeAlias = tuple[Sequence[float], Sequence[float]]

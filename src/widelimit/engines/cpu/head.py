@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from widelimit.core.checks import Array, spans
-from widelimit.core.llvm.machine import Program
-from widelimit.core.llvm.vectors import Format, Variable, Vec
-from widelimit.core.llvm.writer import Code, Index
-from widelimit.core.threads import interruptible, run_all, thread_count
+from widelimit._llvm.machine import Program
+from widelimit._llvm.vectors import Format, Variable, Vec
+from widelimit._llvm.writer import Code, Index
+from widelimit._util.checks import Array, spans
+from widelimit._util.threads import interruptible, run_all, thread_count
 from widelimit.engines.accuracy.guard import nowhere
 from widelimit.engines.cpu.functions import VectorMaths, float64_arc_cosine
 from widelimit.engines.cpu.limits import repeats

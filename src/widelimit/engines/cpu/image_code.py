@@ -17,8 +17,8 @@ from functools import partial, reduce
 from operator import add
 from typing import Any
 
-from widelimit.core.llvm.vectors import Format, Variable, Vec
-from widelimit.core.llvm.writer import Code, Index, Int, Pointer
+from widelimit._llvm.vectors import Format, Variable, Vec
+from widelimit._llvm.writer import Code, Index, Int, Pointer
 from widelimit.engines.cpu.bands import Bands
 from widelimit.engines.cpu.fields import FieldLayout, Operation
 from widelimit.engines.cpu.functions import VectorMaths, float32_arc_cosine

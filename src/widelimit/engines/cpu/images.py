@@ -10,13 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from widelimit.core.checks import Array, spans
-from widelimit.core.forking import unforked
-from widelimit.core.llvm.machine import aligned_zeros
-from widelimit.core.llvm.vectors import Format
-from widelimit.core.memory import budget, require
-from widelimit.core.progress import Advance
-from widelimit.core.threads import run_all, thread_count
+from widelimit._llvm.machine import aligned_zeros
+from widelimit._llvm.vectors import Format
+from widelimit._util.checks import Array, spans
+from widelimit._util.forking import unforked
+from widelimit._util.memory import budget, require
+from widelimit._util.progress import Advance
+from widelimit._util.threads import run_all, thread_count
 from widelimit.engines.accuracy.guard import Checked
 from widelimit.engines.cpu.conditioning import safe_in_float32
 from widelimit.engines.cpu.fields import FieldLayout

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Iterator
 
-from widelimit.core.errors import ResourceError
+from widelimit._util.errors import ResourceError
 from widelimit.networks.plan import (
     Affine,
     Average,

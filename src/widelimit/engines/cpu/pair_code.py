@@ -4,8 +4,8 @@ from functools import reduce
 from operator import add
 from typing import Any, Literal, TypeAlias
 
-from widelimit.core.llvm.vectors import Format, Variable, Vec
-from widelimit.core.llvm.writer import Code, Index, Int, Pointer
+from widelimit._llvm.vectors import Format, Variable, Vec
+from widelimit._llvm.writer import Code, Index, Int, Pointer
 from widelimit.engines.cpu.fields import FieldLayout
 from widelimit.engines.cpu.functions import VectorMaths
 from widelimit.engines.cpu.planes import Plane, Source, State

@@ -6,8 +6,8 @@ from functools import partial, reduce
 from operator import add
 from typing import Any, NamedTuple, TypeAlias
 
-from widelimit.core.llvm.vectors import Variable, Vec
-from widelimit.core.llvm.writer import Index, Int, Pointer
+from widelimit._llvm.vectors import Variable, Vec
+from widelimit._llvm.writer import Index, Int, Pointer
 from widelimit.engines.cpu.stages import Axis, Stage, convolutions
 from widelimit.networks.plan import Window, Windows
 

@@ -5,11 +5,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from widelimit.core.checks import Array, spans
-from widelimit.core.lazy import lazy_property
-from widelimit.core.llvm.machine import aligned_zeros
-from widelimit.core.llvm.vectors import Format
-from widelimit.core.threads import run_all, thread_count
+from widelimit._llvm.machine import aligned_zeros
+from widelimit._llvm.vectors import Format
+from widelimit._util.checks import Array, spans
+from widelimit._util.lazy import lazy_property
+from widelimit._util.threads import run_all, thread_count
 from widelimit.engines.cpu.fields import FieldLayout
 from widelimit.engines.cpu.stages import Schedule, Stage
 from widelimit.engines.cpu.variant import Job, Variant

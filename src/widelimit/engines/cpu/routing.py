@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.core.checks import Array
-from widelimit.core.llvm.machine import host
-from widelimit.core.progress import Advance
-from widelimit.core.threads import thread_count
+from widelimit._llvm.machine import host
+from widelimit._util.checks import Array
+from widelimit._util.progress import Advance
+from widelimit._util.threads import thread_count
 from widelimit.engines.cpu.images import ImageEvaluator
 from widelimit.engines.cpu.limits import check_depth, check_size, too_long_to_compile
 from widelimit.engines.cpu.stages import convolutions

@@ -15,8 +15,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from widelimit.core.checks import Array
-from widelimit.core.memory import budget, require
+from widelimit._util.checks import Array
+from widelimit._util.memory import budget, require
 from widelimit.networks.plan import Affine, Average, Collapse, Plan, Step, Window, Windows, walk
 
 _SMALL_TABLES = 10_000_000  # bytes

@@ -4,10 +4,10 @@ import threading
 
 import numpy as np
 
-from widelimit.core.checks import Array
-from widelimit.core.forking import unforked
-from widelimit.core.llvm.machine import Program, aligned_zeros
-from widelimit.core.llvm.vectors import Format
+from widelimit._llvm.machine import Program, aligned_zeros
+from widelimit._llvm.vectors import Format
+from widelimit._util.checks import Array
+from widelimit._util.forking import unforked
 from widelimit.engines.cpu.fields import FieldLayout
 from widelimit.engines.cpu.image_code import ImageCode
 from widelimit.engines.cpu.pair_code import Role

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from scipy import sparse
 
-from widelimit.core.checks import Array
-from widelimit.core.progress import Advance
+from widelimit._util.checks import Array
+from widelimit._util.progress import Advance
 from widelimit.engines.accuracy.guard import Checked, Guard
 from widelimit.engines.cpu.head import Head
 from widelimit.networks.plan import Plan

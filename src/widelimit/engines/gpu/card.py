@@ -11,9 +11,9 @@ from tempfile import mkdtemp
 from types import ModuleType
 from typing import Any, NamedTuple
 
-from widelimit.core.atomic import replacing
-from widelimit.core.errors import WidelimitError
-from widelimit.core.llvm.machine import cache_folder
+from widelimit._llvm.machine import cache_folder
+from widelimit._util.atomic import replacing
+from widelimit._util.errors import WidelimitError
 
 
 class Launch(NamedTuple):

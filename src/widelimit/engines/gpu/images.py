@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.core.checks import Array, spans
-from widelimit.core.lazy import lazy_property
-from widelimit.core.memory import require
-from widelimit.core.progress import Advance
+from widelimit._util.checks import Array, spans
+from widelimit._util.lazy import lazy_property
+from widelimit._util.memory import require
+from widelimit._util.progress import Advance
 from widelimit.engines.cpu.images import ImageEvaluator, Images
 from widelimit.engines.gpu import card
 from widelimit.engines.gpu.segment_code import LANES, LARGEST_INDEX, PACK, Fields, SegmentCode, State, distinct

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.core.checks import Array
-from widelimit.core.errors import AccuracyError, WidelimitError
-from widelimit.core.extras import require_extra
-from widelimit.core.gpu import driver, has_card, require_compilable_card
-from widelimit.core.llvm.machine import host
-from widelimit.core.progress import Advance
+from widelimit._llvm.machine import host
+from widelimit._util.checks import Array
+from widelimit._util.errors import AccuracyError, WidelimitError
+from widelimit._util.extras import require_extra
+from widelimit._util.gpu import driver, has_card, require_compilable_card
+from widelimit._util.progress import Advance
 from widelimit.engines.cpu import routing as cpu
 from widelimit.engines.cpu.limits import too_long_to_compile
 from widelimit.engines.gpu import card

@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.core.checks import Array
+from widelimit._util.checks import Array
 from widelimit.engines.cpu.bands import LARGEST_FLOAT32_POOL
 from widelimit.engines.cpu.fields import FieldLayout
 from widelimit.engines.cpu.stages import Stage

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from widelimit.core.checks import Array, spans
-from widelimit.core.progress import Advance
+from widelimit._util.checks import Array, spans
+from widelimit._util.progress import Advance
 from widelimit.engines.accuracy.guard import everywhere
 from widelimit.engines.cpu.functions import float64_arc_cosine
 from widelimit.engines.cpu.head import Traced, traced

@@ -1,5 +1,5 @@
 """The pages of `widelimit explore`."""
 
-from widelimit.core.extras import require_extra
+from widelimit._util.extras import require_extra
 
 require_extra("plot", "dash")

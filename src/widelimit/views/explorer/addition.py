@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 import widelimit as wl
-from widelimit.core.checks import Array
+from widelimit._util.checks import Array
 from widelimit.views.explorer.page import Choice, Drawing, Page, Slider
 from widelimit.views.figures.grids import matrix
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from dash import Dash, Input, Output, dcc, html, no_update
 
-from widelimit.core.errors import MissingExtraError
-from widelimit.core.extras import require_extra
+from widelimit._util.errors import MissingExtraError
+from widelimit._util.extras import require_extra
 from widelimit.views import theme
 from widelimit.views.explorer import addition, convexity, ridge, solvers, width
 from widelimit.views.explorer.page import Choice, Page, Slider, Unfinished

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import widelimit as wl
-from widelimit.core.checks import Array
+from widelimit._util.checks import Array
 from widelimit.views import theme
 from widelimit.views.explorer.page import Drawing, Page, Slider
 from widelimit.views.figures.functions import curves

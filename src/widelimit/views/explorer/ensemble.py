@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import widelimit as wl
-from widelimit.core.checks import Array
+from widelimit._util.checks import Array
 from widelimit.views.figures.functions import plotted_grid
 
 NETWORKS = 5

@@ -6,7 +6,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 import widelimit as wl
-from widelimit.core.checks import Array
+from widelimit._util.checks import Array
 from widelimit.views.explorer.page import Choice, Drawing, Page, Slider
 from widelimit.views.figures.convergence import convergence, logarithmic
 from widelimit.views.figures.grids import matrix

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit.core.checks import Array, real_array
-from widelimit.core.errors import WidelimitError
+from widelimit._util.checks import Array, real_array
+from widelimit._util.errors import WidelimitError
 
 
 def column(name: str, values: ArrayLike, count: int | None = None) -> Array:

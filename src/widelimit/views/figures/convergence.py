@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from widelimit.core.checks import Array, real_array, real_number
-from widelimit.core.errors import WidelimitError
+from widelimit._util.checks import Array, real_array, real_number
+from widelimit._util.errors import WidelimitError
 from widelimit.views import theme
 from widelimit.views.figures.arguments import named, table
 from widelimit.views.fitted import Fitted

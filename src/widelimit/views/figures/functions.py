@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit.core.checks import Array
-from widelimit.core.errors import WidelimitError
+from widelimit._util.checks import Array
+from widelimit._util.errors import WidelimitError
+from widelimit.analysis.dynamics import Dynamics
 from widelimit.function_space import realization
-from widelimit.models.dynamics import Dynamics
 from widelimit.views import theme
 from widelimit.views.figures.arguments import column, named
 

@@ -5,8 +5,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit.core.checks import Array
-from widelimit.core.errors import WidelimitError
+from widelimit._util.checks import Array
+from widelimit._util.errors import WidelimitError
 from widelimit.views import theme
 from widelimit.views.figures.arguments import column, table
 

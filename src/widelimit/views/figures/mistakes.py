@@ -4,9 +4,9 @@ from typing import TYPE_CHECKING, Any
 
 from numpy.typing import ArrayLike
 
-from widelimit.core.checks import whole_number
-from widelimit.core.extras import require_extra
-from widelimit.core.progress import Progress
+from widelimit._util.checks import whole_number
+from widelimit._util.extras import require_extra
+from widelimit._util.progress import Progress
 from widelimit.views import theme
 from widelimit.views.evaluation import evaluate
 from widelimit.views.worst import Mistake, Neighbour, worst_mistakes

@@ -8,11 +8,11 @@ from typing import Any
 from numpy.typing import ArrayLike
 
 from widelimit import __version__
-from widelimit.core.atomic import check_writable, replacing
-from widelimit.core.checks import file_path
-from widelimit.core.errors import WidelimitError
-from widelimit.core.extras import require_extra
-from widelimit.core.progress import Progress
+from widelimit._util.atomic import check_writable, replacing
+from widelimit._util.checks import file_path
+from widelimit._util.errors import WidelimitError
+from widelimit._util.extras import require_extra
+from widelimit._util.progress import Progress
 from widelimit.views import theme
 from widelimit.views.evaluation import Classified, Evaluation, evaluate
 from widelimit.views.report import sections

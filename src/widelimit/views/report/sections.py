@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from widelimit.models.base import LARGEST_RIDGE_SEARCH
-from widelimit.models.scores import accuracy_text, error_score
+from widelimit.estimators.base import LARGEST_RIDGE_SEARCH
+from widelimit.estimators.scores import accuracy_text, error_score
 from widelimit.views.evaluation import Classified, Evaluation, Regressed
 from widelimit.views.figures.convergence import convergence, ridge_search
 from widelimit.views.figures.scores import DEVIATIONS_IN_95_PERCENT, numbered_confusion, predicted_against_true

@@ -1,0 +1,1 @@
+"""Writing and running SIMD code: nothing about networks."""

@@ -1,0 +1,1 @@
+"""Errors, checks, memory, progress, threads and files: nothing about kernels."""

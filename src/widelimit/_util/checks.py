@@ -1,0 +1,134 @@
+"""Checks of values at the public boundary. Inner code trusts what they return."""
+
+import math
+import numbers
+import os
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from widelimit._util.errors import WidelimitError
+from widelimit._util.rows import SparseRows, dense, is_sparse, plain
+
+Array: TypeAlias = NDArray[Any]
+
+_VALUES_PER_SCAN = 1 << 20
+
+
+def whole_number(name: str, value: object, *, minimum: int = 1) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or int(value) < minimum:
+        raise WidelimitError(f"{name} must be a whole number of at least {minimum}, not {value!r}.")
+    return int(value)
+
+
+def _moderate(value: Any) -> bool:
+    return abs(value if isinstance(value, int) else float(value)) < 1e150  # a huge int has no float
+
+
+def real_number(name: str, value: object, *, minimum: float = -math.inf, positive: bool = False) -> float:
+    if isinstance(value, bool) or not isinstance(value, numbers.Real) or not _moderate(value):
+        raise WidelimitError(f"{name} must be a finite number, below 1e150 in size, not {value!r}.")
+    number = float(value) + 0.0  # -0.0 would equal 0.0 and yet print differently
+    if positive and number <= 0:
+        raise WidelimitError(f"{name} must be greater than 0, not {value!r}.")
+    if number < minimum:
+        raise WidelimitError(f"{name} must be at least {minimum:g}, not {value!r}.")
+    return number
+
+
+def one_of(name: str, value: object, choices: Collection[str]) -> str:
+    if not isinstance(value, str) or value not in choices:
+        raise WidelimitError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
+    return value
+
+
+def file_path(name: str, value: object) -> Path:
+    if not isinstance(value, str | os.PathLike):
+        raise WidelimitError(f"{name} must be a path, not {value!r:.80}.")
+    return Path(value).expanduser()
+
+
+def spans(count: int, step: int) -> Iterator[slice]:
+    """Consecutive slices of at most `step` that cover range(count)."""
+    return (slice(start, min(start + step, count)) for start in range(0, count, step))
+
+
+def real_array(name: str, values: ArrayLike) -> Array:
+    """A non-empty array of finite real numbers. It keeps its dtype, so that large byte images are not copied."""
+    values = dense(values, name)
+    if np.ma.is_masked(values):
+        raise WidelimitError(f"{name} has masked values. Fill them in or remove those samples.")
+    try:
+        array = np.asarray(values)
+        if array.dtype == object:
+            array = array.astype(np.float64)
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise WidelimitError(f"{name} must be an array of numbers whose samples all have one shape: {error}") from None
+    _check_form(name, array)
+    if array.dtype.kind == "f":
+        _check_finite(name, array)
+    return array
+
+
+def _check_form(name: str, array: Any) -> None:
+    if array.dtype.kind not in "biuf":
+        remedy = "Complex data not supported: split its parts." if array.dtype.kind == "c" else "Convert it first."
+        raise WidelimitError(f"{name} must hold real numbers, not {array.dtype.name} values. {remedy}")
+    if array.ndim == 0:
+        raise WidelimitError(f"{name} must be an array with samples on its first axis, not a single value.")
+    if 0 in array.shape:
+        raise WidelimitError(f"{name} is empty (shape {array.shape}). Pass at least one sample with one value.")
+
+
+def _check_finite(name: str, array: Array) -> None:
+    for span in spans(len(array), max(1, _VALUES_PER_SCAN // array[0].size)):
+        finite = np.isfinite(array[span])
+        if not finite.all():
+            where = np.unravel_index(np.argmin(finite), finite.shape)
+            raise _not_finite(name, array[span][where], span.start + int(where[0]))
+
+
+def _not_finite(name: str, value: float, sample: int) -> WidelimitError:
+    return WidelimitError(
+        f"{name} contains {'NaN' if np.isnan(value) else 'infinity'}, first in sample {sample} (counting from 0). "
+        "Remove those samples or fill in the values."
+    )
+
+
+def _sparse_rows(name: str, values: Any) -> Any:
+    _check_form(name, values)
+    matrix = (rows := SparseRows.of(name, values)).matrix
+    if not (finite := np.isfinite(matrix.data)).all():
+        at = np.argmin(finite)
+        raise _not_finite(name, matrix.data[at], int(np.searchsorted(matrix.indptr, at, "right")) - 1)
+    return rows
+
+
+def samples(name: str, values: ArrayLike) -> Array:
+    """Inputs of a kernel: samples first, channels last. A sparse matrix gives `SparseRows`."""
+    if is_sparse(matrix := plain(values)) and matrix.ndim == 2:
+        return _sparse_rows(name, matrix)
+    array = real_array(name, values)
+    if not 2 <= array.ndim <= 4:
+        hint = f" For one value per sample use {name}.reshape(-1, 1); for one sample, {name}.reshape(1, -1)."
+        raise WidelimitError(
+            f"{name} has shape {array.shape}, but must be (n, d), (n, length, channels) or (n, height, width, "
+            f"channels).{hint if array.ndim == 1 else ''}"
+        )
+    return array
+
+
+def sample_pair(x1: ArrayLike, x2: ArrayLike | None) -> tuple[Array, Array | None]:
+    first = samples("x1", x1)
+    if x2 is None:
+        return first, None
+    second = samples("x2", x2)
+    if first.shape[1:] != second.shape[1:]:
+        raise WidelimitError(
+            f"The samples of x1 have shape {first.shape[1:]} and those of x2 {second.shape[1:]}. "
+            "Reshape or resize them to match."
+        )
+    return first, second

@@ -1,0 +1,50 @@
+"""Identifying data by its values, whatever its dtype and memory order."""
+
+import hashlib
+import json
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from widelimit._util.checks import Array
+from widelimit._util.equal_samples import canonical_blocks, contents
+from widelimit._util.rows import Rows
+
+
+class OwnStep:
+    """Marks widelimit's preprocessing steps. Their fitted state is plain data, and includes a `fingerprint_`."""
+
+    def _fit_bytes(self, x: Array) -> int:
+        return 0
+
+
+def data_hash(x: Array) -> str:
+    digest = xxhash.xxh3_128(repr(x.shape).encode())
+    if isinstance(x, Rows):
+        digest.update(b"rows" + b"".join(map(xxhash.xxh3_128_digest, x.contents())))
+        return digest.hexdigest()
+    for _, block in canonical_blocks(x):
+        digest.update(block.data)
+    return digest.hexdigest()
+
+
+def same_samples(x1: Array, x2: Array) -> bool:
+    return x1.shape == x2.shape and data_hash(x1) == data_hash(x2)
+
+
+def sample_hashes(x: Array) -> Array:
+    return np.fromiter(map(xxhash.xxh3_64_intdigest, contents(x)), np.uint64, len(x))
+
+
+def settings_of(step: Any) -> dict[str, float]:
+    return {name: float(value) for name, value in step.get_params().items()}
+
+
+def json_hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
+
+
+def fit_fingerprint(step: Any, x: Array) -> str:
+    """Identifies what a preprocessing step learns from `x`."""
+    return json_hash([type(step).__name__, settings_of(step), data_hash(x)])

@@ -1,0 +1,123 @@
+"""Samples that are not one array. They have as much of an array's interface as cutting them into tiles needs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+from widelimit._util.errors import WidelimitError
+from widelimit._util.memory import Memory, budget, require
+
+
+class Rows:
+    """An index picks samples, and a single number gives a set of one."""
+
+    ndim = 2
+
+    @property
+    def plain(self) -> Any:
+        """The samples in the form that users know."""
+        raise NotImplementedError
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        raise NotImplementedError
+
+    @property
+    def nbytes(self) -> int:
+        raise NotImplementedError
+
+    def contents(self) -> Iterator[bytes]:
+        """For each sample, bytes that are equal just where the values are."""
+        raise NotImplementedError
+
+    def _picked(self, rows: Any) -> Self:
+        raise NotImplementedError
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getitem__(self, rows: Any) -> Self:
+        return self._picked([rows] if isinstance(rows, int | np.integer) else rows)
+
+    def copy(self) -> Self:
+        return self[np.arange(len(self))]
+
+
+@dataclass(frozen=True, eq=False)
+class SparseRows(Rows):
+    """`np.asarray` makes them dense, so code that knows only arrays is right on them, a block at a time."""
+
+    matrix: Any  # a float64 `csr_array` with sorted indices, no duplicates and no stored 0
+
+    @classmethod
+    def of(cls, name: str, values: Any) -> Self:
+        """From any format. `values` stays as it is, and shares its arrays if they are in the right form."""
+        from scipy.sparse import csr_array
+
+        try:
+            matrix = csr_array(values)
+            matrix.check_format()  # SciPy's loops trust the indices
+        except ValueError as error:
+            raise WidelimitError(f"{name} is not a valid sparse matrix: {error}.") from None
+        if not (matrix.has_canonical_format and matrix.data.all()):
+            matrix = matrix.copy()
+            matrix.sum_duplicates()
+            matrix.eliminate_zeros()
+        return cls(matrix.astype(np.float64, copy=False))
+
+    @property
+    def plain(self) -> Any:
+        return self.matrix
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return int(self.matrix.shape[0]), int(self.matrix.shape[1])
+
+    @property
+    def nbytes(self) -> int:
+        return self.matrix.data.nbytes + self.matrix.indices.nbytes + self.matrix.indptr.nbytes
+
+    def contents(self) -> Iterator[bytes]:
+        edges, columns, values = self.matrix.indptr.tolist(), self.matrix.indices, self.matrix.data
+        return (nonzero_content(columns[at], values[at]) for at in map(slice, edges, edges[1:]))
+
+    def _picked(self, rows: Any) -> Self:
+        return type(self)(self.matrix[rows])
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+        return np.asarray(dense(self, "This"), dtype)
+
+
+def nonzero_content(columns: NDArray[Any], values: NDArray[Any]) -> bytes:
+    return columns.astype("<i8").tobytes() + values.tobytes()
+
+
+def is_sparse(values: object) -> bool:
+    """Whether it is one of SciPy's sparse matrices or arrays."""
+    if not hasattr(values, "toarray"):  # spares the import
+        return False
+    from scipy.sparse import issparse
+
+    return issparse(values)
+
+
+def plain(x: Any) -> Any:
+    return x.plain if isinstance(x, Rows) else x
+
+
+def dense(x: Any, user: str, memory: Memory = None) -> Any:
+    """`x`, as an array if it is sparse. `user` names what cannot do without that."""
+    if not is_sparse(matrix := plain(x)):
+        return x
+    job = f"{user} takes only dense data. The sparse matrix of {' × '.join(f'{size:,}' for size in x.shape)} values"
+    size, remedy = matrix.dtype.itemsize * math.prod(map(int, x.shape)), "Allow more memory, or use fewer columns."
+    require(size, budget(memory), f"{job}, made dense,", remedy)
+    return matrix.toarray(order="C") if matrix.ndim == 2 else matrix.toarray()

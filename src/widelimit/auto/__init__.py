@@ -1,0 +1,1 @@
+"""The automatic choices for tables and images."""

@@ -1,0 +1,273 @@
+"""What the automatic estimators share: from the settings and the data to a fitted kernel model."""
+
+import copy
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import fields, replace
+from typing import Any, NamedTuple, Self
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+from sklearn.utils import Tags
+from sklearn.utils.validation import check_is_fitted
+
+from widelimit._util.checks import Array, one_of, real_number
+from widelimit._util.errors import WidelimitError
+from widelimit._util.memory import Memory, budget
+from widelimit._util.progress import Progress
+from widelimit._util.rows import SparseRows, dense
+from widelimit.auto.inputs import array_like_training, gathered, training_array
+from widelimit.auto.recipes import KernelRecipe, on_engine
+from widelimit.auto.strays import believable_targets
+from widelimit.auto.table_search import Found, TableSearch
+from widelimit.cluster.connection import cluster_of
+from widelimit.data.images.shaping import checked_size
+from widelimit.data.preprocessing import ZCA, Standardize
+from widelimit.data.sampling import subsample
+from widelimit.data.tables.encoding import TableEncoding
+from widelimit.estimators.kernel_models import KernelClassifier, KernelRegressor, given_target
+from widelimit.estimators.leave_one_out import HeldOut
+from widelimit.estimators.on_cluster import EstimatorWithClient
+from widelimit.estimators.scores import Score
+from widelimit.estimators.weights import sample_weights
+from widelimit.kernels.mirrored import mirror
+from widelimit.kernels.neural import Kernel
+from widelimit.networks.layers import Layer
+from widelimit.solvers.flow import GradientFlow
+from widelimit.solvers.interface import check_solver
+from widelimit.solvers.system import Solver
+
+_log = logging.getLogger(__name__)
+_STEPS: dict[str, Any] = {"zca": ZCA, "standard": Standardize, "none": lambda: None}
+_OF_THE_ESTIMATOR = (
+    "kernel_",
+    "ridge_",
+    "solver_",
+    "preprocess_",
+    "dual_coef_",
+    "intercept_",
+    "residual_",
+    "converged_",
+    "history_",
+    "ridge_search_",
+    "y_train_",
+)
+
+
+class Plan(NamedTuple):
+    """A fit, up to where its cost begins."""
+
+    x: Array  # all the samples, as numbers
+    y: Array
+    weights: Array
+    chosen: Array  # none has weight 0
+    encoding: TableEncoding | None
+    estimator: Any
+    kernel_name: str
+    searches: bool
+
+
+class AutoModel(EstimatorWithClient):
+    _classifies: bool
+    flips = False
+
+    def __init__(
+        self,
+        *,
+        net: str | Layer | None = None,
+        activation: Layer | None = None,
+        kind: str | None = None,
+        features: int | None = None,
+        width: int | None = None,
+        patches: bool = False,
+        preprocess: str = "auto",
+        size: int | tuple[int, int] | None = None,
+        keep: Sequence[str] = (),
+        ridge: float | str = "auto",
+        solver: Solver | None = None,
+        limit: int | None = None,
+        seed: int = 0,
+        engine: str = "auto",
+        store: str | os.PathLike[str] | None = None,
+        client: Any = None,
+        memory: Memory = None,
+    ) -> None:
+        self._keep_settings(locals())
+
+    def _keep_settings(self, arguments: dict[str, Any]) -> None:
+        for name in self._get_param_names():
+            setattr(self, name, arguments[name])
+
+    def __getattr__(self, name: str) -> Any:
+        if name in (*_OF_THE_ESTIMATOR, "classes_", "flips_") and "estimator_" in vars(self):
+            return getattr(self.estimator_, name)
+        if name == "feature_names_in_" and (encoding := vars(self).get("encoding_")) and encoding.named:
+            return np.array(encoding.all_names, object)
+        raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = tags.input_tags.string = tags.input_tags.categorical = tags.input_tags.sparse = True
+        tags.target_tags.multi_output = not self._classifies
+        return tags
+
+    def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None, *, progress: Progress = None) -> Self:
+        """`X` is a data frame, an array of rows or images, or a list of images. What it chooses, it logs."""
+        plan = self._plan(X, y, sample_weight)
+        estimator, encoding, name, found = plan.estimator, plan.encoding, plan.kernel_name, None
+        # Samples of weight 0 are passed on, so that their classes are known.
+        rows = np.union1d(plan.chosen, np.flatnonzero(plan.weights == 0))
+        x, y, weights = (_taken(part, rows) for part in (plan.x, plan.y, plan.weights))
+        used = np.flatnonzero(weights)
+        if encoding and self.preprocess == "auto" and not self._classifies:
+            y = y.copy()
+            y[used] = believable_targets(x[used], self._as_numbers(y[used]), weights[used]).reshape(y[used].shape)
+        if encoding and plan.searches:
+            found = self._search(plan, _taken(x, used), y[used], weights[used], progress is True)
+            x, encoding, name = x * found.tuning.weights, encoding.weighted(found.tuning.weights), found.tuning.name
+            name += ", exact" if isinstance(estimator.kernel, Kernel) else ", by random features"
+            _log.info("Leave-one-out chose %s.", name)
+        elif estimator.preprocess is not None:
+            self._prepare(estimator.preprocess, _taken(plan.x, np.flatnonzero(plan.weights)), len(used))
+        estimator.fit(x, y, weights, progress=progress)
+
+        if found and self.ridge == "auto" and not isinstance(self.solver, GradientFlow):
+            estimator.ridge_search_ = found.curve
+        held_out = found.held_out if found else estimator._held_out
+        self.held_out_: Score | None = None
+        if held_out and len(held_out.rows) > 1 and not isinstance(self.solver, GradientFlow):
+            self.held_out_ = self._judge(estimator, plan.y[plan.chosen[held_out.rows]], held_out, found)
+        self.estimator_, self.encoding_, self.kernel_name_ = estimator, encoding, name
+        self.input_shape_ = (len(encoding.all_names),) if encoding else x.shape[1:]
+        self.n_features_in_, self.training_rows_ = self.input_shape_[0], plan.chosen
+        return self
+
+    def most_similar(self, X: Any, count: int = 5, *, progress: Progress = None) -> tuple[Array, Array]:
+        """As `KernelRegressor.most_similar`. After a `limit`, `training_rows_[rows]` are their places in X."""
+        x = self._inputs(X)
+        return self._placed.most_similar(x, count, progress=progress)
+
+    @property
+    def _recipe(self) -> KernelRecipe:
+        return KernelRecipe(**{field.name: getattr(self, field.name) for field in fields(KernelRecipe)})
+
+    def _check_settings(self) -> None:
+        self._recipe  # noqa: B018
+        one_of("preprocess", self.preprocess, ("auto", *_STEPS))
+        check_solver(self.solver)
+        cluster_of(self.client, self.memory)
+        if self.ridge != "auto":
+            real_number('ridge, unless it is "auto",', self.ridge, minimum=0)
+
+    def _plan(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Plan:
+        self._check_settings()
+        recipe, size = self._recipe, checked_size(self.size)
+        x, targets = gathered(X, size), self._targets(given_target(self, y))
+        if x.ndim and len(x) != len(targets):
+            raise WidelimitError(f"X has {len(x):,} samples and y has {len(targets):,}. Give each sample one target.")
+        if self.flips and x.ndim < 3:
+            raise WidelimitError("--flips is for classifying images. Leave it out.")
+        if x.ndim == 2 and (size or recipe.patches):
+            raise WidelimitError(
+                f"{'--size' if size else '--patches'} needs images, and this is a table. Leave it out."
+            )
+        wide = isinstance(x, SparseRows)
+        searches = x.ndim == 2 and not wide and self.net is None and not self.features and self.preprocess == "auto"
+        encoding, weights = None, sample_weights(sample_weight, len(targets))
+        if searches or isinstance(x, pd.DataFrame) or (x.ndim == 2 and not wide and _needs_encoding(x)):
+            keep = [self.keep] if isinstance(self.keep, str) else self.keep
+            witnesses = targets if self._classifies else self._as_numbers(targets)
+            encoding = TableEncoding.learn(x, keep, weights, witnesses if self.preprocess == "auto" else None)
+            x = encoding.transform(x, warn=False)
+        else:
+            x = training_array(x, size, may_be_grey=recipe.convolves, shrink=recipe.convolves)
+        chosen = np.flatnonzero(weights)
+        chosen = chosen[subsample(targets[chosen], self.limit or len(x), seed=self.seed, stratify=self._classifies)]
+        _log.info("Using %s of %s samples of shape %s.", f"{len(chosen):,}", f"{len(x):,}", x.shape[1:])
+
+        kernel, name, step, reason = recipe.choose(x.shape[1:], len(chosen), self.flips)
+        step = self.preprocess if self.preprocess != "auto" else "none" if encoding or wide else step
+        if reason:
+            _log.info("%s --net asks for an exact kernel, and --limit for fewer samples.", reason)
+        _log.info(
+            "Kernel: %s.", f"{name}, after a search" if searches and reason else "by a search" if searches else name
+        )
+        if not encoding or step != "none":
+            _log.info("Preprocessing: %s.", step)
+        settings = {"ridge": self.ridge, "solver": self.solver, **self._placement}
+        settings |= {"preprocess": _STEPS[step]()} | ({"flips": self.flips} if self._classifies else {})
+        estimator = (KernelClassifier if self._classifies else KernelRegressor)(kernel, **settings)
+        return Plan(x, targets, weights, chosen, encoding, estimator, name, searches)
+
+    def _prepare(self, step: Any, x: Array, fitted: int) -> None:
+        """Suit the preprocessing to the samples `x`, of which the model is `fitted` to so many."""
+        if isinstance(step, ZCA) and (eps := step._steady_eps(x)) != step.eps:
+            _log.info("%s samples are too few to whiten fully, so ZCA's eps is %g.", f"{len(x):,}", eps)
+            step.eps = eps
+        if fitted < len(x):  # it needs no labels and no kernel
+            _log.info("Fitting the preprocessing to all %s samples.", f"{len(x):,}")
+            step.fit(np.concatenate([x, mirror(x)]) if self.flips else x)
+
+    def _search(self, plan: Plan, x: Array, y: Array, weights: Array, progress: Progress) -> Found:
+        """Give the plan's estimator the best kernel and its ridge."""
+        assert plan.encoding
+        plan.estimator._target_bytes(len(y), len(np.unique(y)) if self._classifies else y[0].size)
+        kernel, ridge = plan.estimator.kernel, None if self.ridge == "auto" else float(self.ridge)
+        exact = isinstance(kernel, Kernel)
+        kind, targets = self.kind if exact else "nngp", self._as_numbers(y)
+        search = TableSearch(
+            x, targets, weights, plan.encoding.groups, self.activation, kind, ridge, budget(self.memory)
+        )
+        found = search.run(self.seed, progress)
+        best = found.tuning.kernel
+        plan.estimator.kernel = on_engine(best, self.engine) if exact else replace(kernel, net=best.net)
+        if not isinstance(self.solver, GradientFlow):
+            plan.estimator.ridge = found.ridge
+        return found
+
+    def _inputs(self, X: Any) -> Array:
+        check_is_fitted(self, "estimator_")
+        if self.encoding_:
+            table = dense(gathered(X, None), "A table's encoding", self.memory)
+            if isinstance(table, np.ndarray) and table.ndim == 2 and table.shape[1] != self.n_features_in_:
+                raise WidelimitError(
+                    f"X has {table.shape[1]} features, but {type(self).__name__} is expecting {self.n_features_in_} "
+                    f"features as input. Reshape your data to (n, {self.n_features_in_}), or pass a data frame."
+                )
+            return self.encoding_.transform(table, getattr(self, "conventions_", ()))
+        shape = self.input_shape_
+        return array_like_training(gathered(X, shape[:2] if len(shape) == 3 else None), self.estimator_.x_train_)  # type: ignore[arg-type]
+
+    @property
+    def _placement(self) -> dict[str, Any]:
+        return {"store": self.store, "client": self.client, "memory": self.memory}
+
+    @property
+    def _placed(self) -> Any:
+        """The fitted estimator, set to run where this one's settings now say."""
+        estimator, kernel = self.estimator_, on_engine(self.estimator_.kernel_, self.engine)
+        if estimator.kernel_ != kernel or not self._placement.items() <= estimator.get_params(deep=False).items():
+            estimator = copy.copy(estimator).set_params(**self._placement)
+            estimator.kernel_ = kernel
+        return estimator
+
+    def _targets(self, y: ArrayLike) -> Array:
+        raise NotImplementedError
+
+    def _as_numbers(self, y: Array) -> Array:
+        raise NotImplementedError
+
+    def _judge(self, estimator: Any, y: Array, held_out: HeldOut, found: Found | None) -> Score:
+        """Score held-out outputs. After a search, they also correct the estimator's confidence."""
+        raise NotImplementedError
+
+
+def _taken(values: Array, rows: Array) -> Array:
+    """`rows` are sorted and distinct. All of them need no copy."""
+    return values if len(rows) == len(values) else values[rows]
+
+
+def _needs_encoding(rows: Array) -> bool:
+    return rows.dtype.kind in "OUSM" or (rows.dtype.kind == "f" and bool(np.isnan(rows).any()))

@@ -1,0 +1,148 @@
+"""Estimators that prepare the data and choose the kernel, as `widelimit fit` does."""
+
+import logging
+import os
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.base import ClassifierMixin, RegressorMixin
+
+from widelimit._util.checks import Array, real_array
+from widelimit._util.memory import Memory
+from widelimit._util.progress import Progress
+from widelimit.auto.base import AutoModel
+from widelimit.auto.inputs import plain_labels
+from widelimit.auto.table_search import Found
+from widelimit.data.limits import MOST_CATEGORIES, at_most
+from widelimit.data.request import listed
+from widelimit.data.tables.strays import pulled_in, usual_ranges
+from widelimit.estimators.calibration import best_sharpness
+from widelimit.estimators.kernel_models import class_labels
+from widelimit.estimators.leave_one_out import HeldOut
+from widelimit.estimators.scores import (
+    Score,
+    accuracy_score,
+    beats_guessing,
+    error_score,
+    of_leave_one_out,
+    squared_errors,
+)
+from widelimit.networks.layers import Layer
+from widelimit.solvers.system import Solver
+
+_log = logging.getLogger(__name__)
+_GUESSING = "Within its error, the held-out score is no better than guessing %s. More samples or other inputs may help."
+
+
+class AutoRegressor(RegressorMixin, AutoModel):
+    """Predicts numbers from a data frame or from images, with no settings needed. They are `widelimit fit`'s flags.
+
+    >>> import pandas as pd
+    >>> frame = pd.DataFrame({"area": np.linspace(30, 90, 40), "town": ["Ayr", "Bath"] * 20})
+    >>> model = AutoRegressor().fit(frame, 2 * frame["area"] + 50 * (frame["town"] == "Bath"))
+    >>> model.predict(pd.DataFrame({"town": ["Bath"], "area": [60]})).round()
+    array([170.])
+    """
+
+    _classifies = False
+
+    def predict(
+        self, X: Any, return_std: bool = False, *, noise: bool = True, progress: Progress = None
+    ) -> Array | tuple[Array, Array]:
+        """As `KernelRegressor.predict`."""
+        x = self._inputs(X)
+        return self._placed.predict(x, return_std, noise=noise, progress=progress)
+
+    def _targets(self, y: ArrayLike) -> Array:
+        return real_array("The target of a regression", y).astype(np.float64)
+
+    def _as_numbers(self, y: Array) -> Array:
+        return y.reshape(len(y), -1)
+
+    def _judge(self, estimator: Any, y: Array, held_out: HeldOut, found: Found | None) -> Score:
+        if found:
+            estimator.scale_ = estimator.scale_ * found.optimism
+        y, outputs, weights = self._as_numbers(y), held_out.outputs, held_out.weights
+        tame = pulled_in(y, usual_ranges(y))
+        guess = np.broadcast_to(np.average(tame, axis=0, weights=weights), y.shape)
+        gains = squared_errors(tame, guess) - squared_errors(tame, outputs)
+        most = np.quantile(np.abs(gains), 0.9)  # or a few large targets would make any gain look like luck
+        if not beats_guessing(gains.clip(-most, most), weights):
+            _log.warning(_GUESSING, "the mean of the target")
+        return of_leave_one_out(error_score(y, outputs, weights))
+
+
+class AutoClassifier(ClassifierMixin, AutoModel):
+    """Predicts classes from a data frame or from images. It has `AutoRegressor`'s settings, and `flips`."""
+
+    _classifies = True
+
+    def __init__(
+        self,
+        *,
+        net: str | Layer | None = None,
+        activation: Layer | None = None,
+        kind: str | None = None,
+        features: int | None = None,
+        width: int | None = None,
+        patches: bool = False,
+        preprocess: str = "auto",
+        size: int | tuple[int, int] | None = None,
+        keep: Sequence[str] = (),
+        flips: bool = False,
+        ridge: float | str = "auto",
+        solver: Solver | None = None,
+        limit: int | None = None,
+        seed: int = 0,
+        engine: str = "auto",
+        store: str | os.PathLike[str] | None = None,
+        client: Any = None,
+        memory: Memory = None,
+    ) -> None:
+        self._keep_settings(locals())
+
+    def predict(self, X: Any, *, progress: Progress = None) -> Array:
+        x = self._inputs(X)
+        return self._placed.predict(x, progress=progress)
+
+    def predict_proba(self, X: Any, *, progress: Progress = None) -> Array:
+        """One column for each of `classes_`."""
+        x = self._inputs(X)
+        return self._placed.predict_proba(x, progress=progress)
+
+    def decision_function(self, X: Any, *, progress: Progress = None) -> Array:
+        x = self._inputs(X)
+        return self._placed.decision_function(x, progress=progress)
+
+    def _targets(self, y: ArrayLike) -> Array:
+        labels = class_labels(plain_labels(y))
+        at_most(MOST_CATEGORIES, len(np.unique(labels)), "classes", "The target", "If they are numbers, regress.")
+        _log.info("Classes: %s.", listed(np.unique(labels), 12))
+        return labels
+
+    def _as_numbers(self, y: Array) -> Array:
+        return (y[:, None] == np.unique(y)).astype(np.float64)
+
+    def _judge(self, estimator: Any, y: Array, held_out: HeldOut, found: Found | None) -> Score:
+        classes, weights = np.unique(estimator.y_train_) if found else estimator.classes_, held_out.weights
+        members = y[:, None] == classes
+        if found:
+            estimator.sharpness_ = best_sharpness(held_out.outputs, members, weights)
+        restored = np.maximum(held_out.flatness, _evenness(members.sum(axis=0)))[:, None] * held_out.shifts
+        predicted = classes[(held_out.outputs + restored).argmax(axis=1)]
+        score = of_leave_one_out(accuracy_score(y, predicted, weights))
+        commonest = classes[np.argmax(weights @ members)]
+        if not beats_guessing(1.0 * (predicted == y) - (y == commonest), weights, score["standard_error"] or 0):
+            _log.warning(_GUESSING, f"the commonest class, {listed([commonest])}")
+        return score
+
+
+def _evenness(counts: Array) -> float:
+    """1 for classes of equal size, and 0 once they differ as much as random draws do.
+
+    In a random draw, what a class loses by leaving one out just offsets the luck that the model would fit.
+    """
+    counts = counts[counts > 0]
+    return max(0.0, 1 - np.sum(np.square(counts - counts.mean())) / counts.mean() / max(len(counts) - 1, 1))

@@ -1,0 +1,120 @@
+"""Which kernel and preprocessing suit the data, given what the user has settled."""
+
+import math
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from widelimit._util.checks import one_of, whole_number
+from widelimit._util.errors import WidelimitError
+from widelimit.features.composed import Composed
+from widelimit.features.patch_features import PatchFeatures
+from widelimit.features.random_features import RandomFeatures
+from widelimit.kernels.neural import Kernel
+from widelimit.networks.activations import NormalizedRff, Relu
+from widelimit.networks.layers import Dense, Flatten, Layer, LayerNorm, Serial, check_layer
+from widelimit.networks.lowering import lower
+from widelimit.networks.presets import mlp, myrtle
+
+MYRTLES = {"myrtle5": 5, "myrtle7": 7, "myrtle10": 10}
+PRESETS = (*MYRTLES, "mlp")
+SMALLEST_IMAGE = 4  # pixels on a side, for a Myrtle network's two pools
+
+_MOST_PIXEL_PAIRS = 1e12  # of an exact Myrtle5 kernel: about ten minutes on two cores
+_MOST_EXACT_SAMPLES = 60_000
+_AUTOMATIC_FEATURES = 4096  # few enough for a direct primal solve
+_MYRTLE_COPY_WIDTH = 32
+
+
+class Choice(NamedTuple):
+    kernel: Any
+    name: str
+    preprocessing: str  # "zca", "standard" or "none"
+    reason: str = ""  # why it is not the exact kernel, if the user did not ask for that
+
+
+def on_engine(kernel: Any, engine: str) -> Any:
+    if isinstance(kernel, Composed):
+        return replace(kernel, kernel=on_engine(kernel.kernel, engine))
+    return replace(kernel, engine=engine) if isinstance(kernel, Kernel) else kernel
+
+
+@dataclass(frozen=True)
+class KernelRecipe:
+    """None leaves a setting to us."""
+
+    net: str | Layer | None = None
+    activation: Layer | None = None
+    kind: str | None = None
+    features: int | None = None
+    width: int | None = None
+    patches: bool = False
+    engine: str = "auto"
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.net is not None and not isinstance(self.net, Layer):
+            one_of("net, unless it is a network,", self.net, PRESETS)
+        if self.activation is not None:
+            check_layer("activation", self.activation)
+        Kernel(Serial(), kind=self.kind or "ntk", engine=self.engine)
+        for name in (name for name in ("features", "width") if getattr(self, name) is not None):
+            whole_number(name, getattr(self, name))
+        if isinstance(self.net, Layer) and self.activation:
+            raise WidelimitError("--activation applies to the presets only. Set the activations in your network.")
+        if self.patches and self.net is not None:
+            raise WidelimitError("--patches learns its own filters, so it takes no --net. Leave one out.")
+        if self.features and self.kind == "ntk" and not self.patches:
+            raise WidelimitError("--features estimates the NNGP, not the NTK. Leave out --kind or --features.")
+        if self.patches and (self.width or 0) % 2:
+            raise WidelimitError("The filters of --patches come in mirror pairs, so --width must be even.")
+        if self.width and not (self.features or self.patches):
+            raise WidelimitError("An exact kernel's width is infinite. --width needs --features N or --patches.")
+
+    @property
+    def is_open(self) -> bool:
+        return self == KernelRecipe(engine=self.engine, seed=self.seed)
+
+    @property
+    def convolves(self) -> bool:
+        """Whether images get one of our convolutional models, which take any size at a cost."""
+        return self.net is None or self.net in MYRTLES
+
+    def choose(self, shape: tuple[int, ...], count: int, flips: bool) -> Choice:
+        images = len(shape) == 3 and min(shape[:2]) >= SMALLEST_IMAGE
+        if self.patches:
+            return self._patch_model(shape)
+        pixel_pairs = count**2 / 2 * (1 + flips) * math.prod(shape[:2]) ** 2
+        if not self.is_open or (count <= _MOST_EXACT_SAMPLES and not (images and pixel_pairs > _MOST_PIXEL_PAIRS)):
+            return self._network_model(shape, images, self.features)
+        if images and min(shape[:2]) > SMALLEST_IMAGE:
+            choice = self._patch_model(shape)
+        else:
+            choice = self._network_model(shape, images, _AUTOMATIC_FEATURES)
+        return choice._replace(reason=f"The exact kernel of {count:,} such samples is too slow, so features stand in.")
+
+    def _patch_model(self, shape: tuple[int, ...]) -> Choice:
+        settings: dict[str, Any] = {"filters": self.width and (self.width, self.width), "n_features": self.features}
+        patches = PatchFeatures(seed=self.seed, **{name: value for name, value in settings.items() if value})
+        patches._check_shape(shape)
+        activation = self.activation or NormalizedRff()
+        head = Serial(LayerNorm(), *([Dense(512), activation, Dense(1)] if self.kind == "ntk" else [activation]))
+        return Choice(Composed(patches, head, kind=self.kind or "nngp"), "patch features under an exact layer", "none")
+
+    def _network_model(self, shape: tuple[int, ...], images: bool, features: int | None) -> Choice:
+        activation = self.activation or Relu()
+        net: Layer
+        if isinstance(self.net, Layer):
+            name, net = "your network", self.net
+        elif (name := self.net or ("myrtle5" if images else "mlp")) in MYRTLES:
+            net = myrtle(MYRTLES[name], activation=activation, width=_MYRTLE_COPY_WIDTH if features else 64)
+        else:
+            net = Serial(*[Flatten()] * (len(shape) > 1), *mlp(3, activation=activation).layers)
+        step = "zca" if name in MYRTLES else "standard"
+        if features:
+            net = Serial(net).with_width(self.width).layers[0] if self.width else net
+            estimate = RandomFeatures(net, features, seed=self.seed)
+            estimate._ensemble(shape)
+            return Choice(estimate, f"{features:,} random features of {name}", step)
+        kernel = Kernel(net, kind=self.kind or ("nngp" if name in MYRTLES else "ntk"), engine=self.engine)
+        lower(net, shape)  # refuses a network that does not suit the samples
+        return Choice(kernel, f"{name} {kernel.kind}, exact", step)

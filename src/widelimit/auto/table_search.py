@@ -1,0 +1,141 @@
+"""The small search for a table's kernel, and an estimate of its error from rows that the search never saw."""
+
+import itertools
+import math
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+
+from widelimit._util.checks import Array
+from widelimit._util.equal_samples import sample_numbering
+from widelimit._util.progress import Progress, tracked
+from widelimit.auto.relevance import column_weights, even_weights
+from widelimit.estimators.base import LARGEST_RIDGE_SEARCH
+from widelimit.estimators.leave_one_out import HeldOut, LeaveOneOut, samples_that_fit
+from widelimit.estimators.regression import Distinct, Regression
+from widelimit.kernels.neural import Kernel
+from widelimit.matrices.base import ArrayGram
+from widelimit.networks.activations import Erf, Relu, Rff
+from widelimit.networks.layers import Layer
+from widelimit.networks.presets import mlp
+
+SEARCHED_ROWS, _FEWEST_ROWS = 800, 10
+_FEWEST_UNSEEN_ROWS = 300
+_FOLDS = 3
+_ACTIVATIONS, _DEPTHS = (Relu(), Erf(), Rff()), (1, 3)
+_STANDARD_ERRORS = 2
+
+
+class Tuning(NamedTuple):
+    weights: Array  # of the columns
+    kernel: Kernel
+    name: str
+
+
+class Found(NamedTuple):
+    tuning: Tuning
+    ridge: float
+    curve: Array  # the error at each ridge
+    held_out: HeldOut
+    optimism: float  # the held-out error over the one that the search saw
+
+
+@dataclass(frozen=True)
+class TableSearch:
+    x: Array
+    targets: Array
+    weights: Array  # of the rows
+    groups: Array
+    activation: Layer | None  # None searches for it
+    kind: str | None
+    ridge: float | None
+    memory: int
+
+    def run(self, seed: int, progress: Progress) -> Found:
+        most = min(LARGEST_RIDGE_SEARCH, max(samples_that_fit(self.memory * 2 // 3), _FEWEST_ROWS))
+        rows, weights = self._independent_rows()
+        random = np.random.default_rng(seed)
+        # Sorted by their values first, so that the order of the file does not matter.
+        rows = rows[np.lexsort([self.targets[rows, 0], np.vecdot(self.x, random.random(self.x.shape[1]))[rows]])]
+        return replace(self, weights=weights)._searched(random.permutation(rows)[:most], progress)
+
+    def _searched(self, rows: Array, progress: Progress) -> Found:
+        folds = _FOLDS if len(rows) < SEARCHED_ROWS + _FEWEST_UNSEEN_ROWS else 0
+        with tracked(progress, 1 + folds, "Search") as advance:
+            tuning = self._tuned(rows[:SEARCHED_ROWS])
+            search = self._leave_one_out(tuning, rows)
+            ridge, curve = self._ridge(search), search.curve
+            seen = search.held_out(ridge)
+            del search
+            advance(1)
+            outputs, flatness = seen.outputs.copy(), seen.flatness.copy()
+            for fold in (np.arange(len(rows)) % folds == number for number in range(folds)):
+                blind = self._held_out(self._tuned(rows[~fold]), rows)
+                outputs[fold], flatness[fold] = blind.outputs[fold], blind.flatness[fold]
+                advance(1)
+        unseen = slice(0 if folds else SEARCHED_ROWS, None)
+        honest, hopeful = (self._errors(rows[unseen], part[unseen]).mean() for part in (outputs, seen.outputs))
+        optimism = math.sqrt(honest / hopeful) if honest > hopeful > 0 else 1.0
+        held_out = HeldOut(*(part[unseen] for part in (rows, outputs, seen.weights, seen.shifts, flatness)))
+        return Found(tuning, ridge, curve, held_out, optimism)
+
+    def _independent_rows(self) -> tuple[Array, Array]:
+        """Copies of a row would predict each other, so the first takes the weight of all. They stay if they are no
+        accident: they disagree, abound, or come from a table of nothing but categories.
+        """
+        distinct = Distinct.of(sample_numbering()(self.x), self.targets, self.weights)
+        discrete = np.all((self.x == self.x.min(axis=0)) | (self.x == self.x.max(axis=0)))
+        if distinct.disagree(self.targets) or distinct.abound or discrete:
+            return np.arange(len(self.x)), self.weights
+        return distinct.firsts, distinct.weights[distinct.groups]
+
+    def _scaled(self, values: Array) -> Array:
+        return values / (np.ptp(self.targets) or 1)
+
+    def _errors(self, rows: Array, outputs: Array) -> Array:
+        """As in the choice of a ridge, no miss counts for more than the range of the targets."""
+        return self.weights[rows] * np.mean(self._scaled(outputs - self.targets[rows]).clip(-1, 1) ** 2, axis=1)
+
+    def _ridge(self, search: LeaveOneOut) -> float:
+        return search.best_ridge() if self.ridge is None else self.ridge
+
+    def _held_out(self, tuning: Tuning, rows: Array) -> HeldOut:
+        """Each row's outputs from a model fitted to the other rows."""
+        search = self._leave_one_out(tuning, rows)
+        return search.held_out(self._ridge(search))
+
+    def _leave_one_out(self, tuning: Tuning, rows: Array) -> LeaveOneOut:
+        return leave_one_out(tuning.kernel, self.x[rows] * tuning.weights, self.targets[rows], self.weights[rows])
+
+    def _tuned(self, rows: Array) -> Tuning:
+        few = len(rows) < _FEWEST_ROWS
+        x, targets = self.x[rows], self._scaled(self.targets[rows])
+        weights = even_weights(self.groups) if few else column_weights(x, targets, self.groups, self.weights[rows])
+        weights = weights * math.sqrt(len(weights))  # a network's first layer divides by that
+        activations = [self.activation] if self.activation else _ACTIVATIONS
+        candidates = [
+            Tuning(weights, Kernel(network(depth, activation), kind=kind), f"mlp({depth}) {activation!r} {kind}")
+            for activation, depth, kind in itertools.product(
+                activations, _DEPTHS, [self.kind] if self.kind else ["nngp", "ntk"]
+            )
+        ]
+        if few:
+            return candidates[0]
+        errors = np.array([self._errors(rows, self._held_out(tuning, rows).outputs) for tuning in candidates])
+        means = errors.mean(axis=1)
+        # The first activation extrapolates best, which leave-one-out cannot see. Another must beat it clearly.
+        usual, best = means[: len(candidates) // len(activations)].argmin(), means.argmin()
+        doubt = _STANDARD_ERRORS * np.std(errors[usual] - errors[best]) / math.sqrt(len(rows))
+        return candidates[best if means[usual] - means[best] > doubt else usual]
+
+
+def leave_one_out(kernel: Kernel, x: Array, targets: Array, weights: Array) -> LeaveOneOut:
+    """Of each row by itself, in memory."""
+    kernel = replace(kernel, engine="reference")  # compiling a dozen kernels would take longer than NumPy does
+    regression = Regression(ArrayGram(kernel(x), kernel.precision, 1 << 62), weights, 1e-10, centred=True)
+    return LeaveOneOut(regression, Distinct.of(np.arange(len(x)), targets, weights), True, len(x))
+
+
+def network(depth: int, activation: Layer) -> Layer:
+    return mlp(depth, activation=activation, w_std=math.sqrt(2) if isinstance(activation, Relu) else 1.0, b_std=0.5)

@@ -1,0 +1,1 @@
+"""Gram matrices and features on a Dask cluster."""

@@ -1,0 +1,151 @@
+"""Putting a job on a cluster."""
+
+import logging
+import math
+from functools import partial
+from pathlib import Path
+
+from distributed import Future
+
+from widelimit._util.checks import Array
+from widelimit._util.memory import format_bytes, require
+from widelimit._util.progress import Progress
+from widelimit.cluster import layout
+from widelimit.cluster.dispatch import Cluster, Task, usable
+from widelimit.cluster.features import ClusterFeatureGram, ClusterTable
+from widelimit.cluster.gram import ClusterGram
+from widelimit.cluster.job import Job
+from widelimit.cluster.operations import KernelDiagonal
+from widelimit.cluster.shards import Shards, StoredShards
+from widelimit.cluster.tasks import Shard, own_copy
+from widelimit.kernels.feature_form import FeatureForm, feature_form
+from widelimit.kernels.interface import OwnKernel, precision_of
+from widelimit.matrices.base import Gram
+from widelimit.matrices.feature_source import FeatureSource, recipe_for
+from widelimit.matrices.grid import smallest_side
+from widelimit.matrices.on_disk import OnDisk, folder_for
+from widelimit.matrices.source import Source
+from widelimit.matrices.store import make_folder
+
+_log = logging.getLogger(__name__)
+_GATHERED_PER_SAMPLE, _GATHERED_ANYWAY = 12_000, 40_000_000  # bytes: a preconditioner of rank 1,000
+
+
+class _Launch:
+    """One job. Its samples are sent when the first task needs them."""
+
+    def __init__(self, cluster: Cluster, source: Source, root: Path | None) -> None:
+        cluster.check_versions()
+        self.cluster, self.source, self.root = cluster, source, root and root.absolute()
+        self.job = Job.of(source, cluster.task_bytes)
+        self._sent: dict[str | None, Future] = {}
+
+    def sent(self, worker: str | None = None) -> Future:
+        """The job, or one worker's own copy. Dask drops the copies that it made itself whenever no task needs them."""
+        for gone in self._sent.keys() - {None, *self.cluster.workers}:
+            del self._sent[gone]
+        if not usable(self._sent.get(worker)):
+            self._sent[worker] = (
+                self.cluster.submit("samples", [Task(own_copy, [self.sent()], near=worker)])[0]
+                if worker
+                else self.cluster.send(self.job)
+            )
+        return self._sent[worker]
+
+    def table(self, form: FeatureForm, side: int, *, keeps: bool, known: Array | None = None) -> ClusterTable:
+        x = self.source.x2 if side else self.source.x1
+        assert x is not None
+        recipe = recipe_for(form, x, self.source.step, self.root if known is None else None)
+        if recipe.folder:
+            self.job.feature_folders[side] = recipe.folder
+            self.job.landmarks.append(make_folder(recipe.folder.path))
+            recipe.folder.make_room()
+        table = ClusterTable(self.cluster, self.sent, side, recipe, keeps=keeps)
+        table.shards.known = known
+        table.shards.claim_room()
+        if keeps and not recipe.folder:
+            _mention_recomputing("The table of features", table.shards)
+        return table
+
+    def features(self, form: FeatureForm, known: Array | None) -> FeatureSource:
+        source = self.source
+        second = self.table(form, int(source.x2 is not None), keeps=True, known=known)
+        first = second if source.x2 is None else self.table(form, 0, keeps=True)
+        return FeatureSource(source.kernel, source.x1, source.x2, source.step, first=first, second=second, form=form)
+
+    def entries(self, source: Source, spare_bytes: int, *, reused: bool) -> Gram:
+        cluster, room, job = self.cluster, self.job.task_bytes, source.description
+        width = source.first.shape[1] if isinstance(source, FeatureSource) else 0
+        remedy = "Give each worker more memory or fewer threads, or use fewer samples."
+        require(64 * smallest_side(source.shape) ** 2, room, f"Each task of this job ({job})", remedy)
+        largest = min(math.isqrt(room // 64), room // (32 * max(width, source.x1[0].size)))
+        fine = self.root is not None or not isinstance(source.kernel, OwnKernel)
+        grid = layout.tile_grid(
+            source.shape, source.x2 is None, cluster.threads, max(largest, smallest_side(source.shape)), fine=fine
+        )
+        inputs = partial(_strips_of, source, room)
+        if self.root is None:
+            shards = Shards(cluster, layout.panels(grid), self.sent, inputs, keeps=reused, stores=False)
+            shards.claim_room()
+            if reused:
+                _mention_recomputing(job, shards)
+            return ClusterGram(source, grid, shards, None, spare_bytes)
+        folder = folder_for(source, self.root, grid)
+        stored = OnDisk(source, folder, 1)
+        self.job.folder, self.job.hashes = folder, stored.hashes
+        self.job.landmarks.append(make_folder(folder.path))
+        shards = StoredShards(
+            cluster, layout.panels(folder.grid), self.sent, inputs, folder, precision_of(source.kernel)
+        )
+        return ClusterGram(source, folder.grid, shards, stored, spare_bytes)
+
+
+def cluster_gram(
+    cluster: Cluster, source: Source, root: Path | None, allowed: int, *, reused: bool, known: Array | None
+) -> Gram:
+    launch, gathered = _Launch(cluster, source, root), _GATHERED_PER_SAMPLE * max(source.shape) + _GATHERED_ANYWAY
+    form = feature_form(source.kernel)
+    tables = launch.features(form, known) if form else None
+    if not (form and tables) or form.finish or (reused and tables.first.shape[1] >= min(source.shape)):
+        gram = launch.entries(tables or source, allowed, reused=reused)
+    else:
+        tables.in_float64 = not reused
+        gram = ClusterFeatureGram(tables, allowed - tables.allow(min(allowed // 3, gathered)))
+    gram._most_gathered = gathered
+    return gram
+
+
+def linear_outputs(cluster: Cluster, source: Source, root: Path | None, weights: Array, progress: Progress) -> Array:
+    form = feature_form(source.kernel)
+    assert form
+    return _Launch(cluster, source, root).table(form, 0, keeps=False).times(weights, progress)
+
+
+def kernel_diagonal(cluster: Cluster, source: Source) -> Array:
+    sent = _Launch(cluster, source, None).sent
+    strips = layout.strips((len(source.x1), 4 * source.x1[0].size), 0, cluster.threads, cluster.task_bytes)
+    shards = Shards(cluster, strips, sent, keeps=False, stores=False)
+    return shards.stacked(KernelDiagonal(), source.shape[:1], None)
+
+
+def _strips_of(source: Source, task_bytes: int, panel: Shard) -> list[Future]:
+    """The panel's features, if the workers keep them and one task has room for them."""
+    if not isinstance(source, FeatureSource):
+        return []
+    first, last = panel.regions[0], panel.regions[-1]
+    if 4 * source.first.shape[1] * (last.bottom - first.top + last.right - first.left) > 2 * task_bytes:
+        return []
+    assert isinstance(source.first, ClusterTable)
+    assert isinstance(source.second, ClusterTable)
+    strips = [*source.first.kept_between(first.top, last.bottom), *source.second.kept_between(first.left, last.right)]
+    return list({future.key: future for future in strips}.values())
+
+
+def _mention_recomputing(what: str, shards: Shards) -> None:
+    if len(shards.kept) < len(shards.all):
+        _log.info(
+            "%s takes %s, and the workers have room for %s: the rest is computed again each time, until more of them "
+            "join. A store avoids that.",
+            what,
+            *(format_bytes(sum(shard.bytes for shard in part)) for part in (shards.all, shards.kept)),
+        )

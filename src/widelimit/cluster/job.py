@@ -1,0 +1,134 @@
+"""What a worker is sent once, and how it makes entries and features from that."""
+
+import os
+import pickle
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from distributed import get_worker
+
+from widelimit._util.checks import Array
+from widelimit._util.errors import ResourceError, WidelimitError
+from widelimit._util.progress import Advance, Progress, forwarding
+from widelimit.kernels.feature_form import feature_form
+from widelimit.kernels.interface import entries_of
+from widelimit.matrices.feature_files import FeatureFolder
+from widelimit.matrices.feature_source import FeatureSource
+from widelimit.matrices.feature_table import FeatureTable, Recipe
+from widelimit.matrices.grid import Region
+from widelimit.matrices.on_disk import OnDisk
+from widelimit.matrices.source import Source, preprocessed
+from widelimit.matrices.store import MatrixFolder
+
+
+@dataclass
+class Arrays:
+    """A task's result. Dask would look for its own keys inside a plain dictionary."""
+
+    parts: dict[Any, Array]
+    side: int | None = None  # of features: 0 for the rows' samples, 1 for the columns'
+
+    def __sizeof__(self) -> int:
+        return sum(part.nbytes for part in self.parts.values())
+
+    def add(self, key: Hashable, values: Array) -> None:
+        self.parts[key] = self.parts[key] + values if key in self.parts else values
+
+
+@dataclass
+class Job:
+    code: bytes  # the kernel and the preprocessing; each task has its own copy, as they need not be thread-safe
+    x1: Array
+    x2: Array | None
+    task_bytes: int
+    feature_folders: list[FeatureFolder | None] = field(default_factory=lambda: [None, None])
+    folder: MatrixFolder | None = None
+    hashes: list[Array] | None = None  # of the samples, when the folder was named after them
+    landmarks: list[Path] = field(default_factory=list)  # folders that the client has made in the store
+    entries_per_second: float = 0.0  # as this worker has measured it
+
+    @classmethod
+    def of(cls, source: Source, task_bytes: int) -> "Job":
+        try:
+            code = cloudpickle.dumps((source.kernel, source.step))
+        except (pickle.PicklingError, TypeError) as error:
+            raise WidelimitError(f"The kernel or its preprocessing cannot be sent to the workers: {error}.") from None
+        return cls(code, source.x1, source.x2, task_bytes)
+
+    def __sizeof__(self) -> int:
+        return len(self.code) + sum(x.nbytes for x in (self.x1, self.x2) if x is not None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"entries_per_second": 0.0}
+
+    def source(self, strips: Sequence[Arrays] = ()) -> "WorkerSource":
+        for path in self.landmarks:
+            # Listing the parent makes a network file system look again.
+            if not (path.parent.is_dir() and path.name in os.listdir(path.parent)):
+                raise ResourceError(
+                    f"The worker {get_worker().address} cannot see {path}. A cluster's store must be on a shared "
+                    "file system, at the same path on every machine."
+                )
+        try:
+            kernel, step = pickle.loads(self.code)
+        except (ImportError, AttributeError) as error:
+            raise WidelimitError(f"The worker {get_worker().address} cannot load the kernel: {error}.") from None
+        return WorkerSource(kernel, self.x1, self.x2, step, self.task_bytes // 2, job=self, strips=strips)
+
+
+@dataclass(kw_only=True)
+class WorkerSource(Source):
+    """It preprocesses only the samples that it is asked about."""
+
+    job: Job
+    strips: Sequence[Arrays]  # features that the task was given
+
+    def prepare(self, progress: Progress = None) -> None:
+        pass
+
+    def tile(self, region: Region, advance: Advance | None = None) -> Array:
+        report = forwarding(advance or (lambda units: None), region.entries)
+        values = self.block(np.arange(region.top, region.bottom), np.arange(region.left, region.right), report)
+        report(1, 1)
+        return values
+
+    def block(self, rows: Array, columns: Array, progress: Any = None) -> Array:
+        same, side = self.x2 is None and np.array_equal(rows, columns), int(self.x2 is not None)
+        if form := feature_form(self.kernel):
+            first, top = self.table(0, slice(rows.min(), rows.max() + 1))
+            second, left = (first, top) if same else self.table(side, slice(columns.min(), columns.max() + 1))
+            tables = FeatureSource(self.kernel, self.x1, self.x2, self.step, first=first, second=second, form=form)
+            tables.allow(self.working_bytes)
+            return tables.block(rows - top, columns - left, progress)
+        down = preprocessed(self.step, self.x1[rows])
+        across = None if same else preprocessed(self.step, self._samples(side)[columns])
+        return entries_of(self.kernel, down, across, progress, self.working_bytes + 8 * len(rows) * len(columns))
+
+    def store(self, regions: Sequence[Region], advance: Advance) -> None:
+        assert self.job.folder
+        keeper = OnDisk(self, self.job.folder, 1, self.job.hashes)
+        keeper.entries_per_second = self.job.entries_per_second
+        for region in regions:
+            keeper.tile(region, advance)
+        self.job.entries_per_second = keeper.entries_per_second
+
+    def table(self, side: int, rows: slice) -> tuple[FeatureTable, int]:
+        """The features of at least these samples, and the number of its first."""
+        given = sorted(part for strip in self.strips if strip.side == side for part in strip.parts.items())
+        parts = [values[max(rows.start - at.top, 0) : max(rows.stop - at.top, 0)] for at, values in given]
+        if sum(map(len, parts)) == rows.stop - rows.start:
+            return FeatureTable(np.concatenate(parts)), rows.start
+        form, folder = feature_form(self.kernel), self.job.feature_folders[side]
+        assert form
+        if folder:
+            rows = slice(rows.start - rows.start % folder.height, rows.stop + -rows.stop % folder.height)
+        room, window = self.working_bytes // 2, folder and folder.window(rows)
+        recipe = Recipe(form.map, self._samples(side)[rows], self.step, window, room, room)
+        return FeatureTable(recipe, holds=False), rows.start
+
+    def _samples(self, side: int) -> Array:
+        return self.x2 if side and self.x2 is not None else self.x1

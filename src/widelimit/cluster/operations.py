@@ -1,0 +1,140 @@
+"""What runs where a tile or a strip of features lies. Only its small result travels."""
+
+from collections.abc import Hashable, Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from widelimit._util.checks import Array
+from widelimit._util.progress import Advance, Progress, forwarding
+from widelimit.cluster.job import WorkerSource
+from widelimit.kernels.interface import diagonal_of
+from widelimit.matrices.feature_table import FeatureTable
+from widelimit.matrices.grid import Region
+from widelimit.matrices.indexing import BlockPlaces, as_slice
+from widelimit.matrices.products import tile_products
+from widelimit.matrices.source import preprocessed
+
+Results = Iterator[tuple[Hashable, Array]]
+
+
+class Operation:
+    sums = False  # whether results share keys, and are to be added up
+
+    def needs(self, region: Region) -> bool:
+        return True
+
+    def apply(self, region: Region, values: Array) -> Results:
+        raise NotImplementedError
+
+    def afresh(self, region: Region, source: WorkerSource, side: int | None, advance: Advance) -> Results:
+        """For values that no worker keeps."""
+        return self.apply(region, source.tile(region, advance))
+
+    def __sizeof__(self) -> int:
+        return sum(value.nbytes for value in vars(self).values() if isinstance(value, np.ndarray))
+
+
+@dataclass
+class Product(Operation):
+    """Its keys are first rows."""
+
+    vectors: Array
+    symmetric: bool
+    sums = True
+
+    def apply(self, region: Region, values: Array) -> Results:
+        mirrored = self.symmetric and not region.triangular
+        down, across = tile_products(
+            values, self.vectors[region.columns], self.vectors[region.rows] if mirrored else None
+        )
+        yield region.top, down
+        if across is not None:
+            yield region.left, across
+
+
+class Diagonal(Operation):
+    def needs(self, region: Region) -> bool:
+        return region.triangular
+
+    def apply(self, region: Region, values: Array) -> Results:
+        yield region.top, values.diagonal().copy()
+
+
+@dataclass
+class Blocks(Operation):
+    """Its keys are a tile and the number of one of its cuts."""
+
+    places: BlockPlaces
+
+    def needs(self, region: Region) -> bool:
+        return any(self.places.cuts(region))
+
+    def apply(self, region: Region, values: Array) -> Results:
+        return (((region, at), np.array(cut.taken_from(values))) for at, cut in enumerate(self.places.cuts(region)))
+
+    def afresh(self, region: Region, source: WorkerSource, side: int | None, advance: Advance) -> Results:
+        down, across = np.arange(region.top, region.bottom), np.arange(region.left, region.right)
+        wanted = [(down[cut.rows[1]], across[cut.columns[1]]) for cut in self.places.cuts(region)]
+        if 2 * sum(len(rows) * len(columns) for rows, columns in wanted) > region.entries:
+            return super().afresh(region, source, side, advance)
+        report = forwarding(advance, region.entries)
+        return (((region, at), source.block(rows, columns, report)) for at, (rows, columns) in enumerate(wanted))
+
+
+class KernelDiagonal(Operation):
+    """k(x, x) for a strip of samples."""
+
+    def afresh(self, region: Region, source: WorkerSource, side: int | None, advance: Advance) -> Results:
+        inputs = preprocessed(source.step, source.x1[region.rows])
+        yield region.top, diagonal_of(source.kernel, inputs, source.working_bytes)
+
+
+class _OnFeatures(Operation):
+    def apply(self, region: Region, values: Array) -> Results:
+        return self._on(region, FeatureTable(values), None)
+
+    def afresh(self, region: Region, source: WorkerSource, side: int | None, advance: Advance) -> Results:
+        return self._on(region, source.table(side or 0, region.rows)[0], forwarding(advance, region.entries))
+
+    def _on(self, region: Region, table: FeatureTable, progress: Progress) -> Results:
+        raise NotImplementedError
+
+
+@dataclass
+class Times(_OnFeatures):
+    weights: Array
+
+    def _on(self, region: Region, table: FeatureTable, progress: Progress) -> Results:
+        yield region.top, table.times(self.weights, progress)
+
+
+@dataclass
+class TransposedTimes(_OnFeatures):
+    vectors: Array
+    sums = True
+
+    def _on(self, region: Region, table: FeatureTable, progress: Progress) -> Results:
+        yield 0, table.transposed_times(self.vectors[region.rows], progress)
+
+
+class SquaredNorms(_OnFeatures):
+    def _on(self, region: Region, table: FeatureTable, progress: Progress) -> Results:
+        yield region.top, table.squared_norms(progress)
+
+
+@dataclass
+class Rows(_OnFeatures):
+    """Its keys are strips."""
+
+    numbers: Array
+    columns: slice
+
+    def inside(self, region: Region) -> Array:
+        return (region.top <= self.numbers) & (self.numbers < region.bottom)
+
+    def needs(self, region: Region) -> bool:
+        return bool(self.inside(region).any())
+
+    def _on(self, region: Region, table: FeatureTable, progress: Progress) -> Results:
+        yield region, np.array(table.take(as_slice(self.numbers[self.inside(region)] - region.top), self.columns))

@@ -1,1 +1,0 @@
-"""Errors, input checks, the kernel protocol, memory budgets, progress, threads and atomic writes."""

@@ -1,0 +1,93 @@
+"""A module's inputs: an array or a tensor, or tuples and dicts of them, with the samples on the first axis."""
+
+import numbers
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from widelimit._util.checks import Array, real_array
+from widelimit._util.errors import WidelimitError
+
+SEVERAL_INPUTS = "A tuple, or a list of tensors, is read as several inputs. If its parts are samples, stack them."
+
+
+def _is_collated(x: Any) -> bool:
+    """A DataLoader makes a list of a tuple."""
+    return isinstance(x, list) and any(
+        isinstance(part, Mapping) or (isinstance(part, Tensor) and part.ndim) for part in x
+    )
+
+
+def _mapped(change: Callable[[Any], Any], x: Any) -> Any:
+    """Lists of numbers count as arrays. Options such as None, flags and text stay as they are."""
+    if isinstance(x, Mapping):
+        return {key: _mapped(change, value) for key, value in x.items()}
+    if isinstance(x, tuple) or _is_collated(x):
+        parts = [_mapped(change, part) for part in x]
+        return type(x)(*parts) if hasattr(x, "_fields") else tuple(parts)
+    return x if x is None or isinstance(x, str | numbers.Number) else change(x)
+
+
+@dataclass(frozen=True)
+class Batch:
+    form: Any  # the inputs, with `...` in place of each array
+    arrays: list[Array | Tensor]
+    floats: tuple[int, ...] = ()  # the arrays of integers that take the module's dtype too
+    differentiable: tuple[int, ...] = ()  # the arrays that require a gradient, if they are floats
+
+    @classmethod
+    def of(cls, name: str, x: Any) -> Self:
+        arrays: list[Array | Tensor] = []
+
+        def take(part: Any) -> Any:
+            arrays.append(part if isinstance(part, Tensor) else real_array(name, part))
+            return ...
+
+        form = _mapped(take, x)
+        counts = {len(array) if array.ndim else 0 for array in arrays}
+        if len(counts) != 1 or 0 in counts:
+            hint = f" {SEVERAL_INPUTS}" if isinstance(form, tuple) else ""
+            raise WidelimitError(
+                f"{name} must hold arrays with the same number of samples, at least one, on their first axis. Its "
+                f"shapes are {[tuple(array.shape) for array in arrays]}.{hint}"
+            )
+        flagged = tuple(at for at, array in enumerate(arrays) if getattr(array, "requires_grad", False))
+        return cls(form, [x.detach() if isinstance(x, Tensor) else x for x in arrays], differentiable=flagged)
+
+    def __len__(self) -> int:
+        return len(self.arrays[0])
+
+    @property
+    def integers(self) -> list[int]:
+        return [at for at, array in enumerate(self.arrays) if "float" not in str(array.dtype)]
+
+    def tensors(self, rows: slice | list[int], like: Tensor) -> list[Tensor]:
+        """Copies, since a module may change its input in place."""
+        parts = (array[rows] for array in self.arrays)
+        copies = (part.clone() if isinstance(part, Tensor) else torch.from_numpy(np.array(part)) for part in parts)
+        return self._flagged(
+            part.to(like if at in self.floats or part.is_floating_point() else like.device)
+            for at, part in enumerate(copies)
+        )
+
+    def _flagged(self, parts: Iterable[Any]) -> list[Any]:
+        wanted = self.differentiable
+        return [x.requires_grad_() if at in wanted and x.is_floating_point() else x for at, x in enumerate(parts)]
+
+    def filled(self, arrays: Iterable[Any]) -> Any:
+        remaining = iter(arrays)
+        return _mapped(lambda _: next(remaining), self.form)
+
+    def part(self, rows: slice | list[int]) -> Any:
+        """These samples, in the form in which the user gave them."""
+        return self.filled(self._flagged(array[rows] for array in self.arrays))
+
+    def copy(self) -> Self:
+        return replace(self, arrays=[part.clone() if isinstance(part, Tensor) else part.copy() for part in self.arrays])
+
+    def inputs(self, rows: slice | list[int], like: Tensor) -> Any:
+        return self.filled(self.tensors(rows, like))

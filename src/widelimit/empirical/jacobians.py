@@ -1,0 +1,168 @@
+"""The derivatives of some outputs of some samples, each weight in the cheaper of two forms."""
+
+import warnings
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from widelimit._util.checks import spans
+from widelimit.empirical.batches import Batch
+from widelimit.empirical.function import ModuleFunction, going_backward
+from widelimit.empirical.survey import Survey
+from widelimit.empirical.uses import Use
+
+
+class NotVectorizableError(Exception):
+    """torch.func cannot run the module, for example because it branches on its data."""
+
+
+class Jacobians(NamedTuple):
+    """By weight. Samples come first in every tensor."""
+
+    plain: dict[str, Tensor]  # (samples, outputs, size)
+    inputs: dict[str, Tensor]  # of a factored weight: (samples, positions, width)
+    signals: dict[str, Tensor]  # (samples, positions, outputs, width)
+
+    def of(self, rows: slice) -> "Jacobians":
+        return Jacobians(*({name: values[rows] for name, values in part.items()} for part in self))
+
+
+@dataclass(frozen=True)
+class Differentiator:
+    function: ModuleFunction
+    survey: Survey
+    factored: tuple[str, ...]
+    vectorized: bool
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.promote_types(self.function.like.dtype, torch.float32)
+
+    def _plain_weights(self) -> dict[str, Tensor]:
+        names = (name for name in self.function.names if name in self.survey.used and name not in self.factored)
+        return {name: self.function.state[name] for name in names}
+
+    def _shapes(self, outputs: int) -> Iterator[dict[str, tuple[int, ...]]]:
+        forms, positions = self.survey.forms, self.survey.positions
+        yield {name: (outputs, weight.numel()) for name, weight in self._plain_weights().items()}
+        yield {name: (positions[name], forms[name][1]) for name in self.factored}
+        yield {name: (positions[name], outputs, forms[name][2]) for name in self.factored}
+
+    def kept_bytes(self, outputs: int) -> int:
+        """For each sample."""
+        values = sum(torch.Size(shape).numel() for part in self._shapes(outputs) for shape in part.values())
+        return self.dtype.itemsize * max(values, 1)
+
+    def working_bytes(self, outputs: int) -> int:
+        """For each sample of a pass."""
+        return 2 * self.survey.forward_bytes + 6 * outputs * self.survey.largest_bytes + 3 * self.kept_bytes(outputs)
+
+    def block(self, batch: Batch, rows: slice, outputs: slice, per_pass: int) -> Jacobians:
+        like, count = self.function.like, rows.stop - rows.start
+        shapes = self._shapes(outputs.stop - outputs.start)
+        # Zeros, since a sample may use a weight at fewer positions than another does.
+        block = Jacobians(
+            *(
+                {name: like.new_zeros(count, *shape, dtype=self.dtype) for name, shape in part.items()}
+                for part in shapes
+            )
+        )
+        for name in self.factored:
+            if self.survey.forms[name][0] == "embedding":
+                block.inputs[name] = block.inputs[name].long()
+        for at in spans(count, per_pass if self.vectorized else 1):
+            tensors = batch.tensors(slice(rows.start + at.start, rows.start + at.stop), like)
+            found = (self._together if self.vectorized else self._alone)(batch, tensors, outputs)
+            for target, source in zip(block, found, strict=True):
+                for name, values in source.items():
+                    target[name][at, : values.shape[1]] = values
+            del found
+        return block
+
+    def _forward(
+        self, weights: dict[str, Tensor], x: Any, probe: Callable[[Tensor], Tensor]
+    ) -> tuple[Tensor, "_Prober"]:
+        with _Prober({id(self.function.state[name]): name for name in self.factored}, probe) as prober:
+            return self.function(weights, x).flatten(), prober
+
+    def _alone(self, batch: Batch, tensors: list[Tensor], outputs: slice) -> Jacobians:
+        """One sample through plain autograd, which runs any module."""
+        weights = {name: weight.detach().requires_grad_() for name, weight in self._plain_weights().items()}
+        probes: list[Tensor] = []
+
+        def probe(result: Tensor) -> Tensor:
+            probes.append(torch.zeros_like(result, requires_grad=True))
+            return probes[-1]
+
+        with self.function.one_run():
+            values, prober = self._forward(weights, batch.filled(tensors), probe)
+        leaves = [*weights.values(), *probes]
+        gradients = [leaf.new_zeros(outputs.stop - outputs.start, *leaf.shape) for leaf in leaves]
+        for at, value in enumerate(values[outputs] if values.requires_grad else ()):
+            with going_backward():
+                found = torch.autograd.grad(value, leaves, retain_graph=True, allow_unused=True)
+            for gradient, part in zip(gradients, found, strict=True):
+                gradient[at] = 0 if part is None else part.to_dense()
+        found_alone = prober.jacobians(dict(zip(weights, gradients, strict=False)), gradients[len(weights) :])
+        return Jacobians(*({name: values[None] for name, values in part.items()} for part in found_alone))
+
+    def _together(self, batch: Batch, tensors: list[Tensor], outputs: slice) -> Jacobians:
+        """Every sample as a batch of one, and every output, in one vectorized pass."""
+        zeros: list[Tensor] = []
+        probers: list[_Prober] = []
+
+        def note(result: Tensor) -> Tensor:
+            zeros.append(torch.zeros_like(result))
+            return zeros[-1]
+
+        def forward(weights: dict[str, Tensor], probes: list[Tensor], sample: list[Tensor]) -> tuple[Tensor, Any]:
+            remaining = iter(probes)
+            values, prober = self._forward(weights, batch.filled(sample), lambda _: next(remaining))
+            probers.append(prober)
+            return values[outputs], prober.inputs
+
+        def differentiate(sample: list[Tensor]) -> Jacobians:
+            backward = torch.func.jacrev(forward, argnums=(0, 1), has_aux=True)
+            gradients, probers[0].inputs = backward(self._plain_weights(), zeros, sample)
+            return probers[0].jacobians(*gradients)
+
+        with self.function.one_run():
+            self._forward({}, batch.filled(part[:1].clone() for part in tensors), note)
+        try:
+            with self.function.one_run(transformed=True), warnings.catch_warnings():
+                warnings.filterwarnings("ignore", "There is a performance drop")  # PyTorch's note to its developers
+                return torch.func.vmap(differentiate)([part[:, None] for part in tensors])
+        except Exception as error:
+            raise NotVectorizableError from error
+
+
+class _Prober(TorchFunctionMode):
+    """Keeps the input of each use of a factored weight, and adds zeros to its result. Their gradient is the signal."""
+
+    def __init__(self, names: dict[int, str], probe: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._names, self._probe = names, probe
+        self._uses: list[tuple[str, Use]] = []
+        self.inputs: list[Tensor] = []
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result, use = func(*args, **(kwargs or {})), Use.of(func, args, kwargs or {})
+        if use is None or id(use.weight) not in self._names:
+            return result
+        self._uses.append((self._names[id(use.weight)], Use(use.kind, {"weight": use.weight})))
+        self.inputs.append(use.inputs())
+        return result + self._probe(result)
+
+    def jacobians(self, by_weights: dict[str, Tensor], by_probes: list[Tensor]) -> Jacobians:
+        """One sample's. A shared weight's uses count as further positions."""
+        factors: dict[str, list[tuple[Tensor, Tensor]]] = {}
+        for (name, use), inputs, gradients in zip(self._uses, self.inputs, by_probes, strict=True):
+            factors.setdefault(name, []).append((inputs, use.signals(gradients)))
+        return Jacobians(
+            {name: values.reshape(len(values), -1) for name, values in by_weights.items()},
+            *({name: torch.cat([pair[side] for pair in pairs]) for name, pairs in factors.items()} for side in (0, 1)),
+        )

@@ -1,0 +1,140 @@
+"""A finite module's tangent kernel, for `gram`, the store and the estimators."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from widelimit._util.checks import Array, one_of, samples, spans
+from widelimit._util.memory import Memory
+from widelimit._util.progress import Progress, tracked
+from widelimit._util.rows import Rows, dense, is_sparse, plain
+from widelimit.empirical.batches import Batch
+from widelimit.empirical.function import ModuleFunction, Output, Parameters
+from widelimit.empirical.identity import description, digest, operations
+from widelimit.empirical.matrices import tangent_kernel
+from widelimit.kernels.interface import OwnKernel
+
+if TYPE_CHECKING:
+    from torch import nn
+
+_SAMPLES_PER_DIAGONAL_BLOCK = 64
+
+
+class EmpiricalKernel(OwnKernel):
+    """`empirical_ntk` as a kernel, from a snapshot of the weights: training the module further does not change it.
+
+    `reduce` is "mean" or "trace".
+
+    >>> from torch import nn
+    >>> EmpiricalKernel(nn.Linear(1, 1))([[2.0]], [[3.0]])
+    array([[7.]])
+    """
+
+    def __init__(
+        self, module: "nn.Module", *, reduce: str = "mean", output: Output = None, parameters: Parameters = None
+    ) -> None:
+        self._reduce = one_of("reduce", reduce, ("mean", "trace"))
+        self._function = ModuleFunction.of(module, output, parameters, lasting=True).with_parameters()
+
+    def __repr__(self) -> str:
+        return f"EmpiricalKernel({type(self._function.module).__name__}, reduce={self._reduce!r})"
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # it is frozen, and scikit-learn copies a kernel for every fit
+
+    def __call__(self, x1: Any, x2: Any = None, *, progress: Progress = None, memory: Memory = None) -> Array:
+        """The float64 matrix k(x1[i], x2[j]). Without `x2` it is k(x1, x1), and one triangle is computed."""
+        x1, x2 = (plain(dense(x, "A module", memory)) for x in (x1, x2))
+        return tangent_kernel(self._function, x1, x2, self._reduce, memory, progress)
+
+    def diag(self, x: Any, *, progress: Progress = None, memory: Memory = None) -> Array:
+        """The entries k(x[i], x[i])."""
+        batch = samples("x", x) if is_sparse(plain(x)) else self._bundled("x", plain(x))
+        result = np.empty(len(batch))
+        with tracked(progress, len(batch)) as advance:
+            for rows in spans(len(batch), _SAMPLES_PER_DIAGONAL_BLOCK):
+                result[rows] = self(batch[rows], memory=memory).diagonal()
+                advance(rows.stop - rows.start)
+        return result
+
+    @property
+    def precision(self) -> float:
+        """The rounding error of an entry, as a share of the largest entry. It follows the module's dtype."""
+        return self._function.precision
+
+    @property
+    def fingerprint(self) -> str:
+        """Identifies the weights, and the code and settings of the layers."""
+        return digest([self._reduce, description(self._function)])
+
+    def _fingerprint_on(self, x: Any) -> str:
+        return digest([self.fingerprint, operations(self._function, dense(x, "A module"))])
+
+    def _bundled(self, name: str, x: Any) -> Any:
+        return _Bundle(Batch.of(name, x))
+
+    def _as_arrays(self, x1: Any, x2: Any) -> tuple[Any, Any, Any]:
+        """A Gram takes plain arrays. For other inputs it gets their row numbers, and a kernel that looks them up."""
+        if all(x is None or is_sparse(plain(x)) or (isinstance(x, np.ndarray) and 2 <= x.ndim <= 4) for x in (x1, x2)):
+            return self, x1, x2
+        first, second = Batch.of("x1", plain(x1)), None if x2 is None or x2 is x1 else Batch.of("x2", plain(x2))
+        columns = None if second is None else len(first) + np.arange(len(second))[:, None]
+        return _ByRow(self, first.copy(), second and second.copy()), np.arange(len(first))[:, None], columns
+
+
+@dataclass(frozen=True, eq=False)
+class _Bundle(Rows):
+    """A module's inputs, as an estimator's samples."""
+
+    batch: Batch
+
+    @property
+    def plain(self) -> Any:
+        return self.batch.part(slice(None))
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.batch), sum(math.prod(array.shape[1:]) for array in self.batch.arrays)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(array.nbytes for array in self.batch.arrays)
+
+    def contents(self) -> Iterator[bytes]:
+        for row in range(len(self)):
+            parts = (array[row : row + 1] for array in self.batch.arrays)
+            arrays = (part if isinstance(part, np.ndarray) else part.cpu().double().numpy() for part in parts)
+            yield b"".join(np.add(array, 0.0, dtype="float64").tobytes() for array in arrays)
+
+    def _picked(self, rows: Any) -> Self:
+        return type(self)(replace(self.batch, arrays=[array[rows] for array in self.batch.arrays]))
+
+
+@dataclass(frozen=True)
+class _ByRow(OwnKernel):
+    kernel: EmpiricalKernel
+    first: Batch
+    second: Batch | None  # its rows are numbered after those of the first
+
+    @property
+    def precision(self) -> float:
+        return self.kernel.precision
+
+    @property
+    def fingerprint(self) -> str:
+        inputs = [(batch.form, batch.arrays) for batch in (self.first, self.second) if batch]
+        flags = self.second.differentiable if self.second else ()  # those of the first show in its operations
+        return digest([self.kernel._fingerprint_on(self.first.part([0])), inputs, *flags])
+
+    def _samples(self, numbers: Array) -> Any:
+        if self.second and numbers[0, 0] >= len(self.first):
+            return self.second.part((numbers[:, 0] - len(self.first)).tolist())
+        return self.first.part(numbers[:, 0].tolist())
+
+    def __call__(self, x1: Array, x2: Array | None, *, progress: Progress, memory: int) -> Array:
+        return self.kernel(
+            self._samples(x1), None if x2 is None else self._samples(x2), progress=progress, memory=memory
+        )

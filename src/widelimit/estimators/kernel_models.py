@@ -1,0 +1,252 @@
+"""Kernel ridge regression and classification as scikit-learn estimators."""
+
+import os
+from collections.abc import Callable
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+from scipy.special import softmax
+from sklearn.base import ClassifierMixin, RegressorMixin
+from sklearn.utils import Tags
+from sklearn.utils.multiclass import check_classification_targets
+from sklearn.utils.validation import check_is_fitted, column_or_1d
+
+from widelimit._util.checks import Array, real_array
+from widelimit._util.errors import WidelimitError
+from widelimit._util.memory import Memory
+from widelimit._util.progress import Progress
+from widelimit.data.validation import as_widelimit_errors
+from widelimit.estimators.base import Fit, KernelModel
+from widelimit.estimators.calibration import best_sharpness
+from widelimit.estimators.posterior import Posterior
+from widelimit.solvers.flow import GradientFlow
+from widelimit.solvers.interface import LARGEST_AUTOMATIC_CHOLESKY
+from widelimit.solvers.system import Solver
+
+_CALIBRATION_SAMPLES = 1500
+
+
+def given_target(estimator: object, y: ArrayLike | None) -> ArrayLike:
+    if y is None:
+        raise WidelimitError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
+    return y
+
+
+class KernelRegressor(RegressorMixin, KernelModel):
+    """Kernel ridge regression, f(z) = k(z, X) α + b, with an unpenalized intercept b.
+
+    `kernel` is a kernel, "precomputed", or None for the NTK of `mlp(3)`. The ridge is absolute, and "auto" chooses it
+    by leave-one-out. `preprocess` is a step such as `ZCA()`, which is fitted on X unless it is fitted already.
+    `store` is a folder that keeps the kernel's entries, `client` a Dask client or a scheduler's address, and `memory`
+    a size such as "2GB".
+
+    >>> from widelimit import Linear
+    >>> KernelRegressor(Linear(), ridge=1).fit([[0], [1], [2]], [10, 11, 12]).predict([[3]]).round(4)
+    array([12.3333])
+    """
+
+    _tolerance = 1e-4
+    _column_name = "targets"
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.target_tags.multi_output = True
+        return tags
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in super().__getstate__().items() if name != "_error_bars"}
+
+    def fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None, *, progress: Progress = None
+    ) -> Self:
+        """`y` has shape (n,) or (n, c)."""
+        with self._fitting(X, y) as x:
+            targets = real_array("y", given_target(self, y))
+            if targets.ndim > 2:
+                raise WidelimitError(f"y must have shape (n,) or (n, c), not {targets.shape}.")
+            support, weights = self._support(x, targets, sample_weight)
+            self._target_bytes(len(support), targets[0].size)
+            self.target_shape_, self.y_train_ = targets.shape[1:], targets[support].astype(np.float64, copy=False)
+            columns = self.y_train_.reshape(len(support), -1)
+            fit = self._fit(x, columns, support, weights, progress, flips=False, held_out=0)
+            self.noise_, self.scale_ = self._noise_and_scale(fit)
+            # A small matrix is kept, so that the first error bars do not compute it again.
+            small = len(support) <= LARGEST_AUTOMATIC_CHOLESKY and not self._precomputed
+            self._error_bars: dict[str, Any] = {"regression": fit.regression, "client": self.client} if small else {}
+        return self
+
+    def _noise_and_scale(self, fit: Fit) -> tuple[float, Any]:
+        """The noise's variance in units of s², and s = √(yᵀα / (N − 1)) for each target (None for one sample)."""
+        system, noise = fit.regression.system(self.ridge_), self.ridge_
+        units = np.maximum(np.abs([fit.targets, fit.spread]).max(axis=(0, 1)), 1e-300)  # keeps the squares in range
+        squares = np.sum(fit.targets / units * (self.dual_coef_ / units), axis=0)
+        unexplained = self.weights_ @ (fit.spread / units) ** 2
+        if system.may_be_singular and (fit.solution.singular or unexplained.any()):
+            # No function fits, so the data is noisy whatever the ridge says. Take the limit of a small ridge.
+            left = fit.regression.scaled(fit.targets) - system.times(fit.solution.coef)
+            unexplained, noise = unexplained + np.sum((left / units) ** 2, axis=0), 10 * system.noise
+        if noise:
+            squares += unexplained / noise
+        freedom = len(fit.targets) - self.centred_
+        return noise, units * np.sqrt(np.maximum(squares, 0) / freedom) if freedom else None
+
+    def predict(
+        self, X: ArrayLike, return_std: bool = False, *, noise: bool = True, progress: Progress = None
+    ) -> Array | tuple[Array, Array]:
+        """Predictions shaped like `y` and, with `return_std`, the Gaussian process's standard deviations.
+
+        With `noise` they are those of a new observation, and without, those of the function.
+        """
+        check_is_fitted(self)
+        x = self._matching(X)
+        if not return_std:
+            return self._outputs(x, progress).reshape(len(x), *self.target_shape_)
+        weights = getattr(self, "feature_weights_", None)
+        reserved = 2 * len(x) * self.intercept_.nbytes
+        self._require_result(reserved, len(x))
+        mean, variances = self._posterior(progress, reserved).predict(
+            self._training_set(reserved=reserved), x, self.dual_coef_, weights, progress
+        )
+        mean += self.intercept_
+        std = np.outer(np.sqrt(variances + noise * self.noise_), self.scale_)
+        return mean.reshape(len(x), *self.target_shape_), std.reshape(len(x), *self.target_shape_)
+
+    def _why_no_error_bars(self) -> str | None:
+        if isinstance(self.kernel_, str):
+            return "return_std needs each k(z, z), which a precomputed matrix lacks. Pass a kernel."
+        if self.scale_ is None:
+            return "return_std needs at least two training samples."
+        if isinstance(self.solver_, GradientFlow) and self.solver_.time < np.inf:
+            return "A flow that stops early has no Gaussian process's error bars. Use a ridge instead."
+        return None
+
+    def _posterior(self, progress: Progress, reserved: int) -> Posterior:
+        if reason := self._why_no_error_bars():
+            raise WidelimitError(reason)
+        kept = self.__dict__.setdefault("_error_bars", {})
+        if kept.get("client") != self.client:  # the matrix is on another cluster's workers
+            kept.clear()
+            kept["client"] = self.client
+        if "posterior" not in kept:
+            regression = kept.pop("regression", None) or self._regression(None, progress is True, reserved)
+            kept["posterior"] = Posterior(regression, self.noise_)
+        return kept["posterior"]
+
+
+class KernelClassifier(ClassifierMixin, KernelModel):
+    """Kernel ridge regression on centred one-hot labels. The largest output wins.
+
+    The settings are those of `KernelRegressor`. `flips` adds each image's mirror to the training set.
+
+    >>> KernelClassifier().fit([[0, 1], [0, 2], [1, 0], [2, 0]], ["up", "up", "right", "right"]).predict([[3, 1]])
+    array(['right'], dtype='<U5')
+    """
+
+    _tolerance = 1e-3  # outputs are compared with each other, on a scale of 1
+    _column_name = "classes"
+
+    def __init__(
+        self,
+        kernel: Any = None,
+        *,
+        ridge: float | str = "auto",
+        solver: Solver | None = None,
+        fit_intercept: bool = True,
+        preprocess: Any = None,
+        flips: bool = False,
+        store: str | os.PathLike[str] | None = None,
+        client: Any = None,
+        memory: Memory = None,
+    ) -> None:
+        super().__init__(
+            kernel,
+            ridge=ridge,
+            solver=solver,
+            fit_intercept=fit_intercept,
+            preprocess=preprocess,
+            store=store,
+            client=client,
+            memory=memory,
+        )
+        self.flips = flips
+
+    def fit(
+        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None, *, progress: Progress = None
+    ) -> Self:
+        """`y` holds one class for each sample: numbers or text."""
+        with self._fitting(X, y) as x:
+            labels = class_labels(given_target(self, y))
+            support, weights = self._support(x, labels, sample_weight)
+            self.classes_, numbers = np.unique(labels, return_inverse=True)
+            if len(self.classes_) < 2:
+                raise WidelimitError(f"y has only one class, {self.classes_.tolist()[0]!r}. Add samples of another.")
+            self.class_numbers_ = numbers[support]  # a model file would spell out every label
+            self._target_bytes(len(support), len(self.classes_))
+            learned = np.unique(self.class_numbers_)
+            count = len(learned)
+            targets = (self.class_numbers_[:, None] == learned) - 1 / count
+            search = self._fit(
+                x, targets, support, weights, progress, flips=self.flips, held_out=_CALIBRATION_SAMPLES
+            ).search
+            assert search is not None
+            # Stopping a flow at time t shrinks much as a ridge of 1 / t does.
+            early = 1 / max(self.solver.rate * self.solver.time, 1e-100) if isinstance(self.solver, GradientFlow) else 0
+            self.sharpness_ = best_sharpness(
+                search.predictions(self.ridge_ + early), search.y + 1 / count, search.weights
+            )
+            if count < len(self.classes_):
+                self._add_weightless_classes(learned)
+        return self
+
+    def _add_weightless_classes(self, learned: Array) -> None:
+        """Their output is the target of a wrong class. It is negative, and the others sum to 0, so it never wins."""
+
+        def widened(values: Array, fill: float) -> Array:
+            result = np.full((*values.shape[:-1], len(self.classes_)), fill)
+            result[..., learned] = values
+            return result
+
+        wrong = -1 / len(learned)
+        self.dual_coef_, self.intercept_ = widened(self.dual_coef_, 0.0), widened(self.intercept_, wrong)
+        if self.feature_weights_ is not None:
+            self.feature_weights_ = widened(self.feature_weights_, 0.0)
+        if held := self._held_out:
+            self._held_out = held._replace(outputs=widened(held.outputs, wrong), shifts=widened(held.shifts, 0.0))
+
+    @property
+    def y_train_(self) -> Array:
+        return self.classes_[self.class_numbers_]
+
+    def _class_outputs(self, X: ArrayLike, progress: Progress, finish: Callable[[Array], Array]) -> Array:
+        check_is_fitted(self)
+        return self._outputs(self._matching(X), progress, finish)
+
+    def decision_function(self, X: ArrayLike, *, progress: Progress = None) -> Array:
+        """The outputs, of shape (n, classes). For two classes, the second's less the first's, of shape (n,)."""
+        return self._class_outputs(X, progress, lambda out: out[:, 1] - out[:, 0] if out.shape[1] == 2 else out)
+
+    def predict(self, X: ArrayLike, *, progress: Progress = None) -> Array:
+        return self._class_outputs(X, progress, lambda outputs: self.classes_[outputs.argmax(axis=1)])
+
+    def predict_proba(self, X: ArrayLike, *, progress: Progress = None) -> Array:
+        """A softmax of the outputs, calibrated on the training samples' leave-one-out predictions."""
+        return self._class_outputs(X, progress, self._probabilities)
+
+    def _probabilities(self, outputs: Array) -> Array:
+        scores = outputs * self.sharpness_
+        if hasattr(self, "class_numbers_"):  # older model files lack it, and have no weightless class
+            scores[:, np.bincount(self.class_numbers_, minlength=len(self.classes_)) == 0] = -np.inf
+        return softmax(scores, axis=1)
+
+
+def class_labels(y: ArrayLike) -> Array:
+    with as_widelimit_errors():
+        labels = column_or_1d(y, warn=True)
+        if labels.dtype.kind not in "USO":
+            real_array("y", labels)
+        try:
+            check_classification_targets(labels)
+        except TypeError:
+            raise WidelimitError("y mixes text with numbers or missing values. Make every class text.") from None
+    return labels

@@ -1,0 +1,106 @@
+"""Leave-one-out residuals at every ridge, from one eigendecomposition."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from widelimit._util.checks import Array, spans
+from widelimit._util.lazy import lazy_property
+from widelimit._util.memory import require
+from widelimit.estimators.regression import Distinct, Regression
+from widelimit.matrices.base import ArrayGram
+from widelimit.solvers.spectrum import Spectrum, eigh_bytes
+
+_RIDGES_PER_DECADE = 8
+_FEWEST_SAMPLES = 50
+
+
+def samples_that_fit(memory: int) -> int:
+    return math.isqrt(max(memory, 0) // (eigh_bytes(1) + 8))
+
+
+class HeldOut(NamedTuple):
+    """Outputs at some of the samples, from models that were not fitted to them."""
+
+    rows: Array
+    outputs: Array
+    weights: Array = np.empty(0)  # the defaults are for older pickles
+    # What leaving each sample out took from the mean of the targets. It always tells against the sample's own class,
+    # so where little else decides, as between classes of equal size, every prediction would be wrong.
+    shifts: Array = np.empty(0)
+    flatness: Array = np.empty(0)  # from 0, for a model that follows each target, to 1, for one that gives their mean
+
+
+class LeaveOneOut:
+    """On at most `most` distinct samples, seeded.
+
+    Copies of a sample are left out together: one would predict the other, and make every ridge look too large.
+    """
+
+    def __init__(self, whole: Regression, distinct: Distinct, offset: bool, most: int) -> None:
+        system, firsts = whole.system(0), distinct.firsts
+        fewest = min(len(firsts), _FEWEST_SAMPLES)
+        require(eigh_bytes(fewest) * 6 // 5, system.memory, "Choosing the ridge", "Allow more memory.")
+        count = min(len(firsts), most, samples_that_fit(system.memory))
+        self.partial = count < len(firsts)
+        chosen = np.sort(np.random.default_rng(0).permutation(len(firsts))[:count])
+
+        self.y, self.weights, rows = distinct.targets[chosen], distinct.weights[chosen], firsts[chosen]
+        self._rows = rows
+        part = Regression(ArrayGram(whole.plain._block(rows, rows), 0, 0), self.weights, 0, centred=whole.gram.centred)
+        self._mean = part.mean(self.y) if offset else None
+        self._targets = part.scaled(self.y if self._mean is None else self.y - self._mean)
+        self._shares, self._lift = part.gram.shares * part.gram.centred, part.gram.lift
+        self._spectrum = Spectrum.of(part.system(0).dense_kernel(), system.noise)
+        self._squares = self._spectrum.vectors**2
+        self._lowest = max(4 * self._spectrum.noise, max(whole.precision, 1e-12) * self._lift)
+
+    def _inverse(self, ridges: Array) -> tuple[Array, Array]:
+        """The eigenvalues and the diagonal of the system's inverse, with a column for each ridge."""
+        inverses = np.column_stack(list(map(self._spectrum.inverse_values, ridges)))
+        # The intercept's direction was lifted into the spectrum, and is no part of the inverse.
+        return inverses, self._squares @ inverses - self._shares[:, None] / (self._lift + ridges)
+
+    def _scaled_residuals(self, ridges: Array) -> Array:
+        """As (samples, ridges, targets)."""
+        if len(self.y) == 1:
+            return np.repeat(self._targets[:, None], len(ridges), axis=1)
+        (inverses, diagonals), vectors = self._inverse(ridges), self._spectrum.vectors
+        parts = inverses[..., None] * (vectors.T @ self._targets)[:, None]
+        return (vectors @ parts.reshape(len(parts), -1)).reshape(parts.shape) / diagonals[..., None]
+
+    def predictions(self, ridge: float) -> Array:
+        """Each sample's outputs, from a model fitted to the others."""
+        residuals = self._scaled_residuals(np.array([max(ridge, self._lowest)]))[:, 0]
+        return self.y - residuals / np.sqrt(self.weights)[:, None]
+
+    def held_out(self, ridge: float) -> HeldOut:
+        """The predictions, each at the first copy of its sample."""
+        ridge, others = max(ridge, self._lowest), np.maximum(1 - self._shares, self._shares.min())
+        flatness = ridge * self._inverse(np.array([ridge]))[1][:, 0] / others
+        centred = self.y if self._mean is None else self.y - self._mean
+        shifts = (self._shares / others)[:, None] * centred
+        return HeldOut(self._rows, self.predictions(ridge), self.weights, shifts, flatness)
+
+    @lazy_property
+    def curve(self) -> Array:
+        """Rows of a ridge and its RMS error, on a grid that depends on the kernel's precision only in where it ends.
+
+        No miss counts for more than the range of the targets. A sample far from the others is missed by far more at
+        any useful ridge, and would choose one that flattens the model.
+        """
+        lowest = min(math.ceil(_RIDGES_PER_DECADE * math.log10(self._lowest / self._lift)), 0)
+        ridges = self._lift * 10 ** (np.arange(3 * _RIDGES_PER_DECADE, lowest - 1, -1) / _RIDGES_PER_DECADE)
+        unit = np.abs(self._targets).max() or 1
+        batches = spans(len(ridges), max(1, len(self.y) // (4 * self.y.shape[1])))  # smaller than the matrix
+        reach = np.ptp(self.y if self._mean is not None else np.vstack([self.y, 0 * self.y[0]]), axis=0)
+        worst = (np.sqrt(self.weights)[:, None] * reach)[:, None]
+        misses = (np.minimum(np.abs(self._scaled_residuals(ridges[at])), worst) for at in batches)
+        errors = np.concatenate([np.square(miss / unit).sum((0, 2)) for miss in misses])
+        return np.column_stack([ridges, unit * np.sqrt(errors / (self.weights.sum() * self.y.shape[1]))])
+
+    def best_ridge(self) -> float:
+        ridges, errors = self.curve.T
+        # Of ridges that are equally good, the largest is the most stable, and the quickest for an iterative solver.
+        return float(ridges[np.argmax(errors <= errors.min() * math.sqrt(1.001 if self.partial else 1 + 1e-6))])

@@ -1,0 +1,76 @@
+"""Weighted kernel ridge regression with an unpenalized intercept, as a system that any solver can take."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from widelimit._util.checks import Array
+from widelimit.matrices.adjusted import AdjustedGram
+from widelimit.matrices.base import Gram
+from widelimit.solvers.system import System, noise_level
+
+_USUAL_COPIES, _FEW_SAMPLES = 4, 10
+
+
+class Distinct(NamedTuple):
+    """The training samples, with equal ones merged."""
+
+    firsts: Array
+    groups: Array  # of each sample
+    weights: Array
+    targets: Array
+
+    @classmethod
+    def of(cls, numbers: Array, y: Array, weights: Array) -> "Distinct":
+        """`numbers` are equal for equal samples."""
+        _, firsts, groups = np.unique(numbers, return_index=True, return_inverse=True)
+        totals, means = np.bincount(groups, weights), y[firsts]
+        np.add.at(means, groups, (weights / totals[groups])[:, None] * (y - means[groups]))
+        return cls(firsts, groups, totals, means)
+
+    @property
+    def abound(self) -> bool:
+        """Whether there are too many copies for an accident."""
+        return len(self.groups) >= _USUAL_COPIES * len(self.firsts)
+
+    def disagree(self, y: Array) -> bool:
+        """Whether copies of some sample have different targets."""
+        return bool(np.any(y != y[self.firsts][self.groups]))
+
+    def observations(self, y: Array, weights: Array) -> "Distinct":
+        """What to leave out, one at a time. Each copy is its own where the inputs take few values, since new samples
+        will take the same ones.
+        """
+        repeated = self.abound and (len(self.firsts) <= _FEW_SAMPLES or self.disagree(y))
+        return Distinct.of(np.arange(len(y)), y, weights) if repeated else self
+
+
+class Regression:
+    """Minimize Σ wᵢ (yᵢ − f(xᵢ) − b)² + λ‖f‖². In the scaled and centred terms of `gram`, (K̃ + λI) β = ỹ."""
+
+    def __init__(self, gram: Gram, weights: Array, precision: float, *, centred: bool, reserved: int = 0) -> None:
+        self.plain, self.gram = gram, AdjustedGram(gram, weights, centred=centred)
+        self.precision = max(precision, gram.precision)
+        noise = noise_level(self.gram.plain_diagonal, self.precision)
+        self._system = System(self.gram, 0.0, noise, gram._spare_bytes - reserved, predictions_only=True)
+
+    def sees_no_differences(self) -> bool:
+        """Whether centring left only rounding error, as it does when one input has a huge offset."""
+        return self.gram.centred and self.gram._diagonal().sum() - self.gram.lift < 100 * self._system.noise
+
+    def system(self, ridge: float) -> System:
+        return replace(self._system, ridge=ridge)
+
+    def mean(self, y: Array) -> Array:
+        return y[0] + self.gram.shares @ (y - y[0])  # exact for a constant target
+
+    def scaled(self, y: Array) -> Array:
+        return self.gram.roots[:, None] * y
+
+    def model(self, solution: Array, offset: Array) -> tuple[Array, Array]:
+        """α and b, from the β of targets from which `offset` was subtracted."""
+        coef = self.scaled(solution)
+        if self.gram.centred:  # an inexact solver leaves a sum, which the uncentred kernel would magnify
+            coef -= np.outer(self.gram.shares, coef.sum(axis=0))
+        return coef, offset - self.gram.means @ coef

@@ -1,0 +1,129 @@
+"""Features whose filters are patches of the training images."""
+
+import copy
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from widelimit._util.checks import Array, samples, whole_number
+from widelimit._util.errors import WidelimitError
+from widelimit._util.extras import require_extra
+from widelimit._util.hashing import data_hash, json_hash
+from widelimit._util.lazy import lazy_property
+from widelimit._util.memory import Memory, budget
+from widelimit.features.base import FeatureKernel
+
+_EXAMPLES = 2000
+_EXAMPLE_PIXELS = 2000 * 32 * 32
+_LATER_SIZE = 2
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class PatchFeatures(FeatureKernel):
+    """Layers of filters that are whitened, clustered patches of the data. They need no labels and no backpropagation.
+
+    `filters` has a count for each layer, and `size` is the first layer's patch size or one for each. All layers'
+    pooled responses are compressed to at most `n_features` columns. `fit` returns a new kernel, and the estimators
+    call it. It does best under an exact layer: `Composed(PatchFeatures(), Serial(LayerNorm(), NormalizedRff()))`.
+
+    >>> images = np.random.default_rng(0).random((20, 8, 8, 3))
+    >>> PatchFeatures(filters=32, n_features=50).fit(images).transform(images).shape
+    (20, 50)
+    """
+
+    filters: int | Sequence[int] = (2048, 2048)
+    size: int | Sequence[int] = 5
+    n_features: int = 8192
+    seed: int = 0
+    _learned: tuple[tuple[str, Array], ...] = field(default=(), init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        for name, minimum in (("filters", 2), ("size", 1), ("n_features", 1), ("seed", 0)):
+            value = getattr(self, name)
+            several = name in ("filters", "size") and isinstance(value, tuple | list) and value
+            checked = tuple(whole_number(name, one, minimum=minimum) for one in (value if several else [value]))
+            object.__setattr__(self, name, checked if several else checked[0])
+        if len(self._sizes) != len(self._filters):
+            raise WidelimitError(f"size must be one number, or one for each of the {len(self._filters)} layers.")
+        if any(count % 2 for count in self._filters):
+            raise WidelimitError(f"Filters come in mirror pairs, so their counts must be even, not {self.filters}.")
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PatchFeatures) and self.fingerprint == other.fingerprint
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+    def fit(self, x: ArrayLike, *, memory: Memory = None) -> Self:
+        """A new kernel, with filters from a seeded sample of these images."""
+        images = samples("x", x)
+        return self._with(self._learn(images[self._examples(images)], budget(memory)))
+
+    @lazy_property
+    def fingerprint(self) -> str:
+        """Identifies the settings and the learned filters."""
+        return json_hash(
+            [repr(self), {name: data_hash(value.reshape(1, -1)) for name, value in self._learned if value.size}]
+        )
+
+    @property
+    def _filters(self) -> Sequence[int]:
+        return (self.filters,) if isinstance(self.filters, int) else self.filters
+
+    @property
+    def _sizes(self) -> Sequence[int]:
+        return (self.size, *[_LATER_SIZE] * (len(self._filters) - 1)) if isinstance(self.size, int) else self.size
+
+    def _examples(self, x: Array) -> Array:
+        count = min(_EXAMPLES, max(200, _EXAMPLE_PIXELS * x.shape[-1] // x[0].size))
+        return np.sort(np.random.default_rng(self.seed).permutation(len(x))[:count])
+
+    def _check_shape(self, shape: tuple[int, ...]) -> None:
+        if len(shape) != 3 or min(shape[:2]) < self._sizes[0]:
+            raise WidelimitError(
+                f"PatchFeatures needs images (n, height, width, channels) of at least {self._sizes[0]} pixels a side, "
+                f"but these samples have shape {shape}. Grey images need a channel axis: x[..., None]."
+            )
+
+    def _learn(self, images: Array, memory: int) -> dict[str, Array]:
+        require_extra("torch", "torch")
+        from widelimit.features.patch_learning import learn
+
+        self._check_shape(images.shape[1:])
+        return learn(images, self._filters, self._sizes, self.n_features, self.seed, memory)
+
+    def _with(self, arrays: dict[str, Array]) -> Self:
+        fitted = copy.copy(self)
+        vars(fitted).pop("fingerprint", None)
+        object.__setattr__(fitted, "_learned", tuple(sorted(arrays.items())))
+        return fitted
+
+    def _learned_by(self, learn: Callable[[Any], dict[str, Array]]) -> Self:
+        return self if self._learned else self._with(learn(self))
+
+    @property
+    def _arrays(self) -> dict[str, Array]:
+        if not self._learned:
+            raise WidelimitError("PatchFeatures has no filters yet. Use the kernel that its fit(images) returns.")
+        return dict(self._learned)
+
+    @property
+    def _odd_from(self) -> int:
+        return int(self._arrays["odd_from"][0])
+
+    def _ignores_mirroring(self, input_shape: tuple[int, ...]) -> bool:
+        return True
+
+    def _column_blocks(self, input_shape: tuple[int, ...]) -> list[slice]:
+        if input_shape != (shape := tuple(self._arrays["shape"].tolist())):
+            raise WidelimitError(f"These filters are for images of shape {shape}, not {input_shape}. Resize them.")
+        return [slice(0, len(self._arrays["columns"]))]
+
+    def _columns(self, x: Array, block: slice, memory: int) -> Array:
+        require_extra("torch", "torch")
+        from widelimit.features.patch_layers import patch_features
+
+        return patch_features(self.fingerprint, self._arrays, len(self._filters), x, memory)

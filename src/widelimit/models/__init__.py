@@ -1,1 +1,0 @@
-"""Estimators, and the files they are saved in."""

@@ -1,0 +1,74 @@
+"""The maths namespace in PyTorch. Every operation keeps a finite and correct gradient at its edge cases."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from widelimit._util.checks import Array
+from widelimit.networks.maths import PARALLEL_GAP, Maths, Summary, Term
+
+
+def _sign(x: Tensor) -> Tensor:
+    return 1 - 2 * x.signbit()
+
+
+class TorchMaths(Maths):
+    exp = staticmethod(torch.exp)
+    expm1 = staticmethod(torch.expm1)
+    sin = staticmethod(torch.sin)
+    cos = staticmethod(torch.cos)
+    tanh = staticmethod(torch.tanh)
+    erf = staticmethod(torch.erf)
+    leaky_relu = staticmethod(functional.leaky_relu)
+    einsum = staticmethod(torch.einsum)
+    zeros_like = staticmethod(torch.zeros_like)
+
+    # PyTorch's own abs and copysign have slope 0 at 0. A smooth formula built from them would lose its gradient at
+    # orthogonal inputs.
+    def abs(self, x: Tensor) -> Tensor:
+        return x * _sign(x)
+
+    def copysign(self, size: Tensor, sign: Tensor) -> Tensor:
+        return self.abs(size) * _sign(sign)
+
+    def rounded(self, x: Tensor) -> Array:
+        return x.detach().cpu().numpy()
+
+    def maximum(self, x: Tensor, y: Term) -> Tensor:
+        return x.clamp(min=y)
+
+    # Each `where` guards the argument too, since the gradient of the branch not taken would be 0 · ∞.
+    def sqrt(self, x: Tensor) -> Tensor:
+        return torch.where(x == 0, 0, torch.where(x == 0, 1, x).sqrt())
+
+    def reciprocal(self, x: Tensor) -> Tensor:
+        return 1 / torch.where(x == 0, math.inf, x)
+
+    def arcsin(self, x: Tensor) -> Tensor:
+        edge = x.abs() >= 1
+        return torch.where(edge, x.sign() * (math.pi / 2), torch.where(edge, 0, x).arcsin())
+
+    def arc_cosine(self, cov: Tensor, first: Summary, second: Summary) -> tuple[Tensor, Tensor]:
+        (norm1, inverse1), (norm2, inverse2) = first, second
+        cosine = cov * inverse1 * inverse2
+        # At parallel inputs the angle is the tip of a cone. It counts as constant there: the mean of its slopes.
+        parallel = cosine.abs() > 1 - PARALLEL_GAP
+        inside = torch.where(parallel, 0, cosine)
+        sine = torch.where(parallel, 0, ((1 - inside) * (1 + inside)).sqrt())
+        rest = torch.where(parallel, cosine > 0, (-inside).arccos() / math.pi)
+        return norm1 * norm2 * sine / math.pi + rest * cov, rest
+
+    def pad(self, x: Tensor, axes: Sequence[int], before: int, after: int, circular: bool) -> Tensor:
+        if not circular:
+            widths = [(before, after) if axis in axes else (0, 0) for axis in reversed(range(x.ndim))]
+            return functional.pad(x, [width for pair in widths for width in pair])
+        for axis in axes:  # PyTorch's circular padding cannot wrap around twice
+            x = x.index_select(axis, torch.arange(-before, x.shape[axis] + after, device=x.device) % x.shape[axis])
+        return x
+
+
+TORCH: Any = TorchMaths()

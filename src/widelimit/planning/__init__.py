@@ -1,0 +1,1 @@
+"""Choosing where a matrix lives and how it is solved."""

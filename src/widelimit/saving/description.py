@@ -1,0 +1,131 @@
+"""Models as plain data and back. Only the types listed here are ever written or built."""
+
+import dataclasses
+import json
+import math
+from typing import Any
+
+import numpy as np
+from scipy.sparse import csr_array
+from sklearn.pipeline import Pipeline
+
+from widelimit._util.checks import Array
+from widelimit._util.errors import FileFormatError, WidelimitError
+from widelimit._util.rows import SparseRows, is_sparse
+from widelimit.auto.estimators import AutoClassifier, AutoRegressor
+from widelimit.data.limits import at_most
+from widelimit.data.preprocessing import ZCA, Standardize
+from widelimit.data.tables.encoding import TableEncoding
+from widelimit.estimators.kernel_models import KernelClassifier, KernelRegressor
+from widelimit.features.composed import Composed
+from widelimit.features.patch_features import PatchFeatures
+from widelimit.features.random_features import RandomFeatures
+from widelimit.kernels.classic import Linear, Rbf
+from widelimit.kernels.neural import Kernel
+from widelimit.matrices.preprocessing import unfrozen
+from widelimit.networks.layers import Layer
+from widelimit.networks.serialization import from_json, to_json
+from widelimit.solvers.boosting import Boosting
+from widelimit.solvers.cholesky import Cholesky
+from widelimit.solvers.conjugate_gradient import ConjugateGradient
+from widelimit.solvers.flow import GradientFlow
+
+_KERNELS = (Kernel, Linear, Rbf, RandomFeatures, PatchFeatures, Composed)
+_SOLVERS = (Cholesky, ConjugateGradient, Boosting, GradientFlow)
+_MODELS = (KernelRegressor, KernelClassifier, AutoRegressor, AutoClassifier)
+_VALUES = {kind.__name__: kind for kind in (*_KERNELS, *_SOLVERS, TableEncoding)}
+_ESTIMATORS = {kind.__name__: kind for kind in (*_MODELS, ZCA, Standardize)}
+_SPARSE_PARTS = ("data", "indices", "indptr")  # of compressed rows, the form in which models keep them
+_MOST_LABEL_BYTES = 10**9
+_WHERE_WORK_RUNS = ("engine", "memory", "store", "client")  # these belong to a machine, not to a model
+
+
+def describe(model: Any) -> tuple[Any, dict[str, Array]]:
+    """A JSON value, and the arrays that it names."""
+    steps = [step for _, step in model.steps] if isinstance(model, Pipeline) else [model]
+    for step in steps:
+        if type(step) in _ESTIMATORS.values() and not hasattr(step, "input_shape_"):
+            raise WidelimitError(f"This {type(step).__name__} is not fitted. Call fit before save.")
+    if not isinstance(model, Pipeline) and type(model) not in _ESTIMATORS.values():
+        raise WidelimitError(f"save takes a fitted widelimit model and then a path, not a {type(model).__name__}.")
+    arrays: dict[str, Array] = {}
+    names: dict[int, str] = {}  # an array that two objects share is stored once
+
+    def members(items: dict[str, Any]) -> dict[str, Any]:
+        return {name: encode(unfrozen(value)) for name, value in items.items() if name not in _WHERE_WORK_RUNS}
+
+    def encode(value: Any) -> Any:
+        kind = type(value).__name__
+        if isinstance(value, np.generic) and value.dtype.kind in "biufU":
+            return encode(value.item())
+        if isinstance(value, float) and not math.isfinite(value):  # JSON has no infinity
+            return {"type": "float", "text": repr(value)}
+        if value is None or isinstance(value, bool | int | float | str):
+            return value
+        if isinstance(value, tuple | list):
+            return [encode(part) for part in value]
+        if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":
+            name = names.setdefault(id(value), str(len(names)))
+            arrays[name] = np.asarray(value, value.dtype.newbyteorder("=") if value.itemsize <= 8 else float, order="C")
+            return {"type": "array", "name": name}
+        if isinstance(value, np.ndarray) and value.dtype.kind in "UO":
+            return {"type": "labels", "dtype": value.dtype.str, "items": encode(value.tolist())}
+        if is_sparse(value):
+            parts = {name: encode(getattr(value, name)) for name in _SPARSE_PARTS}
+            return {"type": "sparse", "shape": encode(value.shape), **parts}
+        if isinstance(value, dict) and all(isinstance(name, str) for name in value):
+            return {"type": "dict", "items": encode(list(value.items()))}
+        if isinstance(value, Layer):
+            return {"type": "network", "json": json.loads(to_json(value))}
+        if type(value) is Pipeline:
+            return {"type": "Pipeline", "steps": encode(value.steps)}
+        if _VALUES.get(kind) is type(value):
+            fields = dataclasses.fields(value)
+            settings, learned = (
+                {f.name: getattr(value, f.name) for f in fields if f.init == init} for init in (True, False)
+            )
+            return {"type": kind, "settings": members(settings)} | ({"fitted": members(learned)} if learned else {})
+        if _ESTIMATORS.get(kind) is type(value):
+            fitted = {name: part for name, part in vars(value).items() if name.endswith("_") and name[0] != "_"}
+            return {"type": kind, "settings": members(value.get_params(deep=False)), "fitted": members(fitted)}
+        raise WidelimitError(
+            f"A model that holds a {kind} cannot be saved: a model file has plain data and no Python code. Use "
+            "widelimit's own kernels and preprocessing steps, and numbers or text as classes."
+        )
+
+    return encode(model), arrays
+
+
+def _sparse(parts: tuple[Array, ...], shape: tuple[int, ...]) -> Any:
+    try:
+        return SparseRows.of("It", csr_array(parts, shape)).matrix
+    except ValueError as error:
+        raise FileFormatError(f"The training samples in this model file are damaged. {error}") from None
+
+
+def rebuild(entry: Any, arrays: dict[str, Array]) -> Any:
+    if isinstance(entry, list):
+        return tuple(rebuild(part, arrays) for part in entry)
+    if not isinstance(entry, dict):
+        return entry
+    match entry["type"]:
+        case "array":
+            return arrays[entry["name"]]
+        case "sparse":
+            return _sparse(tuple(rebuild(entry[name], arrays) for name in _SPARSE_PARTS), tuple(entry["shape"]))
+        case "float":
+            return float(entry["text"])
+        case "dict":
+            return dict(rebuild(entry["items"], arrays))
+        case "labels":
+            size = np.array(entry["items"], object).size * np.dtype(entry["dtype"]).itemsize
+            at_most(_MOST_LABEL_BYTES, size, "bytes of names", "This model file", "It is probably damaged.")
+            return np.array(entry["items"], entry["dtype"])
+        case "network":
+            return from_json(json.dumps(entry["json"]))
+        case "Pipeline":
+            return Pipeline(list(rebuild(entry["steps"], arrays)))
+    settings = {name: rebuild(value, arrays) for name, value in entry["settings"].items()}
+    built = (_VALUES | _ESTIMATORS)[entry["type"]](**settings)
+    vars(built).update({name: rebuild(value, arrays) for name, value in entry.get("fitted", {}).items()})
+    return built
