@@ -5,6 +5,7 @@ import json
 import logging
 import os
 import re
+import shlex
 import sys
 import time
 import warnings
@@ -12,10 +13,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple
 
+from widelimit._util.arguments import arguments_spelled
 from widelimit._util.errors import WidelimitError
 
 # Control characters, line separators, what reorders a line's text, and a file name's undecodable bytes.
 _NOT_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+_WORDS = {"Standardize": "standard"}  # for the objects that the library's messages recommend
 
 
 class Outcome(NamedTuple):
@@ -26,6 +29,14 @@ class Outcome(NamedTuple):
 def as_text(text: str, kept: str = "") -> str:
     """With whatever a terminal would obey written as in Python's strings, except for the characters in `kept`."""
     return _NOT_TEXT.sub(lambda found: found[0] if found[0] in kept else ascii(found[0])[1:-1], text)
+
+
+def flag(name: str, value: object = None) -> str:
+    """One of the library's arguments, as it is typed in a shell."""
+    option = "--scheduler" if name == "client" else f"--{name.replace('_', '-')}"
+    if value is None or value is True:
+        return option
+    return f"{option} {shlex.quote(_WORDS.get(type(value).__name__, str(value)))}"
 
 
 def say(message: str) -> None:
@@ -76,7 +87,7 @@ def reporting(as_json: bool) -> Iterator[Callable[[Outcome], None]]:
     library.setLevel(logging.INFO)
     library.handlers = [_Saying()]
     try:
-        with warnings.catch_warnings():
+        with warnings.catch_warnings(), arguments_spelled(flag):
             warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
             yield report
     except BrokenPipeError:
