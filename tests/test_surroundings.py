@@ -12,8 +12,7 @@ import psutil
 import pytest
 
 import widelimit as wl
-from widelimit._util import cgroups, gpu
-from widelimit._util.memory import budget
+from widelimit._util import gpu, memory
 
 MB = 10**6
 V1_UNLIMITED = 9223372036854771712
@@ -41,14 +40,14 @@ def within(tmp_path, monkeypatch):
             (tmp_path / "mount" / group).mkdir(parents=True, exist_ok=True)
             for name, content in files.items():
                 (tmp_path / "mount" / group / name).write_text(f"{content}".strip() + "\n")
-        cgroups._limited_groups.cache_clear()
+        memory._limited_groups.cache_clear()
 
-    monkeypatch.setattr(cgroups, "_MEMBERSHIPS", tmp_path / "cgroup")
-    monkeypatch.setattr(cgroups, "_MOUNT", tmp_path / "mount")
+    monkeypatch.setattr(memory, "_MEMBERSHIPS", tmp_path / "cgroup")
+    monkeypatch.setattr(memory, "_MOUNT", tmp_path / "mount")
     monkeypatch.setattr(psutil, "virtual_memory", lambda: SimpleNamespace(available=1000 * MB))
     monkeypatch.setattr(psutil.Process, "memory_info", lambda self: SimpleNamespace(rss=10 * MB))
     yield enter
-    cgroups._limited_groups.cache_clear()
+    memory._limited_groups.cache_clear()
 
 
 CGROUPS = {
@@ -76,7 +75,7 @@ CGROUPS = {
 def test_the_default_budget_is_a_share_of_the_tightest_limit(within, case):
     memberships, groups, free = CGROUPS[case]
     within(memberships, groups)
-    assert budget(None) == 0.8 * free * MB
+    assert memory.budget(None) == 0.8 * free * MB
 
 
 def test_a_job_beyond_a_containers_limit_is_refused(within):
@@ -87,7 +86,7 @@ def test_a_job_beyond_a_containers_limit_is_refused(within):
 
 @pytest.mark.parametrize(
     ("capability", "message"),
-    [((7, 0), r"capability 7\.0.* 7\.5 and later.*cu12"), ((3, 7), r'3\.7.* Use the engine "cpu"'), ((7, 5), None)],
+    [((7, 0), r"capability 7\.0.* 7\.5 and later.*cu12"), ((3, 7), r'3\.7.* Use engine="cpu"'), ((7, 5), None)],
 )
 def test_a_card_that_is_too_old_for_the_installed_cuda_is_named(monkeypatch, capability, message):
     modules = {

@@ -11,9 +11,8 @@ import safetensors.numpy
 import xxhash
 
 from widelimit._util.atomic import scratch_folder
-from widelimit._util.checks import Array
+from widelimit._util.checks import Array, check_format
 from widelimit._util.errors import DamagedFileError, FileFormatError
-from widelimit._util.formats import check_format
 
 _HEADER_KEY = "widelimit"
 

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from widelimit._util.errors import WidelimitError
+from widelimit._util.errors import FileFormatError, WidelimitError
 from widelimit._util.rows import SparseRows, dense, is_sparse, plain
 
 Array: TypeAlias = NDArray[Any]
@@ -132,3 +132,15 @@ def sample_pair(x1: ArrayLike, x2: ArrayLike | None) -> tuple[Array, Array | Non
             "Reshape or resize them to match."
         )
     return first, second
+
+
+def check_format(header: object, name: str, newest: int, subject: str) -> int:
+    """Return the version of `header`, a decoded JSON object, if this release can read it."""
+    version = header.get("version") if isinstance(header, dict) and header.get("format") == name else None
+    if type(version) is not int or version < 1:
+        raise FileFormatError(f'{subject} is not in the {name} format: it needs "format": "{name}" and "version": 1.')
+    if version > newest:
+        raise FileFormatError(
+            f"{subject} has format version {version}, and this widelimit reads up to {newest}. Upgrade widelimit."
+        )
+    return version

@@ -11,6 +11,7 @@ from typing import Any
 
 import numpy as np
 
+from widelimit._util.arguments import argument
 from widelimit._util.checks import Array
 from widelimit._util.errors import WidelimitError
 
@@ -43,7 +44,7 @@ def require_compilable_card() -> None:
         remedy = 'Install "numba-cuda[cu12]" in place of the extra, or use' if found >= _OLDEST_FOR_CUDA_12 else "Use"
         raise WidelimitError(
             f"This GPU has compute capability {found[0]}.{found[1]}, and the installed CUDA compiles only for "
-            f'{oldest[0]}.{oldest[1]} and later. {remedy} the engine "cpu".'
+            f"{oldest[0]}.{oldest[1]} and later. {remedy} {argument('engine', 'cpu')}."
         )
 
 

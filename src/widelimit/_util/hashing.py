@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xxhash
@@ -15,8 +15,17 @@ from widelimit._util.rows import Rows
 class OwnStep:
     """Marks widelimit's preprocessing steps. Their fitted state is plain data, and includes a `fingerprint_`."""
 
+    fingerprint_: str
+
     def _fit_bytes(self, x: Array) -> int:
         return 0
+
+    def _fit_checked(self, x: Array, content_hash: str) -> Self:
+        """`fit`, for samples that are checked and hashed already."""
+        raise NotImplementedError
+
+    def _transform_checked(self, x: Array) -> Array:
+        raise NotImplementedError
 
 
 def data_hash(x: Array) -> str:
@@ -45,6 +54,7 @@ def json_hash(value: object) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:32]
 
 
-def fit_fingerprint(step: Any, x: Array) -> str:
-    """Identifies what a preprocessing step learns from `x`."""
-    return json_hash([type(step).__name__, settings_of(step), data_hash(x)])
+def fit_fingerprint(step: Any, content_hash: str | Array) -> str:
+    """Identifies what a preprocessing step learns from the samples with this `data_hash`."""
+    content_hash = content_hash if isinstance(content_hash, str) else data_hash(content_hash)
+    return json_hash([type(step).__name__, settings_of(step), content_hash])
