@@ -13,6 +13,7 @@ MOVED = {
     "kernels.patch_features": "features.patch_features",
     "kernels.random_features": "features.random_features",
     "matrices.cluster.version": "cluster.version",
+    "matrices.cluster.worker": "cluster.worker",
     "models.auto": "auto.estimators",
     "models.estimators": "estimators.kernel_models",
     "models.leave_one_out": "estimators.leave_one_out",

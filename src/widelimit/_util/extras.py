@@ -1,12 +1,21 @@
 """Optional dependencies."""
 
-from importlib.util import find_spec
+from importlib import util
 
 from widelimit._util.errors import MissingExtraError
 
 
 def require_extra(extra: str, package: str) -> None:
-    if find_spec(package) is None:
+    if util.find_spec(package) is None:
         raise MissingExtraError(
             f'This needs the package {package}. In a clone of widelimit, run: pip install ".[{extra}]"'
         )
+
+
+def unavailable(name: str, error: MissingExtraError) -> type:
+    """What stands for a function or a class whose extra is missing. It is a class, so that `isinstance` takes it."""
+
+    def fail(*args: object, **kwargs: object) -> None:
+        raise error.with_traceback(None)
+
+    return type(name, (), {"__new__": fail, "__doc__": str(error), "__module__": "widelimit"})

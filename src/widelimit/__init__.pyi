@@ -1,0 +1,63 @@
+"""The public names. Type checkers read this list, and `__init__.py` loads each name from it on first use."""
+
+from . import datasets as datasets, function_space as function_space, plot as plot
+from ._util.errors import (
+    AccuracyError as AccuracyError,
+    ArchitectureError as ArchitectureError,
+    FileFormatError as FileFormatError,
+    MissingExtraError as MissingExtraError,
+    ResourceError as ResourceError,
+    SingularMatrixWarning as SingularMatrixWarning,
+    WidelimitError as WidelimitError,
+)
+from .analysis.dynamics import Dynamics as Dynamics, Prediction as Prediction
+from .auto.estimators import AutoClassifier as AutoClassifier, AutoRegressor as AutoRegressor
+from .data.preprocessing import ZCA as ZCA, Standardize as Standardize
+from .data.reading import read as read
+from .data.sampling import subsample as subsample
+from .empirical.kernel import EmpiricalKernel as EmpiricalKernel
+from .empirical.linearized import linearize as linearize
+from .empirical.matrices import empirical_nngp as empirical_nngp, empirical_ntk as empirical_ntk
+from .empirical.twin import to_torch as to_torch
+from .estimators.kernel_models import KernelClassifier as KernelClassifier, KernelRegressor as KernelRegressor
+from .features.composed import Composed as Composed
+from .features.patch_features import PatchFeatures as PatchFeatures
+from .features.random_features import RandomFeatures as RandomFeatures
+from .kernels.classic import Linear as Linear, Rbf as Rbf
+from .kernels.neural import Kernel as Kernel
+from .matrices.base import Gram as Gram
+from .networks.activations import (
+    Abs as Abs,
+    Cos as Cos,
+    Elementwise as Elementwise,
+    Erf as Erf,
+    Gelu as Gelu,
+    Identity as Identity,
+    LeakyRelu as LeakyRelu,
+    NormalizedRff as NormalizedRff,
+    Relu as Relu,
+    Rff as Rff,
+    Sin as Sin,
+    Tanh as Tanh,
+)
+from .networks.layers import (
+    AvgPool as AvgPool,
+    Conv as Conv,
+    Dense as Dense,
+    Flatten as Flatten,
+    GlobalAvgPool as GlobalAvgPool,
+    LayerNorm as LayerNorm,
+    Residual as Residual,
+    Serial as Serial,
+)
+from .networks.presets import mlp as mlp, myrtle as myrtle
+from .networks.serialization import from_json as from_json, to_json as to_json
+from .planning.gram import gram as gram
+from .saving.files import load as load, save as save
+from .solvers.boosting import Boosting as Boosting
+from .solvers.cholesky import Cholesky as Cholesky
+from .solvers.conjugate_gradient import ConjugateGradient as ConjugateGradient
+from .solvers.flow import GradientFlow as GradientFlow
+from .solvers.interface import Solution as Solution, solve as solve
+
+__version__: str
