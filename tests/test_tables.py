@@ -85,7 +85,7 @@ def test_every_spelling_gives_the_clean_files_result(read, text):
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le"])
 def test_another_encoding_must_be_named(read, encoding):
-    with pytest.raises(wl.FileFormatError, match="--encoding"):
+    with pytest.raises(wl.FileFormatError, match='encoding="cp1252"'):
         read(CLEAN, saved_as=encoding)
     assert_clean(read(CLEAN, saved_as=encoding, encoding=encoding, target="price"))
 
@@ -148,17 +148,17 @@ def test_an_ambiguous_date_follows_the_flag(read, order, day):
         (CLEAN + CLEAN, "line 5 repeats the header"),
         (CLEAN.replace("Bath", '"Bath'), "line 3 .* quotes"),
         (CLEAN.replace("town", "size"), "two columns 'size'"),
-        (CLEAN.partition("\n")[2], "line 1 looks like data.*--header 0"),
-        (with_dates("01/02/2024", "03/04/2024"), "'01/02/2024' in line 2 .* --dates"),
+        (CLEAN.partition("\n")[2], "line 1 looks like data.*header=0"),
+        (with_dates("01/02/2024", "03/04/2024"), "'01/02/2024' in line 2 .* dates=.dmy. or dates=.mdy."),
         ("a,b\n13/01/2024,1\n01/13/2024,1\n", "line 3 .* not written as 'dmy'"),
-        ("a,b\n24-01-15,1\n24-02-20,1\n", "--dates ymd"),
+        ("a,b\n24-01-15,1\n24-02-20,1\n", 'dates="ymd"'),
         ("a,b\nm,kg\n1,2\n3,4\n", "lines 1 and 2 .* units"),
         ("a,b\n" + "1.5,2\n" * 6 + "\n9,12\n", "line 9 .* total"),
         ("a,b\n" + "x,2\n" * 6 + "Average,2\n", "line 8 .* total"),
         ("a,b\nx,2\nSubtotal,2\n" + "y,2\n" * 6, "line 3 .* total"),
-        ("a;b\n1,234;1\n5,678;2\n", "could be 1234.0 or 1.234.*--decimal"),
-        ("a;b\n1.234;1\n5.678;2\n", "--decimal"),
-        ("a,b\n" + "1.5,1\n" * 9 + "<0.1,1\n", "'<0.1' in line 11 of the column 'a' is not a number.*--categorical"),
+        ("a;b\n1,234;1\n5,678;2\n", "could be 1234.0 or 1.234.*decimal="),
+        ("a;b\n1.234;1\n5.678;2\n", "decimal="),
+        ("a,b\n" + "1.5,1\n" * 9 + "<0.1,1\n", "'<0.1' in line 11 of the column 'a' is not a number.*categorical=.a."),
         ("a,b\n" + "2024-01-31,1\n" * 9 + "2024-02-31,1\n", "line 11 .* not a date"),
         ("a,b\n1e999,1\n2,1\n", "infinity in line 2"),
         ("a,b\n", "no rows"),
@@ -396,7 +396,7 @@ def test_workbooks(tmp_path):
     book.save(path)
     x, y = wl.read(path, sheet="codes")
     assert (x.to_numpy().tolist(), y.tolist()) == ([[1.234, "True"], [0.5, "False"]], ["007", "NA"])
-    with pytest.raises(wl.FileFormatError, match=r"Sales, Codes.*--sheet"):
+    with pytest.raises(wl.FileFormatError, match=r"Sales, Codes.*sheet="):
         wl.read(path)
     path.write_bytes(path.read_bytes()[:-50])
     with pytest.raises(wl.FileFormatError, match="workbook"):

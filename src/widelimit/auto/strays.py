@@ -7,7 +7,7 @@ import numpy as np
 from widelimit._util.checks import Array
 from widelimit.auto.table_search import SEARCHED_ROWS, leave_one_out, network
 from widelimit.data.request import listed
-from widelimit.data.tables.strays import REMEDY, pulled_in, usual_ranges
+from widelimit.data.tables.strays import pulled_in, stray_remedy, usual_ranges
 from widelimit.kernels.neural import Kernel
 from widelimit.networks.activations import Relu
 
@@ -36,7 +36,7 @@ def believable_targets(x: Array, targets: Array, weights: Array) -> Array:
     if len(values) > max(_MOST_ERRORS, len(targets) // _ROWS_PER_ERROR):
         _log.warning("Some targets are far from all the others, and decide much of the fit: %s. Check them.", numbers)
         return targets
-    _log.warning("Targets far from all the others are fitted as the nearest usual one: %s. %s", numbers, REMEDY)
+    _log.warning("Targets far from all the others are fitted as the nearest usual one: %s. %s", numbers, stray_remedy())
     believed = targets.copy()
     believed[rows] = np.where(doubted, tame[rows], targets[rows])
     return believed

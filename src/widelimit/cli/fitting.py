@@ -3,6 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+import pandas as pd
+
 import widelimit as wl
 from widelimit._util.atomic import check_writable
 from widelimit._util.checks import real_array
@@ -48,6 +50,8 @@ def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Pl
     kind = {"regress": "number", "classify": "class"}.get(recipe.task or "")
     data = read_labelled(replace(request, size=settings["size"], shrink=shrink, keep=recipe.keep, target_kind=kind))
     assert data.y is not None
+    if isinstance(data.x, pd.DataFrame) and any(data.x.index.names):
+        say("--keep COLUMN uses a column of the index.")
     task, reason = (recipe.task, "") if recipe.task else inferred_task(data.y)
     say(f"Task: {task}, since {reason}. --task overrides that." if reason else f"Task: {task}.")
     if recipe.flips and task == "regress":

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.lib.format import open_memmap
 from numpy.lib.npyio import NpzFile
 
+from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, real_array
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import budget, require
@@ -53,7 +54,9 @@ def read_npy(request: Request) -> Data:
         return _paired(request, np.delete(x, int(target), axis=1), x[:, int(target)], target)
     if target:
         if not (path := Path(target)).is_file():
-            raise request.problem(f"--target must be a .npy file or a column's number, from 0, not '{target}'.")
+            raise request.problem(
+                f"{argument('target')} must be a .npy file or a column's number, from 0, not '{target}'."
+            )
         return _paired(request, x, _npy(replace(request, path=path)), None)
     stems = {re.sub(r"(?<![a-z])(x|images)(?![a-z])", word, request.path.stem.lower()) for word in ("y", "labels")}
     partners = [

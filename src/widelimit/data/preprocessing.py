@@ -14,11 +14,11 @@ from sklearn.utils.validation import check_is_fitted
 from widelimit._util.blas import row_products
 from widelimit._util.checks import Array, real_number, spans
 from widelimit._util.errors import WidelimitError
-from widelimit._util.hashing import OwnStep, fit_fingerprint
+from widelimit._util.hashing import OwnStep, data_hash, json_hash, settings_of
 from widelimit._util.memory import budget, require
 from widelimit._util.rows import dense
 from widelimit._util.threads import interruptible
-from widelimit.data.validation import fitting_samples, matching_samples
+from widelimit.data.validation import fitting_samples, matching_samples, same_shape
 
 _log = logging.getLogger(__name__)
 _VALUES_PER_CHUNK = 1 << 22
@@ -39,16 +39,23 @@ class Preprocessor(OwnStep, OneToOneFeatureMixin, TransformerMixin, BaseEstimato
     def fit(self, X: ArrayLike, y: object = None) -> Self:
         """Learn from the training samples. `y` is ignored."""
         with fitting_samples(self, X) as given:
-            self._learn(x := dense(given, type(self).__name__))
-            # Equal fits get equal fingerprints, though their last bits differ between machines.
-            self.fingerprint_ = fit_fingerprint(self, x)
+            x = dense(given, type(self).__name__)
+            return self._fit_checked(x, data_hash(x))
+
+    def _fit_checked(self, x: Array, content_hash: str) -> Self:
+        self.input_shape_, self.n_features_in_ = x.shape[1:], x.shape[1]
+        self._learn(x)
+        # Equal fits get equal fingerprints, though their last bits differ between machines.
+        self.fingerprint_ = json_hash([type(self).__name__, settings_of(self), content_hash])
         return self
 
     def transform(self, X: ArrayLike) -> Array:
         """The float64 result, shaped like `X`."""
         check_is_fitted(self)
-        x = dense(matching_samples(self, X), type(self).__name__)
-        result = np.empty(x.shape)
+        return self._transform_checked(dense(matching_samples(self, X), type(self).__name__))
+
+    def _transform_checked(self, x: Array) -> Array:
+        result = np.empty(same_shape(self, x).shape)
         for span in _chunks(x):
             result[span] = self._apply(x[span]).reshape(x[span].shape)
         return result

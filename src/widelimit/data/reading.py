@@ -6,6 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, file_path
 from widelimit.data.arrays import read_npy, read_npy_folder, read_npz
 from widelimit.data.images import cifar, idx
@@ -43,7 +44,7 @@ def read(
 
     `x` is a data frame for a table, and otherwise an array, with images as (n, height, width, channels). `y` holds
     class names where the data has them, and is None if it has no targets. `target` names a column or array, and `split`
-    defaults to "train". The other options are the command line's flags, and a message names the one that a file needs.
+    defaults to "train". The other options settle how a table is read, and a message names the one that a file needs.
     """
     request = Request(
         file_path("path", path),
@@ -68,7 +69,9 @@ def read(
 def read_request(request: Request) -> Data:
     data = _read(request)
     if (request.ignore or request.categorical) and not hasattr(data.x, "columns"):
-        raise request.problem("--ignore and --categorical need a table with named columns. Leave them out.")
+        raise request.problem(
+            f"{argument('ignore')} and {argument('categorical')} need a table with named columns. Leave them out."
+        )
     return data
 
 

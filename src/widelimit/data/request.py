@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, one_of, whole_number
 from widelimit._util.errors import FileFormatError, WidelimitError
 
@@ -68,16 +69,17 @@ class Request:
     usual_conventions: tuple[str | None, str | None] = (None, None)
 
     def __post_init__(self) -> None:
-        for flag, value, allowed in (("--decimal", self.decimal, ".,"), ("--dates", self.dates, ("dmy", "mdy", "ymd"))):
-            if value is not None:
-                one_of(flag, value, tuple(allowed))
+        if self.decimal is not None:
+            one_of(argument("decimal"), self.decimal, (".", ","))
+        if self.dates is not None:
+            one_of(argument("dates"), self.dates, ("dmy", "mdy", "ymd"))
         if self.header is not None:
-            whole_number("--header", self.header, minimum=0)
+            whole_number(argument("header"), self.header, minimum=0)
         if self.delimiter in ("tab", "\\t", "space"):
             object.__setattr__(self, "delimiter", " " if self.delimiter == "space" else "\t")
         if self.delimiter is not None and (len(str(self.delimiter)) != 1 or self.delimiter in "\"'\r\n"):
             raise WidelimitError(
-                f"--delimiter must be one character, such as ';', tab or space, not {self.delimiter!r}."
+                f"{argument('delimiter')} must be one character, such as ';', tab or space, not {self.delimiter!r}."
             )
 
     def problem(self, cause: str) -> FileFormatError:
@@ -92,7 +94,7 @@ class Request:
             remedy = (
                 f"Choose one of {', '.join(sorted(available))} with" if available else "It has no splits: leave out"
             )
-            raise self.problem(f"there is no split called '{wanted}'. {remedy} --split (split= in Python).")
+            raise self.problem(f"there is no split called '{wanted}'. {remedy} {argument('split')}.")
         return wanted
 
     def find(self, wanted: str, names: Collection[str], role: str) -> str:
@@ -110,5 +112,5 @@ class Request:
             return self.find(self.target, names, "target")
         candidates = [name for name in names if name.lower() in TARGET_NAMES] or list(declared)
         if len(candidates) > 1:
-            raise self.problem(f"the target could be {' or '.join(candidates)}. Say which with --target (target=).")
+            raise self.problem(f"the target could be {' or '.join(candidates)}. Say which with {argument('target')}.")
         return candidates[0] if candidates else None

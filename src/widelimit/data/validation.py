@@ -50,8 +50,8 @@ def matching_samples(estimator: Any, X: ArrayLike) -> Array:
         return estimator.kernel._bundled("X", X)
     shape, X = getattr(X, "shape", ()), _detached(X)
     if len(shape) <= 2 and len(estimator.input_shape_) == 1:  # scikit-learn's messages suit tables
-        return _same_shape(estimator, _checked(estimator, X, reset=False))
-    return _same_shape(estimator, samples("X", X))
+        return same_shape(estimator, _checked(estimator, X, reset=False))
+    return same_shape(estimator, samples("X", X))
 
 
 def _keeps_gradient_flag(estimator: Any, X: Any) -> bool:
@@ -68,7 +68,7 @@ def _detached(X: Any) -> Any:
     return X.detach() if _requires_grad(X) else X
 
 
-def _same_shape(estimator: Any, x: Array) -> Array:
+def same_shape(estimator: Any, x: Array) -> Array:
     if x.shape[1:] != estimator.input_shape_:
         raise WidelimitError(
             f"{type(estimator).__name__} was fitted on samples of shape {estimator.input_shape_}, but these have "

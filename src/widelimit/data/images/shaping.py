@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
+from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, whole_number
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import budget, require
@@ -45,7 +46,7 @@ def common_size(sizes: Sequence[Size], wanted: Size | None, shrink: bool) -> Siz
     if mixed or (height, width) != sizes[0]:
         before = "mixed sizes" if mixed else "{}×{} pixels".format(*sizes[0])
         reason = ", since a kernel's cost grows as the square of the pixels" if large else ""
-        remedy = "" if wanted else " --size (size= in Python) chooses another size."
+        remedy = "" if wanted else f" {argument('size')} chooses another size."
         _log.log(
             logging.INFO if wanted else logging.WARNING,
             f"Resizing images of {before} to {height}×{width}{reason}.{remedy}",
@@ -70,7 +71,8 @@ def stacked(images: Iterable[Array], count: int, size: Size) -> Array:
             raise WidelimitError(f"Image {at} has {image.shape[2]} channels, and earlier ones {stack.shape[3]}.")
         if (channels, dtype) != (stack.shape[3], stack.dtype):
             needed = count * math.prod(size) * channels * dtype.itemsize
-            require(needed, budget(None), f"Holding {count:,} images of {size[0]}×{size[1]}", "Use a smaller --size.")
+            job = f"Holding {count:,} images of {size[0]}×{size[1]}"
+            require(needed, budget(None), job, f"Shrink them with {argument('size')}.")
             earlier, stack = stack[:at], np.empty((count, *size, channels), dtype)
             if at:
                 stack[:at] = earlier

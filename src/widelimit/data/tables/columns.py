@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
+from widelimit._util.arguments import argument
 from widelimit._util.errors import WidelimitError
 from widelimit.data.tables.spellings import (
     TRUTHS,
@@ -27,7 +28,6 @@ _log = logging.getLogger(__name__)
 _CODE = re.compile(r"0\d+|\d{16,}")  # as a number, it would lose digits
 _NEARLY_ALL, _FEW_VALUES = 0.8, 10
 _OPTIONS = {"number": (".", ","), "date": ("dmy", "mdy")}
-_FLAGS = {"number": "--decimal . or --decimal ,", "date": "--dates dmy or --dates mdy"}
 
 
 class Conventions(NamedTuple):
@@ -106,7 +106,7 @@ class _Column:
         if share >= _NEARLY_ALL and varied:
             raise WidelimitError(
                 f"{self._cell(strays[0])} is not a {kind}, though most of that column is. Correct it, leave the cell "
-                f"empty, or pass --categorical '{self._cells.name}'."
+                f"empty, or pass {argument('categorical', self._cells.name)}."
             )
         return False
 
@@ -127,7 +127,8 @@ class _Column:
         usual = [one or other for one, other in self._readings if one or other]
         if all(others) and max(others) - min(others) < max(usual) - min(usual):
             cell = self._cell(int(np.argmax(self._present)))
-            raise WidelimitError(f"{cell} may begin with its year. Say with --dates ymd, --dates dmy or --dates mdy")
+            orders = " or ".join(argument("dates", order) for order in ("ymd", *_OPTIONS["date"]))
+            raise WidelimitError(f"{cell} may begin with its year. Say with {orders}")
 
     def _warn_of_short_years(self) -> None:
         short = {
@@ -158,7 +159,7 @@ class _Column:
                 if pair.count(None) == 1 and pair[options.index(str(expected))] is None
             )
             raise WidelimitError(
-                f"{self._cell(contrary)} is not written as '{expected}', which the flag or its column says. Correct it."
+                f"{self._cell(contrary)} is not written as '{expected}', which you or its column say. Correct it."
             )
         if not unsure:
             return 0
@@ -168,8 +169,9 @@ class _Column:
             _log.info("Reading %s with '%s', as in the training data.", self._cell(unsure[0]), usual)
         if len(hints) != 1:
             one, other = (str(value).removesuffix(" 00:00:00") for value in self._readings[unsure[0]])
+            ways = (argument("dates", way) if self.kind == "date" else argument("decimal", way) for way in options)
             raise WidelimitError(
-                f"{self._cell(unsure[0])} could be {one} or {other}. Say which with {_FLAGS[self.kind]}"
+                f"{self._cell(unsure[0])} could be {one} or {other}. Say which with {' or '.join(ways)}"
             )
         return options.index(next(iter(hints)))
 

@@ -10,6 +10,7 @@ from itertools import groupby
 
 from clevercsv import Detector
 
+from widelimit._util.arguments import argument
 from widelimit._util.errors import FileFormatError
 from widelimit._util.memory import budget, require
 from widelimit.data.request import Request
@@ -182,7 +183,7 @@ def _with_row_names(rows: list[Row], lines: list[str]) -> list[Row]:
 
 
 def _decoded(request: Request) -> str:
-    remedy = "Name its encoding, such as --encoding cp1252 or --encoding utf-16 (encoding= in Python)."
+    remedy = f"Name its encoding, such as {argument('encoding', 'cp1252')} or {argument('encoding', 'utf-16')}."
     try:
         text = request.path.read_bytes().decode(request.encoding or "utf-8")
     except UnicodeError as error:

@@ -12,6 +12,7 @@ import pandas as pd
 from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder, QuantileTransformer, StandardScaler
 
+from widelimit._util.arguments import argument
 from widelimit._util.checks import Array
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import budget, require
@@ -19,7 +20,7 @@ from widelimit.data.limits import MOST_CATEGORIES, MOST_COLUMNS, at_most
 from widelimit.data.request import listed
 from widelimit.data.tables.columns import Conventions, check_finite, distinct_texts, kind_of, typed
 from widelimit.data.tables.spellings import caseless, positions
-from widelimit.data.tables.strays import REMEDY, believable_ranges, pulled_in
+from widelimit.data.tables.strays import believable_ranges, pulled_in, stray_remedy
 
 _log = logging.getLogger(__name__)
 _MOST_ENCODED_CATEGORIES = 300  # of a column; the rarer ones count as unseen
@@ -165,7 +166,9 @@ class TableEncoding:
 
 def _informative(frame: pd.DataFrame, keep: Sequence[str], named: bool) -> tuple[pd.DataFrame, tuple[str, ...]]:
     if -1 in (kept := positions(keep, list(frame.columns), caseless)):
-        raise WidelimitError(f"--keep names no column: '{keep[kept.index(-1)]}'. There are: {listed(frame.columns)}.")
+        raise WidelimitError(
+            f"{argument('keep')} names no column: '{keep[kept.index(-1)]}'. There are: {listed(frame.columns)}."
+        )
     if len(frame) == 1:
         raise WidelimitError("The table has one sample, so there is nothing to learn from. Add rows.")
     constant = [name for name, column in frame.items() if _is_constant(column)]
@@ -175,7 +178,7 @@ def _informative(frame: pd.DataFrame, keep: Sequence[str], named: bool) -> tuple
         for name, column in varying.items()
         if name not in frame.columns[kept] and _is_identifier(column, named and varying.shape[1] > 1)
     ]
-    reasons = "constant", "row identifiers or free text. --keep COLUMN (keep= in Python) keeps one"
+    reasons = "constant", f"row identifiers or free text. Name one with {argument('keep')} to keep it"
     for names, reason in zip((constant, identifiers), reasons, strict=True):
         if names:
             _log.warning("Dropping %s: %s.", listed(names), reason)
@@ -205,7 +208,8 @@ def _is_identifier(column: pd.Series, even_numbers: bool) -> bool:
 
 def _categories(column: pd.Series) -> tuple[str, ...]:
     codes, texts = distinct_texts(column)
-    at_most(MOST_CATEGORIES, len(texts), "categories", f"The column '{column.name}'", "Leave it out with --ignore.")
+    remedy = f"Remove it, or read the file with {argument('ignore', column.name)}."
+    at_most(MOST_CATEGORIES, len(texts), "categories", f"The column '{column.name}'", remedy)
     encoder = OneHotEncoder(max_categories=_MOST_ENCODED_CATEGORIES + 1).fit(codes[:, None])
     if (rare := encoder.infrequent_categories_[0]) is not None:
         _log.warning("The column '%s' keeps its %d commonest categories.", column.name, _MOST_ENCODED_CATEGORIES)
@@ -235,7 +239,7 @@ def _without_strays(frame: pd.DataFrame, measures: Array, ranges: Array | None, 
         counts = {"number": 1, "date": 1 + 2 * len(_CYCLES), "category": 0}
         names = frame.columns.repeat([counts[kind_of(column)] for _, column in frame.items()])[places]
         cells = listed([f"{frame[name].iloc[row]} in '{name}'" for row, name in zip(rows, names, strict=True)], 3)
-        _log.warning("Values far from the rest of their column are marked and pulled in: %s. %s", cells, REMEDY)
+        _log.warning("Values far from the rest of their column are marked and pulled in: %s. %s", cells, stray_remedy())
     return tame
 
 

@@ -8,6 +8,7 @@ from xml.etree.ElementTree import ParseError
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 from xlsxwriter.utility import xl_rowcol_to_cell
 
+from widelimit._util.arguments import argument
 from widelimit._util.memory import budget, require
 from widelimit.data.request import Request
 from widelimit.data.tables.layout import names_a_summary
@@ -66,7 +67,7 @@ def _sheet_name(request: Request, workbook: CalamineWorkbook) -> str:
     sheets = {name: workbook.get_sheet_by_name(name) for name in visible} if len(visible) > 1 else {}
     tables = [name for name, sheet in sheets.items() if min(sheet.height, sheet.width) > 1] or visible[:1]
     if len(tables) > 1:
-        raise request.problem(f"several sheets hold a table: {', '.join(tables)}. Choose one with --sheet (sheet=).")
+        raise request.problem(f"several sheets hold a table: {', '.join(tables)}. Choose one with {argument('sheet')}.")
     if sheets:
         _log.info("Reading the sheet '%s'.", tables[0])
     return tables[0]

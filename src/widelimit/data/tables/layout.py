@@ -9,6 +9,7 @@ from statistics import median_low
 
 import pandas as pd
 
+from widelimit._util.arguments import argument
 from widelimit.data.limits import MOST_COLUMNS, at_most
 from widelimit.data.request import TARGET_NAMES, Request
 from widelimit.data.tables.notes import Row, start_of_notes
@@ -63,7 +64,7 @@ def text_frame(request: Request, rows: list[Row], unit: str) -> pd.DataFrame:
     if twice := [name for name, count in Counter(names).items() if count > 1]:
         raise request.problem(
             f"the header in {unit} {header.line} names two columns '{twice[0]}'. Rename one. If that is not the "
-            "header, give its number with --header N, or --header 0 for none."
+            f"header, give its number with {argument('header')}, or {argument('header', 0)} for none."
         )
     return frame[used].set_axis(names, axis=1)
 
@@ -77,7 +78,9 @@ def _place_of_target(request: Request, rows: list[Row]) -> int | None:
 def _find_header(request: Request, rows: list[Row], unit: str) -> int:
     if request.header:
         if request.header not in (lines := [row.line for row in rows]):
-            raise request.problem(f"--header names {unit} {request.header}, which is empty or beyond the end.")
+            raise request.problem(
+                f"{argument('header')} names {unit} {request.header}, which is empty or beyond the end."
+            )
         return lines.index(request.header)
     sample = rows[:_ROWS_TO_JUDGE_BY]
     usual, most = median_low(row.filled for row in sample[len(sample) // 2 :]), max(row.filled for row in sample)
@@ -105,12 +108,13 @@ def _find_header(request: Request, rows: list[Row], unit: str) -> int:
     if doubt:
         raise request.problem(
             f"{unit}s {doubt - 1} and {doubt} both look like column names. Remove a row of units, or name the "
-            f"header's {unit} with --header N."
+            f"header's {unit} with {argument('header')}."
         )
     if _heads(sample[at], sample[at + 1 :]) is False and not _names_itself(request, sample[at]):
         raise request.problem(
             f"{unit} {sample[at].line} looks like data, not like column names. If the table has no header, pass "
-            f"--header 0, and the columns are column_1, column_2 and so on. Otherwise pass --header N with its {unit}."
+            f"{argument('header', 0)}, and the columns are column_1, column_2 and so on. Otherwise name the header's "
+            f"{unit} with {argument('header')}."
         )
     return at
 
@@ -154,7 +158,7 @@ def _check_rows(request: Request, header: Row, body: list[Row], unit: str) -> No
             remedy = "Put quotes around a value that holds the delimiter" if len(row.cells) > width else "Complete it"
             raise request.problem(
                 f"{unit} {row.line} has {len(row.cells)} field(s), but the table has {width} column(s). {remedy}, or "
-                "remove it if it is a note. If the columns were split wrongly, pass --delimiter."
+                f"remove it if it is a note. If the columns were split wrongly, pass {argument('delimiter')}."
             )
         if row.cells == header.cells:
             raise request.problem(f"{unit} {row.line} repeats the header. Remove it.")

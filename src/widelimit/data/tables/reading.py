@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping, Set
 import numpy as np
 import pandas as pd
 
+from widelimit._util.arguments import argument
 from widelimit._util.errors import ResourceError, WidelimitError
 from widelimit.data.request import Data, Request, listed
 from widelimit.data.tables import delimited, excel
@@ -40,17 +41,17 @@ def table_data(
         frame = frame.set_axis(request.input_names, axis=1)
     names = list(frame.columns)
 
-    def named(flag: str, wanted: Iterable[str]) -> list[str]:
-        return [request.find(name, names, f"column for {flag}") for name in wanted]
+    def named(option: str, wanted: Iterable[str]) -> list[str]:
+        return [request.find(name, names, f"column for {option}") for name in wanted]
 
-    target, categorical = request.choose_target(names), named("--categorical", request.categorical)
-    ignored = set(named("--ignore", request.ignore)) - {target}
+    target, categorical = request.choose_target(names), named(argument("categorical"), request.categorical)
+    ignored = set(named(argument("ignore"), request.ignore)) - {target}
     found = zip(positions(request.kinds, names, caseless), request.kinds.values(), strict=True)
     kinds = {names[at]: kind for at, kind in found if at >= 0}
     kept = {names[at] for at in positions(request.keep, names, caseless) if at >= 0}
     labels = [name for name in names if name in index and name not in {target, *categorical, *ignored, *kept, *kinds}]
     if labels and not request.kinds:
-        _log.info("Leaving out %s: the file's index. --keep COLUMN uses one.", listed(labels))
+        _log.info("Leaving out %s: the file's index.", listed(labels))
     # Columns that a model does not use cannot stop its predictions.
     kinds = dict.fromkeys(names if request.kinds else labels, "unused") | dict.fromkeys(categorical, "category") | kinds
     if target is not None and target not in categorical:

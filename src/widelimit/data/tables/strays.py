@@ -3,12 +3,16 @@
 import numpy as np
 import pandas as pd
 
+from widelimit._util.arguments import argument
 from widelimit._util.checks import Array
 
 _ROWS_PER_STRAY = 20  # on each side. More of them are a population of their own.
 _GAP = 2  # times the range of the numbers before it
 _ANYWHERE = [[-np.inf], [np.inf]]
-REMEDY = "Check for typing errors. A fit with --preprocess standard (preprocess= in Python) keeps them."
+
+
+def stray_remedy() -> str:
+    return f"Check for typing errors. A fit with {argument('preprocess', 'standard')} keeps them."
 
 
 def usual_ranges(columns: Array) -> Array:

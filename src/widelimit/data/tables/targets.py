@@ -6,6 +6,7 @@ import re
 import numpy as np
 import pandas as pd
 
+from widelimit._util.arguments import argument
 from widelimit._util.checks import Array
 from widelimit.data.request import Request
 from widelimit.data.tables.columns import kind_of
@@ -39,8 +40,8 @@ def marks_of_no_class(request: Request, y: pd.Series, cells: pd.DataFrame) -> li
             users = dict.fromkeys(found, name) | users
     for mark in marks:
         if mark in users:
-            message = "%r is missing in '%s', as it is in '%s'. --categorical '%s' keeps it as a class."
-            _log.warning(message, mark, y.name, users[mark], y.name)
+            message = "%r is missing in '%s', as it is in '%s'. %s keeps it as a class."
+            _log.warning(message, mark, y.name, users[mark], argument("categorical", y.name))
         else:
             _log.warning("%r counts as a class of '%s'. If it means no class, empty those cells.", mark, y.name)
     return list(users)
