@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 from sklearn.base import is_classifier
 
 import widelimit as wl
@@ -91,7 +92,7 @@ def _predictions(model: Any, x: Array, plain: bool) -> Columns:
 def _identifiers(saved: SavedModel, data: Data) -> Columns:
     """The columns that name the rows, by which predictions can be joined to them."""
     encoding = getattr(saved.last, "encoding_", None)
-    if not encoding or not hasattr(data.x, "columns"):
+    if not encoding or not isinstance(data.x, pd.DataFrame):
         return []
     names = [data.x.columns[at] for at in positions(encoding.identifiers, list(data.x.columns), caseless) if at >= 0]
     index = [data.x.index.get_level_values(name) for name in data.x.index.names if name not in (None, DASK_INDEX)]

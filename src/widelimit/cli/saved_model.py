@@ -13,7 +13,7 @@ from widelimit.auto.base import AutoModel
 from widelimit.auto.recipes import on_engine
 from widelimit.cli.choices import check_placement
 from widelimit.cli.settings import Placement
-from widelimit.data.request import Request
+from widelimit.data.request import Conventions, Request
 from widelimit.estimators.base import KernelModel
 from widelimit.views.fitted import Fitted, flattened
 
@@ -45,7 +45,7 @@ class SavedModel(Fitted):
             keep=tuple(getattr((*self.steps, self.last)[0], "feature_names_in_", ())),
             classes=None if classes is None else tuple(map(str, classes)),
             target_kind="number" if classes is None else "category" if classes.dtype.kind in "UO" else None,
-            usual_conventions=getattr(self.last, "conventions_", (None, None)),
+            usual_conventions=Conventions(*getattr(self.last, "conventions_", ())),
         )
 
     def inputs(self, x: Any) -> Array:

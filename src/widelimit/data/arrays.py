@@ -9,14 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 from numpy.lib.format import open_memmap
 from numpy.lib.npyio import NpzFile
 
 from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, real_array
 from widelimit._util.errors import WidelimitError
-from widelimit._util.memory import budget, require
 from widelimit.data.request import SPLIT_WORDS, Data, Request, split_name
+from widelimit.data.tables.reading import table_data
 
 _INPUT_NAMES = ("x", "images", "image", "data", "inputs", "features", "arr_0")
 _SPLIT = re.compile(rf"^({SPLIT_WORDS})_|_({SPLIT_WORDS})$", re.IGNORECASE)
@@ -28,7 +29,7 @@ def read_npz(request: Request) -> Data:
         def array(key: str) -> Array:
             assert archive.zip
             size = sum(member.file_size for member in archive.zip.infolist() if member.filename == f"{key}.npy")
-            require(size, budget(None), f"Reading {request.path}", "Split the file.")
+            request.require_memory(size, "Split the file.")
             return np.asarray(archive[key])
 
         return _named_arrays(request, archive.files, array)
@@ -37,17 +38,13 @@ def read_npz(request: Request) -> Data:
 def read_npy_folder(request: Request, files: Sequence[Path]) -> Data:
     paths = {path.stem: path for path in files}
     with _explained(request):
-        return _named_arrays(request, list(paths), lambda key: _npy(replace(request, path=paths[key])))
+        return _named_arrays(request, list(paths), lambda key: _npy(request.at(paths[key])))
 
 
 def read_npy(request: Request) -> Data:
     """The target is a field, a column's number or another .npy file. That of x_test.npy is y_test.npy."""
     x, target = _npy(request), request.target if request.labelled else None
     if x.dtype.names and x.ndim == 1:
-        import pandas as pd
-
-        from widelimit.data.tables.reading import table_data
-
         with _explained(request):
             return table_data(request, pd.DataFrame({name: _text(x[name]) for name in x.dtype.names}))
     if target and x.ndim == 2 and re.fullmatch(r"-?\d+", target) and -x.shape[1] <= int(target) < x.shape[1]:
@@ -57,17 +54,17 @@ def read_npy(request: Request) -> Data:
             raise request.problem(
                 f"{argument('target')} must be a .npy file or a column's number, from 0, not '{target}'."
             )
-        return _paired(request, x, _npy(replace(request, path=path)), None)
+        return _paired(request, x, _npy(request.at(path)), None)
     stems = {re.sub(r"(?<![a-z])(x|images)(?![a-z])", word, request.path.stem.lower()) for word in ("y", "labels")}
     partners = [
         path for path in request.path.parent.glob("*.npy") if path.stem.lower() in stems - {request.path.stem.lower()}
     ]
-    y = _npy(replace(request, path=partners[0])) if request.labelled and len(partners) == 1 else None
+    y = _npy(request.at(partners[0])) if request.labelled and len(partners) == 1 else None
     return _paired(request, x, y, None)
 
 
 def _npy(request: Request) -> Array:
-    require(request.path.stat().st_size, budget(None), f"Reading {request.path}", "Split the file.")
+    request.require_memory(request.path.stat().st_size, "Split the file.")
     with _explained(request):
         return np.array(open_memmap(request.path, "r"))  # a mapping checks the declared shape against the file's size
 

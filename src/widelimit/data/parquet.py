@@ -1,33 +1,38 @@
-"""Parquet tables, and image sets in the layout of the Hugging Face hub."""
+"""Parquet tables, and image sets in the layout of the Hugging Face hub, as one file or a folder of shards."""
 
 import io
 import json
+import logging
+import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from widelimit._util.checks import Array
-from widelimit._util.memory import budget, require
 from widelimit.data.images.decoding import decoded, is_picture, size_of
 from widelimit.data.images.shaping import common_size, stacked
 from widelimit.data.limits import MOST_COLUMNS, at_most
-from widelimit.data.request import Data, Request
-from widelimit.data.shards import partitions, shard_paths
+from widelimit.data.request import SHARD, SPLIT, SPLIT_WORDS, Data, Request, listed, split_of
+from widelimit.data.tables.reading import table_data
 
 DASK_INDEX = "__null_dask_index__"
+_OTHER_COLUMNS = "its files do not all have the same columns. Keep one data set in a folder."
+_log = logging.getLogger(__name__)
+_PARTITION = re.compile(r"([^=]+)=(.*)")
+_NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 
 
 def read_parquet(request: Request, files: Sequence[Path] = ()) -> Data:
     """`files` are the Parquet files in the request's folder, if it names one."""
     shards, count, size = [], 0, 0
-    for shard in (replace(request, path=path) for path in shard_paths(request, files)):
+    for shard in (request.at(path) for path in _shard_paths(request, files)):
         with _opened(shard) as file:
             at_most(MOST_COLUMNS, file.metadata.num_columns, "columns", shard.path, "Samples must be rows.")
             shards += [shard] if file.metadata.num_rows else []
@@ -37,15 +42,15 @@ def read_parquet(request: Request, files: Sequence[Path] = ()) -> Data:
     with _opened(shards[0]) as file:
         column = _image_column(shards[0], file)
     if column is None:
-        require(32 * size, budget(None), f"Reading {request.path}", "Use fewer rows or columns.")
+        request.require_memory(32 * size, "Use fewer rows or columns.")
         return _table(request, shards)
 
     targets = []
     for shard in shards:
         with _opened(shard) as file:
             if _image_column(shard, file) != column:
-                raise request.problem("its files do not all have the same columns. Keep one data set in a folder.")
-            targets.append(_targets(shard, file, column, partitions(request, shard.path)))
+                raise request.problem(_OTHER_COLUMNS)
+            targets.append(_targets(shard, file, column, _partitions(request, shard.path)))
     if len({None if part is None else part.dtype.kind == "U" for part in targets}) > 1:
         raise request.problem("its files do not all have the same kind of target. Keep one data set in a folder.")
     common = common_size([size_of(*cell) for cell in _encoded(shards, column)], request.size, request.shrink)
@@ -65,10 +70,6 @@ def _encoded(shards: list[Request], column: str) -> Iterator[tuple[io.BytesIO, s
 
 
 def _table(request: Request, shards: list[Request]) -> Data:
-    import pandas as pd
-
-    from widelimit.data.tables.reading import table_data
-
     frames, index = [], {DASK_INDEX}
     for shard in shards:
         with _opened(shard) as file:
@@ -78,17 +79,17 @@ def _table(request: Request, shards: list[Request]) -> Data:
                 if name in frame and frame[name].dtype.kind in "if":
                     frame[name] = frame[name].map(dict(enumerate(classes))).astype("category")
             index |= _index_names(shard, file.schema_arrow)
-        for name, value in partitions(request, shard.path).items():
+        for name, value in _partitions(request, shard.path).items():
             if name not in frame:
                 frame[name] = pd.Series(value, frame.index, object)
         frames.append(frame)
     if len({frozenset(frame.columns) for frame in frames}) > 1:
-        raise request.problem("its files do not all have the same columns. Keep one data set in a folder.")
+        raise request.problem(_OTHER_COLUMNS)
     return table_data(request, pd.concat(frames, ignore_index=True), index=index)
 
 
 @contextmanager
-def _opened(shard: Request) -> Iterator[Any]:
+def _opened(shard: Request) -> Iterator[pq.ParquetFile]:
     try:
         with pq.ParquetFile(shard.path) as file:
             yield file
@@ -96,8 +97,8 @@ def _opened(shard: Request) -> Iterator[Any]:
         raise shard.problem(f"it cannot be read as Parquet ({error}). Copy or download it again.") from None
 
 
-def _image_column(shard: Request, file: Any) -> str | None:
-    def holds_images(name: str, kind: Any) -> bool:
+def _image_column(shard: Request, file: pq.ParquetFile) -> str | None:
+    def holds_images(name: str, kind: pa.DataType) -> bool:
         if pa.types.is_struct(kind):
             return kind.get_field_index("bytes") >= 0
         if not (pa.types.is_binary(kind) or pa.types.is_large_binary(kind)):
@@ -114,7 +115,7 @@ def _image_column(shard: Request, file: Any) -> str | None:
     return columns[0] if columns else None
 
 
-def _index_names(shard: Request, schema: Any) -> set[str]:
+def _index_names(shard: Request, schema: pa.Schema) -> set[str]:
     """The columns in which pandas, or a tool like it, stored its rows' labels. A range is stored without a column."""
     try:
         return {name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if isinstance(name, str)}
@@ -122,7 +123,7 @@ def _index_names(shard: Request, schema: Any) -> set[str]:
         raise shard.problem(f"pandas' metadata in it is damaged ({error}). Save it again.") from None
 
 
-def _class_names(shard: Request, schema: Any) -> dict[str, list[str]]:
+def _class_names(shard: Request, schema: pa.Schema) -> dict[str, list[str]]:
     try:
         features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
         return {name: f["names"] for name, f in features.items() if isinstance(f, dict) and f.get("names")}
@@ -130,7 +131,7 @@ def _class_names(shard: Request, schema: Any) -> dict[str, list[str]]:
         raise shard.problem(f"the class names in its metadata are damaged ({error}). Download it again.") from None
 
 
-def _targets(shard: Request, file: Any, image_column: str, folders: dict[str, str | None]) -> Array | None:
+def _targets(shard: Request, file: pq.ParquetFile, image_column: str, folders: dict[str, str | None]) -> Array | None:
     stored, names = file.schema_arrow.names, _class_names(shard, file.schema_arrow)
     others = [name for name in dict.fromkeys([*stored, *folders]) if name != image_column]
     target = shard.choose_target(others, [name for name in names if name in others])
@@ -160,6 +161,62 @@ def _targets(shard: Request, file: Any, image_column: str, folders: dict[str, st
     if len(bad := np.flatnonzero((values < 0) | (values >= len(names[target])))):
         raise shard.problem(f"row {bad[0]} has the label {values[bad[0]]}, which names no class. Remove the row.")
     counts = Counter(names[target])  # two classes may share a name
-    return np.array([f"{name} ({at})" if counts[name] > 1 else name for at, name in enumerate(names[target])], str)[
-        values
-    ]
+    classes = [f"{name} ({at})" if counts[name] > 1 else name for at, name in enumerate(names[target])]
+    return np.array(classes, str)[values]
+
+
+def _partitions(request: Request, path: Path) -> dict[str, str | None]:
+    """The columns of a file such as year=2024/part-0.parquet."""
+    found = filter(None, map(_PARTITION.fullmatch, path.relative_to(request.path).parts[:-1]))
+    return {unquote(match[1]): None if match[2] == _NO_VALUE else unquote(match[2]) for match in found}
+
+
+def _shard_paths(request: Request, files: Sequence[Path]) -> list[Path]:
+    if not request.path.is_dir():
+        request.choose_split(
+            [request.split.lower()] if request.split and split_of(request.path) == request.split.lower() else []
+        )
+        return [request.path]
+    plain = {path: name for path, name in _without_partitions(request, files).items() if len(name.parts) <= 3}
+    by_split: dict[str | None, list[Path]] = {}
+    for path, name in plain.items():
+        by_split.setdefault(split_of(name), []).append(path)
+    if not by_split:
+        raise request.problem("its .parquet files lie more than two folders deep. Name their folder.")
+    if None in by_split and len(by_split) > 1:
+        raise request.problem(f"{by_split[None][0].name} belongs to no split. Name it after one, or move it out.")
+    named = [split for split in by_split if split and (len(by_split) > 1 or request.split or SPLIT.search(split))]
+    paths = by_split[request.choose_split(named) or next(iter(by_split))]
+    if len(paths) > 1:
+        _log.info("Reading %d files, %s to %s.", len(paths), *(paths[at].relative_to(request.path) for at in (0, -1)))
+    if len(folders := sorted({str(request.path / plain[path].parent) for path in paths})) > 1:
+        raise request.problem(f"it holds several data sets ({listed(folders, 5)}). Name one of them.")
+    columns = {tuple(_partitions(request, path)) for path in paths}
+    if len(columns) > 1:
+        raise request.problem(
+            "its files do not all lie in partitions of the same names. Keep one data set in a folder."
+        )
+    if len({re.sub(r"\d+", "", path.stem) for path in paths}) > 1 and None in by_split and not any(columns):
+        _log.warning("The files in %s name no splits, so all of them are one data set.", request.path)
+    counts = Counter(path.parent for path in paths)
+    for path in paths:
+        if (match := SHARD.match(path.name)) and int(match[3]) not in (counts[path.parent], len(paths)):
+            raise request.problem(
+                f"the files' names promise {int(match[3])} shards, but there are {counts[path.parent]}. Copy it again."
+            )
+    return paths
+
+
+def _without_partitions(request: Request, files: Sequence[Path]) -> dict[Path, Path]:
+    """Each file's name in the folder. Partitions such as set=train and set=test are splits, and stay in it."""
+    values: dict[str, set[str]] = {}
+    for path in files:
+        for name, value in _partitions(request, path).items():
+            values.setdefault(name, set()).add(str(value).lower())
+    splits = {name for name, found in values.items() if all(re.fullmatch(SPLIT_WORDS, value) for value in found)}
+    splits |= {name for name, found in values.items() if {"train", "test"} <= found}
+
+    def stays(folder: str) -> bool:
+        return not (match := _PARTITION.fullmatch(folder)) or unquote(match[1]) in splits
+
+    return {path: Path(*filter(stays, path.relative_to(request.path).parts[:-1]), path.name) for path in files}

@@ -4,16 +4,17 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+
+import numpy as np
 
 from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, file_path
 from widelimit.data.arrays import read_npy, read_npy_folder, read_npz
-from widelimit.data.images import cifar, idx
 from widelimit.data.images.folders import PICTURE_SUFFIXES, read_pictures
+from widelimit.data.images.records import CIFAR_NAME, IDX_NAME, PICKLED_CIFAR_NAME, read_cifar, read_idx
 from widelimit.data.images.shaping import checked_size, common_size, stacked
 from widelimit.data.parquet import read_parquet
-from widelimit.data.request import Data, Request, listed, split_of
+from widelimit.data.request import Data, Inputs, Request, listed, split_of
 from widelimit.data.tables.reading import read_delimited, read_workbook
 
 _TABLE_READERS = dict.fromkeys((".csv", ".tsv", ".tab", ".txt", ".data"), read_delimited)
@@ -39,7 +40,7 @@ def read(
     sheet: str | None = None,
     categorical: Sequence[str] = (),
     ignore: Sequence[str] = (),
-) -> tuple[Any, Array | None]:
+) -> tuple[Inputs, Array | None]:
     """Return (x, y) from a table, a folder of pictures, an image set or NumPy's files.
 
     `x` is a data frame for a table, and otherwise an array, with images as (n, height, width, channels). `y` holds
@@ -68,7 +69,7 @@ def read(
 
 def read_request(request: Request) -> Data:
     data = _read(request)
-    if (request.ignore or request.categorical) and not hasattr(data.x, "columns"):
+    if (request.ignore or request.categorical) and isinstance(data.x, np.ndarray):
         raise request.problem(
             f"{argument('ignore')} and {argument('categorical')} need a table with named columns. Leave them out."
         )
@@ -87,10 +88,10 @@ def _read(request: Request) -> Data:
         return _READERS[suffix](request)
     if suffix in PICTURE_SUFFIXES:
         return read_pictures(request, [path])
-    if idx.NAME.fullmatch(path.name):
-        return idx.read_idx(request, [other for other in path.parent.iterdir() if idx.NAME.fullmatch(other.name)])
+    if IDX_NAME.fullmatch(path.name):
+        return read_idx(request, [other for other in path.parent.iterdir() if IDX_NAME.fullmatch(other.name)])
     if suffix == ".bin":
-        return cifar.read_cifar(request, [path])
+        return read_cifar(request, [path])
     raise _unknown(request, [path])
 
 
@@ -102,7 +103,7 @@ def _read_folder(request: Request) -> Data:
 
     if (shards := ending(".parquet", ".pq")) and len(ending(*PICTURE_SUFFIXES)) < len(shards) + _STRAY_PICTURES:
         return read_parquet(request, shards)
-    for name, reader in ((idx.NAME, idx.read_idx), (cifar.NAME, cifar.read_cifar)):
+    for name, reader in ((IDX_NAME, read_idx), (CIFAR_NAME, read_cifar)):
         if batches := [path for path in files if name.fullmatch(path.name)]:
             return reader(request, _in_one_folder(request, batches))
     pictures, arrays, tables = ending(*PICTURE_SUFFIXES), ending(".npy"), ending(*_TABLE_READERS, ".npz")
@@ -134,6 +135,6 @@ def _in_one_folder(request: Request, files: list[Path]) -> list[Path]:
 
 
 def _unknown(request: Request, files: list[Path]) -> Exception:
-    if any(cifar.PICKLED_NAME.fullmatch(path.name) or path.suffix.lower() in (".pkl", ".pickle") for path in files):
+    if any(PICKLED_CIFAR_NAME.fullmatch(path.name) or path.suffix.lower() in (".pkl", ".pickle") for path in files):
         return request.problem("it is pickled, and widelimit never unpickles. Use Parquet, or CIFAR's binary version.")
     return request.problem(f"it holds no data that widelimit reads: {_FORMS}. Unpack or convert it.")

@@ -2,13 +2,19 @@
 
 import re
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple, Self, TypeAlias
 
 from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, one_of, whole_number
 from widelimit._util.errors import FileFormatError, WidelimitError
+from widelimit._util.memory import budget, require
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Inputs: TypeAlias = "Array | pd.DataFrame"
 
 SPLIT_WORDS = "training|train|testing|test|validation|valid|val|dev"
 SPLIT = re.compile(rf"(?<![a-z])({SPLIT_WORDS})(?![a-z])")
@@ -27,17 +33,27 @@ def split_of(path: Path) -> str | None:
     return shard[1] if (shard := SHARD.match(path.stem.lower())) else None
 
 
-def listed(names: Collection[Any], most: int = 30) -> str:
+def listed(names: Collection[object], most: int = 30) -> str:
     shown = ", ".join(f"{name!s:.60}" for name in list(names)[:most]) or "none"
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
+class Conventions(NamedTuple):
+    """How a table's numbers and dates are written. None is unknown."""
+
+    number: str | None = None
+    date: str | None = None
+
+
+UNKNOWN = Conventions()
+
+
 class Data(NamedTuple):
-    x: Any  # an array or a data frame
+    x: Inputs
     y: Array | None
     target: str | None = None  # its name, if other files of this kind would use the same
     files: list[str] | None = None  # of each sample
-    conventions: tuple[str | None, str | None] = (None, None)  # of a table's numbers and dates
+    conventions: Conventions = UNKNOWN
     rows: Array | None = None  # each sample's place among a table's rows, some of which may have been skipped
 
 
@@ -66,7 +82,7 @@ class Request:
     input_names: tuple[str, ...] = ()
     target_kind: str | None = None  # a column's kind, or "class" for any values that name classes
     classes: tuple[str, ...] | None = None
-    usual_conventions: tuple[str | None, str | None] = (None, None)
+    usual_conventions: Conventions = UNKNOWN
 
     def __post_init__(self) -> None:
         if self.decimal is not None:
@@ -81,6 +97,12 @@ class Request:
             raise WidelimitError(
                 f"{argument('delimiter')} must be one character, such as ';', tab or space, not {self.delimiter!r}."
             )
+
+    def at(self, path: Path) -> Self:
+        return replace(self, path=path)
+
+    def require_memory(self, size: int, remedy: str) -> None:
+        require(size, budget(None), f"Reading {self.path}", remedy)
 
     def problem(self, cause: str) -> FileFormatError:
         return FileFormatError(f"{self.path}: {cause}")

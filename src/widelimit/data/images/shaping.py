@@ -5,7 +5,6 @@ import math
 import numbers
 from collections.abc import Iterable, Sequence
 from statistics import median_low
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -24,7 +23,7 @@ _LUMINANCE = np.array([0.299, 0.587, 0.114], np.float32)
 Size = tuple[int, int]  # height, width
 
 
-def checked_size(size: Any) -> Size | None:
+def checked_size(size: object) -> Size | None:
     if size is None:
         return None
     sides = (size, size) if isinstance(size, numbers.Number) else size

@@ -1,17 +1,20 @@
 """The type of each column of text. Messages name a row by the frame's index, such as "line 7"."""
 
+import datetime as dt
 import logging
 import math
 import re
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import TypeAlias
 
 import numpy as np
 import pandas as pd
 
 from widelimit._util.arguments import argument
+from widelimit._util.checks import Array
 from widelimit._util.errors import WidelimitError
+from widelimit.data.request import UNKNOWN, Conventions
 from widelimit.data.tables.spellings import (
     TRUTHS,
     UNREADABLE,
@@ -24,20 +27,12 @@ from widelimit.data.tables.spellings import (
     is_missing,
 )
 
+_Readings: TypeAlias = Readings[float | dt.datetime]
+
 _log = logging.getLogger(__name__)
 _CODE = re.compile(r"0\d+|\d{16,}")  # as a number, it would lose digits
 _NEARLY_ALL, _FEW_VALUES = 0.8, 10
 _OPTIONS = {"number": (".", ","), "date": ("dmy", "mdy")}
-
-
-class Conventions(NamedTuple):
-    """How numbers and dates are written. None is unknown."""
-
-    number: str | None = None
-    date: str | None = None
-
-
-_UNKNOWN = Conventions()
 
 
 def kind_of(column: pd.Series) -> str:
@@ -49,7 +44,7 @@ def place(column: pd.Series, at: int) -> str:
     return f"{column.index.name or 'row'} {column.index[at]}"
 
 
-def distinct_texts(column: pd.Series) -> tuple[np.ndarray, list[str]]:
+def distinct_texts(column: pd.Series) -> tuple[Array, list[str]]:
     """Each row's place in a list of different texts."""
     try:
         codes, values = pd.factorize(column, use_na_sentinel=False)
@@ -65,8 +60,8 @@ class _Column:
     def __init__(self, cells: pd.Series, kind: str | None, dates_given: str | None) -> None:
         self._cells, (self._codes, self._texts) = cells, distinct_texts(cells)
         self._present = np.array([not is_missing(text) for text in self._texts], bool)
-        self._readings: list[Readings] = []
-        readers: dict[str, Callable[[str], Readings]] = {
+        self._readings: list[_Readings] = []
+        readers: dict[str, Callable[[str], _Readings]] = {
             "number": as_number,
             "date": partial(as_date, year_first=dates_given == "ymd"),
         }
@@ -90,7 +85,7 @@ class _Column:
         where = place(self._cells, int(np.argmax(self._codes == number)))
         return f"{self._texts[number]!r:.60} in {where} of the column '{self._cells.name}'"
 
-    def _is(self, kind: str, read: Callable[[str], Readings]) -> bool:
+    def _is(self, kind: str, read: Callable[[str], _Readings]) -> bool:
         self._readings = [read(text) for text in self._texts]
         readable = np.array([pair != UNREADABLE for pair in self._readings], bool)
         if not len(strays := np.flatnonzero(self._present & ~readable)):
@@ -118,24 +113,24 @@ class _Column:
                 message = "%s is no number or date, so that column counts as categories. Correct it if it is neither."
                 _log.warning(message, self._cell(stray))
 
+    def _dates(self) -> dict[int, dt.datetime]:
+        either = (one or other for one, other in self._readings)
+        return {at: date for at, date in enumerate(either) if isinstance(date, dt.datetime)}
+
     def _check_year_is_last(self) -> None:
         """24-01-15 and 24-02-20 lie closer together with the year first."""
         texts = [text for text, present in zip(self._texts, self._present, strict=True) if present]
         if not all(re.match(r"\d\d\D\d\d?\D\d\d?(?!\d)", text) for text in texts):
             return
-        others = [as_date(text, year_first=True)[0] for text in texts]
-        usual = [one or other for one, other in self._readings if one or other]
-        if all(others) and max(others) - min(others) < max(usual) - min(usual):
+        others = [date for text in texts if (date := as_date(text, year_first=True)[0])]
+        usual = self._dates().values()
+        if len(others) == len(texts) and max(others) - min(others) < max(usual) - min(usual):
             cell = self._cell(int(np.argmax(self._present)))
             orders = " or ".join(argument("dates", order) for order in ("ymd", *_OPTIONS["date"]))
             raise WidelimitError(f"{cell} may begin with its year. Say with {orders}")
 
     def _warn_of_short_years(self) -> None:
-        short = {
-            at: (one or other).year
-            for at, (one, other) in enumerate(self._readings)
-            if (one or other) and not re.search(r"\d{4}", self._texts[at])
-        }
+        short = {at: date.year for at, date in self._dates().items() if not re.search(r"\d{4}", self._texts[at])}
         if not short:
             return
         last = max(short, key=short.__getitem__)
@@ -175,26 +170,29 @@ class _Column:
             )
         return options.index(next(iter(hints)))
 
-    def values(self, given: str | None, nearby: set[str], usual: str | None, points: bool) -> Any:
+    def values(self, given: str | None, nearby: set[str], usual: str | None, points: bool) -> Array:
         if self.kind == "category":
             return self._categories()
         side = self._side(given, nearby, usual, points)
         values = [pair[1 - side] if pair[side] is None else pair[side] for pair in self._readings]
         return np.array(values, float if self.kind == "number" else "datetime64[us]")[self._codes]
 
-    def _categories(self) -> Any:
+    def _categories(self) -> Array:
         texts = self._unified() if self._inferred else self._texts
         return np.array([text or None for text in texts], object)[self._codes]
 
     def _unified(self) -> list[str]:
         """Each category in its commonest spelling. Case matters in short codes, such as the genotypes AA and Aa."""
-        keys: list[Any] = [category_key(text) for text in self._texts]
-        meanings = {TRUTHS.get(key) for key, present in zip(keys, self._present, strict=True) if present}
-        if meanings == {True, False} and len(set(keys) & set("tfyn")) <= 2:
-            keys = [TRUTHS.get(key, key) for key in keys]
+        spellings = [category_key(text) for text in self._texts]
+        meanings = {TRUTHS.get(key) for key, present in zip(spellings, self._present, strict=True) if present}
+        keys: list[str | bool]
+        if meanings == {True, False} and len(set(spellings) & set("tfyn")) <= 2:
+            keys = [TRUTHS.get(key, key) for key in spellings]
         else:
-            keys = [key if len(key) > 2 or key == "no" else text for key, text in zip(keys, self._texts, strict=True)]
-        commonest: dict[Any, str] = {}
+            keys = [
+                key if len(key) > 2 or key == "no" else text for key, text in zip(spellings, self._texts, strict=True)
+            ]
+        commonest: dict[str | bool, str] = {}
         for at in np.argsort(-np.bincount(self._codes), kind="stable"):
             commonest.setdefault(keys[at], self._texts[at])
         if rare := [at for at, key in enumerate(keys) if commonest[key] != self._texts[at]]:
@@ -205,8 +203,8 @@ class _Column:
 def typed(
     frame: pd.DataFrame,
     kinds: Mapping[str, str],
-    given: Conventions = _UNKNOWN,
-    usual: Conventions = _UNKNOWN,
+    given: Conventions = UNKNOWN,
+    usual: Conventions = UNKNOWN,
     *,
     points: bool = True,
 ) -> tuple[pd.DataFrame, Conventions]:
@@ -223,7 +221,7 @@ def typed(
             return kinds[name] != kind_of(cells) or cells.dtype == object
         return cells.dtype.kind in "OUS" and not isinstance(cells.dtype, pd.CategoricalDtype)
 
-    result: dict[Any, Any] = dict(frame.items())
+    result = dict(frame.items())
     for name in (name for name, cells in result.items() if cells.dtype.kind == "b" and kinds.get(name) == "number"):
         result[name] = result[name].astype(float)
     columns = {
@@ -232,15 +230,16 @@ def typed(
         if needs_reading(name, cells)
     }
     shown = {kind: set().union(*(c.evidence for c in columns.values() if c.kind == kind)) for kind in _OPTIONS}
+    stated, customary = given._asdict(), usual._asdict()
     for name, column in columns.items():
         kind = column.kind
-        values = column.values(getattr(given, kind, None), shown.get(kind, set()), getattr(usual, kind, None), points)
+        values = column.values(stated.get(kind), shown.get(kind, set()), customary.get(kind), points)
         result[name] = pd.Series(values, frame.index, values.dtype)
-    found = (getattr(given, kind) or (min(seen) if len(seen) == 1 else None) for kind, seen in shown.items())
+    found = (stated[kind] or (min(seen) if len(seen) == 1 else None) for kind, seen in shown.items())
     return pd.DataFrame(result, copy=False), Conventions(*found)
 
 
-def check_finite(column: pd.Series, values: np.ndarray) -> None:
+def check_finite(column: pd.Series, values: Array) -> None:
     if (huge := np.abs(values) > 1e100).any():
         value = values[at := int(np.argmax(huge))]
         raise WidelimitError(

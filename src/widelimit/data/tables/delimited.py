@@ -12,7 +12,6 @@ from clevercsv import Detector
 
 from widelimit._util.arguments import argument
 from widelimit._util.errors import FileFormatError
-from widelimit._util.memory import budget, require
 from widelimit.data.request import Request
 from widelimit.data.tables.notes import Row
 from widelimit.data.tables.spellings import UNREADABLE, as_date, caseless, is_missing, is_value
@@ -26,7 +25,7 @@ _BYTES_IN_MEMORY = 25  # for each byte of a file, as cells of text
 
 def read_rows(request: Request) -> tuple[list[Row], str]:
     """The rows, and the delimiter."""
-    require(_BYTES_IN_MEMORY * request.path.stat().st_size, budget(None), f"Reading {request.path}", "Use Parquet.")
+    request.require_memory(_BYTES_IN_MEMORY * request.path.stat().st_size, "Use Parquet.")
     text = _decoded(request)
     delimiter, quote = _dialect(request, text)
     lines = io.StringIO(text, newline="").readlines()

@@ -5,10 +5,11 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 import pandas as pd
+from numpy.typing import ArrayLike
 from sklearn.impute import SimpleImputer
 from sklearn.preprocessing import OneHotEncoder, QuantileTransformer, StandardScaler
 
@@ -17,8 +18,8 @@ from widelimit._util.checks import Array
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import budget, require
 from widelimit.data.limits import MOST_CATEGORIES, MOST_COLUMNS, at_most
-from widelimit.data.request import listed
-from widelimit.data.tables.columns import Conventions, check_finite, distinct_texts, kind_of, typed
+from widelimit.data.request import Conventions, listed
+from widelimit.data.tables.columns import check_finite, distinct_texts, kind_of, typed
 from widelimit.data.tables.spellings import caseless, positions
 from widelimit.data.tables.strays import believable_ranges, pulled_in, stray_remedy
 
@@ -34,7 +35,7 @@ _TIME = re.compile(r"(?i)time|day|week|month|year|period|step|epoch|hour|age|^[t
 _CYCLES = (365.2425, 7, 1)  # days
 
 
-def as_frame(table: Any, names: tuple[str, ...] | None = None) -> pd.DataFrame:
+def as_frame(table: ArrayLike | pd.DataFrame, names: tuple[str, ...] | None = None) -> pd.DataFrame:
     """With text as the columns' names. Those of an array are `names`, or else their numbers."""
     if not isinstance(table, pd.DataFrame):
         array = table if isinstance(table, np.ndarray) else np.asarray(table, object)
@@ -77,7 +78,7 @@ class TableEncoding:
     ranges: Array | None = None  # to which the measures' strays are pulled in; each then gets a column of marks
 
     @classmethod
-    def learn(cls, table: Any, keep: Sequence[str], weights: Array, targets: Array | None) -> Self:
+    def learn(cls, table: ArrayLike | pd.DataFrame, keep: Sequence[str], weights: Array, targets: Array | None) -> Self:
         """From the rows whose weight is not 0. With their `targets`, it pulls in strays that those do not explain."""
         used = weights > 0
         everything, weights = typed(as_frame(table), {})[0][used], weights[used]
@@ -127,7 +128,9 @@ class TableEncoding:
         gains[gains > 0] *= weights
         return replace(self, gains=gains)
 
-    def transform(self, table: Any, usual: Sequence[str | None] = (), *, warn: bool = True) -> Array:
+    def transform(
+        self, table: ArrayLike | pd.DataFrame, usual: Sequence[str | None] = (), *, warn: bool = True
+    ) -> Array:
         frame = as_frame(table, self.all_names)
         if levels := [name for name in frame.index.names if name in self.names and name not in frame]:
             frame = frame.reset_index(levels)  # another reader may have given the same index as a column

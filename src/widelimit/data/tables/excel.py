@@ -1,22 +1,31 @@
 """Excel and OpenDocument workbooks."""
 
+import io
 import logging
+import posixpath
+import re
 import zipfile
+from collections.abc import Iterator
 from contextlib import ExitStack
-from xml.etree.ElementTree import ParseError
+from typing import NamedTuple, TypeAlias
+from xml.etree.ElementTree import Element, ParseError, fromstring, iterparse
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
-from xlsxwriter.utility import xl_rowcol_to_cell
+from xlsxwriter.utility import xl_cell_to_rowcol, xl_col_to_name, xl_rowcol_to_cell
 
 from widelimit._util.arguments import argument
-from widelimit._util.memory import budget, require
 from widelimit.data.request import Request
 from widelimit.data.tables.layout import names_a_summary
 from widelimit.data.tables.notes import Row
-from widelimit.data.tables.sheet_markup import SPILL, UNCOMPUTED_TOTAL, Markup, markup_of
 from widelimit.data.tables.spellings import NO_VALUE, caseless, cell_text, positions
 
 _log = logging.getLogger(__name__)
+Cell: TypeAlias = tuple[int, int]  # row and column, from 0
+
+_UNCOMPUTED = "a formula with no stored value. Open the workbook in a spreadsheet program, recalculate it and save it."
+_UNCOMPUTED_TOTAL = f"a total, {_UNCOMPUTED}"
+_SPILL = "#SPILL!, as its formula has no room for its results. Clear the cells in its way."
+_UNFINISHED = {"#CALC!", "#BLOCKED!", "#BUSY!", "#CONNECT!", "#FIELD!", "#GETTING_DATA", "#PYTHON!", "#UNKNOWN!"}
 
 
 def read_rows(request: Request) -> tuple[list[Row], dict[str, str]]:
@@ -25,10 +34,10 @@ def read_rows(request: Request) -> tuple[list[Row], dict[str, str]]:
         with request.path.open("rb") as file, ExitStack() as stack:
             archive = stack.enter_context(zipfile.ZipFile(request.path)) if zipfile.is_zipfile(request.path) else None
             size = sum(member.file_size for member in archive.infolist()) if archive else 0
-            require(5 * size, budget(None), f"Reading {request.path}", "Use Parquet.")
+            request.require_memory(5 * size, "Use Parquet.")
             workbook = stack.enter_context(CalamineWorkbook.from_filelike(file))
             name = _sheet_name(request, workbook)
-            markup = markup_of(archive, name) if archive else Markup({}, [])
+            markup = _markup_of(archive, name) if archive else _Markup({}, [])
             sheet = workbook.get_sheet_by_name(name)
     except (CalamineError, zipfile.BadZipFile, ParseError) as error:
         raise request.problem(f"it cannot be read as a workbook ({error}). Save it again, with no password.") from None
@@ -39,13 +48,13 @@ def read_rows(request: Request) -> tuple[list[Row], dict[str, str]]:
     rows = {number: [*before, *map(cell_text, row), *after] for number, row in enumerate(sheet.to_python(), top)}
     for row, cells in rows.items():
         if "#SPILL!" in cells:  # as text
-            markup.faults.update({(row, first + at): SPILL for at, cell in enumerate(cells) if cell == "#SPILL!"})
+            markup.faults.update({(row, first + at): _SPILL for at, cell in enumerate(cells) if cell == "#SPILL!"})
     faults = {}
     for (row, column), fault in markup.faults.items():
         rows.setdefault(row, [""] * width)[column - first] = text = f"{NO_VALUE}{xl_rowcol_to_cell(row, column)}>"
         faults[text] = f"the cell {xl_rowcol_to_cell(row, column)} holds {fault}"
-    for row in sorted({row for (row, _), fault in markup.faults.items() if fault == UNCOMPUTED_TOTAL}):
-        rest = (cell for at, cell in enumerate(rows[row], first) if markup.faults.get((row, at)) != UNCOMPUTED_TOTAL)
+    for row in sorted({row for (row, _), fault in markup.faults.items() if fault == _UNCOMPUTED_TOTAL}):
+        rest = (cell for at, cell in enumerate(rows[row], first) if markup.faults.get((row, at)) != _UNCOMPUTED_TOTAL)
         if all(map(names_a_summary, filter(None, rest))):
             _log.warning("Skipping row %d, whose formulas sum up their columns.", row + 1)
             rows[row] = [""] * width
@@ -71,3 +80,102 @@ def _sheet_name(request: Request, workbook: CalamineWorkbook) -> str:
     if sheets:
         _log.info("Reading the sheet '%s'.", tables[0])
     return tables[0]
+
+
+class _Markup(NamedTuple):
+    """What calamine leaves out of a sheet: the cells that lack a value, and OpenDocument's merged cells."""
+
+    faults: dict[Cell, str]  # what each holds, and the remedy
+    merged: list[tuple[Cell, Cell]]  # the first and last cells
+
+
+def _markup_of(archive: zipfile.ZipFile, sheet: str) -> _Markup:
+    if "content.xml" in (parts := archive.namelist()):
+        return _open_document(archive, sheet)
+    return _Markup(_excel_faults(archive, sheet) if "xl/workbook.xml" in parts else {}, [])
+
+
+def _bare(name: str) -> str:
+    return name.rpartition("}")[2]
+
+
+def _attributes(element: Element) -> dict[str, str]:
+    return {_bare(name): value for name, value in element.items()}
+
+
+def _uncomputed(formula: str, column: int) -> str:
+    end = rf"\[?\.?\$?{xl_col_to_name(column)}\$?\d+\]?"
+    total = re.fullmatch(rf"(of:=)?(SUM\(|AVERAGE\(|SUBTOTAL\(\d+[,;] ?){end}:{end}\)", formula, re.IGNORECASE)
+    return _UNCOMPUTED_TOTAL if total else _UNCOMPUTED
+
+
+def _excel_faults(archive: zipfile.ZipFile, sheet: str) -> dict[Cell, str]:
+    workbook, links = (fromstring(archive.read(f"xl/{part}")) for part in ("workbook.xml", "_rels/workbook.xml.rels"))
+    link = next(_attributes(one)["id"] for one in workbook.iterfind(".//{*}sheet") if one.get("name") == sheet)
+    part = posixpath.normpath(
+        posixpath.join("/xl", next(one.attrib["Target"] for one in links if one.get("Id") == link))
+    )
+    faults: dict[Cell, str] = {}
+    zeros, computed = {}, set()
+    for cell, element in _formulas_and_errors(archive, part[1:]):
+        value, kind = element.findtext("{*}v"), element.get("t")
+        if value == "#SPILL!":
+            faults[cell] = _SPILL
+        elif value in _UNFINISHED or (kind == "e" and element.get("vm")):  # Excel stores its newer errors as #VALUE!
+            faults[cell] = (
+                f"{value if value in _UNFINISHED else '#SPILL!, #CALC! or a picture'}, not a value. Correct it."
+            )
+        elif (value is None and kind != "inlineStr") or (value == "" and kind != "str"):
+            faults[cell] = _uncomputed(element.findtext("{*}f", ""), cell[1])
+        elif value == "0" and kind in (None, "n"):
+            zeros[cell] = element.findtext("{*}f", "")
+        else:
+            computed.add(cell[1])
+    # XlsxWriter stores 0 for each formula, and asks whoever opens the workbook to calculate them.
+    if any(one.get("fullCalcOnLoad") in ("1", "true") for one in workbook.iterfind("{*}calcPr")):
+        faults |= {cell: _uncomputed(formula, cell[1]) for cell, formula in zeros.items() if cell[1] not in computed}
+    return faults
+
+
+def _formulas_and_errors(archive: zipfile.ZipFile, part: str) -> Iterator[tuple[Cell, Element]]:
+    content = archive.read(next(name for name in archive.namelist() if name.lower() == part.lower()))
+    if not re.search(rb"""[<:]f[ />]|t=["']e["']""", content):  # a search takes a fraction of the time of parsing
+        return
+    row = -1
+    for _, element in iterparse(io.BytesIO(content)):
+        if element.tag.endswith("}row"):
+            row, column = int(element.get("r", row + 2)) - 1, -1
+            for cell in element:
+                column = xl_cell_to_rowcol(name)[1] if (name := cell.get("r")) else column + 1
+                if cell.get("t") == "e" or any(child.tag.endswith("}f") for child in cell):
+                    yield (row, column), cell
+            element.clear()
+
+
+def _open_document(archive: zipfile.ZipFile, sheet: str) -> _Markup:
+    markup, row, wanted = _Markup({}, []), 0, False
+    with archive.open("content.xml") as file:
+        for event, element in iterparse(file, ("start", "end")):
+            if element.tag.endswith("}table"):
+                if wanted:
+                    break
+                wanted = event == "start" and _attributes(element).get("name") == sheet
+            elif event == "end" and element.tag.endswith("}table-row"):
+                if wanted:
+                    _add_row(markup, row, element)
+                    row += int(_attributes(element).get("number-rows-repeated", 1))
+                element.clear()
+    return markup
+
+
+def _add_row(markup: _Markup, row: int, cells: Element) -> None:
+    column = 0
+    for cell in cells:
+        facts = _attributes(cell)
+        if (rows := int(facts.get("number-rows-spanned", 1))) > 1:
+            markup.merged.append(((row, column), (row + rows - 1, column)))
+        if "formula" in facts and "".join(cell.itertext()).strip() == "#SPILL!":
+            markup.faults[row, column] = _SPILL
+        elif "formula" in facts and not len(cell) and not any(name.endswith("value") for name in facts):
+            markup.faults[row, column] = _uncomputed(facts["formula"], column)
+        column += int(facts.get("number-columns-repeated", 1))

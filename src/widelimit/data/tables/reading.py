@@ -1,21 +1,23 @@
 """From a table's file to typed inputs and a target."""
 
 import logging
+import re
 from collections.abc import Iterable, Mapping, Set
 
 import numpy as np
 import pandas as pd
 
 from widelimit._util.arguments import argument
+from widelimit._util.checks import Array
 from widelimit._util.errors import ResourceError, WidelimitError
-from widelimit.data.request import Data, Request, listed
+from widelimit.data.request import Conventions, Data, Request, listed
 from widelimit.data.tables import delimited, excel
-from widelimit.data.tables.columns import Conventions, check_finite, place, typed
+from widelimit.data.tables.columns import check_finite, kind_of, place, typed
 from widelimit.data.tables.layout import text_frame
-from widelimit.data.tables.spellings import caseless, positions
-from widelimit.data.tables.targets import holds_periods, marks_of_no_class, target_array
+from widelimit.data.tables.spellings import as_period, caseless, cell_text, is_missing, is_value, positions
 
 _log = logging.getLogger(__name__)
+_NO_CLASS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "\\N", "?"}  # None and - are often classes
 
 
 def read_delimited(request: Request) -> Data:
@@ -56,12 +58,12 @@ def table_data(
     kinds = dict.fromkeys(names if request.kinds else labels, "unused") | dict.fromkeys(categorical, "category") | kinds
     if target is not None and target not in categorical:
         kinds.pop(target, None)
-        if kind := request.target_kind or ("class" if holds_periods(frame[target]) else None):
+        if kind := request.target_kind or ("class" if _holds_periods(frame[target]) else None):
             kinds[target] = kind
     if faults:
         _refuse_faults(request, frame, {name for name in names if kinds.get(name) != "unused"} - ignored, faults)
     cells = frame
-    given, usual = Conventions(request.decimal, request.dates), Conventions(*request.usual_conventions)
+    given, usual = Conventions(request.decimal, request.dates), request.usual_conventions
     try:
         frame, conventions = typed(frame.drop(columns=list(ignored)), kinds, given, usual, points=points)
         for name, column in frame.items():
@@ -73,7 +75,7 @@ def table_data(
         raise request.problem(str(error)) from None
     y = None if target is None else frame.pop(target)
     if y is not None and target not in categorical and y.dtype == object:
-        y = y.mask(y.isin(marks_of_no_class(request, y, cells)))
+        y = y.mask(y.isin(_marks_of_no_class(request, y, cells)))
     frame = frame.astype({name: "category" for name in categorical if name in frame})
     frame = frame.set_index(labels) if labels else frame.reset_index(drop=True)
     if y is None or y.isna().all():
@@ -81,10 +83,56 @@ def table_data(
     if (absent := y.isna().to_numpy()).any():
         _log.warning("Skipping %d row(s) with no '%s', first in %s.", absent.sum(), target, place(y, absent.argmax()))
     x = frame[~absent] if labels else frame[~absent].reset_index(drop=True)
-    return Data(x, target_array(request, y[~absent]), target, conventions=conventions, rows=np.flatnonzero(~absent))
+    return Data(x, _target_array(request, y[~absent]), target, conventions=conventions, rows=np.flatnonzero(~absent))
 
 
 def _refuse_faults(request: Request, frame: pd.DataFrame, used: Set[str], faults: Mapping[str, str]) -> None:
     for name in frame.columns:
         if fault := faults.get(name) or next(filter(None, map(faults.get, frame[name] if name in used else ())), None):
             raise request.problem(fault)
+
+
+def _texts(column: pd.Series) -> set[str]:
+    return {cell for cell in column.tolist() if isinstance(cell, str)} if column.dtype.kind == "O" else set()
+
+
+def _holds_periods(column: pd.Series) -> bool:
+    """Dates cannot be predicted, but months can be classes."""
+    present = [text for text in _texts(column) if not is_missing(text)]
+    return bool(present) and all(map(as_period, present))
+
+
+def _marks_of_no_class(request: Request, y: pd.Series, cells: pd.DataFrame) -> list[str]:
+    """Those of the classes, such as NA or ?, that stand for a missing cell, as they do among the file's numbers."""
+    classes = _texts(y)
+    marks = sorted(filter(is_missing, classes))
+    if request.classes is not None:  # the training file has settled it
+        return [mark for mark in marks if mark in _NO_CLASS and positions([mark], request.classes) == [-1]]
+    users: dict[str, object] = {}
+    for name in cells.columns.drop(y.name) if classes & _NO_CLASS and len(classes - _NO_CLASS) > 1 else ():
+        texts = _texts(cells[name])
+        present = [text for text in texts if not is_missing(text)]
+        if (found := texts & classes & _NO_CLASS) and present and all(map(is_value, present)):
+            users = dict.fromkeys(found, name) | users
+    for mark in marks:
+        if mark in users:
+            message = "%r is missing in '%s', as it is in '%s'. %s keeps it as a class."
+            _log.warning(message, mark, y.name, users[mark], argument("categorical", y.name))
+        else:
+            _log.warning("%r counts as a class of '%s'. If it means no class, empty those cells.", mark, y.name)
+    return list(users)
+
+
+def _target_array(request: Request, column: pd.Series) -> Array:
+    if column.dtype.kind in "Mm":
+        raise request.problem(f"the target '{column.name}' holds dates or durations. Turn it into a number of days.")
+    if column.dtype.kind in "biu":
+        return np.array(column.tolist())
+    if kind_of(column) == "category":
+        texts = np.array([cell_text(value) for value in column], str)
+        whole = request.target_kind == "class" and all(re.fullmatch(r"0|-?[1-9]\d{0,14}", text) for text in set(texts))
+        return texts.astype(np.int64) if whole else texts
+    values = column.to_numpy(float)
+    if np.all((values == np.round(values)) & (np.abs(values) < 1e15)):
+        return values.astype(np.int64)
+    return values

@@ -3,38 +3,20 @@
 import datetime as dt
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from typing import Any, TypeAlias
+from typing import TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
 from dateutil import parser
 
-Readings: TypeAlias = tuple[Any, Any]  # None where a convention does not allow the text
-UNREADABLE: Readings = (None, None)
+Value = TypeVar("Value", bound=float | dt.datetime)
+Readings: TypeAlias = tuple[Value | None, Value | None]  # None where a convention does not allow the text
+UNREADABLE = (None, None)
 
-_MISSING = {
-    "",
-    "na",
-    "n/a",
-    "n.a.",
-    "n.d.",
-    "nd",
-    "nan",
-    "nat",
-    "<na>",
-    "null",
-    "none",
-    "missing",
-    "\\n",
-    "?",
-    ".",
-    "-",
-    "--",
-    "–",
-    "—",
-}
+_MISSING = {"na", "n/a", "n.a.", "n.d.", "nd", "nan", "nat", "<na>", "null", "none", "missing"}
+_MISSING |= {"", "\\n", "?", ".", "-", "--", "–", "—"}
 _MISSING |= {"#n/a", "#div/0!", "#value!", "#num!", "#ref!", "#null!", "#name?"}
 _STAND_IN = re.compile(r"[<>≤≥][^<>]+|bdl|lo[dq]|trace|unknown|pending|refused|error|tb[acd]", re.IGNORECASE)
 NO_VALUE = "<no value in "  # begins the text of a workbook's cell that lacks one
@@ -112,7 +94,7 @@ def cell_text(value: object) -> str:
     return f"{text}0" if re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", text) else text  # or the point might group thousands
 
 
-def as_number(text: str) -> Readings:
+def as_number(text: str) -> Readings[float]:
     """With a decimal point, and with a decimal comma. A time of day or a duration is its hours."""
     if match := _SIMPLE_NUMBER.fullmatch(text):
         return float(text), None if match[1] else float(text)
@@ -140,7 +122,7 @@ def as_number(text: str) -> Readings:
     return reading("."), reading(",")
 
 
-def as_date(text: str, year_first: bool = False) -> Readings:
+def as_date(text: str, year_first: bool = False) -> Readings[dt.datetime]:
     """With the day first, and with the month first."""
     if match := _NUMERIC_DATE.fullmatch(text):
         first, _, second, third, time = match.groups()
@@ -200,12 +182,12 @@ def _meaning(text: str) -> object:
     key = category_key(text)
     if is_missing(key) or key in TRUTHS:
         return TRUTHS.get(key)
-    numbers: set[float] = {number for number in as_number(text) if number is not None and -1e15 < number < 1e15}
+    numbers = {number for number in as_number(text) if number is not None and -1e15 < number < 1e15}
     values = numbers or set(as_date(text)) - {None}
     return values.pop() if len(values) == 1 else key
 
 
-def positions(texts: Iterable[str], known: Sequence[str], key: Any = _meaning) -> list[int]:
+def positions(texts: Iterable[str], known: Sequence[str], key: Callable[[str], object] = _meaning) -> list[int]:
     """Where each text is in `known`, as it is or else in another spelling that only one of them has, or -1."""
     exact, loose = {text: at for at, text in enumerate(known)}, dict[object, int]()
     for at, spelling in enumerate(map(key, known)):
