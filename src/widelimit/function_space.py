@@ -6,20 +6,25 @@ model is a PyTorch module, or a function of (θ, x) written with PyTorch's opera
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit._util.checks import Array, real_array
 from widelimit._util.errors import WidelimitError
-from widelimit._util.extras import require_extra
 from widelimit.planning.gram import gram
+
+if TYPE_CHECKING:
+    from widelimit.analysis.landscape import Loss, Model
+    from widelimit.empirical.batches import ModuleInputs
+
+Function: TypeAlias = Callable[..., ArrayLike] | ArrayLike
 
 __all__ = ["hessian", "inner_product", "kernel_gradient", "loss_surface", "realization", "seminorm"]
 
 
-def inner_product(f: Any, g: Any, x: Any = None) -> float:
+def inner_product(f: Function, g: Function, x: "ModuleInputs | None" = None) -> float:
     """⟨f, g⟩ = (1/N) Σ f(xᵢ)ᵀg(xᵢ).
 
     >>> inner_product(np.square, [1.0, -1.0], [1.0, 3.0])
@@ -31,13 +36,15 @@ def inner_product(f: Any, g: Any, x: Any = None) -> float:
     return float(np.vdot(first, second) / len(first))
 
 
-def seminorm(f: Any, x: Any = None) -> float:
+def seminorm(f: Function, x: "ModuleInputs | None" = None) -> float:
     """√⟨f, f⟩. It is 0 for every function that vanishes on the samples, whatever it does between them."""
     values = _values("f", f, x)
     return math.sqrt(inner_product(values, values))
 
 
-def kernel_gradient(kernel: Any, x: Any, cost_gradient: ArrayLike) -> Callable[[Any], Array]:
+def kernel_gradient(
+    kernel: Callable[..., ArrayLike], x: ArrayLike, cost_gradient: ArrayLike
+) -> Callable[[ArrayLike], Array]:
     """The function z ↦ Σᵢ k(z, xᵢ) ∂C/∂f(xᵢ). With the NTK, gradient flow moves f along its negative.
 
     `cost_gradient` has shape (n,) or (n, c). For C = ½‖f(x) − y‖² it is f(x) − y.
@@ -48,9 +55,8 @@ def kernel_gradient(kernel: Any, x: Any, cost_gradient: ArrayLike) -> Callable[[
     return lambda z: gram(kernel, z, x) @ weights
 
 
-def realization(model: Any, theta: ArrayLike | None = None) -> Callable[[Any], Array]:
+def realization(model: "Model", theta: ArrayLike | None = None) -> Callable[["ModuleInputs"], Array]:
     """The function f_θ, from samples to float64 values. `theta` is flat, and defaults to a module's own parameters."""
-    require_extra("torch", "torch")
     from widelimit.analysis.landscape import Landscape
 
     landscape = Landscape(model, theta)
@@ -58,15 +64,15 @@ def realization(model: Any, theta: ArrayLike | None = None) -> Callable[[Any], A
 
 
 def loss_surface(
-    model: Any,
-    x: Any,
+    model: "Model",
+    x: "ModuleInputs",
     y: ArrayLike,
     first: ArrayLike,
     second: ArrayLike,
     *,
     theta: ArrayLike | None = None,
     directions: ArrayLike | None = None,
-    loss: Callable[[Any, Any], Any] | None = None,
+    loss: "Loss | None" = None,
 ) -> Array:
     """The loss at θ = (first[j], second[i]), at [i, j] as contour plots expect.
 
@@ -74,7 +80,6 @@ def loss_surface(
     `theta` + first[j] · directions[0] + second[i] · directions[1]. `loss` is a PyTorch function of (outputs, y). The
     default is the mean squared error.
     """
-    require_extra("torch", "torch")
     from widelimit.analysis.landscape import Landscape
 
     plain = theta is None and directions is None and not hasattr(model, "named_parameters")
@@ -84,22 +89,20 @@ def loss_surface(
 
 
 def hessian(
-    model: Any, x: Any, y: ArrayLike, theta: ArrayLike | None = None, *, loss: Callable[[Any, Any], Any] | None = None
+    model: "Model", x: "ModuleInputs", y: ArrayLike, theta: ArrayLike | None = None, *, loss: "Loss | None" = None
 ) -> Array:
     """The second derivatives of the loss by the parameters, at `theta`. `loss` is as in `loss_surface`."""
-    require_extra("torch", "torch")
     from widelimit.analysis.landscape import Landscape
 
     landscape = Landscape(model, theta)
     return landscape.hessian(landscape.loss_on(x, y, loss))
 
 
-def _values(name: str, f: Any, x: Any) -> Array:
+def _values(name: str, f: Function, x: "ModuleInputs | None") -> Array:
     if callable(f):
         if x is None:
             raise WidelimitError(f"{name} is a function, so it needs the samples x.")
         if hasattr(f, "named_parameters"):
-            require_extra("torch", "torch")
             from widelimit.empirical.function import ModuleFunction
             from widelimit.empirical.matrices import outputs_of
 

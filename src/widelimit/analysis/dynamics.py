@@ -3,14 +3,13 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit._util.checks import Array, one_of, real_array, real_number, samples
 from widelimit._util.errors import SingularMatrixWarning, WidelimitError
-from widelimit._util.extras import require_extra
 from widelimit._util.lazy import lazy_property
 from widelimit._util.memory import Memory, budget, require
 from widelimit.analysis.losses import Cost, cost_and_targets, squared
@@ -23,7 +22,8 @@ from widelimit.solvers.system import noise_level
 if TYPE_CHECKING:
     from torch import nn
 
-    from widelimit.empirical.function import Output, Parameters
+    from widelimit.empirical.batches import ModuleInputs
+    from widelimit.empirical.function import ModuleFunction, Output, Parameters
 
 
 class Prediction:
@@ -60,36 +60,33 @@ class _Infinite:
         self.count, self.precision, self.outputs = len(self.x), self.kernel.precision, None
         self.last_width = [1, *(layer.width for layer in leaves(net) if isinstance(layer, Dense))][-1]
 
-    def start(self, new: Any, columns: int) -> Array:
+    def start(self, new: "ModuleInputs | None", columns: int) -> Array:
         return np.zeros((self.count if new is None else len(samples("x_new", new)), columns))
 
-    def theta(self, new: Any) -> Array:
+    def theta(self, new: "ModuleInputs | None") -> Array:
         return self.kernel(*([self.x] if new is None else [new, self.x]), memory=self.memory)
 
 
 class _Finite:
     """One module. With `full`, the kernel has a row for each output of each sample."""
 
-    def __init__(self, module: Any, x: Any, full: bool, output: Any, parameters: Any, memory: Memory) -> None:
-        require_extra("torch", "torch")
-        from widelimit.empirical import batches, function
-        from widelimit.empirical import matrices as empirical
+    def __init__(self, function: "ModuleFunction", x: "ModuleInputs", full: bool, memory: Memory) -> None:
+        from widelimit.empirical.batches import Batch
+        from widelimit.empirical.matrices import outputs_of
 
-        self._function = function.ModuleFunction.of(module, output, parameters, lasting=True).with_parameters()
-        self._x, self._full, self.memory = batches.Batch.of("x", x).copy().part(slice(None)), full, memory
-        self._start = empirical.outputs_of(self._function, "x", self._x, memory)
+        self._function, self._full, self.memory = function, full, memory
+        self._x = Batch.of("x", x).copy().part(slice(None))
+        self._start = outputs_of(function, "x", self._x, memory)
         self.precision, (self.count, self.outputs) = self._function.precision, self._start.shape
         self.last_width = self.outputs
 
-    def start(self, new: Any, columns: int) -> Array:
-        require_extra("torch", "torch")
+    def start(self, new: "ModuleInputs | None", columns: int) -> Array:
         from widelimit.empirical.matrices import outputs_of
 
         values = self._start if new is None else outputs_of(self._function, "x_new", new, self.memory)
         return values.reshape(-1, 1) if self._full else values
 
-    def theta(self, new: Any) -> Array:
-        require_extra("torch", "torch")
+    def theta(self, new: "ModuleInputs | None") -> Array:
         from widelimit.empirical.matrices import tangent_kernel
 
         x1, x2 = (self._x, None) if new is None else (new, self._x)
@@ -127,7 +124,7 @@ class Dynamics:
     def of_module(
         cls,
         module: "nn.Module",
-        x: Any,
+        x: "ModuleInputs",
         y: ArrayLike,
         *,
         rate: float = 1.0,
@@ -141,11 +138,14 @@ class Dynamics:
 
         It is exact for `linearize(module)`. `reduce="mean"` gives all outputs one kernel, which is much cheaper.
         """
+        from widelimit.empirical.function import ModuleFunction
+
         dynamics, full = cls.__new__(cls), one_of("reduce", reduce, ("full", "mean")) == "full"
-        dynamics._prepare(_Finite(module, x, full, output, parameters, memory), y, rate, loss)
+        function = ModuleFunction.of(module, output, parameters, lasting=True).with_parameters()
+        dynamics._prepare(_Finite(function, x, full, memory), y, rate, loss)
         return dynamics
 
-    def _prepare(self, network: _Infinite | _Finite, y: Any, rate: float, loss: str | Cost) -> None:
+    def _prepare(self, network: _Infinite | _Finite, y: ArrayLike, rate: float, loss: str | Cost) -> None:
         self._network, self._rate = network, real_number("rate", rate, positive=True)
         targets = real_array("y", y.detach().cpu() if hasattr(y, "detach") else y).astype(np.float64)
         if len(targets) != network.count:
@@ -167,7 +167,7 @@ class Dynamics:
         largest = float(self._spectrum.values[-1])
         return 2 / largest if largest else math.inf
 
-    def predict(self, x_new: Any, time: ArrayLike = math.inf) -> Prediction:
+    def predict(self, x_new: "ModuleInputs", time: ArrayLike = math.inf) -> Prediction:
         """The outputs at `x_new` after `time`, which is a number or an array. A discrete step takes a time of 1."""
         durations, shape = self._durations(time)
         start = self._network.start(x_new, self._y[0].size)
@@ -187,7 +187,7 @@ class Dynamics:
 
         return Prediction(mean, std, cov)
 
-    def loss(self, time: ArrayLike, *, of_mean: bool = False) -> Any:
+    def loss(self, time: ArrayLike, *, of_mean: bool = False) -> Array | float:
         """The training loss, summed over the samples, at a time or an array of times.
 
         The squared loss is averaged over initializations. `of_mean` gives the mean prediction's instead, which is less.
@@ -203,7 +203,7 @@ class Dynamics:
             values = [self._cost(f.reshape(self._y.shape), self._y)[0] for f in outputs]
         return np.reshape(values, shape)[()]
 
-    def _durations(self, time: Any) -> tuple[Array, tuple[int, ...]]:
+    def _durations(self, time: ArrayLike) -> tuple[Array, tuple[int, ...]]:
         times = np.asarray(time)
         if times.dtype.kind not in "iuf" or not times.size or not (times >= 0).all():
             raise WidelimitError(f"time must be a number of at least 0, or inf, or an array of them, not {time!r:.80}.")

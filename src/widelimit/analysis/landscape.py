@@ -3,24 +3,28 @@
 import copy
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-import torch
-from torch import Tensor, nn
+from numpy.typing import ArrayLike
 
 from widelimit._util.checks import Array, real_array
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import budget, require
-from widelimit.empirical.batches import Batch
+from widelimit._util.pytorch import Tensor, nn, torch
+from widelimit.empirical.batches import Batch, ModuleInputs
 from widelimit.empirical.function import ModuleFunction, differentiating, picked
+
+Model: TypeAlias = nn.Module | Callable[[Tensor, Any], Tensor]
+Loss: TypeAlias = Callable[[Tensor, Tensor], Tensor]  # of the outputs and the targets
+OfTheta: TypeAlias = Callable[[Tensor], Tensor]
 
 
 class Landscape:
     """`model` is a module, or a function of (θ, x) on tensors, which needs `theta`."""
 
     @differentiating()
-    def __init__(self, model: Any, theta: Any) -> None:
+    def __init__(self, model: Model, theta: ArrayLike | None) -> None:
         self._model, self._function = model, None
         if isinstance(model, nn.Module):
             function = ModuleFunction.of(model, None, None).with_parameters()
@@ -38,7 +42,7 @@ class Landscape:
             self.theta = given.to(self.theta) if self._function else given
 
     @differentiating()
-    def function_at(self, x: Any) -> Callable[[Tensor], Tensor]:
+    def function_at(self, x: ModuleInputs) -> OfTheta:
         """θ ↦ f_θ(x)."""
         if (function := self._function) is None:
             batch = Batch.of("x", x)
@@ -55,7 +59,7 @@ class Landscape:
         return outputs
 
     @differentiating()
-    def loss_on(self, x: Any, y: Any, loss: Callable[[Tensor, Tensor], Tensor] | None) -> Callable[[Tensor], Tensor]:
+    def loss_on(self, x: ModuleInputs, y: ArrayLike, loss: Loss | None) -> OfTheta:
         if not (loss is None or callable(loss)):
             raise WidelimitError(f"loss must be a PyTorch function of (outputs, y), not {loss!r:.80}.")
         loss = copy.deepcopy(loss).double() if isinstance(loss, nn.Module) else loss  # it may hold class weights
@@ -73,7 +77,7 @@ class Landscape:
 
         return value
 
-    def surface(self, loss: Callable[[Tensor], Tensor], first: Array, second: Array, directions: Any) -> Array:
+    def surface(self, loss: OfTheta, first: Array, second: Array, directions: ArrayLike | None) -> Array:
         if directions is None and len(self.theta) != 2:
             raise WidelimitError(f"The model has {len(self.theta):,} parameters, not 2. Give two directions=.")
         axes = (torch.eye(2) if directions is None else _tensor("directions", directions)).to(self.theta)
@@ -85,14 +89,12 @@ class Landscape:
         return np.array(rows)
 
     @differentiating()
-    def hessian(self, loss: Callable[[Tensor], Tensor]) -> Array:
-        size = len(self.theta)
-        require(
-            16 * size**2, budget(None), f"The Hessian of {size:,} parameters", "Freeze some, or use a smaller model."
-        )
+    def hessian(self, loss: OfTheta) -> Array:
+        job = f"The Hessian of {len(self.theta):,} parameters"
+        require(16 * len(self.theta) ** 2, budget(None), job, "Freeze some, or use a smaller model.")
         return torch.autograd.functional.hessian(loss, self.theta).cpu().numpy()
 
 
-def _tensor(name: str, values: Any, *, keep_integers: bool = False) -> Tensor:
+def _tensor(name: str, values: ArrayLike, *, keep_integers: bool = False) -> Tensor:
     array = real_array(name, values.detach().cpu() if isinstance(values, Tensor) else values)
     return torch.from_numpy(array.astype(np.int64 if keep_integers and array.dtype.kind in "iu" else np.float64))

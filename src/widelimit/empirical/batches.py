@@ -1,28 +1,34 @@
 """A module's inputs: an array or a tensor, or tuples and dicts of them, with the samples on the first axis."""
 
 import numbers
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any, Self
+from types import EllipsisType
+from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from widelimit._util.checks import Array, real_array
 from widelimit._util.errors import WidelimitError
 
+ModuleInputs: TypeAlias = ArrayLike | Tensor | Sequence[object] | Mapping[str, object]
+Part: TypeAlias = Array | Tensor
+_Part = TypeVar("_Part", bound=Part)
+
 SEVERAL_INPUTS = "A tuple, or a list of tensors, is read as several inputs. If its parts are samples, stack them."
 
 
-def _is_collated(x: Any) -> bool:
+def _is_collated(x: object) -> bool:
     """A DataLoader makes a list of a tuple."""
     return isinstance(x, list) and any(
         isinstance(part, Mapping) or (isinstance(part, Tensor) and part.ndim) for part in x
     )
 
 
-def _mapped(change: Callable[[Any], Any], x: Any) -> Any:
+def _mapped(change: Callable[[Any], object], x: Any) -> Any:
     """Lists of numbers count as arrays. Options such as None, flags and text stay as they are."""
     if isinstance(x, Mapping):
         return {key: _mapped(change, value) for key, value in x.items()}
@@ -34,16 +40,16 @@ def _mapped(change: Callable[[Any], Any], x: Any) -> Any:
 
 @dataclass(frozen=True)
 class Batch:
-    form: Any  # the inputs, with `...` in place of each array
-    arrays: list[Array | Tensor]
+    form: object  # the inputs, with `...` in place of each array
+    arrays: list[Part]
     floats: tuple[int, ...] = ()  # the arrays of integers that take the module's dtype too
     differentiable: tuple[int, ...] = ()  # the arrays that require a gradient, if they are floats
 
     @classmethod
-    def of(cls, name: str, x: Any) -> Self:
-        arrays: list[Array | Tensor] = []
+    def of(cls, name: str, x: object) -> Self:
+        arrays: list[Part] = []
 
-        def take(part: Any) -> Any:
+        def take(part: ArrayLike | Tensor) -> EllipsisType:
             arrays.append(part if isinstance(part, Tensor) else real_array(name, part))
             return ...
 
@@ -55,7 +61,7 @@ class Batch:
                 f"{name} must hold arrays with the same number of samples, at least one, on their first axis. Its "
                 f"shapes are {[tuple(array.shape) for array in arrays]}.{hint}"
             )
-        flagged = tuple(at for at, array in enumerate(arrays) if getattr(array, "requires_grad", False))
+        flagged = tuple(at for at, array in enumerate(arrays) if isinstance(array, Tensor) and array.requires_grad)
         return cls(form, [x.detach() if isinstance(x, Tensor) else x for x in arrays], differentiable=flagged)
 
     def __len__(self) -> int:
@@ -74,20 +80,23 @@ class Batch:
             for at, part in enumerate(copies)
         )
 
-    def _flagged(self, parts: Iterable[Any]) -> list[Any]:
-        wanted = self.differentiable
-        return [x.requires_grad_() if at in wanted and x.is_floating_point() else x for at, x in enumerate(parts)]
+    def _flagged(self, parts: Iterable[_Part]) -> list[_Part]:
+        flagged = list(parts)
+        for at in self.differentiable:
+            if isinstance(x := flagged[at], Tensor) and x.is_floating_point():
+                x.requires_grad_()
+        return flagged
 
-    def filled(self, arrays: Iterable[Any]) -> Any:
+    def filled(self, arrays: Iterable[Part]) -> ModuleInputs:
         remaining = iter(arrays)
         return _mapped(lambda _: next(remaining), self.form)
 
-    def part(self, rows: slice | list[int]) -> Any:
+    def part(self, rows: slice | list[int]) -> ModuleInputs:
         """These samples, in the form in which the user gave them."""
         return self.filled(self._flagged(array[rows] for array in self.arrays))
 
     def copy(self) -> Self:
         return replace(self, arrays=[part.clone() if isinstance(part, Tensor) else part.copy() for part in self.arrays])
 
-    def inputs(self, rows: slice | list[int], like: Tensor) -> Any:
+    def inputs(self, rows: slice | list[int], like: Tensor) -> ModuleInputs:
         return self.filled(self.tensors(rows, like))

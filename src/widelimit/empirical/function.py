@@ -13,10 +13,10 @@ from torch.autograd.graph import disable_saved_tensors_hooks
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from widelimit._util.errors import WidelimitError
-from widelimit.empirical.batches import SEVERAL_INPUTS, Batch
+from widelimit.empirical.batches import SEVERAL_INPUTS, Batch, ModuleInputs
 from widelimit.empirical.devices import without_tf32
 from widelimit.empirical.snapshot import Snapshot
-from widelimit.empirical.working_copy import WorkingCopy
+from widelimit.empirical.working_copy import Args, Kwargs, WorkingCopy
 
 Output: TypeAlias = Callable[[Any], Tensor] | str | int | None
 Parameters: TypeAlias = Iterable[str | Tensor | nn.Module] | str | Tensor | nn.Module | None
@@ -78,7 +78,7 @@ class ModuleFunction:
         assert self.working
         return self.working.one_run(transformed=transformed)
 
-    def raw(self, weights: Mapping[str, Tensor], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def raw(self, weights: Mapping[str, Tensor], args: Args, kwargs: Kwargs) -> object:
         """What the module returns in evaluation mode, with `weights` in place of those of its own."""
         assert self.working
         # The plain form of attention is the only one with batched and forward derivatives.
@@ -103,7 +103,7 @@ class ModuleFunction:
                 remedy = "Assign to its .data instead" if name in self.state else "Run the module once first"
                 raise WidelimitError(f"The module makes a new parameter {name!r} (of {layer}) as it runs. {remedy}.")
 
-    def __call__(self, weights: Mapping[str, Tensor], x: Any) -> Tensor:
+    def __call__(self, weights: Mapping[str, Tensor], x: ModuleInputs) -> Tensor:
         return picked(self.raw(weights, *_arguments(self.module, x)), self.output)
 
     def values(self, batch: Batch, rows: slice | list[int], ramped: Iterable[str] = ()) -> Tensor:
@@ -111,7 +111,7 @@ class ModuleFunction:
         with self.one_run():
             return self({name: _ramp(self.state[name]) for name in ramped}, batch.inputs(rows, self.like)).detach()
 
-    def checked(self, name: str, x: Any) -> Batch:
+    def checked(self, name: str, x: ModuleInputs) -> Batch:
         """The inputs, once the module has run on them and treated each sample on its own."""
         batch = self._accepted(Batch.of(name, x))
         # Weights that start at 0 would hide the layers before them.
@@ -215,7 +215,7 @@ def _chosen(module: nn.Module, parameters: Parameters) -> tuple[str, ...]:
     return tuple(name for name, value in module.named_parameters() if id(value) in wanted)
 
 
-def _arguments(module: nn.Module, x: Any) -> tuple[tuple[Any, ...], dict[str, Any]]:
+def _arguments(module: nn.Module, x: ModuleInputs) -> tuple[Args, Kwargs]:
     """A tuple or dict is spread over the arguments of `forward` if it fits them, and is otherwise passed whole."""
     args, kwargs = ((), x) if isinstance(x, dict) else (x if isinstance(x, tuple) else (x,), {})
     signature = getattr(module, "_forward_signature", None) or inspect.signature(module.forward)
@@ -248,7 +248,7 @@ def picked(result: Any, output: Output) -> Tensor:
     return result
 
 
-def _described(result: Any) -> str:
+def _described(result: object) -> str:
     if isinstance(result, Mapping):
         return f"a {type(result).__name__} with the keys {', '.join(map(repr, result))}"
     if isinstance(result, Tensor):

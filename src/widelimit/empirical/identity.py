@@ -11,10 +11,12 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from widelimit._util.hashing import data_hash
+from widelimit.empirical.batches import ModuleInputs
 from widelimit.empirical.function import ModuleFunction, differentiating
+from widelimit.empirical.working_copy import Args, Kwargs, TorchCall
 
 
-def digest(value: Any) -> str:
+def digest(value: object) -> str:
     running = xxhash.xxh3_128()
     for part in _parts(value):
         running.update(f"{part};".encode())
@@ -39,7 +41,7 @@ def _parts(value: Any) -> Iterator[object]:
         yield repr(value) if plain else getattr(value, "__qualname__", type(value).__qualname__)
 
 
-def description(function: ModuleFunction) -> list[Any]:
+def description(function: ModuleFunction) -> list[object]:
     """The weights, and each layer's code and settings."""
     with function.snapshot.installed(function.state):
         layers = [
@@ -49,7 +51,7 @@ def description(function: ModuleFunction) -> list[Any]:
         return [function.state, function.names, function.output, repr(function.module), layers]
 
 
-def operations(function: ModuleFunction, x: Any) -> list[Any]:
+def operations(function: ModuleFunction, x: ModuleInputs) -> list[object]:
     """What the module does to one sample. It shows the globals, hooks and closures that a description cannot."""
     with differentiating():
         function = function.runnable()
@@ -60,7 +62,7 @@ def operations(function: ModuleFunction, x: Any) -> list[Any]:
     return [[_late_digest(step) if isinstance(step, list) else step for step in tracer.steps], tracer.named(output)]
 
 
-def _late_digest(value: Any) -> Any:
+def _late_digest(value: object) -> object:
     """Of a step inside the module's own use of torch.func, where no tensor can be read. Those of vmap never can."""
     if isinstance(value, list):
         return [_late_digest(part) for part in value]
@@ -73,16 +75,18 @@ def _late_digest(value: Any) -> Any:
 class _Tracer(TorchFunctionMode):
     def __init__(self, known: list[Tensor]) -> None:
         super().__init__()
-        self.steps: list[Any] = []
+        self.steps: list[object] = []
         self._known = {id(value): (number, value) for number, value in enumerate(known)}
 
-    def named(self, value: Any) -> Any:
+    def named(self, value: object) -> object:
         """A tensor of this run goes by its number, since its last bits differ between machines."""
         if isinstance(value, tuple | list):
             return [self.named(part) for part in value]
         return f"#{self._known[id(value)][0]}" if id(value) in self._known else value
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: TorchCall, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         step = [resolve_name(func) or func, self.named([args, list((kwargs or {}).items())])]
         try:
             self.steps.append(digest(step))

@@ -1,19 +1,21 @@
-"""The derivatives of some outputs of some samples, each weight in the cheaper of two forms."""
+"""The derivatives of some outputs of some samples, each weight in the cheaper of two forms, and their products."""
 
 import warnings
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from widelimit._util.checks import spans
-from widelimit.empirical.batches import Batch
+from widelimit.empirical.batches import Batch, ModuleInputs
 from widelimit.empirical.function import ModuleFunction, going_backward
-from widelimit.empirical.survey import Survey
-from widelimit.empirical.uses import Use
+from widelimit.empirical.survey import Survey, Use
+from widelimit.empirical.working_copy import Args, Kwargs, TorchCall
+
+_LONGEST_SUM = 1 << 16  # longer ones are added up in float64
 
 
 class NotVectorizableError(Exception):
@@ -84,7 +86,7 @@ class Differentiator:
         return block
 
     def _forward(
-        self, weights: dict[str, Tensor], x: Any, probe: Callable[[Tensor], Tensor]
+        self, weights: dict[str, Tensor], x: ModuleInputs, probe: Callable[[Tensor], Tensor]
     ) -> tuple[Tensor, "_Prober"]:
         with _Prober({id(self.function.state[name]): name for name in self.factored}, probe) as prober:
             return self.function(weights, x).flatten(), prober
@@ -119,7 +121,9 @@ class Differentiator:
             zeros.append(torch.zeros_like(result))
             return zeros[-1]
 
-        def forward(weights: dict[str, Tensor], probes: list[Tensor], sample: list[Tensor]) -> tuple[Tensor, Any]:
+        def forward(
+            weights: dict[str, Tensor], probes: list[Tensor], sample: list[Tensor]
+        ) -> tuple[Tensor, list[Tensor]]:
             remaining = iter(probes)
             values, prober = self._forward(weights, batch.filled(sample), lambda _: next(remaining))
             probers.append(prober)
@@ -149,7 +153,9 @@ class _Prober(TorchFunctionMode):
         self._uses: list[tuple[str, Use]] = []
         self.inputs: list[Tensor] = []
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: TorchCall, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         result, use = func(*args, **(kwargs or {})), Use.of(func, args, kwargs or {})
         if use is None or id(use.weight) not in self._names:
             return result
@@ -166,3 +172,25 @@ class _Prober(TorchFunctionMode):
             {name: values.reshape(len(values), -1) for name, values in by_weights.items()},
             *({name: torch.cat([pair[side] for pair in pairs]) for name, pairs in factors.items()} for side in (0, 1)),
         )
+
+
+def contracted(first: Jacobians, second: Jacobians, total: Tensor) -> None:
+    """Add to `total`, which is (n1, n2) for the trace over outputs, or else (n1, n2, o1, o2)."""
+    full = total.ndim == 4
+    for name, left in first.plain.items():
+        sides = (part.flatten(0, 1) if full else part.flatten(1) for part in (left, second.plain[name]))
+        for a, b in zip(*(side.split(_LONGEST_SUM, 1) for side in sides), strict=True):
+            product = (a @ b.T).cpu()
+            total += product.view(len(left), left.shape[1], total.shape[1], -1).transpose(1, 2) if full else product
+    for name, signals in first.signals.items():
+        a, b = first.inputs[name], second.inputs[name]
+        if a.is_floating_point():
+            overlaps = torch.einsum("mti,nui->mtnu", a, b)
+        else:
+            overlaps = (a[..., None] == b[..., 0]) & (a[..., None] >= 0)
+        if full:
+            products = torch.einsum("mtak,nubk->mtanub", signals, second.signals[name])
+            total += products.mul_(overlaps[:, :, None, :, :, None]).sum((1, 4)).transpose(1, 2).cpu()
+        else:
+            products = torch.einsum("mtk,nuk->mtnu", signals.flatten(2), second.signals[name].flatten(2))
+            total += products.mul_(overlaps).sum((1, 3)).cpu()

@@ -4,7 +4,6 @@ import inspect
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
 from dataclasses import replace
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -40,7 +39,7 @@ class Linearized(nn.Module):
         self._recurrent = any(isinstance(layer, nn.RNNBase) for layer in function.module.modules())
         self._forward_signature = inspect.signature(function.module.forward)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
+    def forward(self, *args: object, **kwargs: object) -> Tensor:
         state = {name: getattr(self, f"start_{number}") for number, name in enumerate(self._state_names)}
         function = replace(self._function, state=state).runnable()
 

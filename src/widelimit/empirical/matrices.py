@@ -4,7 +4,6 @@ import itertools
 import warnings
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,21 +14,21 @@ from widelimit._util.checks import Array, one_of, spans
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory, budget, require
 from widelimit._util.progress import Progress, tracked
-from widelimit.empirical.batches import Batch
-from widelimit.empirical.contraction import contracted
+from widelimit.empirical.batches import Batch, ModuleInputs
 from widelimit.empirical.function import ModuleFunction, Output, Parameters, check_finite, differentiating
-from widelimit.empirical.jacobians import Jacobians, NotVectorizableError
+from widelimit.empirical.jacobians import Jacobians, NotVectorizableError, contracted
 from widelimit.empirical.schedule import Job, Schedule, schedule
 from widelimit.empirical.survey import Survey
 
 _REDUCTIONS = ("mean", "trace", "full")
+_REMEDY = "Use fewer samples or outputs, or allow more memory."
 _LARGEST_FORWARD_PASS = 200_000_000
 
 
 def empirical_ntk(
     module: nn.Module,
-    x1: Any,
-    x2: Any = None,
+    x1: ModuleInputs,
+    x2: ModuleInputs | None = None,
     *,
     reduce: str = "mean",
     output: Output = None,
@@ -52,7 +51,13 @@ def empirical_ntk(
 
 
 def empirical_nngp(
-    module: nn.Module, x1: Any, x2: Any = None, *, reduce: str = "mean", output: Output = None, memory: Memory = None
+    module: nn.Module,
+    x1: ModuleInputs,
+    x2: ModuleInputs | None = None,
+    *,
+    reduce: str = "mean",
+    output: Output = None,
+    memory: Memory = None,
 ) -> Array:
     """f(x) f(x')ᵀ, reduced over the outputs as in `empirical_ntk`. Its mean over initializations tends to the NNGP.
 
@@ -65,7 +70,7 @@ def empirical_nngp(
     if second.shape[1] != outputs:
         raise WidelimitError(f"The module has {outputs:,} outputs for x1 and {second.shape[1]:,} for x2.")
     size = 8 * len(first) * len(second) * (outputs**2 if reduce == "full" else 1) + first.nbytes + second.nbytes
-    require(size, budget(memory), "This kernel", "Use fewer samples or outputs, or allow more memory.")
+    require(size, budget(memory), "This kernel", _REMEDY)
     if reduce == "full":
         return np.einsum("ma,nb->mnab", first, second)
     result = row_products(first, second)
@@ -79,7 +84,7 @@ def _allowed(function: ModuleFunction, memory: Memory) -> int:
     return budget(memory)
 
 
-def outputs_of(function: ModuleFunction, name: str, x: Any, memory: Memory) -> Array:
+def outputs_of(function: ModuleFunction, name: str, x: ModuleInputs, memory: Memory) -> Array:
     """The module's values, as (samples, outputs)."""
     with differentiating():
         function = replace(function.runnable(), values_only=True)
@@ -87,7 +92,7 @@ def outputs_of(function: ModuleFunction, name: str, x: Any, memory: Memory) -> A
         survey = Survey.of(function, [(batch, 0)])
         each = survey.forward_bytes + survey.largest_bytes + 16 * survey.outputs
         taken = 8 * len(batch) * survey.outputs + survey.fixed_bytes
-        require(taken + each, allowed, "Running the module", "Use fewer samples or outputs, or allow more memory.")
+        require(taken + each, allowed, "Running the module", _REMEDY)
         result = np.empty((len(batch), survey.outputs))
         for rows in spans(len(batch), max(1, min(allowed - taken, _LARGEST_FORWARD_PASS) // each)):
             values = check_finite(function.values(batch, rows))
@@ -96,11 +101,11 @@ def outputs_of(function: ModuleFunction, name: str, x: Any, memory: Memory) -> A
 
 
 def tangent_kernel(
-    function: ModuleFunction, x1: Any, x2: Any, reduce: str, memory: Memory, progress: Progress
+    function: ModuleFunction, x1: ModuleInputs, x2: ModuleInputs | None, reduce: str, memory: Memory, progress: Progress
 ) -> Array:
     with differentiating():
         function = function.runnable()
-        batches = [function.checked(name, x) for name, x in [("x1", x1), ("x2", x2)][: 1 + (x2 is not None)]]
+        batches = [function.checked("x1", x1), *([] if x2 is None else [function.checked("x2", x2)])]
         job = Job((len(batches[0]), len(batches[-1])), x2 is None, reduce == "full")
 
         def attempt(*, vectorized: bool) -> Array:
@@ -137,9 +142,8 @@ def _assembled(plan: Schedule, x1: Batch, x2: Batch, job: Job, result: Array, pr
         for columns in spans(rows.stop if job.symmetric else len(x2), plan.per_block)
     ]
     held: dict[tuple[int, int, int], Jacobians] = {}
-    with tracked(
-        progress, len(output_pairs) * sum(result[at].shape[0] * result[at].shape[1] for at in blocks)
-    ) as advance:
+    entries = sum(result[at].shape[0] * result[at].shape[1] for at in blocks)
+    with tracked(progress, len(output_pairs) * entries) as advance:
         for outputs, at in itertools.product(output_pairs, blocks):
             wanted = {
                 (id(batch), rows.start, chunk.start): (batch, rows, chunk)
@@ -153,15 +157,11 @@ def _assembled(plan: Schedule, x1: Batch, x2: Batch, job: Job, result: Array, pr
             for rows in spans(len(target), plan.per_tile):
                 for columns in spans(rows.stop if job.symmetric and at[0] == at[1] else target.shape[1], plan.per_tile):
                     contracted(held[first].of(rows), held[second].of(columns), target[rows, columns])
-                    _check(target[rows, columns], plan)
+                    check_finite(target[rows, columns].to(plan.differentiator.dtype))
                 advance((rows.stop - rows.start) * target.shape[1])
     if job.symmetric:
         _mirror(result.reshape(*job.counts, *(result.shape[2:] or (1, 1))))
     return result
-
-
-def _check(entries: torch.Tensor, plan: Schedule) -> None:
-    check_finite(entries.to(plan.differentiator.dtype))
 
 
 def _mirror(result: Array) -> None:

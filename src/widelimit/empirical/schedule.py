@@ -46,9 +46,7 @@ def schedule(
             return min(options, key=lambda option: _passes(option, job))
         least = min(least, _least_bytes(differentiator, 1, job))
     remedy = "Allow more memory, or use fewer samples, outputs or parameters."
-    require(
-        allowed - room + least, allowed, f"The tangent kernel of {job.counts[0]:,} × {job.counts[1]:,} samples", remedy
-    )
+    require(allowed - room + least, allowed, "The tangent kernel of {:,} × {:,} samples".format(*job.counts), remedy)
     raise AssertionError("a job that fits has a schedule")
 
 

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from widelimit._util.forking import fork_safe_lock
-from widelimit.empirical.aliases import same_view, storage_address, unwatched
-from widelimit.empirical.working_copy import WorkingCopy
+from widelimit.empirical.working_copy import Args, Kwargs, TorchCall, WorkingCopy, same_view, storage_address, unwatched
 
 _ONE_CALL_AT_A_TIME = fork_safe_lock()
 _DICTS, _LISTS = (dict, OrderedDict, defaultdict), (list, deque)  # a subclass may be frozen
@@ -29,7 +28,7 @@ def _copied(container: Any, depth: int = 0) -> Any:
     return result
 
 
-def _tensors_in(value: Any, depth: int = 0) -> Iterator[Tensor]:
+def _tensors_in(value: object, depth: int = 0) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, (*_CONTAINERS, tuple)) and depth <= _DEEPEST_CONTAINER:
@@ -70,7 +69,7 @@ class Snapshot:
                     _become(*before)
 
 
-def _become(layer: nn.Module, kind: type, attributes: dict[str, Any]) -> None:
+def _become(layer: nn.Module, kind: type, attributes: dict[str, object]) -> None:
     object.__setattr__(layer, "__class__", kind)  # a parametrization changes it
     object.__setattr__(layer, "__dict__", attributes)
 
@@ -82,17 +81,19 @@ class _Substituting(TorchFunctionMode):
         super().__init__()
         self._stand_ins, self._working = stand_ins, working
 
-    def _swapped(self, value: Any) -> Any:
-        if type(value) in (list, tuple):
+    def _swapped(self, value: object) -> object:
+        if type(value) is list or type(value) is tuple:
             return type(value)(map(self._swapped, value))
         if id(value) in self._stand_ins or not isinstance(value, Tensor):
             return self._stand_ins.get(id(value), value)
         with unwatched():
-            base: Any = value._base
-            if not (id(base) in self._stand_ins and value.grad_fn and storage_address(base) == storage_address(value)):
+            base = value._base if value.grad_fn else None
+            if base is None or id(base) not in self._stand_ins or storage_address(base) != storage_address(value):
                 return self._working.stand_in(value)
         return same_view(value, base, self._stand_ins[id(base)])  # such as a kept weight.T, which passes gradients on
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        self, func: TorchCall, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
         self._working.notice(func)
-        return func(*self._swapped(args), **{key: self._swapped(value) for key, value in (kwargs or {}).items()})
+        return func(*map(self._swapped, args), **{key: self._swapped(value) for key, value in (kwargs or {}).items()})

@@ -5,16 +5,93 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
+from torch.autograd.graph import Node, get_gradient_edge
+from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from widelimit._util.errors import WidelimitError
-from widelimit.empirical.batches import Batch
+from widelimit.empirical.batches import Batch, ModuleInputs
 from widelimit.empirical.function import ModuleFunction, going_backward
-from widelimit.empirical.uses import Use
+from widelimit.empirical.working_copy import Args, Kwargs, TorchCall
+
+_CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
+_EMBEDDING = ("input", "weight", "padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse")
+_CALLS: dict[TorchCall, tuple[str, tuple[str, ...]]] = {
+    functional.linear: ("linear", ("input", "weight", "bias")),
+    torch.addmm: ("product", ("bias", "input", "weight")),
+    **dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), ("product", ("input", "weight"))),
+    **dict.fromkeys((functional.conv1d, functional.conv2d, functional.conv3d), ("convolution", _CONVOLUTION)),
+    functional.embedding: ("embedding", _EMBEDDING),
+}
+# With any other value, the gradient has another form.
+_USUAL = {"groups": 1, "alpha": 1, "max_norm": None, "scale_grad_by_freq": False, "out": None}
+
+
+class Use(NamedTuple):
+    """A call that uses a weight as a matrix. Its gradient is then Σₜ signalₜ ⊗ inputₜ, over the call's positions t."""
+
+    kind: str
+    arguments: dict[str, Any]
+
+    @classmethod
+    def of(cls, func: TorchCall, args: Args, kwargs: Kwargs) -> "Use | None":
+        kind, names = _CALLS.get(func, ("", ()))
+        arguments: dict[str, Any] = dict(zip(names, args, strict=False))
+        if "weight" not in arguments or not torch.is_grad_enabled():
+            return None
+        arguments |= kwargs
+        usual = all(arguments.get(name, value) == value for name, value in _USUAL.items())
+        matrix = kind == "convolution" or arguments["weight"].ndim == 2
+        dense = arguments["input"].layout == torch.strided
+        return cls(kind, arguments) if usual and matrix and dense else None
+
+    @property
+    def weight(self) -> Tensor:
+        return self.arguments["weight"]
+
+    @property
+    def widths(self) -> tuple[int, int]:
+        """The values in one position's input, and in its signal."""
+        rows, columns = len(self.weight), math.prod(self.weight.shape[1:])
+        return {"product": (rows, columns), "embedding": (1, columns)}.get(self.kind, (columns, rows))
+
+    def inputs(self) -> Tensor:
+        """A new (positions, width) tensor. An embedding's holds its tokens, and −1 where it has no gradient."""
+        x = self.arguments["input"].detach()
+        if self.kind == "convolution":
+            x = self._patches(x)
+        elif self.kind == "embedding":
+            padding = self.arguments.get("padding_idx")
+            x = x.long() if padding is None else torch.where(x == padding % len(self.weight), -1, x.long())
+        return x.reshape(-1, self.widths[0]).clone()
+
+    def _patches(self, x: Tensor) -> Tensor:
+        axes = self.weight.ndim - 2
+
+        def per_axis(name: str, usual: int) -> list[int]:
+            value = self.arguments.get(name, usual)
+            return [value] * axes if isinstance(value, int) else list(value) * (axes // len(value))
+
+        gaps, padding = per_axis("dilation", 1), self.arguments.get("padding")
+        reaches = [gap * (size - 1) for gap, size in zip(gaps, self.weight.shape[2:], strict=True)]
+        if isinstance(padding, str):
+            totals = reaches if padding == "same" else [0] * axes
+        else:
+            totals = [2 * zeros for zeros in per_axis("padding", 0)]
+        x = functional.pad(x, [side for total in reversed(totals) for side in (total // 2, total - total // 2)])
+        for reach, stride, gap in zip(reaches, per_axis("stride", 1), gaps, strict=True):
+            x = x.unfold(-axes, reach + 1, stride)[..., ::gap]
+        return x.movedim(-2 * axes - 1, -axes - 1)
+
+    def signals(self, gradients: Tensor) -> Tensor:
+        """From the gradients of several outputs by the call's result, to (positions, outputs, width)."""
+        if self.kind == "convolution":
+            gradients = gradients.movedim(1 - self.weight.ndim, -1)
+        return gradients.reshape(len(gradients), -1, self.widths[1]).transpose(0, 1)
 
 
 @dataclass
@@ -38,7 +115,7 @@ class Survey:
                 survey._watch(function, batch.inputs([row], function.like))
         return survey
 
-    def _watch(self, function: ModuleFunction, x: Any) -> None:
+    def _watch(self, function: ModuleFunction, x: ModuleInputs) -> None:
         weights = {name: function.state[name].detach().requires_grad_() for name in function.names}
         watcher = _Watcher(weights, function.state.values(), self)
         with watcher:
@@ -54,9 +131,9 @@ class Survey:
         # Walk the graph and step over each use. A weight that is still reached also matters in another way: through
         # other arithmetic, or through a derivative that the module itself takes.
         leaves = {_node(weight): name for name, weight in weights.items()}
-        pending, seen = [_node(output)], {None}
+        pending, seen = [_node(output)], set()
         while pending:
-            if (node := pending.pop()) in seen:
+            if (node := pending.pop()) is None or node in seen:
                 continue
             seen.add(node)
             if node.name() == "CheckpointFunctionBackward":
@@ -82,7 +159,7 @@ def _saved_by(node_type: type) -> list[str]:
     return [name.removeprefix("_raw") for name in dir(node_type) if name.startswith("_raw_saved_")]
 
 
-def _node(value: Any) -> Any:
+def _node(value: object) -> Node | None:
     return get_gradient_edge(value).node if isinstance(value, Tensor) and value.requires_grad else None
 
 
@@ -100,23 +177,26 @@ class _Watcher(TorchFunctionMode):
         self._names, self._survey = {id(weight): name for name, weight in weights.items()}, survey
         self._existing = {_storage(value)[0] for value in state}
         self.tensors: dict[int, tuple[int, Tensor]] = {}  # each is kept, so that its address is not used again
-        self.shortcuts: dict[Any, tuple[str, list[Any]]] = {}
+        self.shortcuts: dict[Node, tuple[str, list[Node | Tensor]]] = {}
         self.positions: Counter[str] = Counter()
 
-    def count(self, value: Any) -> Any:
+    def count(self, value: object) -> None:
         if isinstance(value, Tensor):
             address, size = _storage(value)
             if address not in self._existing:
                 self.tensors[address] = size, value
-        return value
 
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, survey = self.count(func(*args, **(kwargs or {}))), self._survey
-        if "conv" in getattr(func, "__name__", "") and len(args) > 1 and getattr(args[1], "ndim", 0) > 2:
-            # PyTorch may unfold the patches, and reorder the weight.
-            patches = math.prod(args[1].shape[2:]) * (result if "transpose" in func.__name__ else args[0]).nbytes
-            survey.largest_bytes = max(survey.largest_bytes, patches)
-            survey.fixed_bytes = max(survey.fixed_bytes, 2 * args[1].nbytes)
+    def __torch_function__(
+        self, func: TorchCall, types: object, args: Args = (), kwargs: Kwargs | None = None
+    ) -> object:
+        result, survey = func(*args, **(kwargs or {})), self._survey
+        self.count(result)
+        match args:
+            case (Tensor() as x, Tensor() as weight, *_) if "conv" in getattr(func, "__name__", "") and weight.ndim > 2:
+                # PyTorch may unfold the patches, and reorder the weight.
+                patches = math.prod(weight.shape[2:]) * (result if "transpose" in func.__name__ else x).nbytes
+                survey.largest_bytes = max(survey.largest_bytes, patches)
+                survey.fixed_bytes = max(survey.fixed_bytes, 2 * weight.nbytes)
         if (use := Use.of(func, args, kwargs or {})) is None:
             return result
         positions = result.numel() // use.widths[1]
