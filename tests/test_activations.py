@@ -5,11 +5,12 @@ from functools import cache
 
 import numpy as np
 import pytest
+import torch
 from architectures import ACTIVATIONS
 from scipy import special
 
 import widelimit as wl
-from widelimit.networks.maths import NUMPY
+from widelimit.networks.torch_maths import TORCH
 
 VARIANCES = [(1e-4, 1e-4), (1e-4, 2.0), (0.03, 0.05), (1.0, 1.0), (3.0, 30.0), (100.0, 100.0), (0.5, 1e4), (1e4, 1e4)]
 COSINES = [-1.0, -0.6, 0.0, 0.3, 0.99, 1.0]
@@ -115,7 +116,7 @@ def test_stated_value(activation):
     z = np.linspace(-4, 4, 41)
     rms = np.sqrt(np.mean(z**2))
     expected = DEFINITIONS[activation][0](z) if activation in DEFINITIONS else rms * rff(1.3)[0](z / rms)
-    np.testing.assert_allclose(activation._value(NUMPY, z), expected, atol=1e-14)
+    np.testing.assert_allclose(activation._value(TORCH, torch.from_numpy(z)), expected, atol=1e-14)
 
 
 ELU = (lambda z: np.where(z > 0, z, np.expm1(np.minimum(z, 0))), lambda z: np.exp(np.minimum(z, 0)))

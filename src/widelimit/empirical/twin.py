@@ -1,30 +1,24 @@
-"""`to_torch`: the finite network that a description stands for."""
+"""`to_torch`: the finite network that a description stands for.
+
+A store knows a module by the bytecode of each `forward` and by the calls that it makes to PyTorch. So changing those,
+here or in a layer's `_value`, loses the stored kernels of twins.
+"""
 
 import math
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 from torch import Tensor, nn
 from torch.nn import functional
 
 from widelimit._util.checks import one_of, whole_number
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import budget, require
-from widelimit.networks.activations import Activation, refuse_own_activations
-from widelimit.networks.layers import (
-    AvgPool,
-    Container,
-    Conv,
-    Dense,
-    Flatten,
-    GlobalAvgPool,
-    Layer,
-    Residual,
-    check_layer,
-)
-from widelimit.networks.lowering import count_parameters, sample_shape, shape_after, windows_of
+from widelimit.networks.activations import refuse_own_activations
+from widelimit.networks.layers import Container, Conv, Dense, Layer, Residual, check_layer
+from widelimit.networks.lowering import after, count_parameters, sample_shape
 from widelimit.networks.plan import Window
 from widelimit.networks.torch_maths import TORCH
 
@@ -76,7 +70,7 @@ class FiniteNetwork(nn.Module):
         self.layers, self.input_shape, self.channels_first = layers, shape, channels_first
         self.register_buffer("like", torch.empty(0, dtype=dtype), persistent=False)  # follows .to(device, dtype)
 
-    def forward(self, x: Any) -> Tensor:
+    def forward(self, x: ArrayLike | Tensor) -> Tensor:
         x = (x if isinstance(x, Tensor) else torch.from_numpy(np.array(x, np.float64))).to(self.like)
         if x.shape[1:] != self.input_shape:
             raise WidelimitError(
@@ -108,9 +102,9 @@ def convolve(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int =
     """Channels last, in and out."""
     zeros = []
     for axis, window in enumerate(windows, 1):
-        after = max(window.after, 0)
-        built_in = window.before == after and not window.circular
-        x = x if built_in else TORCH.pad(x, [axis], window.before, after, window.circular)
+        beyond = max(window.after, 0)
+        built_in = window.before == beyond and not window.circular
+        x = x if built_in else TORCH.pad(x, [axis], window.before, beyond, window.circular)
         zeros.append(window.before * built_in)
     convolution = functional.conv1d if len(windows) == 1 else functional.conv2d
     strides = [window.stride for window in windows]
@@ -132,17 +126,7 @@ class Fixed(nn.Module):
 
 
 def apply_fixed(layer: Layer, x: Tensor) -> Tensor:
-    if isinstance(layer, Activation):
-        return layer._value(TORCH, x)
-    if isinstance(layer, AvgPool):
-        pool = functional.avg_pool1d if x.ndim == 3 else functional.avg_pool2d
-        return pool(x.movedim(-1, 1), layer.size, layer.stride or layer.size).movedim(1, -1)
-    if isinstance(layer, GlobalAvgPool):
-        return x.flatten(1, -2).mean(1)
-    if isinstance(layer, Flatten):
-        return x.flatten(1)
-    centred = x - x.mean(-1, keepdim=True)
-    return centred * TORCH.reciprocal(TORCH.sqrt(centred.square().mean(-1, keepdim=True)))
+    return layer._value(TORCH, x)
 
 
 class Skip(nn.Sequential):
@@ -161,16 +145,12 @@ class _Builder:
     def module(self, layer: Layer) -> nn.Module:
         if isinstance(layer, Container):
             return (Skip if isinstance(layer, Residual) else nn.Sequential)(*map(self.module, layer.layers))
-        if isinstance(layer, Dense | Conv):
-            return self._weights(layer)
-        self._shape = shape_after(layer, self._shape)
-        return Fixed(layer)
+        signal, channels = after(layer, self._shape), self._shape[-1]
+        self._shape = signal.shape
+        return self._weights(layer, channels, list(signal.windows)) if isinstance(layer, Dense | Conv) else Fixed(layer)
 
-    def _weights(self, layer: Dense | Conv) -> Weights:
-        *spatial, channels = self._shape
-        windows = windows_of(layer, spatial) if isinstance(layer, Conv) else []
+    def _weights(self, layer: Dense | Conv, channels: int, windows: list[Window]) -> Weights:
         shape = (layer.width, channels, *(window.size for window in windows))
-        self._shape = shape_after(layer, self._shape)
         unit, rng = math.prod(shape[1:]) ** -0.5, self._rng.spawn(1)[0]
         stated = (layer.w_std * unit, layer.b_std)
         sizes = {

@@ -5,14 +5,12 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from widelimit._util.checks import Array, sample_pair, samples, spans
 from widelimit._util.equal_samples import sample_numbering
 from widelimit._util.errors import AccuracyError, WidelimitError
 from widelimit._util.memory import budget, require
+from widelimit._util.pytorch import Tensor, checkpoint, torch
 from widelimit.engines.accuracy.guard import Checked, Guard
 from widelimit.engines.propagation import Own, Side, pair_entries, products, self_entries, values_per_pair
 from widelimit.networks.activations import refuse_own_activations

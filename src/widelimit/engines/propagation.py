@@ -6,24 +6,38 @@ only p = q matters and it has the shape (n1, n2, y, x). For vectors it is (n1, n
 
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias, assert_never
 
 import numpy as np
 
 from widelimit._util.checks import Array
-from widelimit.networks.maths import Summary
-from widelimit.networks.plan import Affine, Average, Collapse, Nonlinear, Normalize, Plan, Pointwise, Step, Sum, Window
+from widelimit.networks.maths import ArrayMaths, Summary, Term
+from widelimit.networks.plan import (
+    Affine,
+    Average,
+    Collapse,
+    Nonlinear,
+    Normalize,
+    Plan,
+    Pointwise,
+    Scale,
+    Step,
+    Sum,
+    Window,
+)
 
 Summaries: TypeAlias = Callable[[Nonlinear, Array], tuple[Summary, Summary]]  # for each nonlinear step in turn, given Σ
 
 
 def propagate(
-    xp: Any, steps: Iterable[Step], cov: Array, ntk: Array | None, summaries: Summaries
+    xp: ArrayMaths, steps: Iterable[Step], cov: Array, ntk: Array | None, summaries: Summaries
 ) -> tuple[Array, Array | None]:
     for step in steps:
         match step:
             case Affine():
                 cov, ntk = step.apply(_mix(xp, step, cov), None if ntk is None else _mix(xp, step, ntk))
+            case Scale():
+                cov, ntk = step.apply(cov, ntk)
             case Average() | Collapse():
                 cov, ntk = _mix(xp, step, cov), None if ntk is None else _mix(xp, step, ntk)
             case Pointwise() | Normalize():
@@ -31,10 +45,12 @@ def propagate(
             case Sum():
                 branch_cov, branch_ntk = propagate(xp, step.branch, cov, ntk, summaries)
                 cov, ntk = cov + branch_cov, None if ntk is None or branch_ntk is None else ntk + branch_ntk
+            case _:
+                assert_never(step)
     return cov, ntk
 
 
-def _mix(xp: Any, step: Affine | Average | Collapse, tensor: Array) -> Array:
+def _mix(xp: ArrayMaths, step: Affine | Average | Collapse, tensor: Array) -> Array:
     """What a linear step does to the positions. Σ and Θ are mixed alike."""
     if isinstance(step, Collapse):
         tensor = tensor if step.all_pairs else _equal_positions(xp, tensor)
@@ -49,7 +65,7 @@ def _mix(xp: Any, step: Affine | Average | Collapse, tensor: Array) -> Array:
     return tensor
 
 
-def window_mean(xp: Any, tensor: Array, window: Window, axes: Sequence[int]) -> Array:
+def window_mean(xp: ArrayMaths, tensor: Array, window: Window, axes: Sequence[int]) -> Array:
     """The mean over a window's offsets, each applied to all of `axes` at once."""
     span = (window.outputs - 1) * window.stride + 1
     padding = window.before, max(window.after, 0)
@@ -63,7 +79,7 @@ def window_mean(xp: Any, tensor: Array, window: Window, axes: Sequence[int]) -> 
     return sum(map(shifted, range(1, window.size)), shifted(0)) / window.size
 
 
-def _equal_positions(xp: Any, tensor: Array) -> Array:
+def _equal_positions(xp: ArrayMaths, tensor: Array) -> Array:
     return xp.einsum("abyxyx->abyx", tensor) if tensor.ndim == 6 else tensor
 
 
@@ -78,7 +94,7 @@ def values_per_pair(plan: Plan) -> int:
     return math.prod(plan.image) ** (2 if plan.pooled else 1)
 
 
-def products(xp: Any, plan: Plan, x1: Array, x2: Array) -> Array:
+def products(xp: ArrayMaths, plan: Plan, x1: Array, x2: Array) -> Array:
     """The first Σ, x·x' / channels, of samples in the shape (n1, n2, height, width, channels), either n possibly 1."""
     cov = xp.einsum("abijc,abklc->abijkl" if plan.pooled else "abijc,abijc->abij", x1, x2) / plan.channels
     return cov if plan.body else cov[:, :, 0, 0]
@@ -92,7 +108,7 @@ class Own(NamedTuple):
     end: Array  # the variance at the end of the body
 
 
-def self_entries(xp: Any, plan: Plan, tangent: bool, cov: Array, ntk: Array | None = None) -> Own:
+def self_entries(xp: ArrayMaths, plan: Plan, tangent: bool, cov: Array, ntk: Array | None = None) -> Own:
     """From Σ, and from Θ unless it is 0, in tensors of shape (n, 1, ...)."""
     recorded = []
 
@@ -112,14 +128,21 @@ class Side(NamedTuple):
     """The first or the second samples of some pairs."""
 
     variances: list[Array]
-    spread: Any  # the index that takes a value of each sample to the pairs, as (n1, n2)
+    spread: Array | tuple[slice, None] | None  # the index that takes a value of each sample to the pairs, as (n1, n2)
 
 
 def pair_entries(
-    xp: Any, plan: Plan, tangent: bool, cov: Array, first: Side, second: Side, watched: Callable[[Nonlinear], bool]
-) -> tuple[Array, Any]:
+    xp: ArrayMaths,
+    plan: Plan,
+    tangent: bool,
+    cov: Array,
+    first: Side,
+    second: Side,
+    watched: Callable[[Nonlinear], bool],
+) -> tuple[Array, Term]:
     """The entries from the first Σ, and each pair's least gap, 1 − |cos θ|, at the `watched` steps."""
-    variances, least = zip(first.variances, second.variances, strict=True), 1.0
+    variances = zip(first.variances, second.variances, strict=True)
+    least: Term = 1.0
 
     def replay(step: Nonlinear, cov: Array) -> tuple[Summary, Summary]:
         nonlocal least

@@ -13,7 +13,7 @@ from widelimit._util.rows import SparseRows
 from widelimit.engines.sparse import for_samples
 
 # Larger tiles than this are no faster, so the working memory stays small even when more is free.
-_TILE_BYTES = 200_000_000
+TILE_BYTES = 200_000_000
 
 
 class Prepared(Protocol):
@@ -43,7 +43,7 @@ def tile_side(evaluator: Evaluator, result_bytes: int, memory: Memory, job: str)
     allowed, smallest = budget(memory), evaluator.working_bytes(1)
     remedy = "Use fewer samples at a time" if result_bytes > smallest else "Use smaller images"
     require(result_bytes + smallest, allowed, job, f"{remedy}, or allow more memory.")
-    room = min(allowed - result_bytes, smallest + getattr(evaluator, "tile_bytes", _TILE_BYTES))
+    room = min(allowed - result_bytes, smallest + getattr(evaluator, "tile_bytes", TILE_BYTES))
     side = evaluator.largest_tile
     while evaluator.working_bytes(side) > room:
         side = side * 3 // 4

@@ -6,17 +6,16 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from widelimit._util.checks import Array, spans
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import require
+from widelimit._util.pytorch import Tensor, torch
 from widelimit.empirical.devices import BATCH_GROWTH, on_best_device
 from widelimit.empirical.twin import apply_fixed, convolve
 from widelimit.features.ensemble import Ensemble, Weighted, normal_draws
-from widelimit.networks.activations import Relu
-from widelimit.networks.layers import AvgPool, Container, Conv, Dense, Flatten, GlobalAvgPool, Layer, Residual
+from widelimit.networks.activations import Activation, Relu
+from widelimit.networks.layers import Container, Conv, Dense, Flatten, Layer, LayerNorm, Residual
 
 _VALUES_PER_BATCH = 1 << 19  # of the largest layer, which then stays in cache
 _WEIGHTS_PER_BATCH = 1 << 21
@@ -69,11 +68,11 @@ def _step(layer: Layer, weighted: Iterator[Weighted], copies: _Copies) -> Step:
             return x
 
         return (lambda x: chain(x.clone()) + x) if isinstance(layer, Residual) else chain
-    if isinstance(layer, AvgPool | GlobalAvgPool):
-        return lambda x: apply_fixed(layer, x.flatten(-2)).unflatten(-1, x.shape[-2:])
     if isinstance(layer, Flatten):  # channel by channel, so that the last copy can be cut short
         return lambda x: x.movedim((-2, -1), (1, 2)).flatten(2)
-    return Tensor.relu_ if isinstance(layer, Relu) else lambda x: apply_fixed(layer, x)
+    if isinstance(layer, Activation | LayerNorm):  # they act on the last axis alone
+        return Tensor.relu_ if isinstance(layer, Relu) else partial(apply_fixed, layer)
+    return lambda x: apply_fixed(layer, x.movedim(-2, 1).flatten(0, 1)).unflatten(0, (len(x), -1)).movedim(1, -2)
 
 
 def _affine(spec: Weighted, seed: int, copies: range, device: str) -> Step:

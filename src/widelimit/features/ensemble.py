@@ -15,7 +15,7 @@ from widelimit._util.checks import Array
 from widelimit._util.errors import WidelimitError
 from widelimit.networks.activations import Relu
 from widelimit.networks.layers import Conv, Dense, Layer, LayerNorm, Residual, Serial
-from widelimit.networks.lowering import lower, shape_after, windows_of
+from widelimit.networks.lowering import after, lower
 from widelimit.networks.plan import Window
 
 SCHEME = 1
@@ -86,16 +86,15 @@ def build_ensemble(net: Layer, input_shape: tuple[int, ...], count: int, last_wi
 
 def _follow(layers: list[Layer], shapes: list[tuple[int, ...]], weighted: list[Weighted]) -> None:
     for at, layer in enumerate(layers):
-        *spatial, channels = shapes[-1]
         if isinstance(layer, Residual):
             _follow(_flat(Serial(*layer.layers)), shapes, weighted)
             continue
+        signal = after(layer, shapes[-1])
         if isinstance(layer, Dense | Conv):
             following = next((later for later in layers[at + 1 :] if not isinstance(later, LayerNorm)), None)
             paired = isinstance(following, Relu) and layer.width % 2 == 0
-            windows = windows_of(layer, spatial) if isinstance(layer, Conv) else []
-            weighted.append(Weighted(layer, len(weighted), channels, tuple(windows), paired))
-        shapes.append(shape_after(layer, shapes[-1]))
+            weighted.append(Weighted(layer, len(weighted), shapes[-1][-1], signal.windows, paired))
+        shapes.append(signal.shape)
 
 
 def normal_draws(seed: int, copy: int, layer: int, rows: int, columns: int) -> Array:

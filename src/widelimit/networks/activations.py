@@ -1,39 +1,34 @@
 """Activations. Each states its value and its two Gaussian expectations once, for every engine.
 
 Throughout, (u, v) is centred Gaussian with covariance `cov`, and `first` and `second` are the summaries of the
-two variances. A summary is computed once per input, and the expectations once per pair.
+two variances. A summary is computed once per input, and the expectations once per pair. In compiled
+code, the settings that are floats are traced values too, so a formula may compute with them but not branch on them.
 """
 
 import math
 from collections.abc import Callable
-from typing import Any, ClassVar, NamedTuple
+from typing import ClassVar
 
 import numpy as np
 
 from widelimit._util.checks import Array, real_number
 from widelimit._util.errors import ArchitectureError, WidelimitError
 from widelimit.networks.layers import Layer, leaves
-from widelimit.networks.maths import NUMPY, Maths, Summary, Term
+from widelimit.networks.lowering import Signal
+from widelimit.networks.maths import NUMPY, FiniteMaths, Maths, Summary, Term
+from widelimit.networks.plan import Pointwise, Slopes
 from widelimit.networks.quadrature import gaussian_expectation
 
 _NUDGE = 1e-3  # far above the rounding error of any expectation
 
 
-class Slopes(NamedTuple):
-    """What a step does to small relative errors, at an input paired with a parallel copy."""
-
-    var: Array  # after the step
-    cov: Term = 1.0  # of the new Σ, for one in Σ
-    variance: Term = 1.0  # of the new variance, for one in the variance
-    bend: Term = 0.0  # of E σ'σ', for one in Σ
-    kink: float = 0.0  # of E σ'σ', for one in the angle
-
-
 class Activation(Layer):
     _kinked: ClassVar[bool] = False  # its derivative jumps, so E σ'σ' has infinite slope at parallel inputs
+    _homogeneous: ClassVar[bool] = False  # σ(cz) = c σ(z) for c > 0
+    _integrated: ClassVar[bool] = False  # its expectations have no formula
 
-    def _value(self, xp: Any, z: Term) -> Term:
-        raise NotImplementedError
+    def _lower(self, signal: Signal) -> None:
+        signal.bend(Pointwise(self))
 
     def _summarize(self, xp: Maths, var: Term) -> Summary:
         return (var,)
@@ -60,7 +55,9 @@ class Activation(Layer):
 class Identity(Activation):
     """σ(z) = z."""
 
-    def _value(self, xp: Any, z: Term) -> Term:
+    _homogeneous = True
+
+    def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return z
 
     def _summarize(self, xp: Maths, var: Term) -> Summary:
@@ -74,7 +71,9 @@ class Identity(Activation):
 
 
 class _Homogeneous(Activation):
-    """σ(cz) = c σ(z) for c > 0, so the expectations depend on the two norms and the angle."""
+    """Its expectations depend on the two norms and the angle."""
+
+    _homogeneous = True
 
     def _summarize(self, xp: Maths, var: Term) -> Summary:
         norm = xp.sqrt(var)
@@ -89,13 +88,13 @@ class _TwoSlopes(_Homogeneous):
     def _left_slope(self) -> float:
         raise NotImplementedError
 
-    def _value(self, xp: Any, z: Term) -> Term:
+    def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return xp.leaky_relu(z, self._left_slope())
 
     def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
         slope = self._left_slope()
-        value, derivative = (term * ((1 - slope) ** 2 / 2) for term in xp.arc_cosine(cov, first, second))
-        return (value + slope * cov, derivative + slope) if slope else (value, derivative)
+        value, derivative = (term * ((1 - slope) * (1 - slope) / 2) for term in xp.arc_cosine(cov, first, second))
+        return (value, derivative) if isinstance(self, Relu) else (value + slope * cov, derivative + slope)
 
     def _slopes(self, var: Array) -> Slopes:
         slope = self._left_slope()
@@ -158,7 +157,7 @@ class Erf(_SumOfErfs):
 
     _terms = ((1.0, 1.0),)
 
-    def _value(self, xp: Any, z: Term) -> Term:
+    def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return xp.erf(z)
 
 
@@ -175,14 +174,14 @@ class Tanh(_SumOfErfs):
         (0.014924083868, 1.742885629952),
     )
 
-    def _value(self, xp: Any, z: Term) -> Term:
+    def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return xp.tanh(z)
 
 
 class Gelu(Activation):
     """σ(z) = z Φ(z), with Φ the standard normal distribution function."""
 
-    def _value(self, xp: Any, z: Term) -> Term:
+    def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return z * (1 + xp.erf(z / math.sqrt(2))) / 2
 
     def _summarize(self, xp: Maths, var: Term) -> Summary:
@@ -217,7 +216,7 @@ def _sine_and_cosine(xp: Maths, cov: Term, first: Summary, second: Summary) -> t
 class Sin(Activation):
     """σ(z) = sin(z)."""
 
-    def _value(self, xp: Any, z: Term) -> Term:
+    def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return xp.sin(z)
 
     def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
@@ -227,7 +226,7 @@ class Sin(Activation):
 class Cos(Activation):
     """σ(z) = cos(z)."""
 
-    def _value(self, xp: Any, z: Term) -> Term:
+    def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return xp.cos(z)
 
     def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
@@ -243,7 +242,7 @@ class Rff(Activation):
     def __post_init__(self) -> None:
         self._set(gamma=real_number("Rff's gamma", self.gamma, positive=True))
 
-    def _value(self, xp: Any, z: Term) -> Term:
+    def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return math.sqrt(2) * xp.sin(math.sqrt(self.gamma) * z + math.pi / 4)
 
     def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
@@ -262,7 +261,7 @@ class NormalizedRff(_Homogeneous):
     def __post_init__(self) -> None:
         self._set(gamma=real_number("NormalizedRff's gamma", self.gamma, positive=True))
 
-    def _value(self, xp: Any, z: Term) -> Term:
+    def _value(self, xp: FiniteMaths, z: Term) -> Term:
         rms = xp.sqrt((z * z).mean(-1)[..., None])
         return rms * Rff(self.gamma)._value(xp, z * xp.reciprocal(rms))
 
@@ -283,13 +282,11 @@ class Elementwise(Activation):
 
     function: Callable[[Array], Array]
     derivative: Callable[[Array], Array]
+    _integrated = True
 
     def __post_init__(self) -> None:
         if not (callable(self.function) and callable(self.derivative)):
             raise WidelimitError("Elementwise takes two functions of a NumPy array: the activation and its derivative.")
-
-    def _value(self, xp: Any, z: Term) -> Term:
-        return self.function(z)
 
     def _covariance(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> Term:
         return gaussian_expectation(self.function, cov, first[0], second[0], "function")

@@ -1,25 +1,31 @@
-"""Layers: frozen values that compare, hash, pickle and print as the code that builds them."""
+"""Layers: frozen values that compare, hash, pickle and print as the code that builds them.
+
+A layer is one class. `_lower` says what it is in the plan's primitives, and `_value` what it does at finite width.
+"""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, fields, replace
-from typing import Self, TypeAlias, dataclass_transform
+from dataclasses import KW_ONLY, Field, dataclass, fields, replace
+from typing import ClassVar, Self, dataclass_transform
 
 from widelimit._util.checks import one_of, real_number, whole_number
 from widelimit._util.errors import ArchitectureError, WidelimitError
-
-Size: TypeAlias = int | tuple[int, ...]
+from widelimit.networks.lowering import Signal, Size, count_parameters
+from widelimit.networks.maths import FiniteMaths, Term
+from widelimit.networks.plan import Normalize
 
 DEEPEST_NESTING = 50  # deeper ones would exhaust Python's stack when they are copied or saved
 
 
 @dataclass_transform(frozen_default=True)
 class Layer:
+    __dataclass_fields__: ClassVar[dict[str, Field[object]]]
+
     def __init_subclass__(cls, *, init: bool = True) -> None:
         dataclass(frozen=True, repr=False, init=init)(cls)
 
     def __repr__(self) -> str:
         arguments = []
-        for field in fields(self):  # type: ignore[arg-type]
+        for field in fields(self):
             value = getattr(self, field.name)
             if not field.kw_only:
                 arguments.append(repr(value))
@@ -30,6 +36,13 @@ class Layer:
     def _set(self, **checked: object) -> None:
         for name, value in checked.items():
             object.__setattr__(self, name, value)
+
+    def _lower(self, signal: Signal) -> None:
+        signal.require(False, "is not one of widelimit's layers.")
+
+    def _value(self, xp: FiniteMaths, z: Term) -> Term:
+        """Of a batch, channels last. Layers with weights and containers have none."""
+        raise ArchitectureError(f"{type(self).__name__} has no form at finite width.")
 
 
 def _size(name: str, value: object) -> Size:
@@ -60,6 +73,9 @@ class Dense(Layer):
     def __post_init__(self) -> None:
         _check_weights(self)
 
+    def _lower(self, signal: Signal) -> None:
+        signal.weigh(self.width, self.w_std, self.b_std)
+
 
 class Conv(Layer):
     """A 1-D or 2-D convolution, scaled like `Dense` with fan_in = filter area × channels.
@@ -80,6 +96,9 @@ class Conv(Layer):
         self._set(size=_size("Conv's size", self.size), stride=_size("Conv's stride", self.stride))
         one_of("Conv's padding", self.padding, ("same", "valid", "circular"))
 
+    def _lower(self, signal: Signal) -> None:
+        signal.weigh(self.width, self.w_std, self.b_std, signal.slide(self.size, self.stride, self.padding))
+
 
 class AvgPool(Layer):
     """The mean over each window. `stride` defaults to `size`; an incomplete last window is dropped."""
@@ -94,17 +113,42 @@ class AvgPool(Layer):
             stride = _size("AvgPool's stride", self.stride)
             self._set(stride=None if stride == self.size else stride)
 
+    def _lower(self, signal: Signal) -> None:
+        signal.average(self.size, self.stride or self.size)
+
+    def _value(self, xp: FiniteMaths, z: Term) -> Term:
+        return xp.window_means(z, self.size, self.stride or self.size)
+
 
 class GlobalAvgPool(Layer):
     """The mean over all positions, which leaves a vector of channels."""
+
+    def _lower(self, signal: Signal) -> None:
+        signal.average_all()
+
+    def _value(self, xp: FiniteMaths, z: Term) -> Term:
+        return z.flatten(1, -2).mean(1)
 
 
 class Flatten(Layer):
     """All positions and channels as one vector."""
 
+    def _lower(self, signal: Signal) -> None:
+        signal.flatten()
+
+    def _value(self, xp: FiniteMaths, z: Term) -> Term:
+        return z.flatten(1)
+
 
 class LayerNorm(Layer):
     """Normalization over the channels, with no gain, bias or epsilon. It gives 0 at variance 0."""
+
+    def _lower(self, signal: Signal) -> None:
+        signal.bend(Normalize())
+
+    def _value(self, xp: FiniteMaths, z: Term) -> Term:
+        centred = z - z.mean(-1, keepdim=True)
+        return centred * xp.reciprocal(xp.sqrt(centred.square().mean(-1, keepdim=True)))
 
 
 class Container(Layer, init=False):
@@ -122,6 +166,9 @@ class Container(Layer, init=False):
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}({', '.join(map(repr, self.layers))})"
+
+    def _lower(self, signal: Signal) -> None:
+        signal.chain(self.layers)
 
     def with_width(self, width: int) -> Self:
         """This network with every width but the last set to `width`. The exact kernel stays the same.
@@ -158,8 +205,6 @@ class Container(Layer, init=False):
 
     def parameter_count(self, input_shape: int | Sequence[int]) -> int:
         """The number of weights and biases of the finite network, for one sample of shape `input_shape`."""
-        from widelimit.networks.lowering import count_parameters
-
         return count_parameters(self, input_shape)
 
 
@@ -179,6 +224,9 @@ class Residual(Container, init=False):
 
     def __init__(self, *layers: Layer) -> None:
         super().__init__(*layers)
+
+    def _lower(self, signal: Signal) -> None:
+        signal.add_branch(self.layers)
 
 
 def check_layer(name: str, layer: object) -> None:

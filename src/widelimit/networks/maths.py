@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
-from scipy import special
+
+from widelimit._util.checks import Array
 
 Term: TypeAlias = Any  # an array, or a value in generated code; it supports + - * /
 Summary: TypeAlias = tuple[Term, ...]  # what a formula needs to know about one input's variance
@@ -37,9 +38,31 @@ class Maths(Protocol):
     def arc_cosine(self, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
         """s (sin θ + (π − θ) cos θ) / π and (π − θ) / π, where cos θ = cov / s. A summary is (norm, 1 / norm)."""
 
-    def closeness(self, cosine: Term, gamma: float) -> Term:
+    def closeness(self, cosine: Term, gamma: Term) -> Term:
         """exp(γ (cosine − 1)), for a cosine in [−1, 1]."""
         return self.exp(gamma * (cosine - 1))
+
+
+class ArrayMaths(Maths, Protocol):
+    """What the reference engine needs besides."""
+
+    def einsum(self, pattern: str, /, *operands: Term) -> Term: ...
+    def zeros_like(self, x: Term, /) -> Term: ...
+    def pad(self, x: Term, axes: Sequence[int], before: int, after: int, circular: bool) -> Term: ...
+
+    def rounded(self, x: Term) -> Array:
+        """As NumPy's float64."""
+
+
+class FiniteMaths(Maths, Protocol):
+    """What layers need at finite width. The values themselves have the methods of PyTorch's tensors."""
+
+    def sin(self, x: Term, /) -> Term: ...
+    def cos(self, x: Term, /) -> Term: ...
+    def tanh(self, x: Term, /) -> Term: ...
+    def erf(self, x: Term, /) -> Term: ...
+    def leaky_relu(self, x: Term, slope: float, /) -> Term: ...
+    def window_means(self, x: Term, size: int | tuple[int, ...], stride: int | tuple[int, ...]) -> Term: ...
 
 
 class NumpyMaths(Maths):
@@ -51,22 +74,10 @@ class NumpyMaths(Maths):
     expm1 = staticmethod(np.expm1)
     maximum = staticmethod(np.maximum)
     copysign = staticmethod(np.copysign)
-
-    # Only the activations' values need these, so compiled engines do without them.
-    sin = staticmethod(np.sin)
-    cos = staticmethod(np.cos)
-    tanh = staticmethod(np.tanh)
-    erf = staticmethod(special.erf)
-
-    def leaky_relu(self, x: Term, slope: float) -> Term:
-        return np.where(x > 0, x, slope * x)
-
-    # The reference engine's own operations.
     einsum = staticmethod(np.einsum)
     zeros_like = staticmethod(np.zeros_like)
 
-    def rounded(self, x: Term) -> Term:
-        """As NumPy's float64."""
+    def rounded(self, x: Term) -> Array:
         return x
 
     def pad(self, x: Term, axes: Sequence[int], before: int, after: int, circular: bool) -> Term:
@@ -91,4 +102,4 @@ class NumpyMaths(Maths):
         return norm1 * norm2 * (sine / np.pi + rest * cosine), rest
 
 
-NUMPY: Any = NumpyMaths()
+NUMPY = NumpyMaths()

@@ -5,9 +5,9 @@ Every image is two-dimensional here. A sequence is an image of height 1.
 
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import ClassVar, NamedTuple, Protocol, TypeAlias
 
-from widelimit.networks.activations import Activation, Elementwise
+from widelimit._util.checks import Array
 from widelimit.networks.maths import NUMPY, Maths, Summary, Term
 
 
@@ -46,8 +46,45 @@ class Affine:
 
 
 @dataclass(frozen=True)
+class Scale:
+    """Σ and Θ times a number."""
+
+    factor: float
+
+    def apply(self, cov: Term, ntk: Term | None) -> tuple[Term, Term | None]:
+        scaled = self.factor * cov
+        return scaled, None if ntk is None else scaled if ntk is cov else self.factor * ntk
+
+
+class Slopes(NamedTuple):
+    """What a step does to small relative errors, at an input paired with a parallel copy."""
+
+    var: Array  # after the step
+    cov: Term = 1.0  # of the new Σ, for one in Σ
+    variance: Term = 1.0  # of the new variance, for one in the variance
+    bend: Term = 0.0  # of E σ'σ', for one in Σ
+    kink: float = 0.0  # of E σ'σ', for one in the angle
+
+
+class Formulas(Protocol):
+    """What engines know of an activation."""
+
+    _kinked: ClassVar[bool]
+    _homogeneous: ClassVar[bool]
+    _integrated: ClassVar[bool]
+
+    def _summarize(self, xp: Maths, var: Term) -> Summary: ...
+    def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]: ...
+    def _covariance(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> Term: ...
+    def _slopes(self, var: Array) -> Slopes: ...
+
+
+@dataclass(frozen=True)
 class Pointwise:
-    activation: Activation
+    activation: Formulas
+
+    def slopes(self, var: Array) -> Slopes:
+        return self.activation._slopes(var)
 
     def summarize(self, xp: Maths, var: Term) -> Summary:
         return self.activation._summarize(xp, var)
@@ -61,6 +98,9 @@ class Pointwise:
 
 @dataclass(frozen=True)
 class Normalize:
+    def slopes(self, var: Array) -> Slopes:
+        return Slopes(1.0 * (var > 0))
+
     def summarize(self, xp: Maths, var: Term) -> Summary:
         return (xp.reciprocal(xp.sqrt(var)),)
 
@@ -89,8 +129,9 @@ class Sum:
     branch: tuple["Step", ...]
 
 
-Step: TypeAlias = Affine | Pointwise | Normalize | Average | Collapse | Sum
 Nonlinear: TypeAlias = Pointwise | Normalize
+# Every dispatch on a step ends in `assert_never`, so mypy lists the places that a new primitive needs.
+Step: TypeAlias = Affine | Scale | Pointwise | Normalize | Average | Collapse | Sum
 
 
 @dataclass(frozen=True)
@@ -109,7 +150,8 @@ class Plan:
     @property
     def pooled(self) -> bool:
         """Whether different positions of the two images ever meet."""
-        return any(isinstance(step, Average) or step == Collapse(all_pairs=True) for step in self.body)
+        pools = (window.size > 1 for step in self.body if isinstance(step, Average) for window in step.windows)
+        return any(pools) or Collapse(all_pairs=True) in self.body
 
 
 def walk(steps: Iterable[Step]) -> Iterator[Step]:
@@ -121,14 +163,22 @@ def walk(steps: Iterable[Step]) -> Iterator[Step]:
             yield step
 
 
-def is_kinked(step: Step) -> bool:
+def nonlinear_steps(steps: Iterable[Step]) -> list[Nonlinear]:
+    return [step for step in walk(steps) if isinstance(step, Nonlinear)]
+
+
+def summary_size(step: Nonlinear) -> int:
+    return len(step.summarize(NUMPY, 1.0))
+
+
+def is_kinked(step: object) -> bool:
     return isinstance(step, Pointwise) and step.activation._kinked
 
 
 def is_integrated(step: Step) -> bool:
-    return isinstance(step, Pointwise) and isinstance(step.activation, Elementwise)
+    return isinstance(step, Pointwise) and step.activation._integrated
 
 
 def is_long(step: object) -> bool:
     """Whether its formula has so many terms that interleaving copies of it would only slow the compiler."""
-    return isinstance(step, Pointwise) and len(step.summarize(NUMPY, 1.0)) > 2
+    return isinstance(step, Pointwise) and summary_size(step) > 2

@@ -2,17 +2,16 @@
 
 import json
 from dataclasses import MISSING, fields
-from typing import Any
 
+from widelimit._util.checks import check_format
 from widelimit._util.errors import FileFormatError, WidelimitError
-from widelimit._util.formats import check_format
 from widelimit.networks import activations, layers
 from widelimit.networks.layers import DEEPEST_NESTING, Container, Layer
 
 _FORMAT = "widelimit-network"
 _VERSION = 1
 
-_TYPES: dict[str, Any] = {
+LAYER_TYPES: dict[str, type[Layer]] = {
     name: kind
     for module in (layers, activations)
     for name, kind in vars(module).items()
@@ -47,8 +46,8 @@ def from_json(text: str | bytes) -> Layer:
     return _decode(document.get("network"), "network", 0)
 
 
-def _distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    result: dict[str, Any] = {}
+def _distinct_keys(pairs: list[tuple[str, object]]) -> dict[str, object]:
+    result: dict[str, object] = {}
     for key, value in pairs:
         if key in result:
             raise ValueError(f'"{key}" is given twice in one object')
@@ -56,9 +55,9 @@ def _distinct_keys(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     return result
 
 
-def _encode(layer: Any) -> dict[str, Any]:
+def _encode(layer: Layer) -> dict[str, object]:
     name = type(layer).__name__
-    if _TYPES.get(name) is not type(layer):
+    if LAYER_TYPES.get(name) is not type(layer):
         raise WidelimitError(
             f"A network with {name} cannot be saved, because it holds Python code. Use a built-in activation."
         )
@@ -67,14 +66,16 @@ def _encode(layer: Any) -> dict[str, Any]:
     return {"type": name, **{field.name: getattr(layer, field.name) for field in fields(layer)}}
 
 
-def _decode(entry: Any, place: str, depth: int) -> Layer:
+def _decode(entry: object, place: str, depth: int) -> Layer:
     def problem(cause: object) -> FileFormatError:
         return FileFormatError(f"In the network JSON, at {place}: {cause}")
 
     name = entry.get("type") if isinstance(entry, dict) else None
-    if not isinstance(name, str) or name not in _TYPES:
-        raise problem(f'a layer is an object whose "type" is one of {", ".join(_TYPES)}; found {name or entry!r:.60}.')
-    kind, arguments = _TYPES[name], {key: value for key, value in entry.items() if key != "type"}
+    if not isinstance(entry, dict) or not isinstance(name, str) or name not in LAYER_TYPES:
+        raise problem(
+            f'a layer is an object whose "type" is one of {", ".join(LAYER_TYPES)}; found {name or entry!r:.60}.'
+        )
+    kind, arguments = LAYER_TYPES[name], {key: value for key, value in entry.items() if key != "type"}
     known = [field.name for field in fields(kind)]
     if unknown := [key for key in arguments if key not in known]:
         raise problem(f'{name} has no setting "{unknown[0]}". It has: {", ".join(known) or "none"}.')

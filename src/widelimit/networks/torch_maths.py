@@ -2,13 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
-
-import torch
-from torch import Tensor
-from torch.nn import functional
 
 from widelimit._util.checks import Array
+from widelimit._util.pytorch import Tensor, functional, torch
 from widelimit.networks.maths import PARALLEL_GAP, Maths, Summary, Term
 
 
@@ -62,6 +58,10 @@ class TorchMaths(Maths):
         rest = torch.where(parallel, cosine > 0, (-inside).arccos() / math.pi)
         return norm1 * norm2 * sine / math.pi + rest * cov, rest
 
+    def window_means(self, x: Tensor, size: int | tuple[int, ...], stride: int | tuple[int, ...]) -> Tensor:
+        pool = functional.avg_pool1d if x.ndim == 3 else functional.avg_pool2d
+        return pool(x.movedim(-1, 1), size, stride).movedim(1, -1)
+
     def pad(self, x: Tensor, axes: Sequence[int], before: int, after: int, circular: bool) -> Tensor:
         if not circular:
             widths = [(before, after) if axis in axes else (0, 0) for axis in reversed(range(x.ndim))]
@@ -71,4 +71,4 @@ class TorchMaths(Maths):
         return x
 
 
-TORCH: Any = TorchMaths()
+TORCH = TorchMaths()

@@ -8,24 +8,26 @@ Otherwise pairs are safe whose gap is wide enough at every step.
 
 import math
 from collections.abc import Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, assert_never
 
 import numpy as np
 
 from widelimit._util.checks import Array
-from widelimit.networks.activations import Slopes
 from widelimit.networks.maths import NUMPY
 from widelimit.networks.plan import (
     Affine,
     Average,
     Collapse,
     Nonlinear,
+    Normalize,
     Plan,
     Pointwise,
+    Scale,
     Step,
     Sum,
     is_integrated,
     is_kinked,
+    nonlinear_steps,
     walk,
 )
 from widelimit.networks.quadrature import ACCURACY
@@ -51,9 +53,7 @@ def stated_precision(steps: tuple[Step, ...], tangent: bool, *, compiled: bool) 
         return 1e-13 * growth
     # Flat regions make some positions of most images parallel, and there a kink takes the square root of rounding.
     in_float64 = 1e-7 * depth**1.5 if tangent and any(map(is_kinked, flat)) else 1e-10 * growth
-    kinks = [
-        step.activation._slopes(np.ones(1)).kink for step in body if isinstance(step, Pointwise) and is_kinked(step)
-    ]
+    kinks = [step.slopes(np.ones(1)).kink for step in nonlinear_steps(body) if is_kinked(step)]
     layers = depth_of(body) * max([1, *(math.pi * kink for kink in kinks)])  # Abs has twice the error of Relu
     return max(in_float64, compiled * (1e-5 if tangent else 1e-6) * max(1, layers / _FLOAT32_DEPTH))
 
@@ -112,21 +112,26 @@ class _Walker:
 
     def follow(self, steps: tuple[Step, ...], state: _State) -> _State:
         for step in steps:
-            if isinstance(step, Affine):
-                area, var = math.prod(window.size for window in step.windows or ()), step.w_var * state.var
-                share = var * NUMPY.reciprocal(var + step.b_var)  # a bias dilutes the error
-                state = _State(var + step.b_var, state.cov * share, state.variance * share, state.pooled * area)
-            elif isinstance(step, Average):
-                state = state._replace(pooled=state.pooled * math.prod(window.size for window in step.windows))
-            elif isinstance(step, Collapse):
-                state = state._replace(pooled=state.pooled * self._positions)
-            elif isinstance(step, Sum):
-                branch = self.follow(step.branch, state)
-                share = branch.var * NUMPY.reciprocal(var := state.var + branch.var)
-                errors = (skip + share * (own - skip) for skip, own in zip(state[1:3], branch[1:3], strict=True))
-                state = _State(var, *errors, max(state.pooled, branch.pooled))  # type: ignore[call-arg]
-            else:
-                state = self._through(step, self.measured(state, next(self._variances)))
+            match step:
+                case Affine():
+                    area, var = math.prod(window.size for window in step.windows or ()), step.w_var * state.var
+                    share = var * NUMPY.reciprocal(var + step.b_var)  # a bias dilutes the error
+                    state = _State(var + step.b_var, state.cov * share, state.variance * share, state.pooled * area)
+                case Scale():
+                    state = state._replace(var=step.factor * state.var)
+                case Average():
+                    state = state._replace(pooled=state.pooled * math.prod(window.size for window in step.windows))
+                case Collapse():
+                    state = state._replace(pooled=state.pooled * self._positions)
+                case Sum():
+                    branch = self.follow(step.branch, state)
+                    share = branch.var * NUMPY.reciprocal(var := state.var + branch.var)
+                    cov, own = (skip + share * (new - skip) for skip, new in zip(state[1:3], branch[1:3], strict=True))
+                    state = _State(var, cov, own, max(state.pooled, branch.pooled))
+                case Pointwise() | Normalize():
+                    state = self._through(step, self.measured(state, next(self._variances)))
+                case _:
+                    assert_never(step)
         return state
 
     def measured(self, state: _State, var: Array) -> _State:
@@ -140,7 +145,7 @@ class _Walker:
 
     def _through(self, step: Nonlinear, state: _State) -> _State:
         found, error = self.found, state.cov + 1
-        slopes = step.activation._slopes(state.var) if isinstance(step, Pointwise) else Slopes(1.0 * (state.var > 0))
+        slopes = step.slopes(state.var)
         after = _State(slopes.var, error * slopes.cov, state.variance * slopes.variance + 1, 1)
         found.ntk[:] += error * slopes.bend
         if slopes.kink:
