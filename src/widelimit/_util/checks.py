@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import NDArray
 
 from widelimit._util.errors import FileFormatError, WidelimitError
 from widelimit._util.rows import SparseRows, dense, is_sparse, plain
@@ -56,7 +56,7 @@ def spans(count: int, step: int) -> Iterator[slice]:
     return (slice(start, min(start + step, count)) for start in range(0, count, step))
 
 
-def real_array(name: str, values: ArrayLike) -> Array:
+def real_array(name: str, values: object) -> Array:
     """A non-empty array of finite real numbers. It keeps its dtype, so that large byte images are not copied."""
     values = dense(values, name)
     if np.ma.is_masked(values):
@@ -107,7 +107,7 @@ def _sparse_rows(name: str, values: Any) -> Any:
     return rows
 
 
-def samples(name: str, values: ArrayLike) -> Array:
+def samples(name: str, values: object) -> Array:
     """Inputs of a kernel: samples first, channels last. A sparse matrix gives `SparseRows`."""
     if is_sparse(matrix := plain(values)) and matrix.ndim == 2:
         return _sparse_rows(name, matrix)
@@ -121,7 +121,7 @@ def samples(name: str, values: ArrayLike) -> Array:
     return array
 
 
-def sample_pair(x1: ArrayLike, x2: ArrayLike | None) -> tuple[Array, Array | None]:
+def sample_pair(x1: object, x2: object) -> tuple[Array, Array | None]:
     first = samples("x1", x1)
     if x2 is None:
         return first, None

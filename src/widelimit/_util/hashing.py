@@ -10,9 +10,10 @@ import xxhash
 from widelimit._util.checks import Array
 from widelimit._util.equal_samples import canonical_blocks, contents
 from widelimit._util.rows import Rows
+from widelimit._util.saved import Saved
 
 
-class OwnStep:
+class OwnStep(Saved):
     """Marks widelimit's preprocessing steps. Their fitted state is plain data, and includes a `fingerprint_`."""
 
     fingerprint_: str

@@ -31,6 +31,10 @@ def _chunks(x: Array) -> Iterator[slice]:
 
 
 class Preprocessor(OwnStep, OneToOneFeatureMixin, TransformerMixin, BaseEstimator):
+    input_shape_: tuple[int, ...]
+    n_features_in_: int
+    feature_names_in_: Array
+
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
@@ -72,6 +76,10 @@ class ZCA(Preprocessor):
 
     With `normalize`, each sample first loses its own mean and is scaled to unit norm. A constant sample becomes 0.
     """
+
+    components_: Array
+    gains_: Array
+    other_gain_: float
 
     def __init__(self, *, eps: float = 1e-5, normalize: bool = True) -> None:
         self.eps = eps
@@ -156,6 +164,9 @@ class ZCA(Preprocessor):
 
 class Standardize(Preprocessor):
     """Mean 0 and variance 1 for each channel of an image or column of a table. A constant one is only shifted."""
+
+    mean_: Array
+    scale_: Array
 
     def _learn(self, x: Array) -> None:
         channels, others = x.shape[-1], tuple(range(x.ndim - 1))

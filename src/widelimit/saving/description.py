@@ -1,6 +1,7 @@
 """Models as plain data and back. Only the types listed here are ever written or built."""
 
 import dataclasses
+import inspect
 import json
 import math
 from typing import Any
@@ -12,6 +13,7 @@ from sklearn.pipeline import Pipeline
 from widelimit._util.checks import Array
 from widelimit._util.errors import FileFormatError, WidelimitError
 from widelimit._util.rows import SparseRows, is_sparse
+from widelimit._util.saved import Saved, fitted_fields, fitted_state, migrated
 from widelimit.auto.estimators import AutoClassifier, AutoRegressor
 from widelimit.data.limits import at_most
 from widelimit.data.preprocessing import ZCA, Standardize
@@ -33,26 +35,40 @@ from widelimit.solvers.flow import GradientFlow
 _KERNELS = (Kernel, Linear, Rbf, RandomFeatures, PatchFeatures, Composed)
 _SOLVERS = (Cholesky, ConjugateGradient, Boosting, GradientFlow)
 _MODELS = (KernelRegressor, KernelClassifier, AutoRegressor, AutoClassifier)
-_VALUES = {kind.__name__: kind for kind in (*_KERNELS, *_SOLVERS, TableEncoding)}
-_ESTIMATORS = {kind.__name__: kind for kind in (*_MODELS, ZCA, Standardize)}
+_ESTIMATORS = (*_MODELS, ZCA, Standardize)
+_TYPES: dict[str, type] = {kind.__name__: kind for kind in (*_KERNELS, *_SOLVERS, *_ESTIMATORS, TableEncoding)}
+_MEMBERS, _PLACE = ("settings", "fitted"), "This model file"
 _SPARSE_PARTS = ("data", "indices", "indptr")  # of compressed rows, the form in which models keep them
 _MOST_LABEL_BYTES = 10**9
 _WHERE_WORK_RUNS = ("engine", "memory", "store", "client")  # these belong to a machine, not to a model
+
+
+def _settings(kind: type) -> list[str]:
+    return [name for name in inspect.signature(kind).parameters if name not in _WHERE_WORK_RUNS]
+
+
+def _learned(kind: type) -> set[str]:
+    """What a frozen value has learned: the fields that are no arguments."""
+    return (
+        {field.name for field in dataclasses.fields(kind) if not field.init}
+        if dataclasses.is_dataclass(kind)
+        else set()
+    )
 
 
 def describe(model: Any) -> tuple[Any, dict[str, Array]]:
     """A JSON value, and the arrays that it names."""
     steps = [step for _, step in model.steps] if isinstance(model, Pipeline) else [model]
     for step in steps:
-        if type(step) in _ESTIMATORS.values() and not hasattr(step, "input_shape_"):
+        if type(step) in _ESTIMATORS and not hasattr(step, "input_shape_"):
             raise WidelimitError(f"This {type(step).__name__} is not fitted. Call fit before save.")
-    if not isinstance(model, Pipeline) and type(model) not in _ESTIMATORS.values():
+    if not isinstance(model, Pipeline) and type(model) not in _ESTIMATORS:
         raise WidelimitError(f"save takes a fitted widelimit model and then a path, not a {type(model).__name__}.")
     arrays: dict[str, Array] = {}
     names: dict[int, str] = {}  # an array that two objects share is stored once
 
     def members(items: dict[str, Any]) -> dict[str, Any]:
-        return {name: encode(unfrozen(value)) for name, value in items.items() if name not in _WHERE_WORK_RUNS}
+        return {name: encode(unfrozen(value)) for name, value in items.items()}
 
     def encode(value: Any) -> Any:
         kind = type(value).__name__
@@ -79,15 +95,13 @@ def describe(model: Any) -> tuple[Any, dict[str, Array]]:
             return {"type": "network", "json": json.loads(to_json(value))}
         if type(value) is Pipeline:
             return {"type": "Pipeline", "steps": encode(value.steps)}
-        if _VALUES.get(kind) is type(value):
-            fields = dataclasses.fields(value)
-            settings, learned = (
-                {f.name: getattr(value, f.name) for f in fields if f.init == init} for init in (True, False)
-            )
-            return {"type": kind, "settings": members(settings)} | ({"fitted": members(learned)} if learned else {})
-        if _ESTIMATORS.get(kind) is type(value):
-            fitted = {name: part for name, part in vars(value).items() if name.endswith("_") and name[0] != "_"}
-            return {"type": kind, "settings": members(value.get_params(deep=False)), "fitted": members(fitted)}
+        if _TYPES.get(kind) is type(value):
+            settings = {name: getattr(value, name) for name in _settings(type(value))}
+            learned = {name: getattr(value, name) for name in _learned(type(value))}
+            fitted = fitted_state(value) if isinstance(value, Saved) else learned
+            if type(value) in _MODELS and not isinstance(value, Saved):
+                fitted = {name: part for name, part in vars(value).items() if name.endswith("_") and name[0] != "_"}
+            return {"type": kind, "settings": members(settings)} | ({"fitted": members(fitted)} if fitted else {})
         raise WidelimitError(
             f"A model that holds a {kind} cannot be saved: a model file has plain data and no Python code. Use "
             "widelimit's own kernels and preprocessing steps, and numbers or text as classes."
@@ -125,7 +139,12 @@ def rebuild(entry: Any, arrays: dict[str, Array]) -> Any:
             return from_json(json.dumps(entry["json"]))
         case "Pipeline":
             return Pipeline(list(rebuild(entry["steps"], arrays)))
-    settings = {name: rebuild(value, arrays) for name, value in entry["settings"].items()}
-    built = (_VALUES | _ESTIMATORS)[entry["type"]](**settings)
-    vars(built).update({name: rebuild(value, arrays) for name, value in entry.get("fitted", {}).items()})
+    kind = _TYPES[entry["type"]]
+    settings, fitted = ({name: rebuild(part, arrays) for name, part in entry.get(key, {}).items()} for key in _MEMBERS)
+    if kind in _MODELS and not issubclass(kind, Saved):
+        vars(built := kind(**settings)).update(fitted)
+        return built
+    built = kind(**migrated(kind, _settings(kind), settings, _PLACE))
+    if fitted or _learned(kind):
+        vars(built).update(migrated(kind, fitted_fields(kind) | _learned(kind), fitted, _PLACE))
     return built

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,7 @@ from widelimit._util.arguments import argument
 from widelimit._util.checks import Array
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import budget, require
+from widelimit._util.saved import Saved
 from widelimit.data.limits import MOST_CATEGORIES, MOST_COLUMNS, at_most
 from widelimit.data.request import Conventions, listed
 from widelimit.data.tables.columns import check_finite, distinct_texts, kind_of, typed
@@ -60,7 +61,7 @@ def as_frame(table: ArrayLike | pd.DataFrame, names: tuple[str, ...] | None = No
 
 
 @dataclass(frozen=True, eq=False)
-class TableEncoding:
+class TableEncoding(Saved):
     """A measure is a number, or a date's day or its place in a cycle. The fields are part of the file format."""
 
     all_names: tuple[str, ...]
@@ -75,7 +76,9 @@ class TableEncoding:
     quantiles: Array
     mean: Array  # of each output
     gains: Array  # 0 for an output that is left out
-    ranges: Array | None = None  # to which the measures' strays are pulled in; each then gets a column of marks
+    ranges: Array | None  # to which the measures' strays are pulled in; each then gets a column of marks
+
+    _added: ClassVar = {"ranges": None}
 
     @classmethod
     def learn(cls, table: ArrayLike | pd.DataFrame, keep: Sequence[str], weights: Array, targets: Array | None) -> Self:
