@@ -49,11 +49,8 @@ def _settings(kind: type) -> list[str]:
 
 def _learned(kind: type) -> set[str]:
     """What a frozen value has learned: the fields that are no arguments."""
-    return (
-        {field.name for field in dataclasses.fields(kind) if not field.init}
-        if dataclasses.is_dataclass(kind)
-        else set()
-    )
+    fields = dataclasses.fields(kind) if dataclasses.is_dataclass(kind) else ()
+    return {field.name for field in fields if not field.init}
 
 
 def describe(model: Any) -> tuple[Any, dict[str, Array]]:
@@ -142,7 +139,8 @@ def rebuild(entry: Any, arrays: dict[str, Array]) -> Any:
     kind = _TYPES[entry["type"]]
     settings, fitted = ({name: rebuild(part, arrays) for name, part in entry.get(key, {}).items()} for key in _MEMBERS)
     if kind in _MODELS and not issubclass(kind, Saved):
-        vars(built := kind(**settings)).update(fitted)
+        built = kind(**settings)
+        vars(built).update(fitted)
         return built
     built = kind(**migrated(kind, _settings(kind), settings, _PLACE))
     if fitted or _learned(kind):
