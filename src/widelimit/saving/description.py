@@ -139,7 +139,7 @@ def rebuild(entry: Any, arrays: dict[str, Array]) -> Any:
     kind = _TYPES[entry["type"]]
     settings, fitted = ({name: rebuild(part, arrays) for name, part in entry.get(key, {}).items()} for key in _MEMBERS)
     if kind in _MODELS and not issubclass(kind, Saved):
-        built = kind(**settings)
+        built: object = kind(**settings)
         vars(built).update(fitted)
         return built
     built = kind(**migrated(kind, _settings(kind), settings, _PLACE))
