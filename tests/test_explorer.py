@@ -229,7 +229,7 @@ def test_finite_against_infinite(tab, address):
 
 
 def test_networks_that_diverge_are_left_out(monkeypatch):
-    monkeypatch.setattr("widelimit.views.explorer.ensemble.SHARE_OF_MAX_RATE", 100)
+    monkeypatch.setattr("widelimit.views.explorer.width._SHARE_OF_MAX_RATE", 100)
     while not hasattr(drawing := width.draw(5, 16, 2, wl.Relu(), "ntk"), "finding"):
         pass
     assert "5 of the 5 networks diverged" in drawing.finding

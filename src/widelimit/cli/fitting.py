@@ -1,63 +1,55 @@
-"""`widelimit fit`."""
+"""`widelimit fit`: from the flags to a saved model."""
 
-from dataclasses import replace
+import re
+from dataclasses import MISSING, fields, replace
 from pathlib import Path
 
+import numpy as np
 import pandas as pd
 
 import widelimit as wl
 from widelimit._util.atomic import check_writable
-from widelimit._util.checks import real_array
+from widelimit._util.checks import Array, one_of, real_array, real_number
 from widelimit._util.errors import WidelimitError
-from widelimit.cli.choices import inferred_task, model_settings
+from widelimit._util.memory import budget
+from widelimit.auto.base import AutoModel
+from widelimit.auto.recipes import PRESETS
 from widelimit.cli.estimates import estimate_fit
+from widelimit.cli.flags import Placement, Recipe
 from widelimit.cli.output import Outcome, say, score_text
-from widelimit.cli.settings import Placement, Recipe
+from widelimit.cluster.connection import cluster_of
+from widelimit.data.images.shaping import Size, checked_size
 from widelimit.data.reading import read_request
 from widelimit.data.request import Data, Request, listed
+from widelimit.matrices.store import store_root
+from widelimit.networks.activations import Activation
+from widelimit.networks.layers import Layer
+from widelimit.networks.serialization import LAYER_TYPES
+from widelimit.solvers.system import Solver
 
-
-def read_labelled(request: Request) -> Data:
-    data = read_request(request)
-    if data.y is None:
-        if data.files:
-            raise request.problem("its pictures have no classes. Put them in one folder for each class.")
-        if hasattr(data.x, "columns"):
-            raise request.problem(f"name a column that has values with --target. It has: {listed(data.x.columns)}.")
-        raise request.problem("it has no targets. Name their column or array with --target, or choose another --split.")
-    if data.y.dtype.kind != "U":
-        real_array(f"The target in {request.path}", data.y)
-    return data
-
-
-def check_output(output: Path, *inputs: Path) -> None:
-    check_writable(output)
-    refuse_overwriting("-o", output, *inputs)
-
-
-def refuse_overwriting(flag: str, output: Path, *inputs: Path) -> None:
-    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
-        raise WidelimitError(f"{flag} {output} would overwrite an input of this command. Choose another name.")
+_PASSED_ON = ("kind", "features", "width", "patches", "preprocess", "limit", "seed")
+_MOST_NUMERIC_CLASSES = 20
 
 
 def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Placement) -> Outcome:
-    settings = model_settings(recipe, placement)
+    model: AutoModel = _regressor(recipe, placement)
     if output:
         check_output(output, request.path, *(Path(name) for name in (recipe.net, request.target) if name))
     elif not placement.dry_run:
         raise WidelimitError("Say where to save the model, with -o MODEL.")
-    shrink = wl.AutoRegressor(**settings)._recipe.convolves
     kind = {"regress": "number", "classify": "class"}.get(recipe.task or "")
-    data = read_labelled(replace(request, size=settings["size"], shrink=shrink, keep=recipe.keep, target_kind=kind))
-    assert data.y is not None
-    if isinstance(data.x, pd.DataFrame) and any(data.x.index.names):
-        say("--keep COLUMN uses a column of the index.")
-    task, reason = (recipe.task, "") if recipe.task else inferred_task(data.y)
+    request = replace(request, ignore=tuple(recipe.ignore or ()), categorical=tuple(recipe.categorical or ()))
+    request = replace(request, size=model.size, shrink=model._recipe.convolves, keep=model.keep, target_kind=kind)
+    data, y = read_labelled(request)
+    task, reason = (recipe.task, "") if recipe.task else _inferred_task(y)
     say(f"Task: {task}, since {reason}. --task overrides that." if reason else f"Task: {task}.")
-    if recipe.flips and task == "regress":
+    if task == "classify":
+        model, y = (
+            wl.AutoClassifier(flips=recipe.flips, **model.get_params(deep=False)),
+            y.ravel() if y[0].size == 1 else y,
+        )
+    elif recipe.flips:
         raise WidelimitError("--flips is for classifying images. Leave it out.")
-    y = data.y.ravel() if task == "classify" and data.y[0].size == 1 else data.y
-    model = wl.AutoClassifier(flips=recipe.flips, **settings) if task == "classify" else wl.AutoRegressor(**settings)
     if placement.dry_run or not output:
         plan = model._plan(data.x, y)
         return estimate_fit(plan.estimator, plan.x, plan.y, len(plan.chosen), plan.searches)
@@ -74,3 +66,124 @@ def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Pl
     figures = {"n": count, "task": task, "kernel": model.kernel_name_, "held_out": model.held_out_}
     figures |= {"ridge": model.ridge_, "solver": solver, "residual": model.residual_, "converged": model.converged_}
     return Outcome(lines, {**figures, "model": str(output)})
+
+
+def read_labelled(request: Request) -> tuple[Data, Array]:
+    """The data, and its targets."""
+    data = read_request(request)
+    if data.y is None:
+        if data.files:
+            raise request.problem("its pictures have no classes. Put them in one folder for each class.")
+        if isinstance(data.x, pd.DataFrame):
+            raise request.problem(f"name a column that has values with --target. It has: {listed(data.x.columns)}.")
+        raise request.problem("it has no targets. Name their column or array with --target, or choose another --split.")
+    if data.y.dtype.kind != "U":
+        real_array(f"The target in {request.path}", data.y)
+    return data, data.y
+
+
+def check_output(output: Path, *inputs: Path) -> None:
+    check_writable(output)
+    refuse_overwriting("-o", output, *inputs)
+
+
+def refuse_overwriting(flag: str, output: Path, *inputs: Path) -> None:
+    if output.exists() and any(path.exists() and output.samefile(path) for path in inputs):
+        raise WidelimitError(f"{flag} {output} would overwrite an input of this command. Choose another name.")
+
+
+def _regressor(recipe: Recipe, placement: Placement) -> wl.AutoRegressor:
+    """Every flag is checked here, so that a typing mistake does not wait for the data."""
+    if recipe.task is not None:
+        one_of("--task", recipe.task, ("classify", "regress"))
+    check_placement(placement)
+    model = wl.AutoRegressor(
+        net=_network(recipe.net),
+        activation=_activation(recipe.activation) if recipe.activation else None,
+        size=_size(recipe.size),
+        ridge=_ridge(recipe.ridge),
+        solver=_solver(recipe),
+        keep=tuple(recipe.keep or ()),
+        engine=placement.engine,
+    )
+    model.set_params(**{name: vars(recipe)[name] for name in _PASSED_ON}, **placement.settings)._check_settings()
+    return model
+
+
+def _inferred_task(y: Array) -> tuple[str, str]:
+    """The task, and why."""
+    if y.dtype.kind not in "iuf":
+        return "classify", "the target is not numbers"
+    if y[0].size > 1 or np.any(y != np.round(y)):
+        return "regress", "the target is numbers"
+    values, counts = np.unique(y, return_counts=True)
+    numbered = values[0] in (0, 1) and values[-1] - values[0] + 1 == len(values)
+    few = len(values) <= min(_MOST_NUMERIC_CLASSES, max(2, len(y) // (2 if numbered else 5)))
+    # Many classes are of similar size, where counts of something thin out.
+    balanced = numbered and y.dtype.kind != "f" and counts.min() >= max(3, counts.max() / 5)
+    return "classify" if few or balanced else "regress", f"the target has {len(values):,} different whole numbers"
+
+
+def check_placement(placement: Placement) -> None:
+    kernel = wl.Kernel(wl.Serial(), engine=placement.engine)
+    if not cluster_of(placement.scheduler, placement.memory):  # the workers may have a card where this machine has none
+        kernel.path(1)
+    elif placement.dry_run:
+        say("These figures are for this machine alone. A cluster's workers share the kernel's time and memory.")
+    budget(placement.memory)
+    if placement.store is not None:
+        store_root(placement.store)
+
+
+def _activation(name: str) -> Activation:
+    """Every activation that needs no setting has a name here, with nothing to register."""
+    named = {
+        title.lower(): kind()
+        for title, kind in LAYER_TYPES.items()
+        if issubclass(kind, Activation) and all(field.default is not MISSING for field in fields(kind) if field.init)
+    }
+    named["leakyrelu"] = wl.LeakyRelu(0.01)
+    return named[one_of("--activation", re.sub("[-_]", "", name).lower(), named)]
+
+
+def _solver(recipe: Recipe) -> Solver | None:
+    """--time and --block-size each imply their solver."""
+    name = recipe.solver
+    for flag, value, owner in (("--time", recipe.time, "flow"), ("--block-size", recipe.block_size, "boosting")):
+        if value is not None:
+            if name not in (None, owner):
+                raise WidelimitError(f"{flag} is a setting of --solver {owner}, not of {name}. Leave one out.")
+            name = owner
+    if name is None:
+        return None
+    flow = wl.GradientFlow() if recipe.time is None else wl.GradientFlow(recipe.time)
+    solvers = {
+        "cholesky": wl.Cholesky(),
+        "cg": wl.ConjugateGradient(),
+        "boosting": wl.Boosting(recipe.block_size),
+        "flow": flow,
+    }
+    return solvers[one_of("--solver", name, solvers)]
+
+
+def _ridge(text: str) -> float | str:
+    try:
+        return text if text == "auto" else real_number("--ridge", float(text), minimum=0)
+    except ValueError:
+        raise WidelimitError(f"--ridge must be auto or a number of at least 0, such as 1e-3, not {text!r}.") from None
+
+
+def _size(text: str | None) -> Size | None:
+    if text is None:
+        return None
+    if not (match := re.fullmatch(r"(\d{1,9})(?:[xX×](\d{1,9}))?", text)):
+        raise WidelimitError(f"--size must be a side, such as 32, or height x width, such as 24x32, not {text!r}.")
+    return checked_size((int(match[1]), int(match[2] or match[1])))
+
+
+def _network(name: str | None) -> str | Layer | None:
+    if name is None or name.lower() in PRESETS:
+        return name and name.lower()
+    if not (path := Path(name)).is_file():
+        raise WidelimitError(f"--net must be one of {', '.join(PRESETS)} or a JSON file, and '{path}' is neither.")
+    return wl.from_json(path.read_bytes())

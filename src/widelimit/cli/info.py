@@ -9,40 +9,43 @@ import widelimit as wl
 from widelimit._util.memory import format_bytes
 from widelimit.cli.output import Outcome, score_text
 from widelimit.data.request import listed
-from widelimit.views.fitted import flattened
+from widelimit.views.fitted import Fitted, Model, flattened
 
 
 def run_info(path: Path) -> Outcome:
-    *steps, model = flattened(wl.load(path))
-    estimator, encoding = getattr(model, "estimator_", model), getattr(model, "encoding_", None)
-    facts: dict[str, Any] = {"model": type(model).__name__, "input_shape": (*steps, model)[0].input_shape_}
+    parts = flattened(model := wl.load(path))
+    facts = {"model": type(parts[-1]).__name__, "input_shape": parts[0].input_shape_}
     lines = {
         "Model": f"{facts['model']}, {format_bytes(path.stat().st_size)}",
         "Inputs": f"samples of shape {facts['input_shape']}",
     }
-    if encoding:
-        facts["columns"] = dict(zip(encoding.names, encoding.kinds, strict=True))
-        facts["dropped"] = [name for name in encoding.all_names if name not in facts["columns"]]
-        lines["Inputs"] = listed([f"{name} ({kind})" for name, kind in facts["columns"].items()])
-        lines |= {"Dropped": listed(facts["dropped"])} if facts["dropped"] else {}
-    if not hasattr(estimator, "kernel_"):
-        return _outcome(lines, facts)
+    if isinstance(parts[-1], Model):
+        facts |= _facts(Fitted.of(model))
+        lines |= _lines(facts)
+    return Outcome([f"{name + ':':15}{text}" for name, text in lines.items()], facts)
 
-    steps += [estimator.preprocess_] * (estimator.preprocess_ is not None)
-    facts |= {
+
+def _facts(model: Fitted) -> dict[str, object]:
+    estimator, encoding = model.estimator, model.encoding
+    return ({"columns": encoding.columns, "dropped": encoding.dropped} if encoding else {}) | {
         "task": "classify" if is_classifier(estimator) else "regress",
-        "target": getattr(model, "target_name_", None),
+        "target": model.target_name,
         "classes": estimator.classes_.tolist() if is_classifier(estimator) else None,
         "n": len(estimator.support_),
-        "kernel": getattr(model, "kernel_name_", None) or repr(estimator.kernel_),
-        "preprocessing": [repr(step) for step in steps],
+        "kernel": model.auto.kernel_name_ if model.auto else repr(estimator.kernel_),
+        "preprocessing": list(map(repr, model.preprocessing)),
         "flips": estimator.flips_ != "none",
         "ridge": estimator.ridge_,
         "solver": type(estimator.solver_).__name__,
         "converged": estimator.converged_,
-        "held_out": getattr(model, "held_out_", None),
+        "held_out": model.auto.held_out_ if model.auto else None,
     }
-    optional = {
+
+
+def _lines(facts: dict[str, Any]) -> dict[str, str]:
+    lines = {
+        "Inputs": "columns" in facts and listed([f"{name} ({kind})" for name, kind in facts["columns"].items()]),
+        "Dropped": facts.get("dropped") and listed(facts["dropped"]),
         "Task": f"{facts['task']} {facts['target'] or ''}".strip(),
         "Classes": facts["classes"] and listed(facts["classes"]),
         "Training": f"{facts['n']:,} samples{' and their mirrors' * facts['flips']}",
@@ -51,8 +54,4 @@ def run_info(path: Path) -> Outcome:
         "Solver": f"{facts['solver']}, ridge {facts['ridge']:.3g}{'' if facts['converged'] else ', not converged'}",
         "Held out": facts["held_out"] and score_text(facts["held_out"]),
     }
-    return _outcome(lines | {name: text for name, text in optional.items() if text}, facts)
-
-
-def _outcome(lines: dict[str, str], facts: dict[str, Any]) -> Outcome:
-    return Outcome([f"{name + ':':15}{text}" for name, text in lines.items()], facts)
+    return {name: text for name, text in lines.items() if text}

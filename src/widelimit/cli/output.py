@@ -9,12 +9,15 @@ import shlex
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from widelimit._util.arguments import arguments_spelled
 from widelimit._util.errors import WidelimitError
+
+if TYPE_CHECKING:
+    from widelimit.estimators.scores import Score
 
 # Control characters, line separators, what reorders a line's text, and a file name's undecodable bytes.
 _NOT_TEXT = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -23,7 +26,7 @@ _WORDS = {"Standardize": "standard"}  # for the objects that the library's messa
 
 class Outcome(NamedTuple):
     lines: list[str]  # not one text, since a line break in a user's name must not start a line
-    figures: dict[str, Any]
+    figures: Mapping[str, object]
 
 
 def as_text(text: str, kept: str = "") -> str:
@@ -56,7 +59,7 @@ def format_seconds(seconds: float) -> str:
     return f"{seconds:.1f} s"
 
 
-def score_text(score: dict[str, Any]) -> str:
+def score_text(score: "Score") -> str:
     from widelimit.estimators.scores import accuracy_text  # only here, so that --help is instant
 
     if "accuracy" in score:

@@ -1,7 +1,8 @@
 """`widelimit evaluate` and `widelimit predict`."""
 
+import shlex
+from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -9,42 +10,47 @@ from sklearn.base import is_classifier
 
 import widelimit as wl
 from widelimit._util.checks import Array, real_array
+from widelimit._util.errors import WidelimitError
+from widelimit.auto.recipes import on_engine
 from widelimit.cli.estimates import estimate_prediction
-from widelimit.cli.fitting import check_output, read_labelled
-from widelimit.cli.output import Outcome, say, score_text
+from widelimit.cli.fitting import check_output, check_placement, read_labelled, refuse_overwriting
+from widelimit.cli.flags import Placement, Reading
+from widelimit.cli.output import Outcome, flag, say, score_text
 from widelimit.cli.prediction_files import Columns, check_length, format_of, print_columns, save_columns
-from widelimit.cli.report_file import ReportFile
-from widelimit.cli.saved_model import SavedModel
-from widelimit.cli.settings import Placement
 from widelimit.data.parquet import DASK_INDEX
 from widelimit.data.reading import read_request
-from widelimit.data.request import Data, Request
+from widelimit.data.request import Conventions, Data, Inputs, Request
 from widelimit.data.tables.spellings import caseless, cell_text, positions
 from widelimit.estimators.scores import accuracy_score, error_score
-from widelimit.views.evaluation import Samples
-from widelimit.views.fitted import class_numbers
+from widelimit.views.evaluation import Samples, evaluate_samples, predictions
+from widelimit.views.fitted import Fitted, Model, Predictor, class_numbers, flattened
+from widelimit.views.report import check_destination, write_report
 
 
 def run_evaluate(
     path: Path, request: Request, limit: int | None, seed: int, placement: Placement, report: Path | None
 ) -> Outcome:
-    page = ReportFile(report, path, request, limit, seed, placement) if report else None
-    saved = SavedModel.open(path, placement)
-    model, data = saved.estimator, read_labelled(saved.asking(request))
-    assert data.y is not None
-    given, y, chosen = data.x, _comparable(model, data.y, request), np.arange(len(data.y))
+    if report:
+        refuse_overwriting("--report", report, path, request.path)
+        check_destination(report)
+    saved = _opened(path, placement)
+    model, (data, targets) = saved.estimator, read_labelled(_as_in_training(saved, request))
+    given, y, chosen = data.x, _comparable(model, targets, request), np.arange(len(targets))
     if limit:
-        chosen = wl.subsample(data.y, limit, seed=seed, stratify=is_classifier(model))
+        chosen = wl.subsample(targets, limit, seed=seed, stratify=is_classifier(model))
         given, y = given.take(chosen, axis=0), y[chosen]
-    x = saved.inputs(given)
+    x = _inputs(saved, given)
     if placement.dry_run:
         return estimate_prediction(model, x)
-    if page:
+    if report:
         rows = chosen if data.rows is None else data.rows[chosen]
         samples = Samples(given, x, [data.files[at] for at in chosen] if data.files else rows)
-        score = page.write(saved, samples, data.y[chosen])
-        return Outcome([score_text(score)], {**score, "report": str(report)})
-    predicted = model.predict(x, progress=True)
+        evaluation = evaluate_samples(saved, samples, targets[chosen], True, from_file=True)
+        command = _evaluate_command(path, request, limit, seed, placement.engine, report)
+        write_report(evaluation, report, True, title=f"{path.name} on {request.path.resolve().name}", command=command)
+        say(f"Wrote the report to {report}.")
+        return Outcome([score_text(evaluation.score)], {**evaluation.score, "report": str(report)})
+    predicted = np.asarray(model.predict(x, progress=True))
     score = (
         accuracy_score(y, np.searchsorted(model.classes_, predicted))
         if is_classifier(model)
@@ -56,11 +62,11 @@ def run_evaluate(
 def run_predict(path: Path, request: Request, output: Path | None, plain: bool, placement: Placement) -> Outcome | None:
     if output:
         check_output(output, path, request.path)
-    saved = SavedModel.open(path, placement)
-    data = read_request(saved.asking(request))
+    saved = _opened(path, placement)
+    data = read_request(replace(_as_in_training(saved, request), labelled=False))
     if output:
         check_length(output, len(data.x))
-    x = saved.inputs(data.x)
+    x = _inputs(saved, data.x)
     if placement.dry_run:
         return estimate_prediction(saved.estimator, x)
     columns = _predictions(saved.estimator, x, plain)
@@ -73,25 +79,66 @@ def run_predict(path: Path, request: Request, output: Path | None, plain: bool, 
     return None
 
 
-def _predictions(model: Any, x: Array, plain: bool) -> Columns:
-    if is_classifier(model):
+def _opened(path: Path, placement: Placement) -> Fitted:
+    """With its estimator set to run where the flags say."""
+    check_placement(placement)
+    if not isinstance(last := flattened(model := wl.load(path))[-1], Model):
+        raise WidelimitError(f"{path} holds a {type(last).__name__}, which makes no predictions. Name a model.")
+    saved = Fitted.of(model)
+    saved.estimator.set_params(**placement.settings).kernel_ = on_engine(saved.estimator.kernel_, placement.engine)
+    return saved
+
+
+def _as_in_training(saved: Fitted, request: Request) -> Request:
+    """The request, for data that is read as the training data was."""
+    shape, encoding = saved.last.input_shape_, saved.encoding
+    classes = saved.estimator.classes_ if is_classifier(saved.estimator) else None
+    return replace(
+        request,
+        target=request.target or saved.target_name,
+        usual_split="test",
+        size=shape[:2] if saved.auto and len(shape) == 3 else None,
+        kinds=encoding.columns if encoding and encoding.named else {},
+        input_names=encoding.all_names if encoding else (),
+        keep=saved.input_names,
+        classes=None if classes is None else tuple(map(str, classes)),
+        target_kind="number" if classes is None else "category" if classes.dtype.kind in "UO" else None,
+        usual_conventions=Conventions(*getattr(saved.last, "conventions_", ())),
+    )
+
+
+def _inputs(saved: Fitted, x: Inputs) -> Array:
+    """What the estimator takes."""
+    shape, column = saved.first.input_shape_, saved.target_name or ""
+    if isinstance(x, pd.DataFrame) and saved.first is not saved.auto:
+        names = list(saved.input_names)
+        x = x[names] if names and set(names) <= set(x.columns) else x
+    elif isinstance(x, np.ndarray) and x.shape[1:] == (shape[0] + 1,) and column.lstrip("-").isdigit():
+        x = np.delete(x, int(column), axis=1)  # an array that still has its target
+    elif (*x.shape[1:], 1) == shape:
+        x = x[..., None]  # grey images, or one column
+    return saved.inputs(x)
+
+
+def _predictions(model: Predictor, x: Array, plain: bool) -> Columns:
+    if isinstance(model, wl.KernelClassifier):
         shares = model.predict_proba(x, progress=True)
         by_class = [(f"probability_{name}", part.tolist()) for name, part in zip(model.classes_, shares.T, strict=True)]
         return [("prediction", model.classes_[shares.argmax(axis=1)].tolist()), *by_class[: 0 if plain else None]]
     if not plain and (reason := model._why_no_error_bars()):
         say(f"Leaving out the standard deviation. {reason}")
         plain = True
-    results = [model.predict(x, progress=True)] if plain else model.predict(x, return_std=True, progress=True)
+    results = predictions(model, x, True, with_std=not plain)
     return [
-        (name if values.size == len(x) else f"{name}_{at}", part.tolist())
+        (name if values.shape[1] == 1 else f"{name}_{at}", part.tolist())
         for name, values in zip(("prediction", "std"), results, strict=False)
-        for at, part in enumerate(values.reshape(len(x), -1).T)
+        for at, part in enumerate(values.T)
     ]
 
 
-def _identifiers(saved: SavedModel, data: Data) -> Columns:
+def _identifiers(saved: Fitted, data: Data) -> Columns:
     """The columns that name the rows, by which predictions can be joined to them."""
-    encoding = getattr(saved.last, "encoding_", None)
+    encoding = saved.encoding
     if not encoding or not isinstance(data.x, pd.DataFrame):
         return []
     names = [data.x.columns[at] for at in positions(encoding.identifiers, list(data.x.columns), caseless) if at >= 0]
@@ -103,7 +150,7 @@ def _identifiers(saved: SavedModel, data: Data) -> Columns:
     ]
 
 
-def _comparable(model: Any, y: Array, request: Request) -> Array:
+def _comparable(model: Predictor, y: Array, request: Request) -> Array:
     """The targets, or the numbers of their classes, if the model's predictions can be scored against them."""
     columns = 1 if is_classifier(model) else model.dual_coef_.shape[1]
     if y[0].size != columns:
@@ -121,3 +168,14 @@ def _comparable(model: Any, y: Array, request: Request) -> Array:
     if unknown:
         say(f"Warning: {count:,} samples have a class that the model never saw, such as {unknown[0]!r}.")
     return numbers
+
+
+def _evaluate_command(path: Path, request: Request, limit: int | None, seed: int, engine: str, report: Path) -> str:
+    """It leaves out where the work ran, except for the engine, which can change the last digits."""
+    flags = {name: vars(request)[name] for name in ("target", *(field.name for field in fields(Reading)))}
+    flags |= {"limit": limit, "seed": seed if limit else None, "engine": None if engine == "auto" else engine}
+    if request.delimiter == "\t":
+        flags["delimiter"] = "tab"
+    paths = [f"./{one}" if str(one).startswith("-") else str(one) for one in (path, request.path)]
+    options = [flag(name, value) for name, value in (flags | {"report": report}).items() if value is not None]
+    return " ".join([shlex.join(["widelimit", "evaluate", *paths]), *options])

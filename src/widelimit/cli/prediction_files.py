@@ -7,9 +7,9 @@ import io
 import lzma
 import re
 import sys
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, TextIO, TypeAlias
+from typing import TextIO, TypeAlias
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -19,7 +19,8 @@ from widelimit._util.atomic import replacing
 from widelimit.cli.output import as_text
 from widelimit.data.limits import at_most
 
-Columns: TypeAlias = list[tuple[str, list[Any]]]
+Cell: TypeAlias = str | float
+Columns: TypeAlias = list[tuple[str, Sequence[Cell]]]
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
 _FORMATS = {".xlsx": "Excel", ".parquet": "Parquet", ".pq": "Parquet", ".tsv": "TSV", ".tab": "TSV"}
@@ -58,16 +59,16 @@ def print_columns(columns: Columns) -> None:
     _write_delimited(sys.stdout, rows, ",")
 
 
-def _rows(columns: Columns) -> Iterator[tuple[Any, ...]]:
+def _rows(columns: Columns) -> Iterator[tuple[Cell, ...]]:
     return zip(*([name, *cells] for name, cells in columns), strict=True)
 
 
-def _write_delimited(file: TextIO, rows: Iterable[Iterable[Any]], delimiter: str) -> None:
+def _write_delimited(file: TextIO, rows: Iterable[Iterable[Cell]], delimiter: str) -> None:
     writer = csv.writer(file, delimiter=delimiter, lineterminator="\n")
     writer.writerows([_inert(cell, ";\t\r" if delimiter == "," else ";,\r") for cell in row] for row in rows)
 
 
-def _inert(cell: object, unquoted: str) -> object:
+def _inert(cell: Cell, unquoted: str) -> Cell:
     """Keep a spreadsheet from running a name as a formula, also one that splits lines at another delimiter."""
     if not isinstance(cell, str) or _NUMBER.fullmatch(cell):
         return cell

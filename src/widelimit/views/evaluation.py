@@ -1,24 +1,26 @@
 """A model's predictions on labelled samples, computed once for everything that is shown of them."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 import pandas as pd
-from sklearn.base import is_classifier
+from numpy.typing import ArrayLike
+from sklearn.pipeline import Pipeline
 
 from widelimit._util import checks
 from widelimit._util.checks import Array, real_array
 from widelimit._util.errors import WidelimitError
 from widelimit._util.progress import Progress
+from widelimit.data.request import Inputs
+from widelimit.estimators.kernel_models import KernelClassifier, KernelRegressor
 from widelimit.estimators.scores import Score, accuracy_score, error_score
-from widelimit.views.fitted import Fitted, class_numbers
+from widelimit.views.fitted import Fitted, Label, Model, class_numbers
 
 
 @dataclass(frozen=True)
 class Samples:
-    given: Any  # as the user knows them
-    inputs: Any  # as the kernel model takes them
+    given: Inputs  # as the user knows them
+    inputs: Array  # as the kernel model takes them
     labels: list[str] | Array  # a file's name, or a position in the data
 
 
@@ -26,7 +28,7 @@ class Samples:
 class Classified:
     model: Fitted
     samples: Samples
-    classes: list[Any]  # the model's, and then those that only the truth has
+    classes: list[Label]  # the model's, and then those that only the truth has
     truth: Array  # positions in `classes`
     probabilities: Array
 
@@ -78,17 +80,17 @@ class Regressed:
 Evaluation = Classified | Regressed
 
 
-def evaluate(model: Any, x: Any, y: Any, progress: Progress) -> Evaluation:
+def evaluate(model: Model | Pipeline, x: Inputs, y: ArrayLike, progress: Progress) -> Evaluation:
     fitted = Fitted.of(model)
     inputs = fitted.inputs(x)
     return evaluate_samples(fitted, Samples(x, inputs, np.arange(len(checks.samples("x", inputs)))), y, progress)
 
 
 def evaluate_samples(
-    model: Fitted, samples: Samples, y: Any, progress: Progress, *, from_file: bool = False
+    model: Fitted, samples: Samples, y: ArrayLike, progress: Progress, *, from_file: bool = False
 ) -> Evaluation:
     estimator, count = model.estimator, len(samples.labels)
-    if is_classifier(estimator):
+    if isinstance(estimator, KernelClassifier):
         known = estimator.classes_.tolist()
         truth, classes = class_numbers("y", y, known, any_spelling=from_file)
         _check_count(count, truth)
@@ -106,10 +108,15 @@ def evaluate_samples(
     reason = estimator._why_no_error_bars()
     if not reason and not hasattr(estimator.kernel_, "diag"):
         reason = "The kernel has no method diag(x)."
-    result = estimator.predict(samples.inputs, return_std=not reason, progress=progress)
-    predicted, std = (result, None) if reason else (result[0], result[1].reshape(count, -1))
+    predicted, *std = predictions(estimator, samples.inputs, progress, with_std=not reason)
     names = _target_names(model, y, columns)
-    return Regressed(model, samples, names, truth.reshape(count, -1), predicted.reshape(count, -1), std, reason)
+    return Regressed(model, samples, names, truth.reshape(count, -1), predicted, std[0] if std else None, reason)
+
+
+def predictions(estimator: KernelRegressor, x: Array, progress: Progress, *, with_std: bool) -> list[Array]:
+    """The means, and perhaps the standard deviations, each as (samples, targets)."""
+    result = estimator.predict(x, return_std=with_std, progress=progress)
+    return [part.reshape(len(part), -1) for part in (result if isinstance(result, tuple) else [result])]
 
 
 def _check_count(count: int, truth: Array) -> None:
@@ -117,9 +124,9 @@ def _check_count(count: int, truth: Array) -> None:
         raise WidelimitError(f"x has {count:,} samples and y has {len(truth):,}. Give each sample one target.")
 
 
-def _target_names(model: Fitted, y: Any, count: int) -> list[str]:
+def _target_names(model: Fitted, y: ArrayLike, count: int) -> list[str]:
     if isinstance(y, pd.DataFrame):
         return list(map(str, y.columns))
-    name = getattr(y, "name", None) or getattr(model.last, "target_name_", None) or "target"
+    name = getattr(y, "name", None) or model.target_name or "target"
     name = f"column {name}" if str(name).lstrip("-").isdigit() else str(name)
     return [name] if count == 1 else [f"{name} {number}" for number in range(count)]

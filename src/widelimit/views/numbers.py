@@ -1,7 +1,6 @@
 """Numbers as a reader sees them."""
 
 import math
-from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -20,7 +19,7 @@ def similarity_text(similarity: float) -> str:
     return f"{similarity:.{min(max(3, decimals), 7)}f}"
 
 
-def value_text(value: Any) -> str:
+def value_text(value: object) -> str:
     if pd.isna(value) is True:
         return "missing"
     if isinstance(value, float | np.floating):

@@ -1,20 +1,25 @@
 """The look that all figures share, and users' text made safe for them."""
 
 import re
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from importlib.resources import files
+from typing import TYPE_CHECKING, TypeAlias
+
+from numpy.typing import ArrayLike
 
 from widelimit._util.extras import require_extra
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
 
-Trace = dict[str, Any]
+Settings: TypeAlias = Mapping[str, object]  # of an axis, a line or a marker, in Plotly's words
+Trace: TypeAlias = dict[str, object]
 
 # Okabe and Ito's colours, which colour-blind readers can tell apart.
 BLUE, ORANGE, GREEN, VERMILION, PURPLE, SKY = "#0072B2", "#E69F00", "#009E73", "#D55E00", "#CC79A7", "#56B4E9"
 INK, GREY, BAND = "#1c2530", "#6b7683", "rgba(0, 114, 178, 0.18)"
 FONT = "system-ui, -apple-system, 'Segoe UI', Roboto, 'Liberation Sans', sans-serif"
-HIDDEN = {"visible": False}  # an axis
+HIDDEN: dict[str, object] = {"visible": False}  # an axis
 LIGHT_BLUES = [[0, "white"], [1, "#3d8fc4"]]  # a colour scale on which dark marks and text stay legible
 CONFIG = {"showSendToCloud": False, "displaylogo": False, "responsive": True}
 
@@ -38,7 +43,7 @@ _LEGEND = {"orientation": "h", "x": 0, "xref": "container", "y": 0, "yref": "con
 
 
 def figure(
-    traces: list[Trace], x_axis: dict[str, Any], y_axis: dict[str, Any], note: str | None = None, **layout: Any
+    traces: list[Trace], x_axis: Settings, y_axis: Settings, note: str | None = None, **layout: object
 ) -> "Figure":
     """`note` is a small title."""
     require_extra("plot", "plotly")
@@ -49,25 +54,29 @@ def figure(
     return Figure(traces, _LAYOUT | {"xaxis": x_axis, "yaxis": y_axis, "legend": _LEGEND} | layout)
 
 
-def axis(title: str, **settings: Any) -> dict[str, Any]:
+def axis(title: str, **settings: object) -> dict[str, object]:
     return {"title": {"text": title, "standoff": 6}, **_AXIS, **settings}
 
 
-def colour_bar(title: str, **settings: Any) -> dict[str, Any]:
+def colour_bar(title: str, **settings: object) -> dict[str, object]:
     return {"title": {"text": title, "side": "right"}, "thickness": 12, "outlinewidth": 0, "xpad": 4, **settings}
 
 
-def line(name: str, x: Any, y: Any, style: dict[str, Any], **settings: Any) -> Trace:
+def line(name: str, x: ArrayLike, y: ArrayLike, style: Settings, **settings: object) -> Trace:
     return {"type": "scatter", "mode": "lines", "name": name, "x": x, "y": y, "line": style, **settings}
 
 
-def points(name: str, x: Any, y: Any, style: dict[str, Any], **settings: Any) -> Trace:
+def points(name: str, x: ArrayLike, y: ArrayLike, style: Settings, **settings: object) -> Trace:
     return {"type": "scatter", "mode": "markers", "name": name, "x": x, "y": y, "marker": style, **settings}
 
 
-def numbered_style(number: int) -> dict[str, Any]:
+def numbered_style(number: int) -> dict[str, object]:
     """Lines differ in their dashes too, so that colour is never the only clue."""
     return {"color": _COLOURS[number % len(_COLOURS)], "dash": _DASHES[number % len(_DASHES)], "width": 2.5}
+
+
+def asset(name: str) -> str:
+    return (files("widelimit.views") / "assets" / name).read_text("utf-8")
 
 
 def shortened(value: object, most: int) -> str:

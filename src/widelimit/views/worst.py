@@ -1,21 +1,28 @@
 """The worst mistakes of an evaluation, each with the training samples that the kernel finds most like it."""
 
+import base64
+import io
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
+from PIL import Image
+from scipy.sparse import csr_array
 
 from widelimit._util.checks import Array
 from widelimit._util.progress import Progress
 from widelimit._util.rows import SparseRows, is_sparse, plain
+from widelimit.auto.recipes import SMALLEST_IMAGE
+from widelimit.data.request import Inputs
 from widelimit.views.evaluation import Classified, Evaluation, Regressed
+from widelimit.views.fitted import Label
 from widelimit.views.numbers import number_text, similarity_text, value_text
-from widelimit.views.pictures import are_pictures, painter
 
 _SIMILAR_PICTURES, _SIMILAR_ROWS = 5, 3
 _MOST_COLUMNS = 8
+_LARGEST_SIDE = 96
 
 
 @dataclass(frozen=True)
@@ -43,14 +50,14 @@ def worst_mistakes(evaluation: Evaluation, count: int, progress: Progress) -> li
     if not len(rows):
         return []
     inputs = _taken(samples.inputs, rows)
-    pictured = are_pictures(inputs.shape[1:])
+    pictured = _are_pictures(inputs.shape[1:])
     similar, similarities = np.empty((len(rows), 0), int), np.empty((len(rows), 0))
     if hasattr(estimator.kernel_, "diag"):
         wanted = min(_SIMILAR_PICTURES if pictured else _SIMILAR_ROWS, len(estimator.support_))
         similar, similarities = estimator.most_similar(inputs, wanted, progress=progress)
-    paint = painter(inputs, *estimator.x_train_[similar if similar.size else slice(0)]) if pictured else lambda _: None
+    paint = _painter(inputs, *estimator.x_train_[similar if similar.size else slice(0)]) if pictured else None
     known, training_rows = getattr(estimator, "y_train_", None), evaluation.model.training_rows
-    identifiers = getattr(getattr(evaluation.model.last, "encoding_", None), "identifiers", ())
+    identifiers = encoding.identifiers if (encoding := evaluation.model.encoding) else ()
 
     mistakes = []
     for at, row in enumerate(rows):
@@ -60,31 +67,28 @@ def worst_mistakes(evaluation: Evaluation, count: int, progress: Progress) -> li
                 int(training_rows[other]),
                 similarity_text(similarity),
                 None if known is None else verdict.spell(known[other]),
-                paint(estimator.x_train_[other]) if pictured else None,
+                paint(estimator.x_train_[other]) if paint else None,
             )
             for other, similarity in zip(similar[at], similarities[at], strict=True)
         ]
         label, cells = samples.labels[row], [] if pictured else _cells(samples.given, row, identifiers)
         name = label if isinstance(label, str) else f"sample {label}"
-        truth, predicted, picture = (
-            verdict.spell(verdict.truth),
-            verdict.spell(verdict.predicted),
-            paint(inputs[at]) if pictured else None,
-        )
+        truth, predicted = map(verdict.spell, (verdict.truth, verdict.predicted))
+        picture = paint(inputs[at]) if paint else None
         mistakes.append(Mistake(name, verdict.target, truth, predicted, verdict.confidence, picture, cells, neighbours))
     return mistakes
 
 
-def _taken(samples: Any, rows: Array) -> Any:
+def _taken(samples: Inputs, rows: Array) -> Inputs:
     if is_sparse(plain(samples)):
         return SparseRows.of("x", plain(samples))[rows]
     return samples.iloc[rows] if isinstance(samples, pd.DataFrame) else np.asarray(samples)[rows]
 
 
 class _Verdict(NamedTuple):
-    truth: Any
-    predicted: Any
-    spell: Callable[[Any], str]  # these two, and the targets of training samples
+    truth: Label | Array
+    predicted: Label | Array
+    spell: Callable[[Label | Array], str]  # these two, and the targets of training samples
     confidence: str
     target: str | None = None
 
@@ -105,16 +109,38 @@ def _of_number(evaluation: Regressed, row: int) -> _Verdict:
     )
 
 
-def _cells(samples: Any, row: int, identifiers: tuple[str, ...]) -> list[tuple[str, str]]:
+def _cells(samples: Inputs, row: int, identifiers: tuple[str, ...]) -> list[tuple[str, str]]:
     if hasattr(samples, "to_pandas"):  # Arrow and Polars
         samples = samples.to_pandas()
     if isinstance(samples, pd.DataFrame | pd.Series):
         cells = [(str(name), values.iloc[row]) for name, values in pd.DataFrame(samples).items()]
     elif is_sparse(samples):
-        entries = samples.tocsr()[[row]]
+        entries = csr_array(samples)[[row]]
         cells = [(f"x[{at}]", value) for at, value in zip(entries.indices, entries.data, strict=True)]
     else:
         cells = [(f"x[{at}]", value) for at, value in enumerate(np.asarray(samples[row], object).ravel())]
     cells.sort(key=lambda cell: cell[0] not in identifiers)
     shown = [(name, value_text(value)) for name, value in cells[:_MOST_COLUMNS]]
     return shown + [("…", f"{len(cells) - len(shown):,} more")] * (len(cells) > len(shown))
+
+
+def _are_pictures(shape: tuple[int, ...]) -> bool:
+    """Whether samples of this shape are images. A grey one may lack its axis of channels."""
+    return len(shape) == 3 or (len(shape) == 2 and min(shape) >= SMALLEST_IMAGE)
+
+
+def _painter(*batches: Array) -> Callable[[Array], str]:
+    """A function from a sample to a data URL. All share one scale, from the batches' least value to their greatest."""
+    low, high = min(float(batch.min()) for batch in batches), max(float(batch.max()) for batch in batches)
+
+    def paint(sample: Array) -> str:
+        pixels = np.atleast_3d(255 * (sample.astype(np.float64) - low) / (high - low or 1))
+        pixels = pixels if pixels.shape[2] == 3 else pixels.mean(axis=2)
+        picture, file = Image.fromarray(pixels.round().astype(np.uint8)), io.BytesIO()
+        if (zoom := _LARGEST_SIDE // max(picture.size)) > 1:  # or a viewer would blur the few pixels
+            picture = picture.resize((zoom * picture.width, zoom * picture.height), Image.Resampling.NEAREST)
+        picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
+        picture.save(file, "PNG")
+        return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
+
+    return paint

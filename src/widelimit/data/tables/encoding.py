@@ -116,6 +116,16 @@ class TableEncoding(Saved):
         return replace(unscaled, mean=scaler.mean_, gains=gains * varies)
 
     @property
+    def columns(self) -> dict[str, str]:
+        """The kind of each one that is used."""
+        return dict(zip(self.names, self.kinds, strict=True))
+
+    @property
+    def dropped(self) -> list[str]:
+        used = set(self.names)
+        return [name for name in self.all_names if name not in used]
+
+    @property
     def groups(self) -> Array:
         """For each output of `transform`, a number that the categories of one column share."""
         return np.unique(np.repeat(np.arange(len(self._sizes)), self._sizes)[self.gains > 0], return_inverse=True)[1]
@@ -145,8 +155,7 @@ class TableEncoding(Saved):
                 f"The model needs the column(s) {listed(absent)}, but the table has only {listed(frame.columns)}. "
                 "Add them. Their cells may be empty."
             )
-        frame, kinds = frame.iloc[:, found].set_axis(self.names, axis=1), dict(zip(self.names, self.kinds, strict=True))
-        frame = typed(frame, kinds, usual=Conventions(*usual))[0]
+        frame = typed(frame.iloc[:, found].set_axis(self.names, axis=1), self.columns, usual=Conventions(*usual))[0]
         used = self.gains > 0
         # An unseen category is NaN here, and so becomes the average one.
         return np.nan_to_num((self._outputs(frame, warn=warn)[:, used] - self.mean[used]) * self.gains[used])
@@ -160,7 +169,7 @@ class TableEncoding(Saved):
         parts = [measures, *ranks, missing[:, self.flagged]]
         if self.ranges is not None:  # that a number was far out may be just what tells
             parts.append(np.where(missing, 0, np.sign(given - measures)))
-        columns = (name for name, kind in zip(self.names, self.kinds, strict=True) if kind == "category")
+        columns = (name for name, kind in self.columns.items() if kind == "category")
         for name, known in zip(columns, self.categories, strict=True):
             codes, texts = distinct_texts(frame[name])
             found = np.array(positions(texts, known))

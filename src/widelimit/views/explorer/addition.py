@@ -1,7 +1,5 @@
 """Page 4: addition modulo p, which kernel regression memorizes and does not learn."""
 
-from typing import Any
-
 import numpy as np
 
 import widelimit as wl
@@ -17,7 +15,7 @@ _KERNELS = {
 _RIDGE = 1e-6
 
 
-def draw(kernel: Any, p: int, percent: int) -> Drawing:
+def draw(kernel: wl.Kernel | wl.Rbf, p: int, percent: int) -> Drawing:
     x, y = wl.datasets.modular_addition(p)
     held_out = np.random.default_rng(0).permutation(p * p) < round(percent / 100 * p * p)
     seen, gram = ~held_out, kernel(x)

@@ -1,10 +1,10 @@
 """The Dash app: each page's layout, and the one callback that redraws it."""
 
 import threading
-from importlib.resources import files
-from typing import Any
+from typing import Any, cast
 
 from dash import Dash, Input, Output, dcc, html, no_update
+from dash.development.base_component import Component
 
 from widelimit._util.errors import MissingExtraError
 from widelimit._util.extras import require_extra
@@ -27,10 +27,9 @@ def build_app() -> Dash:
         suppress_callback_exceptions=True,  # only one page's controls exist at a time
     )
     app.enable_dev_tools(debug=False, dev_tools_disable_version_check=True)
-    style = "".join((files("widelimit.views") / name).read_text("utf-8") for name in ("shared.css", "explorer/app.css"))
-    app.index_string = app.index_string.replace("<html>", '<html lang="en">').replace(
-        "{%css%}", f"{{%css%}}<style>{style}</style>"
-    )
+    style = theme.asset("shared.css") + theme.asset("explorer.css")
+    index = app.index_string.replace("<html>", '<html lang="en">')
+    app.index_string = index.replace("{%css%}", f"{{%css%}}<style>{style}</style>")
     app.layout = html.Main([dcc.Location(id="address"), html.Div(id="page")])
     app.callback(Output("page", "children"), Input("address", "pathname"))(_page_at)
     for page in PAGES:
@@ -38,7 +37,7 @@ def build_app() -> Dash:
     return app
 
 
-def _page_at(path: str | None) -> list[Any]:
+def _page_at(path: str | None) -> list[Component]:
     page = next((page for page in PAGES if page.path == (path or "").strip("/")), PAGES[0])
     tabs = [
         dcc.Link(f"{number}. {other.tab}", href=f"/{other.path}", className="current" if other is page else "")
@@ -49,7 +48,7 @@ def _page_at(path: str | None) -> list[Any]:
     return [html.Nav([html.B("widelimit"), *tabs]), html.Div([*introduction, *_workbench(page)], key=page.path)]
 
 
-def _workbench(page: Page) -> list[Any]:
+def _workbench(page: Page) -> list[Component]:
     if page.needs_torch:
         try:
             require_extra("torch", "torch")
@@ -71,12 +70,12 @@ def _workbench(page: Page) -> list[Any]:
     ]
 
 
-def _plot(name: str, heading: str) -> Any:
+def _plot(name: str, heading: str) -> Component:
     graph = dcc.Graph(name, figure=_BLANK, config=theme.CONFIG, style={"height": 380})  # type: ignore[arg-type]
     return html.Figure([html.H3(heading), graph], className="card")
 
 
-def _control(page: Page, control: Slider | Choice) -> Any:
+def _control(page: Page, control: Slider | Choice) -> Component:
     name = f"{page.path}-{control.name}"
     if isinstance(control, Choice):
         labels = list(control.options)
@@ -85,7 +84,7 @@ def _control(page: Page, control: Slider | Choice) -> Any:
     # The slider holds a position in `values`, so that they can be spaced by any rule.
     start, last = control.values.index(control.start), len(control.values) - 1
     slider = dcc.Slider(0, last, 1, marks=None, value=start, updatemode="drag", allow_direct_input=False, id=name)
-    label: list[Any] = [f"{control.label} = ", html.Output(_value_text(control.start), id=f"{name}-value")]
+    label: list[str | Component] = [f"{control.label} = ", html.Output(_value_text(control.start), id=f"{name}-value")]
     return html.Fieldset([html.Legend(label), slider], className="slider")
 
 
@@ -110,14 +109,14 @@ def _connect(app: Dash, page: Page) -> None:
         },
         running=[(Output(f"{page.path}-waiting", "className"), "waiting busy", "waiting")],
     )
-    def redraw(settings: list[Any], calls: int | None) -> dict[str, Any]:
+    def redraw(settings: list[Any], calls: int | None) -> dict[str, object]:
         values = {
             control.name: control.values[setting] if isinstance(control, Slider) else control.options[setting]
             for control, setting in zip(page.controls, settings, strict=True)
         }
         with _drawing:
             result = page.draw(**values)
-        labels = [_value_text(values[name]) for name in sliders]
+        labels = [_value_text(cast(float, values[name])) for name in sliders]
         if not isinstance(result, Unfinished):
             return {**result._asdict(), "labels": labels, "progress": None, "calls": no_update}
         bar = html.Progress(value=str(result.done), max=result.total)

@@ -1,7 +1,7 @@
 """Page 2: one tanh neuron, whose loss is convex in the function and not in the parameters."""
 
 from functools import cache
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,13 +12,16 @@ from widelimit.views.explorer.page import Drawing, Page, Slider
 from widelimit.views.figures.functions import curves
 from widelimit.views.figures.grids import loss_surface
 
+if TYPE_CHECKING:
+    from torch import Tensor
+
 _RATE, _STEPS = 0.1, 100  # a larger rate diverges from the corners
 _GRID = np.linspace(-2.2, 2.2, 37)
 _MINIMA = np.array([[0.8, 0.9], [-0.8, -0.9]])  # the function that the data come from
 _POSITIONS = [step / 20 for step in range(-40, 41)]
 
 
-def _neuron(theta: Any, x: Any) -> Any:
+def _neuron(theta: "Tensor", x: "Tensor") -> "Tensor":
     return theta[1] * (theta[0] * x).tanh()
 
 
@@ -30,7 +33,7 @@ def _landscape() -> tuple[Array, Array]:
 
 
 def _descent(start: tuple[float, float], x: Array, y: Array) -> Array:
-    import torch
+    from widelimit._util.pytorch import torch
 
     inputs, targets, path = torch.tensor(x[:, 0]), torch.tensor(y), [torch.tensor(start, dtype=torch.float64)]
     for _ in range(_STEPS):

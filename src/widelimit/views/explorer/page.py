@@ -1,11 +1,10 @@
 """What a page of the explorer consists of."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import NamedTuple
 
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
+from widelimit.views import theme
 
 
 @dataclass(frozen=True)
@@ -20,11 +19,11 @@ class Slider:
 class Choice:
     name: str
     label: str
-    options: dict[str, Any]  # what `draw` gets, by what the reader sees. The first is the start.
+    options: Mapping[str, object]  # what `draw` gets, by what the reader sees. The first is the start.
 
 
 class Drawing(NamedTuple):
-    figures: list["Figure"]
+    figures: list["theme.Figure"]
     finding: str  # a few sentences with the numbers that the figures show
 
 

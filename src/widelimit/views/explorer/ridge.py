@@ -1,24 +1,23 @@
 """Page 1: kernel ridge regression against a straight line."""
 
-from typing import Any
-
 import numpy as np
 
 import widelimit as wl
+from widelimit._util.checks import Array
 from widelimit.views import theme
 from widelimit.views.explorer.page import Choice, Drawing, Page, Slider
 from widelimit.views.figures.functions import curves
 from widelimit.views.figures.grids import matrix
 
 
-def _kernel(kind: str, sigma: float) -> Any:
+def _kernel(kind: str, sigma: float) -> wl.Kernel | wl.Rbf:
     if kind == "rbf":
         return wl.Rbf(sigma)
     net = wl.Serial(wl.Dense(512, w_std=1 / sigma, b_std=2.0), wl.Erf(), wl.Dense(1))
     return wl.Kernel(net, kind=kind, engine="reference")  # compiling for each σ would take longer than computing
 
 
-def _truth(x: Any) -> Any:
+def _truth(x: Array) -> Array:
     return np.sin(2 * x)
 
 
@@ -41,10 +40,10 @@ PAGE = Page(
     tab="Kernel ridge",
     title="Kernel ridge regression",
     text=(
-        "No straight line fits y = sin 2x + noise, but a weighted sum of kernels, with an intercept b, does. "
-        "σ is the distance over which "
-        "two inputs count as similar, and the ridge λ trades fit for smoothness. The NNGP and the NTK belong to an "
-        "infinitely wide network with one hidden layer of erf units, whose input weights have the scale 1/σ."
+        "No straight line fits y = sin 2x + noise, but a weighted sum of kernels, with an intercept b, does. σ is the "
+        "distance over which two inputs count as similar, and the ridge λ trades fit for smoothness. The NNGP and the "
+        "NTK belong to an infinitely wide network with one hidden layer of erf units, whose input weights have the "
+        "scale 1/σ."
     ),
     formulas=[
         r"f(z) = \sum\nolimits_i \alpha_i\, k(z, x_i) + b",

@@ -1,44 +1,95 @@
 """Page 3: really trained networks against their infinite-width limit."""
 
+import time
 from functools import lru_cache, partial
-from typing import Any
+from typing import NamedTuple
 
 import numpy as np
 
 import widelimit as wl
 from widelimit._util.checks import Array
+from widelimit.networks.layers import Layer
 from widelimit.views import theme
-from widelimit.views.explorer.ensemble import KEPT_STEPS, NETWORKS, Ensemble
 from widelimit.views.explorer.page import Choice, Drawing, Page, Slider, Unfinished
 from widelimit.views.figures.functions import plotted_grid, training
 from widelimit.views.figures.grids import matrix
 
+_NETWORKS = 5
+_SHARE_OF_MAX_RATE = 1 / 8  # small enough that steps follow the flow, and that narrow networks seldom diverge
+_KEPT_STEPS = (0, *(2**power for power in range(13)))
+_DIVERGED = 1e3
 _SAMPLES = 12
 _SECONDS_PER_CALL = 0.4
 
 
+class _Moment(NamedTuple):
+    outputs: dict[int, Array]  # on the grid of the plot, by the seeds that have not diverged
+    kernel: Array | None  # the first of those networks' empirical NTK
+
+
+class _Ensemble:
+    """Seeds 0, 1, … of one network under gradient descent on ½‖f(x) − y‖².
+
+    Under "ntk" they take the limit's rate. The other parametrizations' kernels have another scale, at which that rate
+    would diverge, so they take the same share of their own largest stable rate.
+    """
+
+    def __init__(self, net: Layer, parametrization: str, x: Array, y: Array) -> None:
+        from widelimit._util.pytorch import torch
+
+        self._modules = [wl.to_torch(net, 1, parametrization=parametrization, seed=seed) for seed in range(_NETWORKS)]
+        self._x, self._y = (torch.tensor(values, dtype=torch.float32).reshape(-1, 1) for values in (x, y))
+        self._grid = plotted_grid(x)
+        self.limit_rate = self.rate = _SHARE_OF_MAX_RATE * wl.Dynamics(net, x, y).max_rate
+        if parametrization != "ntk":
+            self.rate = _SHARE_OF_MAX_RATE * min(wl.Dynamics.of_module(one, x, y).max_rate for one in self._modules)
+        self._optimizer = torch.optim.SGD([w for one in self._modules for w in one.parameters()], self.rate)
+        self.steps, self.moments = 0, {0: self._moment()}
+
+    def train(self, steps: int, seconds: float) -> None:
+        """Until `steps` are done in all, or the time is up. It keeps a moment at each of `_KEPT_STEPS`."""
+        from widelimit._util.pytorch import torch
+
+        deadline = time.monotonic() + seconds
+        while self.steps < steps and time.monotonic() < deadline:
+            self._optimizer.zero_grad()
+            outputs = torch.cat([module(self._x) for module in self._modules], dim=1)
+            ((outputs - self._y).square().sum() / 2).backward()
+            self._optimizer.step()
+            self.steps += 1
+            if self.steps in _KEPT_STEPS:
+                self.moments[self.steps] = self._moment()
+
+    def _moment(self) -> _Moment:
+        """Values rather than copies of the networks, which would take hundreds of megabytes."""
+        outputs = [module(self._grid[:, None]).detach().numpy()[:, 0] for module in self._modules]
+        alive = [seed for seed, values in enumerate(outputs) if np.abs(values).max() < _DIVERGED]
+        kernel = wl.empirical_ntk(self._modules[alive[0]], self._x) if alive else None
+        return _Moment({seed: outputs[seed] for seed in alive}, kernel)
+
+
 @lru_cache(maxsize=8)
-def _ensemble(net: Any, parametrization: str) -> Ensemble:
-    return Ensemble(net, parametrization, *wl.datasets.noisy_sine(_SAMPLES))
+def _ensemble(net: Layer, parametrization: str) -> _Ensemble:
+    return _Ensemble(net, parametrization, *wl.datasets.noisy_sine(_SAMPLES))
 
 
 def _distance(kernel: Array, reference: Array) -> str:
     return f"{np.linalg.norm(kernel - reference) / np.linalg.norm(reference):,.1%}"
 
 
-def draw(width: int, steps: int, depth: int, activation: Any, parametrization: str) -> Drawing | Unfinished:
+def draw(width: int, steps: int, depth: int, activation: Layer, parametrization: str) -> Drawing | Unfinished:
     net = wl.mlp(depth, activation=activation, width=width, b_std=1.0)
     ensemble = _ensemble(net, parametrization)
     ensemble.train(steps, _SECONDS_PER_CALL)
     if ensemble.steps < steps:
-        return Unfinished(f"Training {NETWORKS} networks", ensemble.steps, steps)
+        return Unfinished(f"Training {_NETWORKS} networks", ensemble.steps, steps)
 
     (x, y), (outputs, empirical) = wl.datasets.noisy_sine(_SAMPLES), ensemble.moments[steps]
     networks = [partial(np.interp, xp=plotted_grid(x), fp=values) for values in outputs.values()]
     functions = training(wl.Dynamics(net, x, y, rate=ensemble.limit_rate), x, y, steps, networks=networks)
     limit, findings = wl.Kernel(net, engine="reference")(x), []
-    if len(outputs) < NETWORKS:
-        findings.append(f"{NETWORKS - len(outputs)} of the {NETWORKS} networks diverged, and are not drawn.")
+    if len(outputs) < _NETWORKS:
+        findings.append(f"{_NETWORKS - len(outputs)} of the {_NETWORKS} networks diverged, and are not drawn.")
     limits = None
     if empirical is None:
         finite = theme.figure([], theme.HIDDEN, theme.HIDDEN)
@@ -63,7 +114,7 @@ PAGE = Page(
     tab="Finite and infinite",
     title="Finite against infinite",
     text=(
-        f"Here {NETWORKS} networks are really trained, by t steps of gradient descent at rate η on ½‖f(X) − y‖². "
+        f"Here {_NETWORKS} networks are really trained, by t steps of gradient descent at rate η on ½‖f(X) − y‖². "
         "The mean and "
         "the band come from the infinite network's kernels alone, with no training. As the width grows, the empirical "
         "NTK approaches its limit Θ and stops moving, and the networks become draws from the band. Only the "
@@ -75,7 +126,7 @@ PAGE = Page(
     ],
     controls=[
         Slider("width", "width", [2**power for power in range(2, 11)], 256),
-        Slider("steps", "time t", KEPT_STEPS, 512),
+        Slider("steps", "time t", _KEPT_STEPS, 512),
         Choice("depth", "hidden layers", {"1": 1, "2": 2, "3": 3}),
         Choice("activation", "activation", {"erf": wl.Erf(), "ReLU": wl.Relu(), "GELU": wl.Gelu(), "sin": wl.Sin()}),
         Choice(

@@ -1,13 +1,15 @@
 """Checks of what the figures are given."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit._util.checks import Array, real_array
 from widelimit._util.errors import WidelimitError
+
+Drawn = TypeVar("Drawn")
 
 
 def column(name: str, values: ArrayLike, count: int | None = None) -> Array:
@@ -29,7 +31,7 @@ def table(name: str, values: ArrayLike, shape: tuple[int | None, int | None] = (
     return array
 
 
-def named(name: str, values: Any, usual_name: str) -> Mapping[Any, Any]:
+def named(name: str, values: Drawn | Mapping[str, Drawn], usual_name: str) -> Mapping[str, Drawn]:
     """A dictionary from the legend's names, or else the one thing that is drawn."""
     if isinstance(values, Mapping) and not values:
         raise WidelimitError(f"{name} is empty. Give at least one.")

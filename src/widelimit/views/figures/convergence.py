@@ -1,24 +1,27 @@
 """How a fit found its ridge and its coefficients."""
 
 import math
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping
+from typing import TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.pipeline import Pipeline
 
 from widelimit._util.checks import Array, real_array, real_number
 from widelimit._util.errors import WidelimitError
+from widelimit.solvers.interface import Solution
 from widelimit.views import theme
 from widelimit.views.figures.arguments import named, table
-from widelimit.views.fitted import Fitted
+from widelimit.views.fitted import Fitted, Model
 
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
+History: TypeAlias = Solution | ArrayLike
 
 _MOST_MARKED_STEPS = 20
 _MOST_STEPS_ON_A_PLAIN_AXIS = 200
 
 
-def convergence(histories: Any, *, floor: float | None = None) -> "Figure":
+def convergence(histories: History | Mapping[str, History], *, floor: float | None = None) -> "theme.Figure":
     """The relative residual after each step of a solver. `floor` marks the least that any coefficients can reach.
 
     `histories` is a `Solution.history` or a model's `history_`, or rows of (step, residual), or a dictionary of them.
@@ -26,7 +29,8 @@ def convergence(histories: Any, *, floor: float | None = None) -> "Figure":
     >>> convergence({"halving": [0.5, 0.25, 0.125]}).data[0].x.tolist()
     [1.0, 2.0, 3.0]
     """
-    runs = {name: _steps_and_residuals(str(name), run) for name, run in named("histories", histories, "solver").items()}
+    given: Mapping[str, History] = named("histories", histories, "solver")
+    runs = {name: _steps_and_residuals(str(name), run) for name, run in given.items()}
     steps, residuals = np.hstack(list(runs.values()))
     first, last = steps.min(), steps.max()
     mode = "lines+markers" if last < _MOST_MARKED_STEPS else "lines"
@@ -42,25 +46,25 @@ def convergence(histories: Any, *, floor: float | None = None) -> "Figure":
     return theme.figure(traces, theme.axis("step", **scale), y_axis, showlegend=True)
 
 
-def logarithmic(values: Array) -> dict[str, Any]:
+def logarithmic(values: Array) -> dict[str, object]:
     """An axis with a few whole decades for ticks, where the values span some."""
     decades = np.ptp(np.log10(values[values > 0])) if values.max() > 0 else 0
     return {"type": "log", "exponentformat": "power", "dtick": math.ceil(decades / 6) if decades >= 2 else None}
 
 
-def _steps_and_residuals(name: str, history: Any) -> Array:
-    values = real_array(f"The history of {name}", getattr(history, "history", history))
+def _steps_and_residuals(name: str, history: History) -> Array:
+    values = real_array(f"The history of {name}", history.history if isinstance(history, Solution) else history)
     if values.ndim == 1:
         return np.stack([np.arange(1.0, len(values) + 1), values])
     return table(f"The history of {name}", values, (None, 2)).T
 
 
-def ridge_search(model: Any) -> "Figure":
+def ridge_search(model: Model | Pipeline) -> "theme.Figure":
     """The leave-one-out error at each ridge that a fitted model tried, and the ridge that it chose."""
     estimator = Fitted.of(model).estimator
-    if getattr(estimator, "ridge_search_", None) is None:
+    if (search := getattr(estimator, "ridge_search_", None)) is None:
         raise WidelimitError('This model has no record of a search for its ridge. Fit it with ridge="auto".')
-    ridges, errors = estimator.ridge_search_.T
+    ridges, errors = search.T
     chosen = np.argmin(np.abs(ridges - estimator.ridge_))
     traces = [
         theme.line("leave-one-out", ridges, errors, theme.numbered_style(0)),

@@ -1,11 +1,12 @@
 """Functions of one variable, over their training data."""
 
 import math
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
 
 from widelimit._util.checks import Array
 from widelimit._util.errors import WidelimitError
@@ -14,13 +15,12 @@ from widelimit.function_space import realization
 from widelimit.views import theme
 from widelimit.views.figures.arguments import column, named
 
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
+Curve: TypeAlias = BaseEstimator | Callable[..., Any]
 
 _GRID_POINTS = 201
 
 
-def curves(models: Any, x: ArrayLike, y: ArrayLike) -> "Figure":
+def curves(models: Curve | Mapping[str, Curve], x: ArrayLike, y: ArrayLike) -> "theme.Figure":
     """Functions of one variable over the points (x, y).
 
     `models` is a fitted regressor, a PyTorch module or a function of an (n, 1) array, or a dictionary of them by name.
@@ -37,8 +37,8 @@ def curves(models: Any, x: ArrayLike, y: ArrayLike) -> "Figure":
 
 
 def training(
-    dynamics: Dynamics, x: ArrayLike, y: ArrayLike, time: float = math.inf, *, networks: Sequence[Any] = ()
-) -> "Figure":
+    dynamics: Dynamics, x: ArrayLike, y: ArrayLike, time: float = math.inf, *, networks: Sequence[Curve] = ()
+) -> "theme.Figure":
     """The mean that `dynamics` predicts after `time`, in a band of two standard deviations, over its data (x, y).
 
     `networks` are drawn on top. Each is anything that `curves` takes, such as a module that was really trained.
@@ -80,12 +80,12 @@ def _grid_and_data(x: ArrayLike, y: ArrayLike) -> tuple[Array, theme.Trace]:
     return plotted_grid(inputs), data
 
 
-def _values(name: str, model: Any, grid: Array) -> Array:
+def _values(name: str, model: Curve, grid: Array) -> Array:
     function = realization(model) if hasattr(model, "named_parameters") else getattr(model, "predict", model)
     if not callable(function):
         raise WidelimitError(f"{name} must be a fitted regressor, a module or a function, not {model!r:.80}.")
     return column(f"The output of {name}", function(grid[:, None]), len(grid))
 
 
-def _over(grid: Array, traces: list[theme.Trace]) -> "Figure":
+def _over(grid: Array, traces: list[theme.Trace]) -> "theme.Figure":
     return theme.figure(traces, theme.axis("x", range=[grid[0], grid[-1]]), theme.axis("y"))

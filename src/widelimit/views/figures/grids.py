@@ -1,7 +1,5 @@
 """Values on a grid: a matrix, or a loss over two parameters."""
 
-from typing import TYPE_CHECKING, Any
-
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -9,9 +7,6 @@ from widelimit._util.checks import Array
 from widelimit._util.errors import WidelimitError
 from widelimit.views import theme
 from widelimit.views.figures.arguments import column, table
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
 
 _MOST_TICKS = 11
 _LEVELS = 12
@@ -25,7 +20,7 @@ def matrix(
     entries: str = "k(xᵢ, xⱼ)",
     text: ArrayLike | None = None,
     limits: tuple[float, float] | None = None,
-) -> "Figure":
+) -> "theme.Figure":
     """An array or a Gram as colours, with row 0 on top. `rows`, `columns` and `entries` name the axes and the colours.
 
     `text` is written in the cells. `limits` are the ends of the colour scale, by which two figures can share one.
@@ -53,7 +48,7 @@ def matrix(
     return theme.figure([trace], _index_axis(columns, cells.shape[1]), y_axis | square)
 
 
-def _index_axis(title: str, count: int) -> dict[str, Any]:
+def _index_axis(title: str, count: int) -> dict[str, object]:
     # Each label costs time in every redraw, and so does fitting the margins, which whole numbers do not need.
     ticks = {"dtick": 1} if count <= _MOST_TICKS else {"nticks": 5}
     return theme.axis(title, showgrid=False, constrain="domain", tickangle=0, automargin=False, **ticks)
@@ -67,7 +62,7 @@ def loss_surface(
     path: ArrayLike | None = None,
     saddle: ArrayLike | None = None,
     hessian: ArrayLike | None = None,
-) -> "Figure":
+) -> "theme.Figure":
     """The contours of what `function_space.loss_surface` returned for the grid `first`, `second`.
 
     `path` has a row (θ₁, θ₂) for each step, and its start is marked. `saddle` is a point to mark, and `hessian` the
@@ -115,7 +110,7 @@ def _levels(heights: Array) -> dict[str, float]:
     return {"start": start, "end": start + _LEVELS * size, "size": size}
 
 
-def _marker(colour: str, symbol: str) -> dict[str, Any]:
+def _marker(colour: str, symbol: str) -> dict[str, object]:
     return {"color": colour, "symbol": symbol, "size": 13, "line": {"color": "white", "width": 1.5}}
 
 

@@ -1,21 +1,21 @@
 """The worst mistakes as one figure. The report lays the same ones out in HTML, which can wrap on a phone."""
 
-from typing import TYPE_CHECKING, Any
-
 from numpy.typing import ArrayLike
+from sklearn.pipeline import Pipeline
 
 from widelimit._util.checks import whole_number
 from widelimit._util.extras import require_extra
 from widelimit._util.progress import Progress
+from widelimit.data.request import Inputs
 from widelimit.views import theme
 from widelimit.views.evaluation import evaluate
+from widelimit.views.fitted import Model
 from widelimit.views.worst import Mistake, Neighbour, worst_mistakes
 
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
 
-
-def mistakes(model: Any, x: Any, y: ArrayLike, *, count: int = 8, progress: Progress = None) -> "Figure":
+def mistakes(
+    model: Model | Pipeline, x: Inputs, y: ArrayLike, *, count: int = 8, progress: Progress = None
+) -> "theme.Figure":
     """A fitted model's `count` worst mistakes on (x, y), each with its most similar training samples.
 
     Images are shown as pictures, and other samples in a table. For classes, the worst are the most confident.
@@ -28,7 +28,7 @@ def mistakes(model: Any, x: Any, y: ArrayLike, *, count: int = 8, progress: Prog
     return _gallery(worst) if worst[0].picture else _table(worst)
 
 
-def _gallery(worst: list[Mistake]) -> "Figure":
+def _gallery(worst: list[Mistake]) -> "theme.Figure":
     images, captions = [], []
     for row, mistake in enumerate(worst):
         verdict = f"<b>true {theme.literal(mistake.truth, 14)}<br>predicted {theme.literal(mistake.predicted, 14)}</b>"
@@ -50,7 +50,7 @@ def _gallery(worst: list[Mistake]) -> "Figure":
     )
 
 
-def _table(worst: list[Mistake]) -> "Figure":
+def _table(worst: list[Mistake]) -> "theme.Figure":
     header = ["sample", "true", "predicted", "most similar training samples"]
     rows = [
         [
@@ -62,7 +62,7 @@ def _table(worst: list[Mistake]) -> "Figure":
         for mistake in worst
     ]
     style = {"align": "left", "fill": {"color": "white"}, "line": {"color": "#dde2e8"}}
-    trace = {
+    trace: theme.Trace = {
         "type": "table",
         "columnwidth": [1, 1, 1.5, 2.5],
         "header": {"values": [f"<b>{name}</b>" for name in header], **style},

@@ -1,7 +1,5 @@
 """Predictions beside the truth."""
 
-from typing import TYPE_CHECKING, Any
-
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -9,15 +7,12 @@ from widelimit._util.checks import Array, whole_number
 from widelimit._util.errors import WidelimitError
 from widelimit.views import theme
 from widelimit.views.figures.arguments import column
-from widelimit.views.fitted import class_numbers
-
-if TYPE_CHECKING:
-    from plotly.graph_objects import Figure
+from widelimit.views.fitted import Label, class_numbers
 
 DEVIATIONS_IN_95_PERCENT = 1.959964
 
 
-def confusion(truth: ArrayLike, predicted: ArrayLike, *, most: int = 20) -> "Figure":
+def confusion(truth: ArrayLike, predicted: ArrayLike, *, most: int = 20) -> "theme.Figure":
     """The number of samples of each true class (rows) that got each prediction. Colours are shares of the true class.
 
     Of more than `most` classes, it shows those that are most often confused.
@@ -32,7 +27,7 @@ def confusion(truth: ArrayLike, predicted: ArrayLike, *, most: int = 20) -> "Fig
     return numbered_confusion(answers, guesses, names, whole_number("most", most, minimum=2))
 
 
-def numbered_confusion(truth: Array, predicted: Array, names: list[Any], most: int) -> "Figure":
+def numbered_confusion(truth: Array, predicted: Array, names: list[Label], most: int) -> "theme.Figure":
     """`truth` and `predicted` are positions in `names`."""
     present = np.union1d(truth, predicted)
     shown = present if len(present) <= most else _most_confused(truth, predicted, most)
@@ -77,7 +72,7 @@ def _most_confused(truth: Array, predicted: Array, most: int) -> Array:
 
 def predicted_against_true(
     truth: ArrayLike, predicted: ArrayLike, std: ArrayLike | None = None, *, name: str = "value", most: int = 1000
-) -> "Figure":
+) -> "theme.Figure":
     """One target's predictions against its true values. With `std`, each has its 95% interval, ± 1.96 std.
 
     `name` is the target's. Of more than `most` samples, it shows a seeded sample.

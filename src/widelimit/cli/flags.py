@@ -1,0 +1,94 @@
+"""The flags that travel in groups. None means that the user left the choice to us."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Option
+
+if TYPE_CHECKING:
+    from widelimit.data.request import Request
+
+Limit = Annotated[int | None, Option(min=1, metavar="N", help="Use a seeded sample that keeps the classes' shares.")]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What is fitted."""
+
+    task: Annotated[str | None, Option(metavar="classify|regress", help="Default: inferred from the target.")] = None
+    ignore: Annotated[list[str] | None, Option(metavar="COLUMN", help="Leave this column out. Repeatable.")] = None
+    keep: Annotated[list[str] | None, Option(metavar="COLUMN", help="It is no row identifier. Repeatable.")] = None
+    categorical: Annotated[list[str] | None, Option(metavar="COLUMN", help="Its values are names. Repeatable.")] = None
+    size: Annotated[str | None, Option(metavar="N|HxW", help="Resize images to this. Default: about 32 if large.")] = (
+        None
+    )
+    limit: Limit = None
+    seed: Annotated[
+        int, Option(min=0, metavar="N", help="The seed of --limit, a table's search, --features and --patches.")
+    ] = 0
+    net: Annotated[
+        str | None,
+        Option(metavar="myrtle5|myrtle7|myrtle10|mlp|FILE.json", help="Default: chosen for the data."),
+    ] = None
+    activation: Annotated[str | None, Option(metavar="NAME", help="A preset's activation. Default: relu.")] = None
+    kind: Annotated[str | None, Option(metavar="ntk|nngp", help="Default: nngp for Myrtle, otherwise ntk.")] = None
+    features: Annotated[
+        int | None, Option(min=1, metavar="N", help="Estimate the NNGP from this many features of small networks.")
+    ] = None
+    width: Annotated[int | None, Option(min=1, metavar="N", help="Their width, or the filters of --patches.")] = None
+    patches: Annotated[bool, Option("--patches", help="Use filters taken from the training images.")] = False
+    preprocess: Annotated[
+        str, Option(metavar="auto|zca|standard|none", help="auto is zca for Myrtle, none for patches, else standard.")
+    ] = "auto"
+    ridge: Annotated[str, Option(metavar="auto|NUMBER", help="auto chooses it on the training data.")] = "auto"
+    flips: Annotated[bool, Option("--flips", help="Also train on each image's mirror.")] = False
+    solver: Annotated[str | None, Option(metavar="cholesky|cg|boosting|flow", help="Default: by size.")] = None
+    time: Annotated[float | None, Option(metavar="T", help="When the flow stops. Default: inf.")] = None
+    block_size: Annotated[int | None, Option(min=1, metavar="M", help="The samples in a block of boosting.")] = None
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How DATA is read."""
+
+    split: Annotated[
+        str | None, Option(metavar="NAME", help="The split to read. Default: train to fit, otherwise test.")
+    ] = None
+    encoding: Annotated[str | None, Option(metavar="NAME", help="A text file's, such as cp1252. Default: UTF-8.")] = (
+        None
+    )
+    delimiter: Annotated[
+        str | None, Option(metavar="CHARACTER|tab|space", help="Between a text file's fields. Default: found.")
+    ] = None
+    decimal: Annotated[str | None, Option(metavar=".|,", help="The decimal mark, for numbers such as 1,234.")] = None
+    dates: Annotated[str | None, Option(metavar="dmy|mdy|ymd", help="The order in dates such as 01/02/03.")] = None
+    header: Annotated[int | None, Option(min=0, metavar="N", help="The line of the columns' names, or 0 for none.")] = (
+        None
+    )
+    sheet: Annotated[str | None, Option(metavar="NAME", help="A workbook's sheet.")] = None
+
+    def request(self, path: Path, target: str | None = None) -> "Request":
+        from widelimit.data.request import Request
+
+        return Request(path, target, **asdict(self))
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where and whether the work runs. It does not change the model."""
+
+    engine: Annotated[str, Option(metavar="auto|cpu|gpu|reference", help="What computes the kernel.")] = "auto"
+    store: Annotated[Path | None, Option(metavar="DIR", help="Keep kernel entries here, to resume or reuse them.")] = (
+        None
+    )
+    scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Compute on this Dask scheduler's workers.")] = None
+    memory: Annotated[str | None, Option(metavar="SIZE", help="Such as 2GB. Default: most of what is free.")] = None
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="Print the path and the expected time, memory and disk, and stop.")
+    ] = False
+
+    @property
+    def settings(self) -> dict[str, object]:
+        """An estimator's."""
+        return {"store": self.store, "client": self.scheduler, "memory": self.memory}

@@ -1,1 +1,0 @@
-"""One HTML file that shows how a model does on labelled data."""
