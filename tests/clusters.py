@@ -9,6 +9,8 @@ from pathlib import Path
 
 import numpy as np
 
+_INHERITED = os.environ.get("PYTHONPATH", "").split(os.pathsep)
+
 
 class Processes(ExitStack):
     def __init__(self, folder, *, stealing=True):
@@ -28,7 +30,7 @@ class Processes(ExitStack):
 
     def _start(self, role, *flags, source=None):
         common = ("--host", "127.0.0.1", "--no-dashboard", "--scheduler-file", self._file)
-        path = os.pathsep.join(str(part) for part in (source, Path(__file__).parent) if part)
+        path = os.pathsep.join(str(part) for part in (source, Path(__file__).parent, *_INHERITED) if part)
         log = self.enter_context((self._folder / f"{role}.log").open("a"))
         process = subprocess.Popen(
             [sys.executable, "-m", "dask", role, *common, *flags], env=self._settings | {"PYTHONPATH": path}, stderr=log

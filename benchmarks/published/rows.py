@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 import widelimit as wl
-from widelimit.kernels.mirrored import Folded, mirror
+from widelimit.kernels.flips import Folded, mirror
 
 WIDTH, LAST_WIDTH = 32, 256  # of a small network, as in `widelimit fit --features`
 BLOCKS, RATE, MOST_STEPS = 8, 1.0, 8192

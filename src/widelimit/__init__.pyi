@@ -20,7 +20,7 @@ from .empirical.linearized import linearize as linearize
 from .empirical.matrices import empirical_nngp as empirical_nngp, empirical_ntk as empirical_ntk
 from .empirical.twin import to_torch as to_torch
 from .estimators.kernel_models import KernelClassifier as KernelClassifier, KernelRegressor as KernelRegressor
-from .features.composed import Composed as Composed
+from .kernels.composed import Composed as Composed
 from .features.patch_features import PatchFeatures as PatchFeatures
 from .features.random_features import RandomFeatures as RandomFeatures
 from .kernels.classic import Linear as Linear, Rbf as Rbf

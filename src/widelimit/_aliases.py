@@ -19,7 +19,6 @@ MOVED = {
     "finite.linearized": "empirical.linearized",
     "finite.snapshot": "empirical.snapshot",
     "finite.twin": "empirical.twin",
-    "kernels.composed": PUBLIC,
     "kernels.empirical": "empirical.kernel",
     "kernels.patch_features": PUBLIC,
     "kernels.random_features": PUBLIC,

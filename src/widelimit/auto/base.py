@@ -32,7 +32,7 @@ from widelimit.estimators.leave_one_out import HeldOut
 from widelimit.estimators.on_cluster import EstimatorWithClient
 from widelimit.estimators.scores import Score
 from widelimit.estimators.weights import sample_weights
-from widelimit.kernels.mirrored import mirror
+from widelimit.kernels.flips import mirror
 from widelimit.kernels.neural import Kernel
 from widelimit.networks.layers import Layer
 from widelimit.solvers.flow import GradientFlow

@@ -6,9 +6,9 @@ from typing import Any, NamedTuple
 
 from widelimit._util.checks import one_of, whole_number
 from widelimit._util.errors import WidelimitError
-from widelimit.features.composed import Composed
 from widelimit.features.patch_features import PatchFeatures
 from widelimit.features.random_features import RandomFeatures
+from widelimit.kernels.composed import Composed
 from widelimit.kernels.neural import Kernel
 from widelimit.networks.activations import NormalizedRff, Relu
 from widelimit.networks.layers import Dense, Flatten, Layer, LayerNorm, Serial, check_layer

@@ -19,11 +19,10 @@ from widelimit.cli.output import Outcome, format_seconds
 from widelimit.data.validation import matching_samples
 from widelimit.estimators.base import LARGEST_RIDGE_SEARCH
 from widelimit.estimators.kernel_models import _CALIBRATION_SAMPLES
-from widelimit.estimators.training_set import TrainingSet, commutes_with_mirroring
-from widelimit.kernels.feature_form import feature_form
-from widelimit.kernels.mirrored import mirror
-from widelimit.matrices.fitted_kernels import fitted_kernel
-from widelimit.matrices.source import preprocessed
+from widelimit.estimators.training_set import TrainingSet
+from widelimit.kernels.flips import Flips, mirror
+from widelimit.matrices.fitting import fitted_kernel
+from widelimit.matrices.samples import Samples
 from widelimit.matrices.store import store_root
 from widelimit.solvers.cholesky import cholesky_bytes
 from widelimit.solvers.conjugate_gradient import usual_rank
@@ -66,8 +65,8 @@ class _Fit:
         piece = np.concatenate([piece, mirror(piece)]) if flips else piece
         step = None if model.preprocess is None else clone(model.preprocess).fit(piece)
         # Filters from a few images are as costly to run as the real ones.
-        kernel = fitted_kernel(model.kernel, x[:: max(1, len(x) // 16)], step, None, budget(None))
-        folded = flips and commutes_with_mirroring(kernel, step, piece)
+        kernel = fitted_kernel(model.kernel, Samples(x[:: max(1, len(x) // 16)], step), None, budget(None))
+        folded = Flips.asked(flips, x).folded_if_possible(kernel, piece, Samples(x, step).transform).mode == "folded"
         return cls(model, x, count, columns, kernel, step, flips, folded, *_feature_cost(kernel, step, x))
 
     @property
@@ -228,7 +227,7 @@ def estimate_prediction(model: Any, x: Array) -> Outcome:
 def _outcome(
     kernel: Any, x: Array, count: int, seconds: float, memory: float, disk: float, note: str, solver: str = ""
 ) -> Outcome:
-    path = "features: PyTorch in float32" if feature_form(kernel) else "NumPy in float64"
+    path = "features: PyTorch in float32" if kernel._feature_form else "NumPy in float64"
     path = kernel.path(x.shape[1:]) if isinstance(kernel, wl.Kernel) else path
     lines = [f"Path:   {path}", *[f"Solver: {solver}"] * bool(solver), f"Time:   about {format_seconds(seconds)}"]
     lines += [f"Memory: about {format_bytes(memory)}", f"Disk:   about {format_bytes(disk)}", *[note] * bool(note)]
@@ -245,11 +244,11 @@ def _timed(call: Callable[..., object], *arguments: Any) -> float:
 
 def _feature_cost(kernel: Any, step: Any, x: Array) -> tuple[int, float]:
     """The number of features, 0 if the kernel has none, and their seconds per sample."""
-    if (form := feature_form(kernel)) is None:
+    if (form := kernel._feature_form) is None:
         return 0, 0.0
-    count, blocks = 1, form.map._column_blocks(preprocessed(step, x[:1]).shape[1:])
+    count, blocks = 1, form.map._column_blocks(Samples(x, step).transform(x[:1]).shape[1:])
     while True:
-        piece = preprocessed(step, x[:count])
+        piece = Samples(x, step).transform(x[:count])
         seconds = _timed(form.map._columns, piece, blocks[0], budget(None))
         if count > 1 and (seconds > 0.4 or count >= min(len(x), 1024)):
             return blocks[-1].stop, seconds / len(piece) * blocks[-1].stop / blocks[0].stop
@@ -260,7 +259,7 @@ def _seconds_per_entry(kernel: Any, step: Any, x: Array, entries: int) -> float:
     """Time growing blocks until one is long enough to tell. Work per sample hardly counts in a large job."""
     side = 2
     while True:
-        piece = preprocessed(step, x[: 2 * side])
+        piece = Samples(x, step).transform(x[: 2 * side])
         first, second = piece[: max(1, len(piece) // 2)], piece[len(piece) // 2 :]
         if side == 2:
             kernel(first, second)  # compiles

@@ -18,10 +18,9 @@ from widelimit.cluster.job import Job
 from widelimit.cluster.operations import KernelDiagonal
 from widelimit.cluster.shards import Shards, StoredShards
 from widelimit.cluster.tasks import Shard, own_copy
-from widelimit.kernels.feature_form import FeatureForm, feature_form
-from widelimit.kernels.interface import OwnKernel, precision_of
 from widelimit.matrices.base import Gram
-from widelimit.matrices.feature_source import FeatureSource, recipe_for
+from widelimit.matrices.feature_source import FeatureSource
+from widelimit.matrices.feature_table import Recipe
 from widelimit.matrices.grid import smallest_side
 from widelimit.matrices.on_disk import OnDisk, folder_for
 from widelimit.matrices.source import Source
@@ -52,10 +51,10 @@ class _Launch:
             )
         return self._sent[worker]
 
-    def table(self, form: FeatureForm, side: int, *, keeps: bool, known: Array | None = None) -> ClusterTable:
-        x = self.source.x2 if side else self.source.x1
-        assert x is not None
-        recipe = recipe_for(form, x, self.source.step, self.root if known is None else None)
+    def table(self, side: int, *, keeps: bool, known: Array | None = None) -> ClusterTable:
+        form = self.source.kernel._feature_form
+        assert form
+        recipe = Recipe.of(form.map, self.source.sides[side], self.root if known is None else None)
         if recipe.folder:
             self.job.feature_folders[side] = recipe.folder
             self.job.landmarks.append(make_folder(recipe.folder.path))
@@ -67,21 +66,20 @@ class _Launch:
             _mention_recomputing("The table of features", table.shards)
         return table
 
-    def features(self, form: FeatureForm, known: Array | None) -> FeatureSource:
-        source = self.source
-        second = self.table(form, int(source.x2 is not None), keeps=True, known=known)
-        first = second if source.x2 is None else self.table(form, 0, keeps=True)
-        return FeatureSource(source.kernel, source.x1, source.x2, source.step, first=first, second=second, form=form)
+    def features(self, known: Array | None) -> FeatureSource:
+        second = self.table(len(self.source.sides) - 1, keeps=True, known=known)
+        first = second if self.source.symmetric else self.table(0, keeps=True)
+        return FeatureSource.of_tables(self.source, [first, second])
 
     def entries(self, source: Source, spare_bytes: int, *, reused: bool) -> Gram:
         cluster, room, job = self.cluster, self.job.task_bytes, source.description
         width = source.first.shape[1] if isinstance(source, FeatureSource) else 0
         remedy = "Give each worker more memory or fewer threads, or use fewer samples."
         require(64 * smallest_side(source.shape) ** 2, room, f"Each task of this job ({job})", remedy)
-        largest = min(math.isqrt(room // 64), room // (32 * max(width, source.x1[0].size)))
-        fine = self.root is not None or not isinstance(source.kernel, OwnKernel)
+        largest = min(math.isqrt(room // 64), room // (32 * max(width, source.rows.raw[0].size)))
+        fine = self.root is not None or not source.kernel._computes_triangle
         grid = layout.tile_grid(
-            source.shape, source.x2 is None, cluster.threads, max(largest, smallest_side(source.shape)), fine=fine
+            source.shape, source.symmetric, cluster.threads, max(largest, smallest_side(source.shape)), fine=fine
         )
         inputs = partial(_strips_of, source, room)
         if self.root is None:
@@ -94,9 +92,7 @@ class _Launch:
         stored = OnDisk(source, folder, 1)
         self.job.folder, self.job.hashes = folder, stored.hashes
         self.job.landmarks.append(make_folder(folder.path))
-        shards = StoredShards(
-            cluster, layout.panels(folder.grid), self.sent, inputs, folder, precision_of(source.kernel)
-        )
+        shards = StoredShards(cluster, layout.panels(folder.grid), self.sent, inputs, folder, source.kernel.precision)
         return ClusterGram(source, folder.grid, shards, stored, spare_bytes)
 
 
@@ -104,8 +100,8 @@ def cluster_gram(
     cluster: Cluster, source: Source, root: Path | None, allowed: int, *, reused: bool, known: Array | None
 ) -> Gram:
     launch, gathered = _Launch(cluster, source, root), _GATHERED_PER_SAMPLE * max(source.shape) + _GATHERED_ANYWAY
-    form = feature_form(source.kernel)
-    tables = launch.features(form, known) if form else None
+    form = source.kernel._feature_form
+    tables = launch.features(known) if form else None
     if not (form and tables) or form.finish or (reused and tables.first.shape[1] >= min(source.shape)):
         gram = launch.entries(tables or source, allowed, reused=reused)
     else:
@@ -116,14 +112,12 @@ def cluster_gram(
 
 
 def linear_outputs(cluster: Cluster, source: Source, root: Path | None, weights: Array, progress: Progress) -> Array:
-    form = feature_form(source.kernel)
-    assert form
-    return _Launch(cluster, source, root).table(form, 0, keeps=False).times(weights, progress)
+    return _Launch(cluster, source, root).table(0, keeps=False).times(weights, progress)
 
 
 def kernel_diagonal(cluster: Cluster, source: Source) -> Array:
     sent = _Launch(cluster, source, None).sent
-    strips = layout.strips((len(source.x1), 4 * source.x1[0].size), 0, cluster.threads, cluster.task_bytes)
+    strips = layout.strips((len(source.rows), 4 * source.rows.raw[0].size), 0, cluster.threads, cluster.task_bytes)
     shards = Shards(cluster, strips, sent, keeps=False, stores=False)
     return shards.stacked(KernelDiagonal(), source.shape[:1], None)
 

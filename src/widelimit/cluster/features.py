@@ -11,7 +11,7 @@ from widelimit.cluster import layout
 from widelimit.cluster.dispatch import Cluster
 from widelimit.cluster.operations import Operation, Rows, SquaredNorms, Times, TransposedTimes
 from widelimit.cluster.shards import Sent, Shards
-from widelimit.matrices.feature_gram import FeatureGram
+from widelimit.matrices.feature_source import FeatureGram
 from widelimit.matrices.feature_table import FeatureTable, Recipe
 
 

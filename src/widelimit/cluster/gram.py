@@ -10,7 +10,6 @@ from widelimit._util.lazy import lazy_property
 from widelimit._util.progress import Progress
 from widelimit.cluster.operations import Blocks, Diagonal, Product
 from widelimit.cluster.shards import Shards
-from widelimit.kernels.interface import precision_of
 from widelimit.matrices.base import Gram
 from widelimit.matrices.grid import Grid, Region
 from widelimit.matrices.indexing import BlockPlaces
@@ -26,7 +25,7 @@ class ClusterGram(Gram):
 
     @property
     def precision(self) -> float:
-        return self._stored.precision if self._stored else precision_of(self._source.kernel)
+        return self._stored.precision if self._stored else self._source.kernel.precision
 
     def compute(self, *, progress: Progress = None) -> Self:
         self._shards.claim_room()

@@ -13,16 +13,14 @@ from distributed import get_worker
 
 from widelimit._util.checks import Array
 from widelimit._util.errors import ResourceError, WidelimitError
-from widelimit._util.progress import Advance, Progress, forwarding
-from widelimit.kernels.feature_form import feature_form
-from widelimit.kernels.interface import entries_of
-from widelimit.matrices.feature_files import FeatureFolder
+from widelimit._util.progress import Advance, Progress
 from widelimit.matrices.feature_source import FeatureSource
 from widelimit.matrices.feature_table import FeatureTable, Recipe
 from widelimit.matrices.grid import Region
 from widelimit.matrices.on_disk import OnDisk
-from widelimit.matrices.source import Source, preprocessed
-from widelimit.matrices.store import MatrixFolder
+from widelimit.matrices.samples import Samples
+from widelimit.matrices.source import Source
+from widelimit.matrices.store import FeatureFolder, MatrixFolder
 
 
 @dataclass
@@ -42,8 +40,7 @@ class Arrays:
 @dataclass
 class Job:
     code: bytes  # the kernel and the preprocessing; each task has its own copy, as they need not be thread-safe
-    x1: Array
-    x2: Array | None
+    sides: list[Array]  # the raw samples of the rows, and of the columns if they differ
     task_bytes: int
     feature_folders: list[FeatureFolder | None] = field(default_factory=lambda: [None, None])
     folder: MatrixFolder | None = None
@@ -54,13 +51,13 @@ class Job:
     @classmethod
     def of(cls, source: Source, task_bytes: int) -> "Job":
         try:
-            code = cloudpickle.dumps((source.kernel, source.step))
+            code = cloudpickle.dumps((source.kernel, source.rows.step))
         except (pickle.PicklingError, TypeError) as error:
             raise WidelimitError(f"The kernel or its preprocessing cannot be sent to the workers: {error}.") from None
-        return cls(code, source.x1, source.x2, task_bytes)
+        return cls(code, [side.raw for side in source.sides], task_bytes)
 
     def __sizeof__(self) -> int:
-        return len(self.code) + sum(x.nbytes for x in (self.x1, self.x2) if x is not None)
+        return len(self.code) + sum(x.nbytes for x in self.sides)
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"entries_per_second": 0.0}
@@ -77,7 +74,8 @@ class Job:
             kernel, step = pickle.loads(self.code)
         except (ImportError, AttributeError) as error:
             raise WidelimitError(f"The worker {get_worker().address} cannot load the kernel: {error}.") from None
-        return WorkerSource(kernel, self.x1, self.x2, step, self.task_bytes // 2, job=self, strips=strips)
+        rows, columns, *_ = *(Samples(x, step) for x in self.sides), None
+        return WorkerSource(kernel, rows, columns, self.task_bytes // 2, job=self, strips=strips)
 
 
 @dataclass(kw_only=True)
@@ -90,23 +88,20 @@ class WorkerSource(Source):
     def prepare(self, progress: Progress = None) -> None:
         pass
 
-    def tile(self, region: Region, advance: Advance | None = None) -> Array:
-        report = forwarding(advance or (lambda units: None), region.entries)
-        values = self.block(np.arange(region.top, region.bottom), np.arange(region.left, region.right), report)
-        report(1, 1)
-        return values
+    def _tile(self, region: Region, progress: Progress) -> Array:
+        return self.block(np.arange(region.top, region.bottom), np.arange(region.left, region.right), progress)
 
-    def block(self, rows: Array, columns: Array, progress: Any = None) -> Array:
-        same, side = self.x2 is None and np.array_equal(rows, columns), int(self.x2 is not None)
-        if form := feature_form(self.kernel):
-            first, top = self.table(0, slice(rows.min(), rows.max() + 1))
-            second, left = (first, top) if same else self.table(side, slice(columns.min(), columns.max() + 1))
-            tables = FeatureSource(self.kernel, self.x1, self.x2, self.step, first=first, second=second, form=form)
-            tables.allow(self.working_bytes)
-            return tables.block(rows - top, columns - left, progress)
-        down = preprocessed(self.step, self.x1[rows])
-        across = None if same else preprocessed(self.step, self._samples(side)[columns])
-        return entries_of(self.kernel, down, across, progress, self.working_bytes + 8 * len(rows) * len(columns))
+    def block(self, rows: Array, columns: Array, progress: Progress = None) -> Array:
+        same = self.symmetric and np.array_equal(rows, columns)
+        if not self.kernel._feature_form:
+            return super().block(rows, rows if same else columns, progress)
+        first, top = self.table(0, slice(rows.min(), rows.max() + 1))
+        second, left = (
+            (first, top) if same else self.table(len(self.sides) - 1, slice(columns.min(), columns.max() + 1))
+        )
+        tables = FeatureSource.of_tables(self, [first, second])
+        tables.allow(self.working_bytes)
+        return tables.block(rows - top, columns - left, progress)
 
     def store(self, regions: Sequence[Region], advance: Advance) -> None:
         assert self.job.folder
@@ -122,13 +117,10 @@ class WorkerSource(Source):
         parts = [values[max(rows.start - at.top, 0) : max(rows.stop - at.top, 0)] for at, values in given]
         if sum(map(len, parts)) == rows.stop - rows.start:
             return FeatureTable(np.concatenate(parts)), rows.start
-        form, folder = feature_form(self.kernel), self.job.feature_folders[side]
+        form, folder = self.kernel._feature_form, self.job.feature_folders[side]
         assert form
         if folder:
             rows = slice(rows.start - rows.start % folder.height, rows.stop + -rows.stop % folder.height)
         room, window = self.working_bytes // 2, folder and folder.window(rows)
-        recipe = Recipe(form.map, self._samples(side)[rows], self.step, window, room, room)
+        recipe = Recipe(form.map, Samples(self.sides[side].raw[rows], self.rows.step), window, room, room)
         return FeatureTable(recipe, holds=False), rows.start
-
-    def _samples(self, side: int) -> Array:
-        return self.x2 if side and self.x2 is not None else self.x1

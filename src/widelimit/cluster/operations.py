@@ -8,12 +8,10 @@ import numpy as np
 from widelimit._util.checks import Array
 from widelimit._util.progress import Advance, Progress, forwarding
 from widelimit.cluster.job import WorkerSource
-from widelimit.kernels.interface import diagonal_of
 from widelimit.matrices.feature_table import FeatureTable
 from widelimit.matrices.grid import Region
 from widelimit.matrices.indexing import BlockPlaces, as_slice
 from widelimit.matrices.products import tile_products
-from widelimit.matrices.source import preprocessed
 
 Results = Iterator[tuple[Hashable, Array]]
 
@@ -86,8 +84,7 @@ class KernelDiagonal(Operation):
     """k(x, x) for a strip of samples."""
 
     def afresh(self, region: Region, source: WorkerSource, side: int | None, advance: Advance) -> Results:
-        inputs = preprocessed(source.step, source.x1[region.rows])
-        yield region.top, diagonal_of(source.kernel, inputs, source.working_bytes)
+        yield region.top, source.kernel._diagonal(source.rows.part(region.rows), None, source.working_bytes)
 
 
 class _OnFeatures(Operation):

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from widelimit._util.checks import Array
 from widelimit._util.errors import ResourceError
 from widelimit._util.progress import Advance, forwarding
 from widelimit.cluster.job import Arrays, Job
@@ -44,9 +43,7 @@ def keep(shard: Shard, advance: Advance, job: Job, *strips: Arrays) -> Arrays:
     if shard.side is None:
         return Arrays({region: source.tile(region, advance) for region in shard.regions})
     (region,) = shard.regions
-    values: Array = np.empty(region.shape, np.float32)
-    for rows, columns, piece in source.table(shard.side, region.rows)[0].pieces(forwarding(advance, shard.units)):
-        values[rows, columns] = piece
+    values = source.table(shard.side, region.rows)[0].gathered(np.float32, forwarding(advance, shard.units))
     return Arrays({region: values}, shard.side)
 
 
@@ -54,9 +51,8 @@ def store(shard: Shard, advance: Advance, job: Job, *strips: Arrays) -> None:
     source = job.source(strips)
     if shard.side is None:
         source.store(shard.regions, advance)
-        return
-    for _ in source.table(shard.side, shard.regions[0].rows)[0].pieces(forwarding(advance, shard.units)):
-        pass
+    else:
+        source.table(shard.side, shard.regions[0].rows)[0].store(forwarding(advance, shard.units))
 
 
 def use_kept(advance: Advance, operation: Operation, *kept: Arrays) -> Arrays:
@@ -79,15 +75,14 @@ def use_stored(
     shards: Sequence[Shard], folder: MatrixFolder, precision: float, advance: Advance, operation: Operation
 ) -> Arrays:
     """It needs no samples, so a solver's steps never move them."""
-    result, buffer = Arrays({}), np.empty(folder.grid.largest_tile_bytes // 8, "<f8")
+    result, buffer = Arrays({}), folder.new_buffer()
     for region in (region for shard in shards for region in shard.regions if operation.needs(region)):
-        stored = folder.read(region, part=False, buffer=buffer)
-        if not stored or stored[1] > precision:
+        if (stored := folder.usable(region, precision, buffer)) is None:
             raise MissingTile(
                 f"A worker cannot read a tile that was just written to {folder.path}. A cluster's store must be on a "
                 "shared file system, at the same path on every machine."
             )
-        for key, part in operation.apply(region, stored[0]):
+        for key, part in operation.apply(region, stored):
             result.add(key, part)
     return result
 

@@ -14,11 +14,12 @@ from sklearn.utils.validation import check_is_fitted
 from widelimit._util.blas import row_products
 from widelimit._util.checks import Array, real_number, spans
 from widelimit._util.errors import WidelimitError
-from widelimit._util.hashing import OwnStep, data_hash, json_hash, settings_of
+from widelimit._util.hashing import data_hash
 from widelimit._util.memory import budget, require
 from widelimit._util.rows import dense
 from widelimit._util.threads import interruptible
 from widelimit.data.validation import fitting_samples, matching_samples, same_shape
+from widelimit.matrices.samples import OwnStep
 
 _log = logging.getLogger(__name__)
 _VALUES_PER_CHUNK = 1 << 22
@@ -49,8 +50,7 @@ class Preprocessor(OwnStep, OneToOneFeatureMixin, TransformerMixin, BaseEstimato
     def _fit_checked(self, x: Array, content_hash: str) -> Self:
         self.input_shape_, self.n_features_in_ = x.shape[1:], x.shape[1]
         self._learn(x)
-        # Equal fits get equal fingerprints, though their last bits differ between machines.
-        self.fingerprint_ = json_hash([type(self).__name__, settings_of(self), content_hash])
+        self.fingerprint_ = self._fingerprint_for(content_hash)
         return self
 
     def transform(self, X: ArrayLike) -> Array:

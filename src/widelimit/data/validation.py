@@ -12,6 +12,7 @@ from sklearn.utils.validation import validate_data
 from widelimit._util.checks import Array, real_array, samples
 from widelimit._util.errors import WidelimitError
 from widelimit._util.rows import Rows, dense, is_sparse, plain
+from widelimit.kernels.base import takes_any_inputs
 
 
 @contextmanager
@@ -57,7 +58,7 @@ def matching_samples(estimator: Any, X: ArrayLike) -> Array:
 def _keeps_gradient_flag(estimator: Any, X: Any) -> bool:
     """A module may act on whether its input requires a gradient, so it gets such a tensor as it is."""
     as_it_is = getattr(estimator, "preprocess", None) is None and not getattr(estimator, "flips", False)
-    return _requires_grad(X) and as_it_is and hasattr(getattr(estimator, "kernel", None), "_bundled")
+    return _requires_grad(X) and as_it_is and takes_any_inputs(getattr(estimator, "kernel", None))
 
 
 def _requires_grad(X: Any) -> bool:

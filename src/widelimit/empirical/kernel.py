@@ -15,7 +15,7 @@ from widelimit.empirical.batches import Batch
 from widelimit.empirical.function import ModuleFunction, Output, Parameters
 from widelimit.empirical.identity import description, digest, operations
 from widelimit.empirical.matrices import tangent_kernel
-from widelimit.kernels.interface import OwnKernel
+from widelimit.kernels.base import BaseKernel
 
 if TYPE_CHECKING:
     from torch import nn
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 _SAMPLES_PER_DIAGONAL_BLOCK = 64
 
 
-class EmpiricalKernel(OwnKernel):
+class EmpiricalKernel(BaseKernel):
     """`empirical_ntk` as a kernel, from a snapshot of the weights: training the module further does not change it.
 
     `reduce` is "mean" or "trace".
@@ -32,6 +32,8 @@ class EmpiricalKernel(OwnKernel):
     >>> EmpiricalKernel(nn.Linear(1, 1))([[2.0]], [[3.0]])
     array([[7.]])
     """
+
+    _takes_any_inputs = True
 
     def __init__(
         self, module: "nn.Module", *, reduce: str = "mean", output: Output = None, parameters: Parameters = None
@@ -70,13 +72,13 @@ class EmpiricalKernel(OwnKernel):
         """Identifies the weights, and the code and settings of the layers."""
         return digest([self._reduce, description(self._function)])
 
-    def _fingerprint_on(self, x: Any) -> str:
-        return digest([self.fingerprint, operations(self._function, dense(x, "A module"))])
+    def _fingerprint_on(self, example: Any) -> str:
+        return digest([self.fingerprint, operations(self._function, dense(example, "A module"))])
 
-    def _bundled(self, name: str, x: Any) -> Any:
+    def _bundled(self, name: str, x: object) -> Rows:
         return _Bundle(Batch.of(name, x))
 
-    def _as_arrays(self, x1: Any, x2: Any) -> tuple[Any, Any, Any]:
+    def _as_arrays(self, x1: Any, x2: Any) -> tuple[BaseKernel, Any, Any]:
         """A Gram takes plain arrays. For other inputs it gets their row numbers, and a kernel that looks them up."""
         if all(x is None or is_sparse(plain(x)) or (isinstance(x, np.ndarray) and 2 <= x.ndim <= 4) for x in (x1, x2)):
             return self, x1, x2
@@ -114,7 +116,7 @@ class _Bundle(Rows):
 
 
 @dataclass(frozen=True)
-class _ByRow(OwnKernel):
+class _ByRow(BaseKernel):
     kernel: EmpiricalKernel
     first: Batch
     second: Batch | None  # its rows are numbered after those of the first
@@ -134,7 +136,8 @@ class _ByRow(OwnKernel):
             return self.second.part((numbers[:, 0] - len(self.first)).tolist())
         return self.first.part(numbers[:, 0].tolist())
 
-    def __call__(self, x1: Array, x2: Array | None, *, progress: Progress, memory: int) -> Array:
-        return self.kernel(
-            self._samples(x1), None if x2 is None else self._samples(x2), progress=progress, memory=memory
-        )
+    def _compute_matrix(self, x1: Array, x2: Array | None, progress: Progress, memory: int) -> Array:
+        return self.kernel._matrix(self._samples(x1), None if x2 is None else self._samples(x2), progress, memory)
+
+    def _compute_diagonal(self, x: Array, progress: Progress, memory: int) -> Array:
+        return self.kernel._diagonal(self._samples(x), progress, memory)

@@ -26,15 +26,14 @@ from widelimit.estimators.leave_one_out import HeldOut, LeaveOneOut
 from widelimit.estimators.neighbours import most_similar
 from widelimit.estimators.regression import Distinct, Regression
 from widelimit.estimators.settings import EstimatorWithParts
-from widelimit.estimators.training_set import PrecomputedSet, TrainingSet, commutes_with_mirroring
+from widelimit.estimators.training_set import PrecomputedSet, TrainingSet
 from widelimit.estimators.weights import sample_weights
-from widelimit.kernels.feature_form import feature_form
-from widelimit.kernels.interface import check_kernel
-from widelimit.kernels.mirrored import mirror
+from widelimit.kernels.base import as_kernel, takes_any_inputs
+from widelimit.kernels.flips import Flips, mirror
 from widelimit.kernels.neural import Kernel
 from widelimit.matrices.base import Gram
-from widelimit.matrices.fitted_kernels import fitted_kernel
-from widelimit.matrices.preprocessing import fitted_step, is_fitted
+from widelimit.matrices.fitting import fitted_kernel, fitted_step, is_fitted
+from widelimit.matrices.samples import Samples
 from widelimit.matrices.store import store_root
 from widelimit.networks.presets import mlp
 from widelimit.solvers.conjugate_gradient import ConjugateGradient
@@ -112,7 +111,7 @@ class KernelModel(EstimatorWithParts):
         return isinstance(self.kernel, str) and self.kernel == "precomputed"
 
     def _fitting(self, X: Any, y: Any) -> AbstractContextManager[Array]:
-        if hasattr(self.kernel, "_bundled") and _are_several_inputs(X, y):
+        if takes_any_inputs(self.kernel) and _are_several_inputs(X, y):
             X = self.kernel._bundled("X", X)
         return fitting_samples(self, X)
 
@@ -196,7 +195,7 @@ class KernelModel(EstimatorWithParts):
 
     def _keep_features(self, gram: Gram, progress: Progress) -> None:
         """What spares a prediction the training samples' features: the primal weights, or else those features."""
-        form = feature_form(self.kernel_)
+        form = None if self._precomputed else as_kernel(self.kernel_)._feature_form
         if form is None or gram._features is None:
             return
         if form.finish is None:
@@ -214,7 +213,7 @@ class KernelModel(EstimatorWithParts):
             if flips or any(setting is not None for setting in (self.preprocess, self.store, self.client)):
                 raise WidelimitError("A precomputed kernel takes no flips, preprocess or store, and no client.")
             return
-        check_kernel(self.kernel_)
+        kernel = as_kernel(self.kernel_)
         cluster_of(self.client, self.memory)  # a wrong address should not wait for the preprocessing
         if flips and x.ndim != 4:
             raise WidelimitError(
@@ -232,16 +231,15 @@ class KernelModel(EstimatorWithParts):
         learns = self.preprocess is not None and not is_fitted(self.preprocess)
         root = None if self.store is None else store_root(self.store)
         self.preprocess_ = fitted_step(
-            self.preprocess, np.concatenate([x, mirror(x)]) if flips and learns else x, root, allowed
+            self.preprocess, Samples(np.concatenate([x, mirror(x)]) if flips and learns else x), root, allowed
         )
         if learns and isinstance(self.preprocess_, ZCA):
             self.preprocess_._warn_if_unsteady(len(x) * (1 + flips))
-        self.kernel_ = fitted_kernel(self.kernel_, x, self.preprocess_, root, allowed)
-        if flips:
-            self.flips_ = "folded" if commutes_with_mirroring(self.kernel_, self.preprocess_, x) else "doubled"
-            _log.info(
-                "Mirror images: %s.", "folded into the kernel" if self.flips_ == "folded" else "twice the samples"
-            )
+        kernel = fitted_kernel(kernel, train := Samples(x, self.preprocess_), root, allowed)
+        self.kernel_, self.flips_ = (
+            kernel._given,
+            Flips.asked(flips, x).folded_if_possible(kernel, x, train.transform).mode,
+        )
 
     def _training_set(self, matrix: Array | None = None, reserved: int = 0) -> Any:
         """`reserved` bytes of the memory are the caller's."""
@@ -253,11 +251,11 @@ class KernelModel(EstimatorWithParts):
             raise WidelimitError("X was too large to copy within `memory`, and has changed since the fit. Fit again.")
         root = None if self.store is None else store_root(self.store)
         copied = x.nbytes if 4 * x.nbytes <= allowed else 0
-        step = self.preprocess_ if root is None else fitted_step(self.preprocess_, x, root, allowed)
+        step = self.preprocess_ if root is None else fitted_step(self.preprocess_, Samples(x), root, allowed)
         features = getattr(self, "features_", None)
         cluster = cluster_of(self.client, self.memory)
         left = allowed - copied - reserved
-        return TrainingSet(self.kernel_, step, x, self.flips_, root, left, features, cluster)
+        return TrainingSet(as_kernel(self.kernel_), step, x, self.flips_, root, left, features, cluster)
 
     def _regression(self, matrix: Array | None, progress: Progress, reserved: int, columns: int = 0) -> Regression:
         samples = self._training_set(matrix, reserved).for_columns(columns)

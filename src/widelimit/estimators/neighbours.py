@@ -7,8 +7,6 @@ import numpy as np
 from widelimit._util.checks import Array, spans
 from widelimit._util.progress import Progress, tracked
 from widelimit.estimators.training_set import TrainingSet
-from widelimit.kernels.feature_form import feature_form
-from widelimit.matrices.feature_source import FeatureSource
 from widelimit.matrices.feature_table import FeatureTable
 
 
@@ -32,7 +30,4 @@ def most_similar(samples: TrainingSet, new: Array, count: int, progress: Progres
 def _own_diagonal(samples: TrainingSet) -> Array:
     if samples.features is None:
         return samples.diagonal(samples.x)
-    table, form = FeatureTable(samples.features), feature_form(samples.kernel)
-    kept = FeatureSource(samples.kernel, samples.x, None, None, samples.memory, first=table, second=table, form=form)
-    batches = (np.arange(at.start, at.stop) for at in spans(len(samples.x), 64))
-    return np.concatenate([kept.block(rows, rows).diagonal() for rows in batches])
+    return samples.kernel._feature_form.diagonal(FeatureTable(samples.features).squared_norms())

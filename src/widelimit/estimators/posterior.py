@@ -10,7 +10,7 @@ from widelimit._util.progress import Progress, tracked
 from widelimit.estimators.regression import Regression
 from widelimit.estimators.training_set import TrainingSet
 from widelimit.matrices.base import Gram
-from widelimit.matrices.feature_gram import FeatureGram
+from widelimit.matrices.feature_source import FeatureGram
 from widelimit.solvers.cholesky import factorize
 from widelimit.solvers.conjugate_gradient import ConjugateGradient
 from widelimit.solvers.interface import cholesky_fits, solve_system

@@ -9,7 +9,7 @@ from sklearn.base import clone
 
 from widelimit._util.errors import WidelimitError
 from widelimit.estimators.on_cluster import EstimatorWithClient
-from widelimit.matrices.preprocessing import is_fitted, is_transformer, step_copy
+from widelimit.matrices.fitting import is_fitted, is_transformer, step_copy
 
 
 class EstimatorWithParts(EstimatorWithClient):

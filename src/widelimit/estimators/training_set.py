@@ -10,28 +10,16 @@ from widelimit._util.checks import Array, spans
 from widelimit._util.memory import require
 from widelimit._util.progress import Progress
 from widelimit._util.rows import dense, plain
-from widelimit.kernels.feature_form import feature_form
-from widelimit.kernels.interface import diagonal_of, precision_of
-from widelimit.kernels.mirrored import Folded, mirror
+from widelimit.kernels.flips import Flips
 from widelimit.matrices.base import Gram
-from widelimit.matrices.feature_source import recipe_for, with_features
-from widelimit.matrices.source import Source, preprocessed
+from widelimit.matrices.feature_source import FeatureSource
+from widelimit.matrices.samples import Samples
+from widelimit.matrices.source import Source
 from widelimit.planning.gram import gram_of
 from widelimit.solvers.interface import array_gram
 
 if TYPE_CHECKING:
     from widelimit.cluster.dispatch import Cluster
-
-
-def commutes_with_mirroring(kernel: Any, step: Any, x: Array) -> bool:
-    """Whether a training set with its mirror images reduces to a system of its own size."""
-    if step is not None:
-        # A fitted step is what it is, so try it: on noise, which has a part in every direction.
-        probe = x[:1] + np.random.default_rng(0).standard_normal((2, *x.shape[1:])) * (float(x[:16].std()) or 1)
-        x, other = preprocessed(step, probe), preprocessed(step, mirror(probe))
-        if x.ndim != 4 or np.abs(mirror(x) - other).max() > 1e-7 * np.abs(x).max():
-            return False
-    return hasattr(kernel, "_ignores_mirroring") and kernel._ignores_mirroring(x.shape[1:])
 
 
 @dataclass(frozen=True)
@@ -47,28 +35,28 @@ class TrainingSet:
 
     @property
     def _solved_kernel(self) -> Any:
-        return Folded(self.kernel) if self.flips == "folded" else self.kernel
+        return Flips(self.flips).kernel(self.kernel)
 
     def _gram(self, new: Array | None, *, reused: bool) -> Gram:
         kernel = self._solved_kernel
-        x = np.concatenate([self.x, mirror(self.x)]) if self.flips == "doubled" else self.x
+        x = Flips(self.flips).samples(self.x)
         first, second = (x, None) if new is None else (new, x)
-        if self.step is None and hasattr(kernel, "_as_arrays"):
+        if self.step is None:
             kernel, first, second = kernel._as_arrays(first, second)
-        source = Source(kernel, first, second, self.step)
+        source = Source.of(kernel, Samples(first, self.step), None if second is None else Samples(second, self.step))
         allowed = self.memory - (x is not self.x) * x.nbytes
         return gram_of(source, self.store, allowed, reused=reused, cluster=self.cluster, known=self.features)
 
     @property
     def precision(self) -> float:
-        return precision_of(self.kernel)
+        return self.kernel.precision
 
     def for_columns(self, columns: int) -> Self:
         """With memory set aside for the primal weights of so many targets, through which a product may go."""
-        form = feature_form(self.kernel)
+        form = self.kernel._feature_form
         if not form or form.finish:
             return self
-        width = recipe_for(form, self.x, self.step, None).blocks[-1].stop
+        width = Samples(self.x, self.step).feature_blocks(form)[-1].stop
         needed, job = 16 * width * columns, f"Weighting {width:,} features for {columns:,} outputs"
         require(needed, self.memory, job, "Allow more memory, or use fewer features.")
         return replace(self, memory=self.memory - needed)
@@ -84,13 +72,12 @@ class TrainingSet:
 
     def linear_outputs(self, new: Array, weights: Array, progress: Progress) -> Array:
         """φ(new) θ, which needs no training sample."""
-        source, form = Source(self._solved_kernel, new, None, self.step), feature_form(self._solved_kernel)
-        assert form
+        source = Source(self._solved_kernel, Samples(new, self.step))
         if self.cluster:
             from widelimit.cluster.factory import linear_outputs
 
             return linear_outputs(self.cluster, source, self.store, weights, progress)
-        tables = with_features(source, form, self.store, 0, None)[0]
+        tables = FeatureSource.of_features(source, self.store, holds=(False, False))
         tables.allow(self.memory - source.input_bytes)
         return tables.first.times(weights, progress)
 
@@ -98,11 +85,11 @@ class TrainingSet:
         if self.cluster:
             from widelimit.cluster.factory import kernel_diagonal
 
-            return kernel_diagonal(self.cluster, Source(self.kernel, new, None, self.step))
-        each = Source(self.kernel, new, None, self.step).input_bytes // len(new)
+            return kernel_diagonal(self.cluster, Source(self.kernel, Samples(new, self.step)))
+        each = Source(self.kernel, Samples(new, self.step)).input_bytes // len(new)
         height = max(1, min(1024, self.memory // (4 * each + 1)))
-        batches = (preprocessed(self.step, new[at]) for at in spans(len(new), height))
-        return np.concatenate([diagonal_of(self.kernel, batch, self.memory) for batch in batches])
+        batches = (Samples(new, self.step).part(at) for at in spans(len(new), height))
+        return np.concatenate([self.kernel._diagonal(batch, None, self.memory) for batch in batches])
 
 
 @dataclass(frozen=True)

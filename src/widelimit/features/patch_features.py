@@ -1,20 +1,18 @@
 """Features whose filters are patches of the training images."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
-from numpy.typing import ArrayLike
 
-from widelimit._util.checks import Array, samples, whole_number
+from widelimit._util.checks import Array, whole_number
 from widelimit._util.errors import WidelimitError
-from widelimit._util.extras import require_extra
 from widelimit._util.hashing import data_hash, json_hash
 from widelimit._util.lazy import lazy_property
-from widelimit._util.memory import Memory, budget
 from widelimit.features.base import FeatureKernel
+from widelimit.kernels.base import LearningKernel
 
 _EXAMPLES = 2000
 _EXAMPLE_PIXELS = 2000 * 32 * 32
@@ -22,7 +20,7 @@ _LATER_SIZE = 2
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class PatchFeatures(FeatureKernel):
+class PatchFeatures(FeatureKernel, LearningKernel):
     """Layers of filters that are whitened, clustered patches of the data. They need no labels and no backpropagation.
 
     `filters` has a count for each layer, and `size` is the first layer's patch size or one for each. All layers'
@@ -57,11 +55,6 @@ class PatchFeatures(FeatureKernel):
     def __hash__(self) -> int:
         return hash(self.fingerprint)
 
-    def fit(self, x: ArrayLike, *, memory: Memory = None) -> Self:
-        """A new kernel, with filters from a seeded sample of these images."""
-        images = samples("x", x)
-        return self._with(self._learn(images[self._examples(images)], budget(memory)))
-
     @lazy_property
     def fingerprint(self) -> str:
         """Identifies the settings and the learned filters."""
@@ -89,7 +82,6 @@ class PatchFeatures(FeatureKernel):
             )
 
     def _learn(self, images: Array, memory: int) -> dict[str, Array]:
-        require_extra("torch", "torch")
         from widelimit.features.patch_learning import learn
 
         self._check_shape(images.shape[1:])
@@ -100,9 +92,6 @@ class PatchFeatures(FeatureKernel):
         vars(fitted).pop("fingerprint", None)
         object.__setattr__(fitted, "_learned", tuple(sorted(arrays.items())))
         return fitted
-
-    def _learned_by(self, learn: Callable[[Any], dict[str, Array]]) -> Self:
-        return self if self._learned else self._with(learn(self))
 
     @property
     def _arrays(self) -> dict[str, Array]:
@@ -123,7 +112,6 @@ class PatchFeatures(FeatureKernel):
         return [slice(0, len(self._arrays["columns"]))]
 
     def _columns(self, x: Array, block: slice, memory: int) -> Array:
-        require_extra("torch", "torch")
         from widelimit.features.patch_layers import patch_features
 
         return patch_features(self.fingerprint, self._arrays, len(self._filters), x, memory)

@@ -10,12 +10,11 @@ from dataclasses import dataclass, fields
 from typing import Self
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from widelimit._util.checks import Array, spans
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import require
+from widelimit._util.pytorch import Tensor, torch
 from widelimit.empirical.devices import BATCH_GROWTH, on_best_device
 
 _VALUES_IN_CACHE = 1 << 17

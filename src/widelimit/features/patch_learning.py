@@ -5,13 +5,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional
 
 from widelimit._util.checks import Array, spans
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import require
+from widelimit._util.pytorch import Tensor, functional, torch
 from widelimit.features.patch_layers import PatchLayer, batch_size, scaled, working_bytes
 
 

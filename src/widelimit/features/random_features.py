@@ -1,6 +1,5 @@
 """The NNGP, estimated from many small networks."""
 
-import hashlib
 from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
 
@@ -10,11 +9,11 @@ from numpy.typing import ArrayLike
 from widelimit._util.blas import row_products
 from widelimit._util.checks import Array, sample_pair, spans, whole_number
 from widelimit._util.errors import WidelimitError
-from widelimit._util.extras import require_extra
 from widelimit._util.memory import Memory, budget, require
 from widelimit.features.base import FeatureKernel
 from widelimit.features.ensemble import SCHEME, Ensemble, build_ensemble
 from widelimit.matrices.feature_table import Recipe
+from widelimit.matrices.samples import Samples
 from widelimit.networks.activations import refuse_own_activations
 from widelimit.networks.layers import Layer, check_layer
 
@@ -56,11 +55,6 @@ class RandomFeatures(FeatureKernel):
         if self.scheme > SCHEME:
             raise WidelimitError(f"This widelimit knows random features up to scheme {SCHEME}. Upgrade it.")
 
-    @property
-    def fingerprint(self) -> str:
-        """Identifies the features as a function."""
-        return hashlib.sha256(repr(self).encode()).hexdigest()
-
     def standard_error(self, x1: ArrayLike, x2: ArrayLike | None = None, *, memory: Memory = None) -> Array:
         """The sampling error of each entry of k(x1, x2), from the spread of the copies. It leaves out the bias."""
         first, second = sample_pair(x1, x2)
@@ -73,7 +67,7 @@ class RandomFeatures(FeatureKernel):
         mean, squares, room = np.zeros(shape), np.zeros(shape), (allowed - taken) // 2
 
         def columns(x: Array, block: slice) -> Array:
-            return Recipe(self, x, None, working_bytes=room, map_bytes=room).computed(slice(None), block)
+            return Recipe(self, Samples(x), working_bytes=room, map_bytes=room).computed(slice(None), block)
 
         for block in blocks:
             left = columns(first, block).astype(np.float64)
@@ -96,7 +90,6 @@ class RandomFeatures(FeatureKernel):
         )
 
     def _columns(self, x: Array, block: slice, memory: int) -> Array:
-        require_extra("torch", "torch")
         from widelimit.features.copies import run_copies
 
         ensemble = self._ensemble(x.shape[1:])

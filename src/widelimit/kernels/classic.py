@@ -9,11 +9,11 @@ from numpy.typing import ArrayLike
 from scipy.spatial.distance import cdist
 
 from widelimit._util.checks import Array, real_number, samples, spans
+from widelimit._util.errors import AccuracyError
 from widelimit._util.progress import Advance
-from widelimit._util.rows import SparseRows, is_sparse
+from widelimit._util.rows import SparseRows, dense, is_sparse
 from widelimit.engines.tiling import Evaluator
 from widelimit.kernels.base import TiledKernel
-from widelimit.kernels.interface import check_underflow
 
 # ‖x‖² + ‖x'‖² − 2 x·x' loses as many digits as the norms, in units of sigma, have, and more in a long sum.
 _HARMLESS_LOSS = 6000  # the norms times a sum's terms, where the other roundings count as 24 terms
@@ -34,10 +34,16 @@ class Linear(_FlatKernel):
 
     def transform(self, x: ArrayLike) -> Array:
         """The columns whose inner product this kernel is: each sample as one float64 row, sparse if `x` is."""
-        checked = samples("x", x)
-        if isinstance(checked, SparseRows):
-            return checked.plain
-        return np.asarray(checked, np.float64).reshape(len(checked), -1)
+        return _flat(samples("x", x))
+
+    def _column_count(self, example: Array, memory: int) -> int:
+        return self._rows(example).shape[1]
+
+    def _float64_columns(self, x: Array, memory: int) -> Array:
+        return np.asarray(dense(self._rows(x), "The kernel's features"), np.float64)
+
+    def _rows(self, x: Array) -> Array:
+        return _flat(x) if type(self).transform is Linear.transform else self.transform(x)
 
     def _evaluator(self, input_shape: tuple[int, ...]) -> Evaluator:
         return _Products(math.prod(input_shape))
@@ -58,6 +64,16 @@ class Rbf(_FlatKernel):
 
     def _evaluator(self, input_shape: tuple[int, ...]) -> Evaluator:
         return _Gaussians(math.prod(input_shape), self.sigma)
+
+
+def _flat(x: Array) -> Array:
+    return x.plain if isinstance(x, SparseRows) else np.asarray(x, np.float64).reshape(len(x), -1)
+
+
+def check_underflow(sides: list[Array], squared_norms: list[Array]) -> None:
+    """Refuse inner products that are all too small for float64 to hold their digits."""
+    if max(norms.max() for norms in squared_norms) < 1e-300 and all(abs(side).max() for side in sides):
+        raise AccuracyError("The kernel underflows float64, since all values are below 1e-150. Scale the inputs up.")
 
 
 class _Rows(NamedTuple):

@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from widelimit._util.checks import one_of
-from widelimit._util.extras import require_extra
 from widelimit.engines.accuracy.sensitivity import stated_precision
 from widelimit.engines.cpu.routing import cpu_evaluator, describe_path
 from widelimit.engines.gpu import routing as gpu
@@ -63,10 +62,13 @@ class Kernel(TiledKernel):
 
         It runs the reference engine's code in PyTorch, on the inputs' device.
         """
-        require_extra("torch", "torch")
         from widelimit.engines.differentiable import differentiable_kernel
 
         return differentiable_kernel(self.net, self.kind == "ntk", x1, x2)
+
+    @property
+    def _allows_card(self) -> bool:
+        return self.engine in ("auto", "gpu")
 
     def _on_card(self) -> bool:
         if self.engine == "gpu":

@@ -1,34 +1,66 @@
-"""Kernel entries from two tables of features."""
+"""Kernel entries from two tables of features, and the Gram that is kept as those tables."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Self
 
 import numpy as np
 
 from widelimit._util.checks import Array, spans
 from widelimit._util.errors import WidelimitError
-from widelimit._util.progress import Advance, Progress, forwarding, tracked
+from widelimit._util.lazy import lazy_property
+from widelimit._util.progress import Progress, forwarding, tracked
+from widelimit.kernels.classic import check_underflow
 from widelimit.kernels.feature_form import FeatureForm
-from widelimit.matrices.feature_files import FeatureFolder
+from widelimit.matrices.base import Gram, Root
 from widelimit.matrices.feature_table import FeatureTable, Recipe
 from widelimit.matrices.grid import LARGEST_SIDE, Grid, Region
 from widelimit.matrices.indexing import as_slice
 from widelimit.matrices.source import Source
-
-_HELD_SHARE_ALONE, _HELD_SHARE_BESIDE_ENTRIES = 0.7, 0.5  # of the memory
 
 
 @dataclass(kw_only=True)
 class FeatureSource(Source):
     first: FeatureTable
     second: FeatureTable
-    form: FeatureForm | None  # None for plain inner products
     # With features too many to keep, one pass over their columns adds to every tile of this grid.
     in_one_pass: Grid | None = None
     in_float64: bool = False  # the products, where large coefficients would magnify their rounding
     _summed: dict[Region, Array] = field(default_factory=dict)
+
+    @classmethod
+    def of_tables(cls, source: Source, tables: Sequence[FeatureTable]) -> Self:
+        """With a table for each of its sides."""
+        return cls(source.kernel, source.rows, source.columns, first=tables[0], second=tables[-1])
+
+    @classmethod
+    def of_features(
+        cls, source: Source, root: Path | None, *, holds: tuple[bool, bool], known: Array | None = None
+    ) -> Self:
+        """`holds` tells whether memory keeps the rows' and the columns' features. The latter may be `known`."""
+        form = source.kernel._feature_form
+        assert form
+        columns = Recipe.of(form.map, source.sides[-1], root) if known is None else known
+        second = FeatureTable(columns, holds=holds[1] or known is not None)
+        first = second if source.symmetric else FeatureTable(Recipe.of(form.map, source.rows, root), holds=holds[0])
+        return cls.of_tables(source, [first, second])
+
+    @classmethod
+    def of_columns(cls, source: Source, memory: int) -> Self:
+        """From the kernel's float64 columns, which are computed now."""
+        sides = [source.kernel._float64_columns(side.preprocessed, memory) for side in source.sides]
+        with np.errstate(over="ignore"):
+            norms = [np.vecdot(side, side) for side in sides]
+        if not all(np.isfinite(part).all() for part in norms):
+            raise WidelimitError("The kernel overflows float64. Scale the inputs down.")
+        check_underflow(sides, norms)
+        return cls.of_tables(source, [FeatureTable(side) for side in sides])
+
+    @lazy_property
+    def form(self) -> FeatureForm | None:
+        return self.kernel._feature_form
 
     @property
     def features(self) -> FeatureTable:
@@ -69,12 +101,10 @@ class FeatureSource(Source):
             for table, values in zip(self._tables, pending, strict=True):
                 table.prepare(forwarding(advance, values))
 
-    def tile(self, region: Region, advance: Advance | None = None) -> Array:
+    def _tile(self, region: Region, progress: Progress) -> Array:
         self.prepare()
         if (values := self._summed.pop(region, None)) is None:
             values = self.block(np.arange(region.top, region.bottom), np.arange(region.left, region.right))
-        if advance:
-            advance(region.entries)
         return values
 
     def block(self, rows: Array, columns: Array, progress: Progress = None) -> Array:
@@ -138,28 +168,39 @@ class FeatureSource(Source):
                 parts[0][:] = np.where(np.tri(len(parts[0]), dtype=bool), parts[0], parts[0].T)
 
 
-def recipe_for(form: FeatureForm, x: Array, step: Any, root: Path | None) -> Recipe:
-    recipe = Recipe(form.map, x, step)
-    if root is not None:
-        recipe.folder = FeatureFolder(root, form.map.fingerprint, x, step, recipe.blocks)
-    return recipe
+class FeatureGram(Gram):
+    """Φ₁Φ₂ᵀ. A product goes through the primal weights Φ₂ᵀv, so no n × n matrix exists."""
 
+    def __init__(self, source: FeatureSource, spare_bytes: int) -> None:
+        self._source, self._spare_bytes = source, spare_bytes
+        self._row_features, self._features = source.first, source.second
+        self.shape, self._symmetric = source.shape, source.symmetric
 
-def with_features(
-    source: Source, form: FeatureForm, root: Path | None, free: int, known: Array | None
-) -> tuple[FeatureSource, int]:
-    """The same entries, from features, and the bytes of those that it will hold."""
-    room = held = int(free * (_HELD_SHARE_ALONE if form.finish is None else _HELD_SHARE_BESIDE_ENTRIES))
+    @property
+    def _root(self) -> Root:
+        table, width = self._source.first, self._source.first.shape[1]
+        return Root(width, lambda rows: np.array(table.take(rows, slice(0, width)), np.float64))
 
-    def table(x: Array) -> FeatureTable:
-        nonlocal room
-        recipe = recipe_for(form, x, source.step, root)
-        width = recipe.blocks[-1].stop
-        holds = 4 * len(x) * width <= room
-        room -= 4 * len(x) * width * holds
-        return FeatureTable(recipe, holds=holds)
+    @property
+    def precision(self) -> float:
+        return self._source.kernel.precision
 
-    second = table(source.x1 if source.x2 is None else source.x2) if known is None else FeatureTable(known)
-    first = second if source.x2 is None else table(source.x1)
-    tables = FeatureSource(source.kernel, source.x1, source.x2, source.step, first=first, second=second, form=form)
-    return tables, held - room
+    def compute(self, *, progress: Progress = None) -> Self:
+        if not self._source.unprepared:
+            return super().compute(progress=progress)
+        self._source.prepare(progress)
+        return self
+
+    @lazy_property
+    def _squared_norms(self) -> Array:
+        return self._source.first.squared_norms()
+
+    def _diagonal(self) -> Array:
+        return self._squared_norms
+
+    def _product(self, vectors: Array, progress: Progress = None) -> Array:
+        self.compute(progress=progress)
+        return self._source.first.times(self._source.second.transposed_times(vectors))
+
+    def _blocks(self, requests: Sequence[tuple[Array, Array]]) -> list[Array]:
+        return [self._source.block(rows, columns) for rows, columns in requests]

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
+from pathlib import Path
+from typing import Self
 
 import numpy as np
 
@@ -12,8 +13,8 @@ from widelimit._util.lazy import lazy_property
 from widelimit._util.progress import Progress, tracked
 from widelimit._util.rows import SparseRows
 from widelimit.kernels.feature_form import FeatureMap
-from widelimit.matrices.feature_files import FeatureFolder
-from widelimit.matrices.source import preprocessed
+from widelimit.matrices.samples import Samples
+from widelimit.matrices.store import FeatureFolder
 
 _ROWS_PER_PIECE = 1024
 _COLUMNS_PER_PRODUCT = 4096  # longer float32 sums are added up in float64
@@ -25,39 +26,48 @@ class Recipe:
     """How features come from raw samples."""
 
     map: FeatureMap
-    x: Array
-    step: Any
+    samples: Samples
     folder: FeatureFolder | None = None
     working_bytes: int = 0
     map_bytes: int = 0  # for the map's own work
 
+    @classmethod
+    def of(cls, map: FeatureMap, samples: Samples, root: Path | None) -> Self:
+        recipe = cls(map, samples)
+        if root:
+            recipe.folder = FeatureFolder(root, map.fingerprint, samples, recipe.blocks)
+        return recipe
+
     @lazy_property
     def blocks(self) -> list[slice]:
-        return self.map._column_blocks(preprocessed(self.step, self.x[:1]).shape[1:])
+        return self.map._column_blocks(self.samples.example.shape[1:])
+
+    @lazy_property
+    def widest_block(self) -> int:
+        return max(block.stop - block.start for block in self.blocks)
 
     @lazy_property
     def _inputs(self) -> Array:
-        if self.step is None:
-            return self.x
-        first = preprocessed(self.step, self.x[:1])
-        if isinstance(first, SparseRows):
-            return preprocessed(self.step, self.x)
-        inputs = np.empty((len(self.x), *first.shape[1:]), np.float32)
-        for rows in spans(len(self.x), _ROWS_PER_PIECE):
-            inputs[rows] = preprocessed(self.step, self.x[rows])
+        """In float32, as the features are, which halves their memory."""
+        samples = self.samples
+        if samples.step is None or isinstance(samples.example, SparseRows):
+            return samples.preprocessed
+        inputs = np.empty((len(samples), *samples.example.shape[1:]), np.float32)
+        for rows in spans(len(samples), _ROWS_PER_PIECE):
+            inputs[rows] = samples.part(rows)
         return inputs
 
     @property
     def row_spans(self) -> list[slice]:
-        return list(spans(len(self.x), self.folder.height if self.folder else self._rows_that_fit))
+        return list(spans(len(self.samples), self.folder.height if self.folder else self._rows_that_fit))
 
     @property
     def _rows_that_fit(self) -> int:
-        values = self.blocks[0].stop + math.prod(self.x.shape[1:])
+        values = self.widest_block + math.prod(self.samples.raw.shape[1:])
         return min(_ROWS_PER_PIECE, max(1, self.working_bytes // (64 * values)))
 
     def computed(self, rows: slice | Array, block: slice) -> Array:
-        numbers = np.arange(*rows.indices(len(self.x))) if isinstance(rows, slice) else rows
+        numbers = np.arange(*rows.indices(len(self.samples))) if isinstance(rows, slice) else rows
         result = np.empty((len(numbers), block.stop - block.start), np.float32)
         for at in spans(len(numbers), self._rows_that_fit):
             result[at] = self.map._columns(self._inputs[numbers[at]], block, self.map_bytes)
@@ -65,11 +75,7 @@ class Recipe:
 
     def piece(self, rows: slice, block: slice) -> Array:
         """For one of `row_spans`."""
-        if self.folder is None:
-            return self.computed(rows, block)
-        if (values := self.folder.read(rows, block)) is None:
-            self.folder.write(rows, block, values := self.computed(rows, block))
-        return values
+        return self.folder.piece(rows, block, self.computed) if self.folder else self.computed(rows, block)
 
     def fill(self, out: Array, rows: Array, block: slice) -> None:
         if self.folder is None:
@@ -85,7 +91,7 @@ class FeatureTable:
     def __init__(self, source: Recipe | Array, *, holds: bool = True) -> None:
         self.recipe: Recipe | None = source if isinstance(source, Recipe) else None
         self.held: Array | None = None if isinstance(source, Recipe) else source
-        self.shape = (len(source.x), source.blocks[-1].stop) if isinstance(source, Recipe) else source.shape
+        self.shape = (len(source.samples), source.blocks[-1].stop) if isinstance(source, Recipe) else source.shape
         self.holds, self._prepared = holds, self.held is not None
 
     @property
@@ -97,16 +103,26 @@ class FeatureTable:
     @property
     def widest_block(self) -> int:
         """The fewest columns of a row that `take` must make room for."""
-        return 0 if self.recipe is None or self.holds else max(at.stop - at.start for at in self.recipe.blocks)
+        return 0 if self.recipe is None or self.holds else self.recipe.widest_block
 
     def prepare(self, progress: Progress = None) -> None:
         if not self.pending:
             return
-        held = np.empty(self.shape, np.float32) if self.holds else None
+        if self.holds:
+            self.held = self.gathered(np.float32, progress)
+        else:
+            self.store(progress)
+        self._prepared = True
+
+    def gathered(self, dtype: type, progress: Progress) -> Array:
+        result: Array = np.empty(self.shape, dtype)
         for rows, block, values in self.pieces(progress):
-            if held is not None:
-                held[rows, block] = values
-        self.held, self._prepared = held, True
+            result[rows, block] = values
+        return result
+
+    def store(self, progress: Progress) -> None:
+        for _ in self.pieces(progress):
+            pass
 
     def whole(self, memory: int) -> Array | None:
         """All the values, if they are at hand. Bringing them here may take `memory`."""

@@ -3,18 +3,18 @@
 import math
 import threading
 import time
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
 from widelimit._util.checks import Array
-from widelimit._util.hashing import data_hash, sample_hashes
-from widelimit._util.progress import Advance
-from widelimit.kernels.interface import fingerprint_of, precision_of
+from widelimit._util.progress import Advance, Progress, forwarding, tracked
+from widelimit.engines.tiling import finite
 from widelimit.matrices.grid import Grid, Region
-from widelimit.matrices.preprocessing import identity
-from widelimit.matrices.source import Source, preprocessed
-from widelimit.matrices.store import MatrixFolder, check_unchanged
+from widelimit.matrices.samples import check_unchanged
+from widelimit.matrices.source import Source
+from widelimit.matrices.store import MatrixFolder
 
 _SECONDS_PER_SAVE = 20.0  # well under a minute, since some inputs are three times slower than others
 _SHORTEST_TIMING = 0.25  # a shorter call measures its overhead more than its speed
@@ -22,21 +22,53 @@ _SHORTEST_TIMING = 0.25  # a shorter call measures its overhead more than its sp
 
 def folder_for(source: Source, root: Path, grid: Grid) -> MatrixFolder:
     matrix = {
-        "kernel": fingerprint_of(source.kernel, preprocessed(source.step, source.x1[:1])),
+        "kernel": source.kernel._fingerprint_on(source.rows.example),
         "shape": list(source.shape),
-        "rows": data_hash(source.x1),
-        "columns": None if source.x2 is None else data_hash(source.x2),
-        "preprocessing": identity(source.step),
+        "rows": source.rows.hash,
+        "columns": source.columns and source.columns.hash,
+        "preprocessing": source.rows.step_identity,
     }
     return MatrixFolder(root, matrix, grid)
 
 
+def using_stored_term(source: Source, root: Path, grid: Grid) -> Source:
+    """The same entries. If the kernel is a sum, they come from those of its terms that the store has."""
+    terms = [replace(source, kernel=term) for term in source.kernel._terms]
+    folders = [folder_for(term, root, grid) for term in terms]
+    if not any(folder.path.exists() for folder in folders):
+        return source
+    return _StoredSum(source.kernel, source.rows, source.columns, terms=list(zip(terms, folders, strict=True)))
+
+
+@dataclass(kw_only=True)
+class _StoredSum(Source):
+    terms: list[tuple[Source, MatrixFolder]]
+
+    def _tile(self, region: Region, progress: Progress) -> Array:
+        total, missing = np.zeros(region.shape), []
+        for term, folder in self.terms:
+            whole = next((tile for tile in folder.grid if tile.contains(region)), None)
+            if whole and (values := folder.usable(whole, term.kernel.precision, folder.new_buffer())) is not None:
+                total += values[region.within(whole)]
+            else:
+                missing.append(term)
+        with tracked(progress, max(len(missing), 1) * region.entries) as advance:
+            for term in missing:
+                term.allow(self.working_bytes - region.bytes)
+                total += term._tile(region, forwarding(advance, region.entries))
+        return finite(total)
+
+
+class _PerThread(threading.local):
+    buffer: Array | None = None  # fresh pages for every tile would cost more than reading it
+
+
 class OnDisk:
     def __init__(self, source: Source, folder: MatrixFolder, readers: int, hashes: list[Array] | None = None) -> None:
-        self._source, self._folder, self._precision = source, folder, precision_of(source.kernel)
-        self.entries_per_second, self.readers, self._thread = 0.0, readers, threading.local()
-        self._samples = [source.x1, source.x1 if source.x2 is None else source.x2]
-        self.hashes = hashes or [sample_hashes(x) for x in self._samples]
+        """`hashes` are the sides' `row_hashes` from when the folder was named after them, if that was elsewhere."""
+        self._source, self._folder, self._precision = source, folder, source.kernel.precision
+        self.entries_per_second, self.readers, self._thread = 0.0, readers, _PerThread()
+        self.hashes = hashes or [side.row_hashes for side in source.sides]
 
     @property
     def precision(self) -> float:
@@ -48,10 +80,9 @@ class OnDisk:
         return True
 
     def ready(self, region: Region) -> Array | None:
-        if not hasattr(self._thread, "buffer"):  # fresh pages for every tile would cost more than reading it
-            self._thread.buffer = np.empty(self._folder.grid.largest_tile_bytes // 8, "<f8")
-        stored = self._folder.read(region, part=False, buffer=self._thread.buffer)
-        return stored[0] if stored and stored[1] <= self._precision else None
+        if self._thread.buffer is None:
+            self._thread.buffer = self._folder.new_buffer()
+        return self._folder.usable(region, self._precision, self._thread.buffer)
 
     def tile(self, region: Region, advance: Advance | None = None) -> Array:
         return self._obtain(region, advance or (lambda units: None), part=False)[0]
@@ -80,8 +111,8 @@ class OnDisk:
         return values, precision
 
     def _check_unchanged(self, region: Region) -> None:
-        for x, hashes, at in zip(self._samples, self.hashes, (region.rows, region.columns), strict=True):
-            check_unchanged(x[at], hashes[at])
+        for side, at in ((0, region.rows), (-1, region.columns)):
+            check_unchanged(self._source.sides[side].raw[at], self.hashes[side][at])
 
     def _from_halves(self, region: Region, advance: Advance) -> tuple[Array, float]:
         values, precisions = np.empty(region.shape), []

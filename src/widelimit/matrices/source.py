@@ -1,31 +1,41 @@
-"""Where entries come from: a kernel, its raw inputs and their preprocessing."""
+"""Where entries come from: a kernel and its two sets of samples."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
-from widelimit._util.checks import Array, samples
-from widelimit._util.hashing import OwnStep
-from widelimit._util.lazy import lazy_property
-from widelimit._util.memory import Memory
+from widelimit._util.checks import Array
 from widelimit._util.progress import Advance, Progress, forwarding, tracked
-from widelimit._util.rows import SparseRows, dense, plain
-from widelimit.kernels.interface import entries_of
+from widelimit.kernels.base import BaseKernel
+from widelimit.matrices.feature_table import FeatureTable
 from widelimit.matrices.grid import Region
+from widelimit.matrices.samples import Samples
 
 
 @dataclass
 class Source:
-    kernel: Any
-    x1: Array
-    x2: Array | None
-    step: Any  # fitted preprocessing, or None
+    kernel: BaseKernel
+    rows: Samples
+    columns: Samples | None = None  # None if they are the rows
     working_bytes: int = 0  # for each call of the kernel
+
+    @staticmethod
+    def of(kernel: BaseKernel, rows: Samples, columns: Samples | None) -> "Source":
+        """It notices columns that equal the rows."""
+        return Source(kernel, rows, None if columns is None or rows.same_as(columns) else columns)
+
+    @property
+    def symmetric(self) -> bool:
+        return self.columns is None
+
+    @property
+    def sides(self) -> list[Samples]:
+        """One or two. The columns' samples are the last."""
+        return [self.rows] if self.columns is None else [self.rows, self.columns]
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.x1), len(self.x1 if self.x2 is None else self.x2)
+        return len(self.rows), len(self.sides[-1])
 
     @property
     def description(self) -> str:
@@ -33,10 +43,14 @@ class Source:
 
     @property
     def input_bytes(self) -> int:
-        return 0 if self.step is None else sum(_result_bytes(self.step, x) for x in (self.x1, self.x2) if x is not None)
+        return sum(side.preprocessed_bytes for side in self.sides)
+
+    def column_count(self, memory: int) -> int | None:
+        """The kernel's float64 columns, if it has any."""
+        return self.kernel._column_count(self.rows.example, memory)
 
     @property
-    def features(self) -> Any:
+    def features(self) -> FeatureTable | None:
         """Those of the columns' samples, if the entries come from features."""
         return None
 
@@ -51,7 +65,8 @@ class Source:
 
     def prepare(self, progress: Progress = None) -> None:
         """Do the work that all tiles share."""
-        self.inputs  # noqa: B018
+        for side in self.sides:
+            side.preprocessed  # noqa: B018
 
     @contextmanager
     def tracked(self, progress: Progress, entries: int) -> Iterator[Advance]:
@@ -63,44 +78,20 @@ class Source:
                 self.prepare(forwarding(advance, entries))
             yield advance
 
-    @lazy_property
-    def inputs(self) -> tuple[Array, Array]:
-        first = preprocessed(self.step, self.x1)
-        return first, first if self.x2 is None else preprocessed(self.step, self.x2)
-
     def tile(self, region: Region, advance: Advance | None = None) -> Array:
-        return self._tile_of(self.kernel, region, advance)
-
-    def _tile_of(self, kernel: Any, region: Region, advance: Advance | None) -> Array:
-        first, second = self.inputs
         report = forwarding(advance or (lambda units: None), region.entries)
-        others = None if region.triangular else second[region.columns]
-        values = entries_of(kernel, first[region.rows], others, report, self.working_bytes)
+        values = self._tile(region, report)
         report(1, 1)
         return values
 
-    def block(self, rows: Array, columns: Array) -> Array:
-        first, second = self.inputs
-        others = None if self.x2 is None and rows is columns else second[columns]
-        return entries_of(self.kernel, first[rows], others, None, self.working_bytes + 8 * len(rows) * len(columns))
+    def _tile(self, region: Region, progress: Progress) -> Array:
+        return self._entries(region.rows, None if region.triangular else region.columns, progress, self.working_bytes)
 
+    def block(self, rows: Array, columns: Array, progress: Progress = None) -> Array:
+        memory = self.working_bytes + 8 * len(rows) * len(columns)
+        return self._entries(rows, None if self.symmetric and rows is columns else columns, progress, memory)
 
-def preprocessed(step: Any, x: Array) -> Array:
-    return x if step is None else samples("The preprocessing's result", step.transform(as_step_takes(step, x)))
-
-
-def as_step_takes(step: Any, x: Array, memory: Memory = None) -> Any:
-    return plain(x) if isinstance(x, SparseRows) and _keeps_sparse(step) else dense(x, type(step).__name__, memory)
-
-
-def _keeps_sparse(step: Any) -> bool:
-    from sklearn.utils import get_tags
-
-    return not isinstance(step, OwnStep) and hasattr(step, "__sklearn_tags__") and get_tags(step).input_tags.sparse
-
-
-def _result_bytes(step: Any, x: Array) -> int:
-    if not (isinstance(x, SparseRows) and _keeps_sparse(step)):
-        return 8 * x.size
-    example = preprocessed(step, x[:1])
-    return 2 * x.nbytes if isinstance(example, SparseRows) else 8 * len(x) * example.size
+    def _entries(self, rows: slice | Array, columns: slice | Array | None, progress: Progress, memory: int) -> Array:
+        self.prepare()
+        others = None if columns is None else self.sides[-1].part(columns)
+        return self.kernel._matrix(self.rows.part(rows), others, progress, memory)

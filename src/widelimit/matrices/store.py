@@ -1,30 +1,33 @@
 """The files of a store. docs/formats.md describes them."""
 
+import copy
 import errno
 import json
 import logging
 import re
 import shutil
 import struct
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import xxhash
 
+from widelimit._util.array_files import read_arrays, write_arrays
 from widelimit._util.atomic import clear_abandoned, replacing
-from widelimit._util.checks import Array, file_path
-from widelimit._util.errors import ResourceError, WidelimitError
-from widelimit._util.formats import check_format
-from widelimit._util.hashing import json_hash, sample_hashes
+from widelimit._util.checks import Array, check_format, file_path
+from widelimit._util.errors import DamagedFileError, ResourceError, WidelimitError
+from widelimit._util.hashing import json_hash
 from widelimit._util.memory import format_bytes
 from widelimit.matrices.grid import Grid, Region
+from widelimit.matrices.samples import Samples, check_unchanged
 
 _log = logging.getLogger(__name__)
-_FORMAT = "widelimit-gram"
-_VERSION = 1
+_FORMAT, _FEATURES_FORMAT = "widelimit-gram", "widelimit-features"
+_VERSION = 1  # of every format in a store
+_MOST_FEATURE_ROWS = 1024
 _HEADER = struct.Struct("<8sd16s")  # magic, precision, checksum
 _MAGIC = b"WLTILE01"
 _TILE_NAME = re.compile(r"(\d+)-(\d+)_(\d+)-(\d+)\.tile")
@@ -38,7 +41,7 @@ def store_root(store: object) -> Path:
 
 
 @contextmanager
-def writing(path: Path, *, first_wins: bool = False) -> Iterator[Path]:
+def _writing(path: Path, *, first_wins: bool = False) -> Iterator[Path]:
     # A folder of tiles is too long to list at each write, so `make_room` tidies it. The other files are `first_wins`.
     with _explaining(make_folder(path.parent)), replacing(path, first_wins=first_wins, tidy=first_wins) as temporary:
         yield temporary
@@ -89,7 +92,7 @@ class MatrixFolder:
     def _describe(self) -> None:
         edges = {"row_edges": self.grid.row_edges, "column_edges": self.grid.column_edges}
         manifest = {"format": _FORMAT, "version": _VERSION, "identity": self._identity, **edges}
-        with writing(self._manifest) as temporary:
+        with _writing(self._manifest) as temporary:
             temporary.write_text(json.dumps({**manifest, "checksum": json_hash(manifest)}))
         self._described = True
 
@@ -126,11 +129,19 @@ class MatrixFolder:
             _log.warning("%s is damaged, and is being computed again.", path)
         return None
 
+    def usable(self, region: Region, precision: float, buffer: Array) -> Array | None:
+        """A whole tile that is at least this precise, in `buffer`."""
+        found = self.read(region, part=False, buffer=buffer)
+        return found[0] if found and found[1] <= precision else None
+
+    def new_buffer(self) -> Array:
+        return np.empty(self.grid.largest_tile_bytes // 8, "<f8")
+
     def write(self, region: Region, values: Array, precision: float, *, part: bool) -> None:
         if not self._described:
             self._describe()
         values = np.ascontiguousarray(values, "<f8")
-        with writing(self._file(region, part)) as temporary, temporary.open("wb") as file:
+        with _writing(self._file(region, part)) as temporary, temporary.open("wb") as file:
             file.write(_HEADER.pack(_MAGIC, precision, self._checksum(region, precision, values)))
             file.write(values.data)
 
@@ -144,10 +155,66 @@ class MatrixFolder:
             self._file(part, part=True).unlink(missing_ok=True)
 
     def make_room(self) -> None:
-        make_room(self.path, "*.tile", self.grid.bytes)
+        _make_room(self.path, "*.tile", self.grid.bytes)
 
 
-def make_room(folder: Path, finished: str, size: int) -> None:
+class FeatureFolder:
+    """One table of features, in pieces."""
+
+    def __init__(self, root: Path, fingerprint: str, samples: Samples, blocks: list[slice]) -> None:
+        self._key = json_hash({"features": fingerprint, "rows": samples.hash, "preprocessing": samples.step_identity})
+        self.path, self._x, self._hashes = root / "features" / self._key, samples.raw, samples.row_hashes
+        self._unchecked_bytes, self._first = 4 * len(samples) * blocks[-1].stop, 0
+        # A piece is at most a tenth of the work.
+        self.height = min(_MOST_FEATURE_ROWS, max(1, len(samples) // -(-10 // len(blocks))))
+
+    def window(self, rows: slice) -> Self:
+        """The same files, for these samples alone. They start where a piece does."""
+        part = copy.copy(self)
+        part._x, part._hashes, part._first = self._x[rows], self._hashes[rows], rows.start
+        return part
+
+    def make_room(self) -> None:
+        if self._unchecked_bytes:
+            _make_room(self.path, "*.safetensors", self._unchecked_bytes)
+            self._unchecked_bytes = 0
+
+    def piece(self, rows: slice, columns: slice, compute: Callable[[slice, slice], Array]) -> Array:
+        """It is computed and written if it is missing or damaged."""
+        name = f"{self._first + rows.start}-{self._first + rows.stop}_{columns.start}-{columns.stop}"
+        path, label = self.path / f"{name}.safetensors", [self._key, name]
+        with suppress(FileNotFoundError):
+            with suppress(DamagedFileError):
+                content, arrays = read_arrays(path, _FEATURES_FORMAT, _VERSION)
+                if content == label:
+                    return arrays["values"]
+            _log.warning("%s is damaged, and is being computed again.", path)
+        values = compute(rows, columns)
+        self.make_room()
+        check_unchanged(self._x[rows], self._hashes[rows])
+        with _writing(path) as temporary:
+            write_arrays(temporary, _FEATURES_FORMAT, _VERSION, label, {"values": values})
+        return values
+
+
+def shared_fit(
+    root: Path, kind: str, key: str, key_of: Callable[[Any], str], fit: Callable[[], tuple[object, dict[str, Array]]]
+) -> tuple[Any, dict[str, Array]]:
+    """The description and the arrays from whoever ran `fit` first. `key_of` tells which fit a description is of."""
+    path, name = root / kind / f"{key}.safetensors", f"widelimit-{kind}"
+    if path.exists():
+        with suppress(DamagedFileError):
+            content, arrays = read_arrays(path, name, _VERSION)
+            if key_of(content) == key:
+                return content, arrays
+        path.unlink(missing_ok=True)
+    content, arrays = fit()
+    with _writing(path, first_wins=True) as temporary:
+        write_arrays(temporary, name, _VERSION, content, arrays)
+    return read_arrays(path, name, _VERSION)
+
+
+def _make_room(folder: Path, finished: str, size: int) -> None:
     """Clear away what killed runs were writing, and refuse `size` bytes of `finished` files if they cannot fit."""
     clear_abandoned(folder)
     clear_abandoned(folder / "parts")
@@ -158,9 +225,3 @@ def make_room(folder: Path, finished: str, size: int) -> None:
             f"The store needs {format_bytes(needed)} more at {folder.parent}, but the disk has "
             f"{format_bytes(free)} free. Free some space, put the store on another disk, or use fewer samples."
         )
-
-
-def check_unchanged(x: Array, hashes: Array) -> None:
-    """Work is filed under the data as it was. Results for other data would poison it for good."""
-    if not np.array_equal(sample_hashes(x), hashes):
-        raise WidelimitError("The inputs were changed after this Gram was made. Make it again, or pass a copy.")

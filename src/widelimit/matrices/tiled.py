@@ -8,7 +8,6 @@ import numpy as np
 from widelimit._util.checks import Array
 from widelimit._util.progress import Advance, Progress
 from widelimit._util.threads import run_all, thread_count
-from widelimit.kernels.interface import precision_of
 from widelimit.matrices import on_card
 from widelimit.matrices.base import Gram
 from widelimit.matrices.grid import Grid, Region
@@ -39,7 +38,7 @@ class InMemory:
     """Keeps as many tiles as fit in `limit` bytes. The others are computed each time."""
 
     def __init__(self, source: Source, grid: Grid, limit: int, dtype: type = np.float64) -> None:
-        self._source, self.precision = source, precision_of(source.kernel)
+        self._source, self.precision = source, source.kernel.precision
         self.readers, self._dtype = thread_count(), dtype
         self._kept: dict[Region, Array | None] = {}
         for region in grid:
@@ -122,8 +121,7 @@ class TiledGram(Gram):
     def _card_for_products(self) -> CardTiles | None:
         """A second product means a solver, which will ask for many more."""
         self._products += 1
-        wanted = getattr(self._source.kernel, "engine", "auto") in ("auto", "gpu")
-        if self._products == 2 and wanted and self._grid.bytes >= on_card.SMALLEST_BYTES:
+        if self._products == 2 and self._source.kernel._allows_card and self._grid.bytes >= on_card.SMALLEST_BYTES:
             self._card = CardTiles.if_possible(self._symmetric)
         return self._card
 

@@ -9,26 +9,19 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._util.checks import Array, real_array, sample_pair
-from widelimit._util.errors import WidelimitError
-from widelimit._util.hashing import same_samples
+from widelimit._util.checks import Array, sample_pair
 from widelimit._util.memory import Memory, budget, format_bytes, require
-from widelimit._util.rows import dense
 from widelimit._util.threads import thread_count
 from widelimit.cluster.connection import cluster_of
-from widelimit.kernels.feature_form import feature_form
-from widelimit.kernels.interface import OwnKernel, check_kernel, check_underflow
+from widelimit.kernels.base import as_kernel
 from widelimit.matrices.base import Gram
-from widelimit.matrices.feature_gram import FeatureGram
-from widelimit.matrices.feature_source import FeatureSource, with_features
-from widelimit.matrices.feature_table import FeatureTable
-from widelimit.matrices.fitted_kernels import fitted_kernel
+from widelimit.matrices.feature_source import FeatureGram, FeatureSource
+from widelimit.matrices.fitting import fitted_kernel, fitted_step
 from widelimit.matrices.grid import LARGEST_SIDE, Grid, smallest_side
-from widelimit.matrices.on_disk import OnDisk, folder_for
-from widelimit.matrices.preprocessing import fitted_step
-from widelimit.matrices.source import Source, preprocessed
+from widelimit.matrices.on_disk import OnDisk, folder_for, using_stored_term
+from widelimit.matrices.samples import Samples
+from widelimit.matrices.source import Source
 from widelimit.matrices.store import store_root
-from widelimit.matrices.stored_term import using_stored_term
 from widelimit.matrices.tiled import InMemory, TiledGram
 
 if TYPE_CHECKING:
@@ -59,15 +52,17 @@ def gram(
     >>> (gram(Rbf(1.0), [[0.0], [1.0]]) @ [1, 1]).round(4)
     array([1.6065, 1.6065])
     """
-    check_kernel(kernel)
-    if preprocess is None and hasattr(kernel, "_as_arrays"):
+    kernel = as_kernel(kernel)
+    if preprocess is None:
         kernel, x1, x2 = kernel._as_arrays(x1, x2)
     first, second = sample_pair(x1, x2)
     allowed, root = budget(memory), None if store is None else store_root(store)
     cluster = cluster_of(client, memory)
-    step = fitted_step(preprocess, first if second is None else second, root, allowed)
-    kernel = fitted_kernel(kernel, first if second is None else second, step, root, allowed)
-    return gram_of(Source(kernel, first, second, step), root, allowed, reused=True, cluster=cluster)
+    sides = [Samples(x) for x in (first, second) if x is not None]
+    step = fitted_step(preprocess, sides[-1], root, allowed)
+    sides = [side.through(step) for side in sides]
+    source = Source.of(fitted_kernel(kernel, sides[-1], root, allowed), sides[0], None if second is None else sides[1])
+    return gram_of(source, root, allowed, reused=True, cluster=cluster)
 
 
 def gram_of(
@@ -80,23 +75,25 @@ def gram_of(
     known: Array | None = None,
 ) -> Gram:
     """A matrix that is not `reused` keeps no entries in memory. `known` is the features of the columns' samples."""
-    if source.x2 is not None and same_samples(source.x1, source.x2):
-        source.x2 = None
-    job, free, symmetric = source.description, allowed - source.input_bytes, source.x2 is None
+    job, free, symmetric = source.description, allowed - source.input_bytes, source.symmetric
     if cluster:
         from widelimit.cluster.factory import cluster_gram
 
         # A few explicit columns, such as `Linear`'s, take less room here than their matrix would anywhere.
-        own = None if root or feature_form(source.kernel) else _own_feature_gram(source, free)
+        own = None if root or source.kernel._feature_form else _own_feature_gram(source, free)
         return own or cluster_gram(cluster, source, root, allowed, reused=reused, known=known)
 
     def check(tile_bytes: int) -> None:
         require(source.input_bytes + tile_bytes, allowed, job, "Allow more memory, or use fewer samples.")
 
-    if form := feature_form(source.kernel):
+    if form := source.kernel._feature_form:
         check(0)
-        source, held = with_features(source, form, root, free, known)
-        free -= held
+        room, holds = int(free * (0.5 if form.finish else 0.7)), [False, False]
+        for at, side in list(zip((1, 0), source.sides[::-1], strict=False))[known is not None :]:
+            size = 4 * len(side) * side.feature_blocks(form)[-1].stop
+            holds[at] = size <= room
+            room, free = room - size * holds[at], free - size * holds[at]
+        source = FeatureSource.of_features(source, root, holds=(holds[0], holds[1]), known=known)
         if form.finish is None and _smaller_as_features(source, root, free, reused):
             source.in_float64 = not reused
             return FeatureGram(source, free - source.allow(free // (3 if reused else 2)))
@@ -114,7 +111,7 @@ def gram_of(
     if not form and (features := _own_feature_gram(source, free)):
         return features
     # A user's own kernel computes the whole square of a diagonal tile, so those must be small.
-    fine = symmetric and not isinstance(source.kernel, OwnKernel)
+    fine = symmetric and not source.kernel._computes_triangle
     grid = Grid.even(source.shape, symmetric, min(LARGEST_SIDE, math.isqrt(free // 256)), fine=fine)
     if not reused or grid.bytes <= LARGEST_KEPT_SHARE * free:
         kept = grid.bytes * reused
@@ -136,7 +133,7 @@ def _smaller_as_features(source: FeatureSource, root: Path | None, free: int, re
     kept = root is not None or (source.first.holds and source.second.holds)
     if not reused or (kept and source.first.shape[1] < min(source.shape)):
         return True
-    entry_bytes = Grid.even(source.shape, source.x2 is None, LARGEST_SIDE, fine=False).bytes
+    entry_bytes = Grid.even(source.shape, source.symmetric, LARGEST_SIDE, fine=False).bytes
     if root is not None or entry_bytes <= LARGEST_KEPT_SHARE * free:
         return False
     if not kept:
@@ -146,28 +143,10 @@ def _smaller_as_features(source: FeatureSource, root: Path | None, free: int, re
 
 def _own_feature_gram(source: Source, free: int) -> Gram | None:
     """The columns of a kernel's `transform`, where they are the smaller form."""
-    if not hasattr(source.kernel, "transform"):
+    if (width := source.column_count(free)) is None:
         return None
-
-    def transformed(x: Any) -> Any:
-        return source.kernel.transform(x if isinstance(source.kernel, OwnKernel) else dense(x, "Your kernel", free))
-
-    width = np.shape(transformed(preprocessed(source.step, source.x1[:1])))[1]
-    size = 8 * width * (source.shape[0] if source.x2 is None else sum(source.shape))
+    size = 8 * width * (source.shape[0] if source.symmetric else sum(source.shape))
     if 2 * width > max(source.shape) or size > LARGEST_KEPT_SHARE * free:
         return None
-
-    def features(x: Any) -> Any:
-        return np.asarray(real_array("The kernel's features", transformed(x)), np.float64)
-
-    first = features(source.inputs[0])
-    second = first if source.x2 is None else features(source.inputs[1])
-    with np.errstate(over="ignore"):
-        norms = [np.vecdot(part, part) for part in (first, second)]
-    if not all(np.isfinite(part).all() for part in norms):
-        raise WidelimitError("The kernel overflows float64. Scale the inputs down.")
-    check_underflow([first, second], norms)
-    rows = FeatureTable(first)
-    columns = rows if first is second else FeatureTable(second)
-    tables = FeatureSource(source.kernel, source.x1, source.x2, source.step, first=rows, second=columns, form=None)
+    tables = FeatureSource.of_columns(source, free)
     return FeatureGram(tables, free - size - tables.allow((free - size) // 4))

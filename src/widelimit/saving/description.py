@@ -19,12 +19,13 @@ from widelimit.data.limits import at_most
 from widelimit.data.preprocessing import ZCA, Standardize
 from widelimit.data.tables.encoding import TableEncoding
 from widelimit.estimators.kernel_models import KernelClassifier, KernelRegressor
-from widelimit.features.composed import Composed
 from widelimit.features.patch_features import PatchFeatures
 from widelimit.features.random_features import RandomFeatures
+from widelimit.kernels.base import KernelProduct, KernelSum, ScaledKernel
 from widelimit.kernels.classic import Linear, Rbf
+from widelimit.kernels.composed import Composed
 from widelimit.kernels.neural import Kernel
-from widelimit.matrices.preprocessing import unfrozen
+from widelimit.matrices.fitting import unfrozen
 from widelimit.networks.layers import Layer
 from widelimit.networks.serialization import from_json, to_json
 from widelimit.solvers.boosting import Boosting
@@ -32,7 +33,7 @@ from widelimit.solvers.cholesky import Cholesky
 from widelimit.solvers.conjugate_gradient import ConjugateGradient
 from widelimit.solvers.flow import GradientFlow
 
-_KERNELS = (Kernel, Linear, Rbf, RandomFeatures, PatchFeatures, Composed)
+_KERNELS = (Kernel, Linear, Rbf, RandomFeatures, PatchFeatures, Composed, KernelSum, KernelProduct, ScaledKernel)
 _SOLVERS = (Cholesky, ConjugateGradient, Boosting, GradientFlow)
 _MODELS = (KernelRegressor, KernelClassifier, AutoRegressor, AutoClassifier)
 _ESTIMATORS = (*_MODELS, ZCA, Standardize)

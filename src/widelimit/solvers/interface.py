@@ -15,7 +15,7 @@ from widelimit._util.errors import AccuracyError, SingularMatrixWarning, Widelim
 from widelimit._util.memory import Memory, budget, require
 from widelimit._util.progress import Progress, forwarding, tracked
 from widelimit._util.rows import dense
-from widelimit.kernels.interface import FLOAT32_PRECISION, FLOAT64_PRECISION
+from widelimit.kernels.base import FLOAT32_PRECISION, FLOAT64_PRECISION
 from widelimit.matrices.base import ArrayGram, Gram
 from widelimit.solvers.cholesky import Cholesky, cholesky_bytes
 from widelimit.solvers.conjugate_gradient import ConjugateGradient

@@ -1,28 +1,24 @@
 """Exact fully connected layers on top of any kernel."""
 
-import hashlib
 import math
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from functools import lru_cache
-from typing import Any, NamedTuple, Self
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import ArrayLike
 
 from widelimit._llvm.machine import host
-from widelimit._util.checks import Array, one_of, sample_pair, samples
+from widelimit._util.checks import Array, one_of
 from widelimit._util.errors import AccuracyError, WidelimitError
-from widelimit._util.memory import Memory, budget
 from widelimit._util.progress import Advance, Progress, forwarding
+from widelimit._util.rows import SparseRows, is_sparse
 from widelimit.engines.accuracy.guard import Checked, Guard, everywhere, nowhere
 from widelimit.engines.accuracy.sensitivity import depth_of, stated_precision
 from widelimit.engines.cpu.head import Head
 from widelimit.engines.cpu.limits import check_depth
 from widelimit.engines.tiling import finite, kernel_matrix
-from widelimit.features.base import feature_matrix
-from widelimit.kernels.feature_form import FeatureForm, feature_form
-from widelimit.kernels.interface import OwnKernel, check_kernel, diagonal_of, entries_of, fingerprint_of, precision_of
+from widelimit.kernels.base import BaseKernel, CompoundKernel, KernelLike, as_kernel
+from widelimit.kernels.feature_form import FeatureForm
 from widelimit.networks.activations import refuse_own_activations
 from widelimit.networks.layers import Layer, check_layer
 from widelimit.networks.lowering import lower_head
@@ -40,7 +36,7 @@ def _head(net: Layer, tangent: bool) -> tuple[Head, Guard]:
 
 
 @dataclass(frozen=True)
-class Composed(OwnKernel):
+class Composed(CompoundKernel):
     """The kernel of the fully connected `net`, applied to the features of `kernel`. It starts from Σ = k and Θ = 0.
 
     `kernel` needs a `diag`. It counts as Gaussian, so `net` may begin with an activation.
@@ -50,14 +46,13 @@ class Composed(OwnKernel):
     array([[0.6065]])
     """
 
-    kernel: Any
+    kernel: KernelLike
     net: Layer
     _: KW_ONLY
     kind: str = "nngp"
 
     def __post_init__(self) -> None:
-        check_kernel(self.kernel)
-        if not hasattr(self.kernel, "diag"):
+        if not self._has_diagonal:
             raise WidelimitError("Composed needs the kernel to have a method diag(x), which returns each k(x, x).")
         check_layer("net", self.net)
         refuse_own_activations(self.net, "Composed")
@@ -65,73 +60,38 @@ class Composed(OwnKernel):
         if not any(isinstance(step, Affine) for step in walk(lower_head(self.net))) and self.kind == "ntk":
             raise WidelimitError('A net with no Dense has no parameters, so its NTK is 0. Add one, or use kind="nngp".')
 
-    def __call__(
-        self, x1: ArrayLike, x2: ArrayLike | None = None, *, progress: Progress = None, memory: Memory = None
-    ) -> Array:
-        """The float64 matrix k(x1[i], x2[j])."""
-        if form := self._feature_form:
-            return feature_matrix(form, x1, x2, progress, memory)
-        first, second = sample_pair(x1, x2)
-        allowed = budget(memory)
-        inner = max(allowed - 8 * len(first) * len(first if second is None else second), 2) // 2
-        return kernel_matrix(_Tiles(self, inner), first, second, progress, max(allowed - inner, 1))
-
-    def diag(self, x: ArrayLike, *, progress: Progress = None, memory: Memory = None) -> Array:
-        """The entries k(x[i], x[i])."""
-        return self._own_diagonal(self._inner_diagonal(samples("x", x), progress, memory))
-
-    def fit(self, x: ArrayLike, *, memory: Memory = None) -> Self:
-        """This kernel with its inner one fitted to the samples, if that one needs data."""
-        return replace(self, kernel=self.kernel.fit(x, memory=memory)) if hasattr(self.kernel, "_learned_by") else self
-
     @property
     def precision(self) -> float:
         """The rounding error of an entry, as a share of the largest entry, unless the inputs are nearly parallel."""
         steps, tangent = lower_head(self.net), self.kind == "ntk"
-        inherited = precision_of(self.kernel) * (10 if tangent else 1) * max(1, depth_of(steps) / _SHALLOW)
+        inherited = self._inner.precision * (10 if tangent else 1) * max(1, depth_of(steps) / _SHALLOW)
         return max(inherited, stated_precision(steps, tangent, compiled=True))
 
     @property
-    def fingerprint(self) -> str:
-        """Identifies the kernel as a function."""
-        return self._with_head(self.kernel.fingerprint)
+    def _inner(self) -> BaseKernel:
+        return as_kernel(self.kernel)
 
-    def _with_head(self, inner: str) -> str:
-        return hashlib.sha256(f"{inner} then {self.kind} {self.net!r}".encode()).hexdigest()
-
-    def _fingerprint_on(self, x: Array) -> str:
-        return self._with_head(fingerprint_of(self.kernel, x))
-
-    def _learned_by(self, learn: Callable[[Any], Any]) -> Self:
-        return replace(self, kernel=self.kernel._learned_by(learn)) if hasattr(self.kernel, "_learned_by") else self
-
-    def _ignores_mirroring(self, input_shape: tuple[int, ...]) -> bool:
-        return hasattr(self.kernel, "_ignores_mirroring") and self.kernel._ignores_mirroring(input_shape)
+    def _formula(self, parts: list[str]) -> str:
+        return f"{parts[0]} then {self.kind} {self.net!r}"
 
     @property
     def _feature_form(self) -> FeatureForm | None:
-        if (inner := feature_form(self.kernel)) is None:
-            return None
-        if inner.finish is None:
-            return inner._replace(finish=self._finish)
+        inner = self._inner._feature_form
+        return inner and inner.then(self._finish, self._own_diagonal)
 
-        def both(cov: Array, var1: Array, var2: Array) -> None:
-            inner.finish(cov, var1, var2)  # type: ignore[misc]
-            self._finish(cov, *map(self.kernel._diagonal_from_norms, (var1, var2)))
+    def _compute_matrix(self, x1: Array, x2: Array | None, progress: Progress, memory: int) -> Array:
+        if form := self._feature_form:
+            return form.matrix(self, x1, x2, progress, memory)
+        inner = max(memory - 8 * len(x1) * len(x1 if x2 is None else x2), 2) // 2
+        return kernel_matrix(_Tiles(self, inner), x1, x2, progress, max(memory - inner, 1))
 
-        return inner._replace(finish=both)
+    def _compute_diagonal(self, x: Array, progress: Progress, memory: int) -> Array:
+        return self._own_diagonal(self._inner_diagonal(x, progress, memory))
 
-    def _diagonal_from_norms(self, norms: Array) -> Array:
-        nested = isinstance(self.kernel, Composed)
-        return self._own_diagonal(self.kernel._diagonal_from_norms(norms) if nested else norms)
-
-    def _inner_diagonal(self, x: Array, progress: Progress, memory: Memory) -> Array:
-        if isinstance(self.kernel, OwnKernel):
-            return self.kernel.diag(x, progress=progress, memory=memory)  # type: ignore[attr-defined]
-        values = diagonal_of(self.kernel, x, budget(memory))
-        if values.shape != x.shape[:1] or values.min() < 0:
+    def _inner_diagonal(self, x: Array, progress: Progress, memory: int) -> Array:
+        if (values := self._inner._diagonal(x, progress, memory)).min() < 0:
             raise WidelimitError("The kernel's diag must return a number of at least 0 for each sample.")
-        return values.astype(np.float64)
+        return values
 
     def _checked(self, var: Array) -> Checked:
         """A sample of one value stands for each variance."""
@@ -145,7 +105,7 @@ class Composed(OwnKernel):
     def _finish(self, cov: Array, var1: Array, var2: Array, wanted: Array | None = None) -> None:
         """More digits cannot undo the inner kernel's rounding. So a pair may lose half of them, or is refused."""
         head, steps = _head(self.net, self.kind == "ntk")[0], lower_head(self.net)
-        rounding, depth = max(precision_of(self.kernel), NUMPY.rounding), depth_of(steps)
+        rounding, depth = max(self._inner.precision, NUMPY.rounding), depth_of(steps)
         first, second = self._checked(var1), self._checked(var2)
         limits = rounding, math.sqrt(rounding) * depth
         gaps = [
@@ -160,7 +120,7 @@ class Composed(OwnKernel):
             if self.kind == "ntk" and any(map(is_kinked, walk(steps))):
                 # The kink would turn the inner kernel's rounding on parallel inputs into its square root.
                 bound = np.outer(np.sqrt(var1), np.sqrt(var2))
-                np.copysign(bound, cov, out=cov, where=np.abs(cov) > bound * (1 - precision_of(self.kernel)))
+                np.copysign(bound, cov, out=cov, where=np.abs(cov) > bound * (1 - self._inner.precision))
             fields = head.fields(first.variances, gaps[0]), head.fields(second.variances, gaps[1])
             wanted = np.broadcast_to(True, cov.shape) if wanted is None else wanted
             doubtful = head.apply(*fields, cov, cov, wanted, everywhere if fragile else nowhere)
@@ -192,11 +152,12 @@ class _Tiles:
         return 30 * side * (side + 100) + int(48 * side * values)
 
     def prepare(self, x: Array) -> _Block:
+        x = SparseRows(x) if is_sparse(x) else x  # type: ignore[assignment]
         variances = self.composed._inner_diagonal(x, None, self.inner_memory)
         return _Block(x, variances, self.composed._own_diagonal(variances))
 
     def tile(self, first: _Block, second: _Block, wanted: Array, advance: Advance, out: Array) -> None:
         report, others = forwarding(advance, int(np.count_nonzero(wanted))), None if second is first else second.x
-        out[:] = entries_of(self.composed.kernel, first.x, others, report, self.inner_memory)
+        out[:] = self.composed._inner._matrix(first.x, others, report, self.inner_memory)
         self.composed._finish(out, first.variances, second.variances, wanted)
         report(1, 1)
