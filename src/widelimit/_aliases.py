@@ -31,6 +31,7 @@ MOVED = {
     "models.files": PUBLIC,
     "models.leave_one_out": "estimators.leave_one_out",
     "models.losses": "analysis.losses",
+    "views.report.document": "views.reporting",
 }
 _OLD_MODULES = {f"widelimit.{old.partition(':')[0]}" for old in MOVED}
 _public_names: set[str] = set()

@@ -8,7 +8,7 @@ from widelimit.views.figures.functions import curves, training
 from widelimit.views.figures.grids import loss_surface, matrix
 from widelimit.views.figures.mistakes import mistakes
 from widelimit.views.figures.scores import confusion, predicted_against_true
-from widelimit.views.report import report
+from widelimit.views.reporting import report
 
 __all__ = [
     "confusion",

@@ -61,7 +61,7 @@ class _Infinite:
         self.last_width = [1, *(layer.width for layer in leaves(net) if isinstance(layer, Dense))][-1]
 
     def start(self, new: "ModuleInputs | None", columns: int) -> Array:
-        return np.zeros((self.count if new is None else len(samples("x_new", new)), columns))  # type: ignore[arg-type]
+        return np.zeros((self.count if new is None else len(samples("x_new", new)), columns))
 
     def theta(self, new: "ModuleInputs | None") -> Array:
         return self.kernel(*([self.x] if new is None else [new, self.x]), memory=self.memory)
@@ -175,7 +175,7 @@ class Dynamics:
         cross = self._network.theta(x_new)
         mean = (start + cross @ self._coefficients(durations)).reshape(*shape, -1, *self._y.shape[1:])
         count = mean.shape[len(shape)]
-        new = samples("x_new", x_new).copy() if isinstance(self._network, _Infinite) else np.empty(0)  # type: ignore[arg-type]
+        new = samples("x_new", x_new).copy() if isinstance(self._network, _Infinite) else np.empty(0)
 
         def std() -> Array:
             deviations = np.sqrt(np.maximum(self._spread(new, count, cross, durations, whole=False), 0))

@@ -24,7 +24,7 @@ from widelimit.data.tables.spellings import caseless, cell_text, positions
 from widelimit.estimators.scores import accuracy_score, error_score
 from widelimit.views.evaluation import Samples, evaluate_samples, predictions
 from widelimit.views.fitted import Fitted, Model, Predictor, class_numbers, flattened
-from widelimit.views.report import check_destination, write_report
+from widelimit.views.reporting import check_destination, write_report
 
 
 def run_evaluate(
