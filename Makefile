@@ -5,14 +5,16 @@ LOWEST := .venv-lowest
 INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 # Idle threads of OpenMP and OpenBLAS would otherwise spin, on the core that the other process needs.
 QUIET_THREADS := OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4
-PYTEST := -m pytest --numprocesses 2 --dist loadfile
+PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 .PHONY: demo test test-lowest lint bench bench-engine bench-solvers bench-finite bench-features bench-tables bench-held-out bench-cluster bench-explorer bench-gpu bench-gpu-build reproduce peer-values clean
 
 demo: .venv/.base
 	$(BIN)/widelimit demo
 
+# Many tests start Python, which may be told not to keep the bytecode that it compiles.
 test: .venv/.dev
+	$(BIN)/python -m compileall -q src
 	$(QUIET_THREADS) $(BIN)/python $(PYTEST) $(FLAGS)
 
 test-lowest: $(LOWEST)/.installed

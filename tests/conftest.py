@@ -1,3 +1,5 @@
+import gc
+import os
 import signal
 import sys
 import warnings
@@ -5,13 +7,44 @@ import warnings
 import pytest
 from clusters import Processes
 from hypothesis import settings
+from threadpoolctl import threadpool_limits
 
 from widelimit._util.gpu import has_card
+from widelimit._util.threads import thread_count
+
+# Each file goes whole to one process. These start first, so that no process ends up waiting for one of them.
+LONGEST = ("engines", "gpu", "finite_networks", "explorer", "auto", "accuracy", "cluster_faults", "cpu_engine", "cli")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=15, database=None)
 settings.load_profile("seeded")
 # Some tests press Ctrl-C, which a shell's background jobs and their children would ignore.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_modifyitems(items):
+    places = {f"test_{name}": place for place, name in enumerate(LONGEST)}
+    items.sort(key=lambda item: places.get(item.path.stem, len(places)))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """What is imported here stays to the end, so the garbage collector need never look through it."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _share_of_the_cores():
+    """The libraries' threads wait for each other, and would take twice as long on cores that another process uses.
+
+    widelimit's own threads, and the processes that tests start, still use every core.
+    """
+    with threadpool_limits(max(1, thread_count() // int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 1)))):
+        yield
 
 
 @pytest.fixture(autouse=True, scope="session")
