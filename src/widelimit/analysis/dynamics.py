@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
+from scipy.integrate import solve_ivp
 
 from widelimit._util.checks import Array, one_of, real_array, real_number, samples
-from widelimit._util.errors import SingularMatrixWarning, WidelimitError
+from widelimit._util.errors import AccuracyError, SingularMatrixWarning, WidelimitError
 from widelimit._util.lazy import lazy_property
 from widelimit._util.memory import Memory, budget, require
 from widelimit.analysis.losses import Cost, cost_and_targets, squared
-from widelimit.analysis.trajectories import decays, gains, integrated
 from widelimit.kernels.neural import Kernel
 from widelimit.networks.layers import Dense, Layer, leaves
 from widelimit.solvers.spectrum import Spectrum, eigh_bytes
@@ -24,6 +24,8 @@ if TYPE_CHECKING:
 
     from widelimit.empirical.batches import ModuleInputs
     from widelimit.empirical.function import ModuleFunction, Output, Parameters
+_LARGEST_STIFF_SYSTEM = 2000  # an implicit solver holds and factors a dense Jacobian
+_TOLERANCE = 1e-9
 
 
 class Prediction:
@@ -197,7 +199,7 @@ class Dynamics:
             energies = np.square(self._residual).sum(axis=1)
             if isinstance(self._network, _Infinite) and not of_mean:
                 energies += self._y[0].size * np.maximum(self._prior.diagonal(), 0)
-            values = [decays(self._spectrum, duration) ** 2 @ energies / 2 for duration in durations]
+            values = [_decays(self._spectrum, duration) ** 2 @ energies / 2 for duration in durations]
         else:
             outputs = self._start + self._theta @ self._coefficients(durations)
             values = [self._cost(f.reshape(self._y.shape), self._y)[0] for f in outputs]
@@ -233,9 +235,9 @@ class Dynamics:
     def _coefficients(self, durations: Array) -> Array:
         self._require(24 * len(durations) * self._start.size, f"A trajectory of {len(durations):,} times")
         if self._cost is not squared:
-            return integrated(self._theta, self._start, self._y, self._cost, durations)
+            return _integrated(self._theta, self._start, self._y, self._cost, durations)
         return np.stack(
-            [self._spectrum.vectors @ (gains(self._spectrum, t)[:, None] * self._residual) for t in durations]
+            [self._spectrum.vectors @ (_gains(self._spectrum, t)[:, None] * self._residual) for t in durations]
         )
 
     def _spread(self, new: Array, count: int, cross: Array, durations: Array, *, whole: bool) -> Array:
@@ -252,8 +254,48 @@ class Dynamics:
         shared = cross if network.kernel == network.prior else network.prior(new, network.x, memory=network.memory)
         cross, shared, result = cross @ vectors, shared @ vectors, np.empty((len(durations), *own.shape))
         for at, duration in enumerate(durations):
-            b = cross * gains(self._spectrum, duration)
+            b = cross * _gains(self._spectrum, duration)
             half = b @ self._prior / 2 - shared
             change = half @ b.T if whole else np.vecdot(half, b)
             result[at] = own + (change + change.T)
         return result
+
+
+def _gains(spectrum: Spectrum, duration: float) -> Array:
+    """The eigenvalues of Θ⁻¹(I − e^(−duration · Θ)), for the squared loss."""
+    inverse = spectrum.inverse_values(0)
+    if duration == math.inf:
+        return inverse
+    # A null direction changes no prediction, until its growing coefficient magnifies rounding error.
+    null = duration if duration * spectrum.noise < 1e-2 else 0
+    return np.where(inverse > 0, -np.expm1(-duration * spectrum.values) * inverse, null)
+
+
+def _decays(spectrum: Spectrum, duration: float) -> Array:
+    """The eigenvalues of e^(−duration · Θ)."""
+    live = spectrum.inverse_values(0) > 0
+    return np.where(live, np.exp(-duration * np.where(live, spectrum.values, 1)), 1)
+
+
+def _integrated(theta: Array, start: Array, y: Array, cost: Cost, durations: Array) -> Array:
+    """The coefficients α_t of f_t = f₀ + Θ α_t, from α' = −∇C(f_t) and α₀ = 0, for any cost C.
+
+    `start` is f₀, with one row for each of `theta`, and the result has one such array per duration.
+    """
+    if np.isinf(durations).any():
+        raise WidelimitError("Only the squared loss has a closed form at infinite time. Give a finite time.")
+
+    def slope(_: float, coef: Array) -> Array:
+        return -cost((start + theta @ coef.reshape(start.shape)).reshape(y.shape), y)[1].ravel()
+
+    ordered, places = np.unique(durations, return_inverse=True)
+    if not ordered[-1]:
+        return np.zeros((len(durations), *start.shape))
+    zero = np.zeros(start.size)
+    scale = (np.abs(slope(0, zero)).max() or 1) * min(ordered[-1], 1 / (theta.diagonal().max() or 1))
+    method = "LSODA" if start.size <= _LARGEST_STIFF_SYSTEM else "DOP853"
+    with np.errstate(over="ignore", invalid="ignore"):
+        path = solve_ivp(slope, (0, ordered[-1]), zero, method, ordered, rtol=_TOLERANCE, atol=_TOLERANCE * scale)
+    if not path.success or not np.isfinite(path.y).all():
+        raise AccuracyError(f"The descent could not be followed: {path.message} Check the loss, or use a shorter time.")
+    return path.y.T[places].reshape(len(durations), *start.shape)

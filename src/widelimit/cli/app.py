@@ -10,18 +10,18 @@ from typer import Argument, Option
 
 from widelimit import __version__
 from widelimit.cli.flags import Limit, Placement, Reading, Recipe
-from widelimit.cli.output import reporting
+from widelimit.cli.output import Outcome, run_command
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
 
 Data = Annotated[Path, Argument(metavar="DATA", help="A table (CSV, Excel, Parquet), a folder of images, or arrays.")]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A model file from 'widelimit fit'.")]
 Target = Annotated[str | None, Option(metavar="COLUMN", help="The column or array to predict.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+_FORMATS = "A .csv, .tsv, .xlsx or .parquet. Default: CSV on standard output."
 
 
-def _command(run: Callable[..., None]) -> None:
+def _command(run: Callable[..., Outcome | None]) -> None:
     """Register a command. Typer has no groups of flags, so a parameter that is one of ours stands for its fields."""
     own = inspect.signature(run).parameters
     groups = {name: part.annotation for name, part in own.items() if part.annotation in (Recipe, Reading, Placement)}
@@ -29,7 +29,7 @@ def _command(run: Callable[..., None]) -> None:
 
     def with_groups(**flags: object) -> None:
         made = {name: group(**{key: flags.pop(key) for key in members[name]}) for name, group in groups.items()}
-        run(**flags, **made)
+        run_command(lambda: run(**flags, **made), as_json=bool(flags.get("as_json")))
 
     flat = (flag for name, part in own.items() for flag in members.get(name, {name: part}).values())
     signature = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flat])
@@ -51,12 +51,11 @@ def _root(
 
 
 @_command
-def demo(as_json: AsJson = False) -> None:
+def demo(as_json: AsJson = False) -> Outcome:
     """Classify scikit-learn's handwritten digits with an exact Myrtle kernel. Needs no download."""
-    with reporting(as_json) as report:
-        from widelimit.cli.demo import run_demo
+    from widelimit.cli.demo import run_demo
 
-        report(run_demo())
+    return run_demo()
 
 
 @_command
@@ -69,21 +68,19 @@ def fit(
     reading: Reading,
     placement: Placement,
     as_json: AsJson = False,
-) -> None:
+) -> Outcome:
     """Fit a model to DATA and save it."""
-    with reporting(as_json) as report:
-        from widelimit.cli.fitting import run_fit
+    from widelimit.cli.fitting import run_fit
 
-        report(run_fit(reading.request(data, target), output, recipe, placement))
+    return run_fit(reading.request(data, target), output, recipe, placement)
 
 
 @_command
 def evaluate(
     model: Model,
     data: Data,
-    page: Annotated[
-        Path | None,
-        Option("--report", metavar="FILE.html", help="Also write a page with plots and the worst mistakes."),
+    report: Annotated[
+        Path | None, Option(metavar="FILE.html", help="Also write a page with plots and the worst mistakes.")
     ] = None,
     limit: Limit = None,
     seed: Annotated[int, Option(min=0, metavar="N", help="The seed of --limit.")] = 0,
@@ -92,46 +89,35 @@ def evaluate(
     reading: Reading,
     placement: Placement,
     as_json: AsJson = False,
-) -> None:
+) -> Outcome:
     """Score MODEL on labelled DATA."""
-    with reporting(as_json) as report:
-        from widelimit.cli.predicting import run_evaluate
+    from widelimit.cli.predicting import run_evaluate
 
-        report(run_evaluate(model, reading.request(data, target), limit, seed, placement, page))
+    return run_evaluate(model, reading.request(data, target), limit, seed, placement, report)
 
 
 @_command
 def predict(
     model: Model,
     data: Data,
-    output: Annotated[
-        Path | None,
-        Option(
-            "--output", "-o", metavar="FILE", help="A .csv, .tsv, .xlsx or .parquet. Default: CSV on standard output."
-        ),
-    ] = None,
-    plain: Annotated[
-        bool, Option("--plain", help="Only the predictions, with no probabilities or deviations.")
-    ] = False,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help=_FORMATS)] = None,
+    plain: Annotated[bool, Option("--plain", help="Leave out the probabilities or deviations.")] = False,
     *,
     reading: Reading,
     placement: Placement,
-) -> None:
+) -> Outcome | None:
     """Write MODEL's predictions for DATA, with probabilities or standard deviations."""
-    with reporting(as_json=False) as report:
-        from widelimit.cli.predicting import run_predict
+    from widelimit.cli.predicting import run_predict
 
-        if estimate := run_predict(model, reading.request(data), output, plain, placement):
-            report(estimate)
+    return run_predict(model, reading.request(data), output, plain, placement)
 
 
 @_command
-def info(model: Model, as_json: AsJson = False) -> None:
+def info(model: Model, as_json: AsJson = False) -> Outcome:
     """Say what MODEL is."""
-    with reporting(as_json) as report:
-        from widelimit.cli.info import run_info
+    from widelimit.cli.info import run_info
 
-        report(run_info(model))
+    return run_info(model)
 
 
 @_command
@@ -139,10 +125,9 @@ def explore(
     port: Annotated[int, Option(min=0, max=65535, metavar="N", help="On 127.0.0.1. 0 takes any free one.")] = 8050,
 ) -> None:
     """Serve interactive pages about kernels, on this machine only."""
-    with reporting(as_json=False):
-        from widelimit.cli.exploring import run_explore
+    from widelimit.cli.exploring import run_explore
 
-        run_explore(port)
+    run_explore(port)
 
 
 def main() -> None:

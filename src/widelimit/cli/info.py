@@ -9,7 +9,7 @@ import widelimit as wl
 from widelimit._util.memory import format_bytes
 from widelimit.cli.output import Outcome, score_text
 from widelimit.data.request import listed
-from widelimit.views.fitted import Fitted, Model, flattened
+from widelimit.views.evaluation import Fitted, Model, flattened
 
 
 def run_info(path: Path) -> Outcome:

@@ -9,8 +9,8 @@ import shlex
 import sys
 import time
 import warnings
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import TYPE_CHECKING, NamedTuple
 
 from widelimit._util.arguments import arguments_spelled
@@ -71,19 +71,9 @@ def score_text(score: "Score") -> str:
     return f"{figures} on {score['n']:,} samples"
 
 
-@contextmanager
-def reporting(as_json: bool) -> Iterator[Callable[[Outcome], None]]:
-    """Run a command: yield the function that prints its outcome, and turn a user's mistake into one message."""
+def run_command(work: Callable[[], Outcome | None], *, as_json: bool) -> None:
+    """Print a command's outcome, and turn a user's mistake into one message."""
     start = time.perf_counter()
-
-    def report(outcome: Outcome) -> None:
-        seconds = time.perf_counter() - start
-        if as_json:
-            print(json.dumps({**outcome.figures, "seconds": round(seconds, 3)}))
-        else:
-            print(*map(as_text, outcome.lines), sep="\n", flush=True)
-            say(f"Done in {format_seconds(seconds)}.")
-
     if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe may have a narrow encoding, which a class's name would break
         sys.stdout.reconfigure(encoding="utf-8")
     library = logging.getLogger("widelimit")
@@ -92,7 +82,13 @@ def reporting(as_json: bool) -> Iterator[Callable[[Outcome], None]]:
     try:
         with warnings.catch_warnings(), arguments_spelled(flag):
             warnings.showwarning = lambda message, *_, **__: say(f"Warning: {message}")
-            yield report
+            outcome = work()
+        seconds = time.perf_counter() - start
+        if outcome and as_json:
+            print(json.dumps({**outcome.figures, "seconds": round(seconds, 3)}))
+        elif outcome:
+            print(*map(as_text, outcome.lines), sep="\n", flush=True)
+            say(f"Done in {format_seconds(seconds)}.")
     except BrokenPipeError:
         raise  # as in `widelimit predict ... | head`; Typer exits quietly
     except (WidelimitError, OSError) as error:

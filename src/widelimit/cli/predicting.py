@@ -22,8 +22,16 @@ from widelimit.data.reading import read_request
 from widelimit.data.request import Conventions, Data, Inputs, Request
 from widelimit.data.tables.spellings import caseless, cell_text, positions
 from widelimit.estimators.scores import accuracy_score, error_score
-from widelimit.views.evaluation import Samples, evaluate_samples, predictions
-from widelimit.views.fitted import Fitted, Model, Predictor, class_numbers, flattened
+from widelimit.views.evaluation import (
+    Fitted,
+    Model,
+    Predictor,
+    Samples,
+    class_numbers,
+    evaluate_samples,
+    flattened,
+    predictions,
+)
 from widelimit.views.reporting import check_destination, write_report
 
 

@@ -16,7 +16,7 @@ from torch.overrides import TorchFunctionMode
 from widelimit._util.errors import WidelimitError
 from widelimit.empirical.batches import Batch, ModuleInputs
 from widelimit.empirical.function import ModuleFunction, going_backward
-from widelimit.empirical.working_copy import Args, Kwargs, TorchCall
+from widelimit.empirical.working_copy import Args, Kwargs, TorchCall, storage_address
 
 _CONVOLUTION = ("input", "weight", "bias", "stride", "padding", "dilation", "groups")
 _EMBEDDING = ("input", "weight", "padding_idx", "max_norm", "norm_type", "scale_grad_by_freq", "sparse")
@@ -165,10 +165,9 @@ def _node(value: object) -> Node | None:
 
 def _storage(value: Tensor) -> tuple[int, int]:
     """Its address and its bytes. Views share them."""
-    try:
-        return value.untyped_storage().data_ptr(), value.untyped_storage().nbytes()
-    except RuntimeError:  # a sparse tensor has none, nor has one inside torch.func
-        return id(value), value.numel() * value.element_size()
+    if address := storage_address(value):
+        return address, value.untyped_storage().nbytes()
+    return id(value), value.numel() * value.element_size()
 
 
 class _Watcher(TorchFunctionMode):

@@ -20,10 +20,9 @@ from widelimit.data.request import Inputs, listed
 from widelimit.estimators.base import LARGEST_RIDGE_SEARCH
 from widelimit.estimators.scores import accuracy_text, error_score
 from widelimit.views import theme
-from widelimit.views.evaluation import Classified, Evaluation, Regressed, evaluate
+from widelimit.views.evaluation import Classified, Evaluation, Fitted, Model, Regressed, evaluate
 from widelimit.views.figures.convergence import convergence, ridge_search
 from widelimit.views.figures.scores import DEVIATIONS_IN_95_PERCENT, numbered_confusion, predicted_against_true
-from widelimit.views.fitted import Fitted, Model
 from widelimit.views.numbers import number_text
 from widelimit.views.worst import worst_mistakes
 

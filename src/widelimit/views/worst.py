@@ -16,8 +16,7 @@ from widelimit._util.progress import Progress
 from widelimit._util.rows import SparseRows, is_sparse, plain
 from widelimit.auto.recipes import SMALLEST_IMAGE
 from widelimit.data.request import Inputs
-from widelimit.views.evaluation import Classified, Evaluation, Regressed
-from widelimit.views.fitted import Label
+from widelimit.views.evaluation import Classified, Evaluation, Label, Regressed
 from widelimit.views.numbers import number_text, similarity_text, value_text
 
 _SIMILAR_PICTURES, _SIMILAR_ROWS = 5, 3

@@ -13,7 +13,7 @@ from clevercsv import Detector
 from widelimit._util.arguments import argument
 from widelimit._util.errors import FileFormatError
 from widelimit.data.request import Request
-from widelimit.data.tables.notes import Row
+from widelimit.data.tables.layout import Row
 from widelimit.data.tables.spellings import UNREADABLE, as_date, caseless, is_missing, is_value
 
 _log = logging.getLogger(__name__)

@@ -15,8 +15,7 @@ from xlsxwriter.utility import xl_cell_to_rowcol, xl_col_to_name, xl_rowcol_to_c
 
 from widelimit._util.arguments import argument
 from widelimit.data.request import Request
-from widelimit.data.tables.layout import names_a_summary
-from widelimit.data.tables.notes import Row
+from widelimit.data.tables.layout import Row, names_a_summary
 from widelimit.data.tables.spellings import NO_VALUE, caseless, cell_text, positions
 
 _log = logging.getLogger(__name__)

@@ -1,24 +1,38 @@
-"""Finding the header and the data among the rows of a CSV file or a worksheet."""
+"""Finding the header, the data and the notes among the rows of a CSV file or a worksheet."""
 
 import logging
 import math
 import re
 from collections import Counter
+from functools import cache
 from itertools import pairwise
 from statistics import median_low
+from typing import NamedTuple
 
 import pandas as pd
 
 from widelimit._util.arguments import argument
 from widelimit.data.limits import MOST_COLUMNS, at_most
 from widelimit.data.request import TARGET_NAMES, Request
-from widelimit.data.tables.notes import Row, start_of_notes
 from widelimit.data.tables.spellings import NO_VALUE, as_number, caseless, is_missing, is_stand_in, is_value
 
 _log = logging.getLogger(__name__)
 _ROWS_TO_JUDGE_BY, _ROWS_ABOVE, _LAST_ROWS, _FEWEST_SUMMED = 200, 30, 3, 5
 _TOTAL = re.compile(r"(grand |sub[ -]?)?(total(s|es?)?|sum|summe|gesamt|overall)(?![a-z]).*")
 _MEAN = re.compile(r"(average|mean)(?![a-z]).*")
+_WORDS_IN_A_NAME = 4
+_HEADING = re.compile(r"((foot)?notes?|sources?|references):?", re.IGNORECASE)
+_NUMBERING = re.compile(r"\W?(\d\d?\W?|\w\W)|[*†‡]+")
+_WORDING = re.compile(r"^[*†‡©#]|^\(?\w\) |[:=]( |$)")
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]  # without surrounding spaces
+
+    @property
+    def filled(self) -> int:
+        return len(self.cells) - self.cells.count("")
 
 
 def text_frame(request: Request, rows: list[Row], unit: str) -> pd.DataFrame:
@@ -28,7 +42,7 @@ def text_frame(request: Request, rows: list[Row], unit: str) -> pd.DataFrame:
     if not rows:
         raise request.problem("it is empty.")
     at_most(MOST_COLUMNS, max(len(row.cells) for row in rows), "columns", request.path, "Samples must be rows.")
-    end, doubtful = start_of_notes(rows, gaps, _place_of_target(request, rows))
+    end, doubtful = _start_of_notes(rows, gaps, _place_of_target(request, rows))
     if notes := rows[end:]:
         rows, first = rows[:end], next(filter(None, notes[0].cells))
         if doubtful and not request.labelled:  # each sample is owed a prediction
@@ -199,3 +213,72 @@ def _summarizes(row: Row, above: list[Row], *, mean: bool) -> bool:
 
     columns = [at for at, cell in enumerate(row.cells[: len(above[0].cells)]) if math.isfinite(number(cell))][:20]
     return 2 * sum(map(matches, columns)) >= len(columns) > 0
+
+
+def _start_of_notes(rows: list[Row], gaps: set[int], target: int | None) -> tuple[int, bool]:
+    """Where the notes start, and whether their first row could be a sample after all.
+
+    Notes fit no column. Right below the table they also leave much of their row empty, unlike a mistyped row.
+    `rows` are not blank, `gaps` are the lines of those that follow a blank one, and `target` is that column's place.
+    """
+    most = max(row.filled for row in rows[-_ROWS_TO_JUDGE_BY:])
+    full = [row for row in rows[-_ROWS_TO_JUDGE_BY:] if 2 * row.filled > most]
+    widths = {len(row.cells) for row in full}
+
+    @cache
+    def holds_values(at: int) -> bool:
+        texts = [row.cells[at] for row in full if at < len(row.cells) and not is_missing(row.cells[at])]
+        return 2 * sum(map(is_value, texts)) >= len(texts) > 0
+
+    @cache
+    def counts(at: int) -> Counter[str]:
+        return Counter(row.cells[at] for row in rows if at < len(row.cells) and row.filled > 1)
+
+    def fits(row: Row, at: int) -> bool:
+        return is_value(row.cells[at]) if holds_values(at) else counts(at)[row.cells[at]] > (row.filled > 1)
+
+    def places_of(row: Row) -> list[int]:
+        return [at for at, cell in enumerate(row.cells) if not is_missing(cell)]
+
+    def is_note(row: Row, apart: bool) -> bool:
+        places, sparse = places_of(row), row.filled < most and 2 * row.filled <= most + 1
+        if not places or not (sparse or apart) or fits(row, places[0]) or is_value(first := row.cells[places[0]]):
+            return False
+        if first.endswith((":", "=")):
+            return True
+        fitting = [at for at in places if fits(row, at)]
+        if apart and sparse and len(places) <= 2 and (" " in first or holds_values(places[0])):
+            return all(map(holds_values, fitting))  # a label and its figure
+        return not fitting and (row.filled == 1 < most or any(map(holds_values, places)))
+
+    def is_footnote(row: Row) -> bool:
+        places = places_of(row)
+        return len(places) == 2 and bool(_NUMBERING.fullmatch(row.cells[places[0]])) and not fits(row, places[1])
+
+    def evidence(row: Row) -> int:
+        """That the notes begin here: 0 is none, 1 leaves a doubt. A new name in a column of names is none."""
+        first = row.cells[at := (places := places_of(row))[0]]
+        if _HEADING.fullmatch(first) or places == [target]:
+            return 2
+        if holds_values(at) or len(row.cells) not in widths:
+            return 0 if is_stand_in(first) else 1 + bool(" " in first or _WORDING.search(first) or row.line in gaps)
+        above = [other.cells[at] for other in full if other.line < row.line and at < len(other.cells)]
+        above = above[len(above) // 2 :]  # without titles and the header
+        words = max((len(text.split()) for text in above), default=0)
+        if _WORDING.search(first) and not any(map(_WORDING.search, above)):
+            return 1 + (words <= _WORDS_IN_A_NAME)
+        return len(first.split()) > words + 1
+
+    start, doubtful, all_sparse_notes, numbered = len(rows), False, True, False
+    for at in range(len(rows) - 1, 1, -1):
+        row, lone = rows[at], rows[at].filled == 1 < most
+        if is_footnote(row) and not is_note(row, apart=True):
+            numbered = True  # such rows may be samples, unless a heading announces them
+            continue
+        if not ((note := is_note(row, apart=True)) or lone):
+            break
+        numbered = numbered and not (note and lone and _HEADING.fullmatch(max(row.cells)))
+        all_sparse_notes = all_sparse_notes and is_note(row, apart=False)
+        if not numbered and (all_sparse_notes or (note and row.line in gaps)) and (strength := evidence(row)):
+            start, doubtful, all_sparse_notes = at, strength == 1, True
+    return start, doubtful

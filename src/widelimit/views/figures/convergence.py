@@ -12,8 +12,8 @@ from widelimit._util.checks import Array, real_array, real_number
 from widelimit._util.errors import WidelimitError
 from widelimit.solvers.interface import Solution
 from widelimit.views import theme
+from widelimit.views.evaluation import Fitted, Model
 from widelimit.views.figures.arguments import named, table
-from widelimit.views.fitted import Fitted, Model
 
 History: TypeAlias = Solution | ArrayLike
 

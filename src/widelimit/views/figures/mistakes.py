@@ -8,8 +8,7 @@ from widelimit._util.extras import require_extra
 from widelimit._util.progress import Progress
 from widelimit.data.request import Inputs
 from widelimit.views import theme
-from widelimit.views.evaluation import evaluate
-from widelimit.views.fitted import Model
+from widelimit.views.evaluation import Model, evaluate
 from widelimit.views.worst import Mistake, Neighbour, worst_mistakes
 
 

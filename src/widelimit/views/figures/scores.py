@@ -6,8 +6,8 @@ from numpy.typing import ArrayLike
 from widelimit._util.checks import Array, whole_number
 from widelimit._util.errors import WidelimitError
 from widelimit.views import theme
+from widelimit.views.evaluation import Label, class_numbers
 from widelimit.views.figures.arguments import column
-from widelimit.views.fitted import Label, class_numbers
 
 DEVIATIONS_IN_95_PERCENT = 1.959964
 
