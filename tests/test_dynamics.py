@@ -187,6 +187,11 @@ def test_a_gradient_step_moves_the_function_against_its_kernel_gradient():
     assert relative_error((before - module(NEW).detach()).numpy() / 1e-8, gradient(NEW)) < 1e-5
 
 
+def test_the_kernel_gradient_of_a_sum_and_a_product():
+    gradient = function_space.kernel_gradient(2.0 * wl.Linear() + wl.Linear() * wl.Linear(), X, Y)
+    assert relative_error(gradient(NEW), (2 * NEW @ X.T + (NEW @ X.T) ** 2) @ Y) < 1e-12
+
+
 def test_the_example_data_sets():
     x, y = wl.datasets.modular_addition()
     assert x.shape == np.unique(x, axis=0).shape == (49, 14)

@@ -14,9 +14,9 @@ from architectures import ACTIVATIONS, relative_error
 
 import widelimit as wl
 from widelimit._util import gpu as cards
-from widelimit.empirical import devices
 from widelimit.engines.gpu import card, routing, terms
 from widelimit.engines.tiling import kernel_matrix
+from widelimit.features import devices
 from widelimit.matrices import on_card
 from widelimit.networks.lowering import lower
 

@@ -288,3 +288,22 @@ def test_rows_are_numbered_as_in_the_files_whatever_was_skipped_or_sampled(tmp_p
 def test_headline_numbers_at_the_edges():
     assert accuracy_text(accuracy_score(np.arange(3000) == 0, np.zeros(3000))) == "99.97% ± 0.03"
     assert error_score(np.ones(3), np.arange(3.0))["r2"] is None
+
+
+def test_a_sum_of_kernels_is_described_and_reported():
+    kernel = 0.5 * wl.Rbf(1.0) * wl.Linear() + wl.Kernel(wl.mlp(1))
+    model = wl.KernelRegressor(kernel, ridge=0.1).fit(X[::2], Y[::2])
+    wl.save(model, "model.wl")
+    np.savez("data.npz", x=X[1::2], y=Y[1::2])
+    assert json.loads(run("info", "model.wl", "--json").stdout)["kernel"] == repr(kernel)
+    result = run("evaluate", "model.wl", "data.npz", "--report", "report.html", "--engine", "reference", "--json")
+    assert json.loads(result.stdout)["rmse"] == pytest.approx(np.sqrt(np.mean((model.predict(X[1::2]) - Y[1::2]) ** 2)))
+    page = Path("report.html").read_text("utf-8")
+    assert all(text in page for text in ("0.5 * Rbf(sigma=1.0) * Linear() + Kernel(", "inside the 95%", "similarity"))
+
+
+def test_a_sum_with_a_plain_function_has_no_intervals_and_no_similar_samples():
+    model = wl.KernelRegressor(wl.Rbf(1.0) + (lambda a, b: a @ b.T), ridge=0.1).fit(X, Y)
+    wl.plot.report(model, X, Y, "report.html")
+    assert "The kernel has no method diag(x)." in Path("report.html").read_text("utf-8")
+    assert set(wl.plot.mistakes(model, X, Y).data[0].cells.values[3]) == {""}

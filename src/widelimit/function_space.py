@@ -13,6 +13,7 @@ from numpy.typing import ArrayLike
 
 from widelimit._util.checks import Array, real_array
 from widelimit._util.errors import WidelimitError
+from widelimit.kernels.base import KernelLike
 from widelimit.planning.gram import gram
 
 if TYPE_CHECKING:
@@ -42,9 +43,7 @@ def seminorm(f: Function, x: "ModuleInputs | None" = None) -> float:
     return math.sqrt(inner_product(values, values))
 
 
-def kernel_gradient(
-    kernel: Callable[..., ArrayLike], x: ArrayLike, cost_gradient: ArrayLike
-) -> Callable[[ArrayLike], Array]:
+def kernel_gradient(kernel: KernelLike, x: ArrayLike, cost_gradient: ArrayLike) -> Callable[[ArrayLike], Array]:
     """The function z ↦ Σᵢ k(z, xᵢ) ∂C/∂f(xᵢ). With the NTK, gradient flow moves f along its negative.
 
     `cost_gradient` has shape (n,) or (n, c). For C = ½‖f(x) − y‖² it is f(x) − y.

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
+from sklearn.base import BaseEstimator
 from sklearn.utils import get_tags
 from sklearn.utils.validation import validate_data
 
@@ -27,7 +28,7 @@ def as_widelimit_errors() -> Iterator[None]:
 
 
 @contextmanager
-def fitting_samples(estimator: Any, X: ArrayLike) -> Iterator[Array]:
+def fitting_samples(estimator: BaseEstimator, X: ArrayLike) -> Iterator[Array]:
     """Yield the checked samples and record their shape. If the fit fails, the estimator stays as it was."""
     before = dict(vars(estimator))
     try:
@@ -45,7 +46,7 @@ def fitting_samples(estimator: Any, X: ArrayLike) -> Iterator[Array]:
         raise
 
 
-def matching_samples(estimator: Any, X: ArrayLike) -> Array:
+def matching_samples(estimator: BaseEstimator, X: ArrayLike) -> Array:
     if _keeps_gradient_flag(estimator, X):
         matching_samples(estimator, _detached(X))
         return estimator.kernel._bundled("X", X)
@@ -55,13 +56,13 @@ def matching_samples(estimator: Any, X: ArrayLike) -> Array:
     return same_shape(estimator, samples("X", X))
 
 
-def _keeps_gradient_flag(estimator: Any, X: Any) -> bool:
+def _keeps_gradient_flag(estimator: BaseEstimator, X: object) -> bool:
     """A module may act on whether its input requires a gradient, so it gets such a tensor as it is."""
     as_it_is = getattr(estimator, "preprocess", None) is None and not getattr(estimator, "flips", False)
     return _requires_grad(X) and as_it_is and takes_any_inputs(getattr(estimator, "kernel", None))
 
 
-def _requires_grad(X: Any) -> bool:
+def _requires_grad(X: object) -> bool:
     return getattr(X, "requires_grad", None) is True  # a data frame may have such a column
 
 
@@ -69,7 +70,7 @@ def _detached(X: Any) -> Any:
     return X.detach() if _requires_grad(X) else X
 
 
-def same_shape(estimator: Any, x: Array) -> Array:
+def same_shape(estimator: BaseEstimator, x: Array) -> Array:
     if x.shape[1:] != estimator.input_shape_:
         raise WidelimitError(
             f"{type(estimator).__name__} was fitted on samples of shape {estimator.input_shape_}, but these have "
@@ -78,7 +79,7 @@ def same_shape(estimator: Any, x: Array) -> Array:
     return x
 
 
-def _checked(estimator: Any, X: Any, *, reset: bool) -> Array:
+def _checked(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
     if np.ma.is_masked(X):
         real_array("X", X)  # refuses it, with the remedy
     if isinstance(X, Mapping) and not is_sparse(X):  # one sparse format is a dict

@@ -5,7 +5,7 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import dataclass, replace
-from typing import Any, Self, TypeAlias
+from typing import Any, Self, TypeAlias, cast
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from widelimit._util.errors import WidelimitError
 from widelimit.empirical.batches import SEVERAL_INPUTS, Batch, ModuleInputs
-from widelimit.empirical.devices import without_tf32
 from widelimit.empirical.snapshot import Snapshot
 from widelimit.empirical.working_copy import Args, Kwargs, WorkingCopy
 
@@ -164,6 +163,24 @@ def differentiating() -> Iterator[None]:
     """Also inside the caller's no_grad or inference_mode."""
     with torch.inference_mode(False), torch.enable_grad(), without_tf32(torch.cuda.is_initialized()):
         yield
+
+
+@contextmanager
+def without_tf32(on_card: bool) -> Iterator[None]:
+    """cuDNN rounds float32 to ten bits by default, and the caller may have allowed the same for products."""
+    backends: Any = torch.backends
+    name, exact, owners = "allow_tf32", cast(object, False), [backends.cuda.matmul, backends.cudnn]
+    if hasattr(backends, "fp32_precision"):  # PyTorch 2.9 and later refuse a mix of the two ways
+        name, exact, owners = "fp32_precision", "ieee", [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    before = [(owner, getattr(owner, name)) for owner in owners if on_card]
+    try:
+        for owner, _ in before:
+            setattr(owner, name, exact)
+        with torch.autocast("cuda", enabled=False):
+            yield
+    finally:
+        for owner, value in before:
+            setattr(owner, name, value)
 
 
 @contextmanager

@@ -11,8 +11,8 @@ from widelimit._util.checks import Array, spans
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import require
 from widelimit._util.pytorch import Tensor, torch
-from widelimit.empirical.devices import BATCH_GROWTH, on_best_device
 from widelimit.empirical.twin import apply_fixed, convolve
+from widelimit.features.devices import BATCH_GROWTH, on_best_device
 from widelimit.features.ensemble import Ensemble, Weighted, normal_draws
 from widelimit.networks.activations import Activation, Relu
 from widelimit.networks.layers import Container, Conv, Dense, Flatten, Layer, LayerNorm, Residual

@@ -15,7 +15,7 @@ from widelimit._util.checks import Array, spans
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import require
 from widelimit._util.pytorch import Tensor, torch
-from widelimit.empirical.devices import BATCH_GROWTH, on_best_device
+from widelimit.features.devices import BATCH_GROWTH, on_best_device
 
 _VALUES_IN_CACHE = 1 << 17
 _POSITIONS_PER_BATCH = 1024

@@ -20,6 +20,7 @@ from widelimit.data.tables.encoding import TableEncoding
 from widelimit.data.tables.spellings import cell_text, positions
 from widelimit.estimators.kernel_models import KernelClassifier, KernelRegressor
 from widelimit.estimators.scores import Score, accuracy_score, error_score
+from widelimit.kernels.base import as_kernel
 
 Label: TypeAlias = str | float
 Predictor: TypeAlias = KernelClassifier | KernelRegressor
@@ -74,6 +75,11 @@ class Fitted:
     @property
     def preprocessing(self) -> list[BaseEstimator]:
         return [step for step in (*self.steps, self.estimator.preprocess_) if step is not None]
+
+    @property
+    def has_diagonal(self) -> bool:
+        """Error bars and similar samples need k(x, x), which a precomputed kernel or a user's function may lack."""
+        return not isinstance(kernel := self.estimator.kernel_, str) and as_kernel(kernel)._has_diagonal
 
     @property
     def training_rows(self) -> Array:
@@ -202,7 +208,7 @@ def evaluate_samples(
     if truth[0].size != columns:
         raise WidelimitError(f"y has {truth[0].size} targets per sample, but the model predicts {columns}.")
     reason = estimator._why_no_error_bars()
-    if not reason and not hasattr(estimator.kernel_, "diag"):
+    if not reason and not model.has_diagonal:
         reason = "The kernel has no method diag(x)."
     predicted, *std = predictions(estimator, samples.inputs, progress, with_std=not reason)
     names = _target_names(model, y, columns)

@@ -51,7 +51,7 @@ def worst_mistakes(evaluation: Evaluation, count: int, progress: Progress) -> li
     inputs = _taken(samples.inputs, rows)
     pictured = _are_pictures(inputs.shape[1:])
     similar, similarities = np.empty((len(rows), 0), int), np.empty((len(rows), 0))
-    if hasattr(estimator.kernel_, "diag"):
+    if evaluation.model.has_diagonal:
         wanted = min(_SIMILAR_PICTURES if pictured else _SIMILAR_ROWS, len(estimator.support_))
         similar, similarities = estimator.most_similar(inputs, wanted, progress=progress)
     paint = _painter(inputs, *estimator.x_train_[similar if similar.size else slice(0)]) if pictured else None

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.pipeline import Pipeline
 
+from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, real_array, real_number
 from widelimit._util.errors import WidelimitError
 from widelimit.solvers.interface import Solution
@@ -63,7 +64,9 @@ def ridge_search(model: Model | Pipeline) -> "theme.Figure":
     """The leave-one-out error at each ridge that a fitted model tried, and the ridge that it chose."""
     estimator = Fitted.of(model).estimator
     if (search := getattr(estimator, "ridge_search_", None)) is None:
-        raise WidelimitError('This model has no record of a search for its ridge. Fit it with ridge="auto".')
+        raise WidelimitError(
+            f"This model has no record of a search for its ridge. Fit it with {argument('ridge', 'auto')}."
+        )
     ridges, errors = search.T
     chosen = np.argmin(np.abs(ridges - estimator.ridge_))
     traces = [
