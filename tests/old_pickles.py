@@ -109,6 +109,8 @@ GRAMS = {
     "dense": lambda: wl.gram(wl.Kernel(DENSE), ROWS),
     "cross": lambda: wl.gram(wl.Rbf(2), ROWS[:3], ROWS, preprocess=wl.ZCA()),
     "images": lambda: wl.gram(wl.Kernel(POOLED), IMAGES[:4]),
+    "function": lambda: wl.gram(np.inner, ROWS),
+    "random-cross": lambda: wl.gram(releases.random_features(), ROWS[:3], ROWS, preprocess=wl.ZCA()),
     "linear": lambda: wl.gram(wl.Linear(), ROWS),
     "random": lambda: wl.gram(releases.random_features(), ROWS),
     "stored": lambda: wl.gram(releases.random_features(), ROWS, store="store"),

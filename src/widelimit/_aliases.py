@@ -25,6 +25,8 @@ MOVED = {
     "matrices.cluster.version": "cluster.version",  # an old client calls these two on its workers
     "matrices.cluster.worker": "cluster.worker",
     "matrices.factory": PUBLIC,
+    "matrices.feature_files": "matrices.store",
+    "matrices.feature_gram": "matrices.feature_source",
     "models.auto": PUBLIC,
     "models.dynamics": "analysis.dynamics",
     "models.estimators": PUBLIC,

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 
@@ -57,6 +57,13 @@ class FeatureSource(Source):
             raise WidelimitError("The kernel overflows float64. Scale the inputs down.")
         check_underflow(sides, norms)
         return cls.of_tables(source, [FeatureTable(side) for side in sides])
+
+    def _migrate(self, old: dict[str, Any]) -> None:
+        super()._migrate(old)
+        for table, side in zip((self.first, self.second), self.sides, strict=False):
+            if was := table.recipe:
+                table.recipe = Recipe.of(was.map, side, was.folder.path.parents[1] if was.folder else None)
+                table.recipe.working_bytes, table.recipe.map_bytes = was.working_bytes, was.map_bytes
 
     @lazy_property
     def form(self) -> FeatureForm | None:

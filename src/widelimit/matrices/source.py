@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from typing import Any
 
 from widelimit._util.checks import Array
 from widelimit._util.progress import Advance, Progress, forwarding, tracked
-from widelimit.kernels.base import BaseKernel
+from widelimit.kernels.base import BaseKernel, as_kernel
 from widelimit.matrices.feature_table import FeatureTable
 from widelimit.matrices.grid import Region
 from widelimit.matrices.samples import Samples
@@ -23,6 +24,19 @@ class Source:
     def of(kernel: BaseKernel, rows: Samples, columns: Samples | None) -> "Source":
         """It notices columns that equal the rows."""
         return Source(kernel, rows, None if columns is None or rows.same_as(columns) else columns)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if "x1" in state:
+            self._migrate(vars(self))
+
+    def _migrate(self, old: dict[str, Any]) -> None:
+        """From the pickle of a Gram of an earlier release, which keeps the entries that it has computed."""
+        x1, x2, step = (old.pop(name) for name in ("x1", "x2", "step"))
+        self.kernel, self.rows = as_kernel(self.kernel), Samples(x1, step)
+        self.columns = None if x2 is None else Samples(x2, step)
+        for recomputed in ("inputs", "form"):
+            old.pop(recomputed, None)
 
     @property
     def symmetric(self) -> bool:
