@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 import widelimit as wl
-from widelimit.kernels.flips import Folded, mirror
+from widelimit.kernels.flips import Flips, mirror
 
 WIDTH, LAST_WIDTH = 32, 256  # of a small network, as in `widelimit fit --features`
 BLOCKS, RATE, MOST_STEPS = 8, 1.0, 8192
@@ -115,7 +115,7 @@ def validated_steps(gram: wl.Gram, y: np.ndarray, seed: int) -> int:
 def boosted(model: wl.KernelClassifier, draw: Draw, progress: Callable[[int, int], None]) -> str:
     """Fit with no ridge and a fixed rate."""
     x, y = draw.x[draw.train], draw.y[draw.train]
-    kernel = Folded(model.kernel) if model.flips else model.kernel  # as the model's, so that the store has its entries
+    kernel = Flips("folded" if model.flips else "none").kernel(model.kernel)  # the model's, whose entries it stores
     placement = {name: getattr(model, name) for name in ("preprocess", "store", "client", "memory")}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # stopping early is the method

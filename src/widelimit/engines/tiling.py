@@ -87,7 +87,7 @@ def kernel_matrix(evaluator: Evaluator, x1: Array, x2: Array | None, progress: P
                 if equal.any():
                     np.copyto(tile, first.diagonal[:, None], where=equal)
                 if on_diagonal:
-                    _mirror_lower_triangle(tile)
+                    copy_lower_triangle(tile)
                 elif symmetric:
                     result[columns, rows] = tile.T
                 finite(tile)
@@ -98,7 +98,7 @@ def kernel_matrix(evaluator: Evaluator, x1: Array, x2: Array | None, progress: P
     return result
 
 
-def _mirror_lower_triangle(tile: Array) -> None:
+def copy_lower_triangle(tile: Array) -> None:
     for strip in spans(len(tile), 128):
         corner = tile[strip, strip]
         corner[:] = np.where(np.tri(len(corner), dtype=bool), corner, corner.T)

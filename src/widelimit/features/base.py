@@ -46,10 +46,6 @@ class FeatureKernel(BaseKernel):
     def _feature_form(self) -> FeatureForm:
         return FeatureForm(self, _feature_matrix)
 
-    @property
-    def _odd_from(self) -> int | None:
-        return None
-
     def _column_blocks(self, input_shape: tuple[int, ...]) -> list[slice]:
         raise NotImplementedError
 

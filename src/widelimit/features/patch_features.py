@@ -13,6 +13,7 @@ from widelimit._util.hashing import data_hash, json_hash
 from widelimit._util.lazy import lazy_property
 from widelimit.features.base import FeatureKernel
 from widelimit.kernels.base import LearningKernel
+from widelimit.kernels.feature_form import FeatureForm
 
 _EXAMPLES = 2000
 _EXAMPLE_PIXELS = 2000 * 32 * 32
@@ -100,8 +101,9 @@ class PatchFeatures(FeatureKernel, LearningKernel):
         return dict(self._learned)
 
     @property
-    def _odd_from(self) -> int:
-        return int(self._arrays["odd_from"][0])
+    def _feature_form(self) -> FeatureForm:
+        odd_from = int(self._arrays["odd_from"][0]) if self._learned else None
+        return super()._feature_form._replace(odd_from=odd_from)
 
     def _ignores_mirroring(self, input_shape: tuple[int, ...]) -> bool:
         return True

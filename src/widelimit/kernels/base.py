@@ -6,9 +6,9 @@ import itertools
 import math
 import numbers
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from operator import methodcaller
-from typing import Any, ClassVar, Self, TypeAlias
+from typing import Any, ClassVar, Self, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -35,6 +35,10 @@ class BaseKernel:
     A kernel defines `_compute_matrix` and `_compute_diagonal`, and overrides the capabilities that it has.
     """
 
+    _has_diagonal = True
+    _computes_triangle = True  # the matrix of one set of samples costs half of its entries
+    _allows_card = True  # a solver may keep its entries on a GPU
+    _takes_any_inputs = False  # its samples may be whatever a PyTorch module takes, and it defines `_bundled`
     __array_ufunc__ = None  # so that a NumPy number leaves `number * kernel` to the kernel
 
     def __call__(
@@ -52,7 +56,7 @@ class BaseKernel:
     @property
     def fingerprint(self) -> str:
         """Identifies the kernel as a function, whichever engine computes it."""
-        return _digest(self._identity())
+        return digest(self._identity())
 
     @property
     def precision(self) -> float:
@@ -115,22 +119,6 @@ class BaseKernel:
         """With `change` applied to each kernel in it that has no parts."""
         return change(self)
 
-    # The capabilities.
-
-    @property
-    def _has_diagonal(self) -> bool:
-        return True
-
-    @property
-    def _computes_triangle(self) -> bool:
-        """Whether the matrix of one set of samples costs only half of its entries."""
-        return True
-
-    @property
-    def _allows_card(self) -> bool:
-        """Whether a solver may keep its entries on a GPU."""
-        return True
-
     @property
     def _terms(self) -> "Sequence[BaseKernel]":
         """The kernels whose sum it is, if any."""
@@ -151,13 +139,8 @@ class BaseKernel:
         """Whether k(mirror x, mirror x') = k(x, x') for all images of this shape."""
         return False
 
-    @property
-    def _takes_any_inputs(self) -> bool:
-        """Whether its samples may be whatever a PyTorch module takes."""
-        return False
-
     def _bundled(self, name: str, x: object) -> Rows:
-        """Such inputs, checked."""
+        """A module's inputs, checked."""
         raise NotImplementedError
 
     def _as_arrays(self, x1: Any, x2: Any) -> "tuple[BaseKernel, Any, Any]":
@@ -220,6 +203,7 @@ class _UsersKernel(BaseKernel):
     """A function of (x1, x2), which may also have `diag`, `fingerprint`, `precision` and `transform`."""
 
     function: Any
+    _computes_triangle = False
 
     @property
     def _given(self) -> KernelLike:
@@ -236,12 +220,8 @@ class _UsersKernel(BaseKernel):
         return real_number("The kernel's precision", getattr(self.function, "precision", FLOAT64_PRECISION), minimum=0)
 
     @property
-    def _has_diagonal(self) -> bool:
+    def _has_diagonal(self) -> bool:  # type: ignore[override]
         return hasattr(self.function, "diag")
-
-    @property
-    def _computes_triangle(self) -> bool:
-        return False
 
     def _compute_matrix(self, x1: Array, x2: Array | None, progress: Progress, memory: int) -> Array:
         others = x1 if x2 is None else x2
@@ -297,19 +277,26 @@ def _as_floats(x: Array) -> Array:
     return np.asarray(dense(x, "Your kernel"), np.float64)
 
 
-def _digest(text: str) -> str:
+def digest(text: str) -> str:
     return hashlib.sha256(text.encode()).hexdigest()
+
+
+def _in_all_parts(capability: Callable[[BaseKernel], bool]) -> bool:
+    return cast(bool, property(lambda self: all(map(capability, self._parts))))
 
 
 class CompoundKernel(BaseKernel):
     """A frozen dataclass with kernels among its fields, as the user gave them. It can do what all of them can."""
 
     _part_names: ClassVar[tuple[str, ...]] = ("kernel",)
+    _has_diagonal = _in_all_parts(lambda part: part._has_diagonal)
+    _computes_triangle = _in_all_parts(lambda part: part._computes_triangle)
+    _allows_card = _in_all_parts(lambda part: part._allows_card)
 
     def __post_init__(self) -> None:
         self._parts  # noqa: B018
 
-    def fit(self, x: ArrayLike, *, memory: Memory = None) -> "BaseKernel":
+    def fit(self, x: ArrayLike, *, memory: Memory = None) -> BaseKernel:
         """This kernel, with those of its parts that need data fitted to the samples."""
         return self._with_leaves(lambda leaf: leaf.fit(x, memory=memory) if isinstance(leaf, LearningKernel) else leaf)
 
@@ -322,9 +309,6 @@ class CompoundKernel(BaseKernel):
         return self._fingerprint_from([part._fingerprint_on(example) for part in self._parts])
 
     def _fingerprint_from(self, parts: list[str]) -> str:
-        return _digest(self._formula(parts))
-
-    def _formula(self, parts: list[str]) -> str:
         raise NotImplementedError
 
     @property
@@ -339,74 +323,40 @@ class CompoundKernel(BaseKernel):
     def _with_leaves(self, change: Callable[[BaseKernel], BaseKernel]) -> BaseKernel:
         return self._with_parts([part._with_leaves(change) for part in self._parts])
 
-    @property
-    def _has_diagonal(self) -> bool:
-        return all(part._has_diagonal for part in self._parts)
-
-    @property
-    def _computes_triangle(self) -> bool:
-        return all(part._computes_triangle for part in self._parts)
-
-    @property
-    def _allows_card(self) -> bool:
-        return all(part._allows_card for part in self._parts)
-
     def _ignores_mirroring(self, input_shape: tuple[int, ...]) -> bool:
         return all(part._ignores_mirroring(input_shape) for part in self._parts)
 
 
-class Combination(CompoundKernel):
-    """Each entry comes from the same entry of its operands."""
+class _Arithmetic(CompoundKernel):
+    """What an operator makes of its two fields, entry by entry. It prints and pickles as that expression."""
 
-    _operation: ClassVar[np.ufunc]
+    _operation: ClassVar[np.ufunc] = np.multiply
+    _takes_any_inputs = _in_all_parts(lambda part: part._takes_any_inputs)
+
+    def __repr__(self) -> str:
+        left, right = vars(self).values()
+        if self._operation is np.add:
+            return f"{left!r} + {_bracketed(right, KernelSum)}"
+        return f"{_bracketed(left, KernelSum)} * {_bracketed(right, _Arithmetic)}"
+
+    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
+        (left, right), method = vars(self).values(), "add" if self._operation is np.add else "mul"
+        if isinstance(left, BaseKernel):
+            return methodcaller(f"__{method}__", right), (left,)
+        if isinstance(right, BaseKernel):
+            return methodcaller(f"__r{method}__", left), (right,)
+        return type(self), (left, right)
 
     @property
     def precision(self) -> float:
-        """The rounding error of an entry, as a share of the diagonal's size. Those of the parts add up."""
+        """The rounding error of an entry, as a share of the largest entry. Those of the parts add up."""
         return max(sum(part.precision for part in self._parts), _ONE_ROUNDING)
-
-    @property
-    def _operands(self) -> Sequence[BaseKernel]:
-        return self._parts
-
-    def _formula(self, parts: list[str]) -> str:
-        return f"{self._operation.__name__} {parts}"
-
-    def _compute_matrix(self, x1: Array, x2: Array | None, progress: Progress, memory: int) -> Array:
-        """The second operand comes in tiles as large as fit beside the first one's matrix."""
-        (first, second), others = self._operands, x1 if x2 is None else x2
-        size = len(x1) * len(others)
-        room, job = memory - 8 * size, f"A {len(x1):,} × {len(others):,} kernel matrix"
-        require(8 * size + 32, memory, job, "Use fewer samples at a time, or allow more memory.")
-        width = min(len(others), max(math.isqrt(room // 32), room // (32 * len(x1))))
-        height = width if x2 is None else room // (32 * width)
-        with tracked(progress, 2 * size) as advance:
-            result = first._matrix(x1, x2, forwarding(advance, size), memory)
-            for rows in spans(len(x1), height):
-                for columns in spans(rows.stop if x2 is None else len(x2), width):
-                    tile, square = result[rows, columns], x2 is None and rows == columns
-                    twice = x2 is None and not square
-                    report = forwarding(advance, tile.size * (1 + twice))
-                    self._apply(tile, second._matrix(x1[rows], None if square else others[columns], report, room))
-                    if twice:
-                        result[columns, rows] = tile.T
-        return result
-
-    def _compute_diagonal(self, x: Array, progress: Progress, memory: int) -> Array:
-        first, second = self._operands
-        with tracked(progress, 2 * len(x)) as advance:
-            result = first._diagonal(x, forwarding(advance, len(x)), memory)
-            return self._apply(result, second._diagonal(x, forwarding(advance, len(x)), memory - result.nbytes))
 
     def _apply(self, values: Array, other: Array | float) -> Array:
         with np.errstate(over="ignore"):
             self._operation(values, other, out=values)
         finite(np.array([values.min(), values.max()]))  # a mask of all entries would take memory
         return values
-
-    @property
-    def _takes_any_inputs(self) -> bool:
-        return all(part._takes_any_inputs for part in self._parts)
 
     def _bundled(self, name: str, x: object) -> Rows:
         return self._parts[0]._bundled(name, x)
@@ -418,49 +368,57 @@ class Combination(CompoundKernel):
         return self._with_parts(parts), firsts[0], seconds[0]
 
 
-class _Arithmetic(Combination):
-    """What an operator makes of the two fields. It prints and pickles as that expression."""
-
-    _method: ClassVar[str]
-
-    def __repr__(self) -> str:
-        left, right = self._sides
-        if isinstance(self, KernelSum):
-            return f"{left!r} + {_bracketed(right, KernelSum)}"
-        return f"{_bracketed(left, KernelSum)} * {_bracketed(right, _Arithmetic)}"
-
-    def __reduce__(self) -> tuple[Callable[..., object], tuple[object, ...]]:
-        left, right = self._sides
-        if isinstance(left, BaseKernel):
-            return methodcaller(f"__{self._method}__", right), (left,)
-        if isinstance(right, BaseKernel):
-            return methodcaller(f"__r{self._method}__", left), (right,)
-        return type(self), (left, right)
-
-    @property
-    def _sides(self) -> list[object]:
-        return [vars(self)[field.name] for field in fields(self)]  # type: ignore[arg-type]
-
-
 def _bracketed(value: object, kind: type) -> str:
     return f"({value!r})" if isinstance(value, kind) else repr(value)
 
 
 @dataclass(frozen=True, repr=False)
-class KernelSum(_Arithmetic):
+class _Pair(_Arithmetic):
     first: KernelLike
     second: KernelLike
+    _part_names = ("first", "second")
 
-    _part_names, _operation, _method = ("first", "second"), np.add, "add"
+    def _fingerprint_from(self, parts: list[str]) -> str:
+        return digest(f"{self._operation.__name__} {parts}")
+
+    def _compute_matrix(self, x1: Array, x2: Array | None, progress: Progress, memory: int) -> Array:
+        """The second kernel comes in tiles, as large as fit beside the first one's matrix."""
+        (first, second), others = self._parts, x1 if x2 is None else x2
+        size = len(x1) * len(others)
+        room, job = memory - 8 * size, f"A {len(x1):,} × {len(others):,} kernel matrix"
+        require(8 * size + 32, memory, job, "Use fewer samples at a time, or allow more memory.")
+        width = min(len(others), max(math.isqrt(room // 32), room // (32 * len(x1))))
+        with tracked(progress, 2 * size) as advance:
+            result = first._matrix(x1, x2, forwarding(advance, size), memory)
+            for rows in spans(len(x1), width if x2 is None else room // (32 * width)):
+                for columns in spans(rows.stop if x2 is None else len(x2), width):
+                    tile, square = result[rows, columns], x2 is None and rows == columns
+                    twice = x2 is None and not square
+                    report = forwarding(advance, tile.size * (1 + twice))
+                    self._apply(tile, second._matrix(x1[rows], None if square else others[columns], report, room))
+                    if twice:
+                        result[columns, rows] = tile.T
+        return result
+
+    def _compute_diagonal(self, x: Array, progress: Progress, memory: int) -> Array:
+        first, second = self._parts
+        with tracked(progress, 2 * len(x)) as advance:
+            result = first._diagonal(x, forwarding(advance, len(x)), memory)
+            return self._apply(result, second._diagonal(x, forwarding(advance, len(x)), memory - result.nbytes))
+
+
+class KernelProduct(_Pair):
+    """`first * second`."""
+
+
+class KernelSum(_Pair):
+    """`first + second`."""
+
+    _operation = np.add
 
     @property
     def _terms(self) -> Sequence[BaseKernel]:
         return self._parts
-
-    @property
-    def _feature_form(self) -> FeatureForm | None:
-        first, second = (part._feature_form for part in self._parts)
-        return first and second and first.plus(second)
 
     def _column_count(self, example: Array, memory: int) -> int | None:
         first, second = (part._column_count(example, memory) for part in self._parts)
@@ -469,32 +427,20 @@ class KernelSum(_Arithmetic):
     def _float64_columns(self, x: Array, memory: int) -> Array:
         return np.hstack([part._float64_columns(x, memory) for part in self._parts])
 
-    def _ignores_mirroring(self, input_shape: tuple[int, ...]) -> bool:
-        # Joined features have no one place where their odd columns start, and are worth more than folding.
-        return self._feature_form is None and super()._ignores_mirroring(input_shape)
-
-
-@dataclass(frozen=True, repr=False)
-class KernelProduct(_Arithmetic):
-    first: KernelLike
-    second: KernelLike
-
-    _part_names, _operation, _method = ("first", "second"), np.multiply, "mul"
-
 
 @dataclass(frozen=True, repr=False)
 class ScaledKernel(_Arithmetic):
+    """`factor * kernel`."""
+
     factor: float
     kernel: KernelLike
-
-    _operation, _method = np.multiply, "mul"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "factor", real_number("A kernel's factor", self.factor, positive=True))
 
-    def _formula(self, parts: list[str]) -> str:
-        return f"{self.factor!r} * {parts}"
+    def _fingerprint_from(self, parts: list[str]) -> str:
+        return digest(f"{self.factor!r} * {parts}")
 
     def _compute_matrix(self, x1: Array, x2: Array | None, progress: Progress, memory: int) -> Array:
         return self._apply(self._parts[0]._matrix(x1, x2, progress, memory), self.factor)

@@ -17,7 +17,7 @@ from widelimit.engines.accuracy.sensitivity import depth_of, stated_precision
 from widelimit.engines.cpu.head import Head
 from widelimit.engines.cpu.limits import check_depth
 from widelimit.engines.tiling import finite, kernel_matrix
-from widelimit.kernels.base import BaseKernel, CompoundKernel, KernelLike, as_kernel
+from widelimit.kernels.base import BaseKernel, CompoundKernel, KernelLike, as_kernel, digest
 from widelimit.kernels.feature_form import FeatureForm
 from widelimit.networks.activations import refuse_own_activations
 from widelimit.networks.layers import Layer, check_layer
@@ -71,8 +71,8 @@ class Composed(CompoundKernel):
     def _inner(self) -> BaseKernel:
         return as_kernel(self.kernel)
 
-    def _formula(self, parts: list[str]) -> str:
-        return f"{parts[0]} then {self.kind} {self.net!r}"
+    def _fingerprint_from(self, parts: list[str]) -> str:
+        return digest(f"{parts[0]} then {self.kind} {self.net!r}")
 
     @property
     def _feature_form(self) -> FeatureForm | None:

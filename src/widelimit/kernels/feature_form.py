@@ -11,17 +11,13 @@ import numpy as np
 from widelimit._util.checks import Array
 from widelimit.engines.tiling import finite
 
-Finish: TypeAlias = Callable[[Array, Array, Array], object]
+Finish: TypeAlias = Callable[..., object]
 _LARGEST_GAIN = 1e12  # of an entry, which leaves the range of float32 room for the features' own size
 
 
 class FeatureMap(Protocol):
     @property
     def fingerprint(self) -> str: ...
-
-    @property
-    def _odd_from(self) -> int | None:
-        """If mirroring an image negates its columns from this one on, and leaves the others alone."""
 
     def _column_blocks(self, input_shape: tuple[int, ...]) -> list[slice]:
         """The runs of columns that can be computed on their own."""
@@ -38,8 +34,9 @@ class FeatureForm(NamedTuple):
     matrix: Callable[..., Array]
     finish: Finish | None = None
     diagonal: Callable[[Array], Array] = np.asarray  # k(x, x) from φ·φ
-    # If set, the kernel has a second term, in which the columns of x' from this one on are negated.
-    odd_from: int | None = None
+    # If set, the products of the columns from this one on are summed apart, and `finish` gets them as well.
+    split: int | None = None
+    odd_from: int | None = None  # if mirroring an image negates its columns from this one on, and keeps the others
 
     def then(self, finish: Finish, diagonal: Callable[[Array], Array]) -> "FeatureForm":
         """The form of a function of this kernel's entry and its two diagonal entries."""
@@ -56,15 +53,9 @@ class FeatureForm(NamedTuple):
         return outer(self.diagonal(norms))
 
     def times(self, factor: float) -> "FeatureForm":
-        inner, gain = (
-            (self.map.inner, factor * self.map.factor) if isinstance(self.map, _Scaled) else (self.map, factor)
-        )
-        if self.finish is None and 1 / _LARGEST_GAIN < gain < _LARGEST_GAIN:
-            return self._replace(map=_Scaled(inner, gain))
+        if self.finish is None and 1 / _LARGEST_GAIN < factor < _LARGEST_GAIN and not isinstance(self.map, ScaledMap):
+            return self._replace(map=ScaledMap(self.map, f"{factor!r} *", factor))
         return self.then(partial(_multiply, factor), partial(np.multiply, factor))
-
-    def plus(self, other: "FeatureForm") -> "FeatureForm | None":
-        return None if self.finish or other.finish else self._replace(map=_Joined(self.map, other.map))
 
 
 def _multiply(factor: float, cov: Array, var1: Array, var2: Array) -> None:
@@ -72,44 +63,22 @@ def _multiply(factor: float, cov: Array, var1: Array, var2: Array) -> None:
 
 
 @dataclass(frozen=True)
-class _Scaled:
-    inner: FeatureMap
+class ScaledMap:
+    """Columns whose inner product is `factor` times that of the first `count`, or of all, of another map's."""
+
+    whole: FeatureMap
+    name: str
     factor: float
+    count: int | None = None
 
     @property
     def fingerprint(self) -> str:
-        return f"{self.factor!r} * ({self.inner.fingerprint})"
-
-    @property
-    def _odd_from(self) -> int | None:
-        return self.inner._odd_from
+        return f"{self.name} {self.whole.fingerprint}"
 
     def _column_blocks(self, input_shape: tuple[int, ...]) -> list[slice]:
-        return self.inner._column_blocks(input_shape)
+        return self.whole._column_blocks(input_shape) if self.count is None else [slice(0, self.count)]
 
     def _columns(self, x: Array, block: slice, memory: int) -> Array:
-        return math.sqrt(self.factor) * self.inner._columns(x, block, memory)
-
-
-@dataclass(frozen=True)
-class _Joined:
-    first: FeatureMap
-    second: FeatureMap
-    _odd_from = None
-
-    @property
-    def fingerprint(self) -> str:
-        return f"({self.first.fingerprint}) + ({self.second.fingerprint})"
-
-    def _column_blocks(self, input_shape: tuple[int, ...]) -> list[slice]:
-        blocks = self.first._column_blocks(input_shape)
-        return blocks + [_shifted(block, blocks[-1].stop) for block in self.second._column_blocks(input_shape)]
-
-    def _columns(self, x: Array, block: slice, memory: int) -> Array:
-        if block.start < (width := self.first._column_blocks(x.shape[1:])[-1].stop):
-            return self.first._columns(x, block, memory)
-        return self.second._columns(x, _shifted(block, -width), memory)
-
-
-def _shifted(block: slice, by: int) -> slice:
-    return slice(block.start + by, block.stop + by)
+        if self.count is not None:
+            (block,) = self.whole._column_blocks(x.shape[1:])
+        return math.sqrt(self.factor) * self.whole._columns(x, block, memory)[:, : self.count]

@@ -1,17 +1,18 @@
 """Training on each image and its mirror. If the kernel allows it, they fold into a system of the images' own size."""
 
 import logging
-import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
 from widelimit._util.checks import Array, spans
 from widelimit._util.errors import WidelimitError
 from widelimit._util.progress import Progress, forwarding, tracked
-from widelimit.kernels.base import BaseKernel, Combination, CompoundKernel
-from widelimit.kernels.feature_form import FeatureForm, FeatureMap
+from widelimit.engines.tiling import copy_lower_triangle
+from widelimit.kernels.base import BaseKernel, CompoundKernel, KernelSum
+from widelimit.kernels.feature_form import FeatureForm, Finish, ScaledMap
 
 _log = logging.getLogger(__name__)
 _STRIPS = 8
@@ -65,7 +66,7 @@ class Flips:
 
     def kernel(self, kernel: BaseKernel) -> BaseKernel:
         """That of the solved system."""
-        return Folded(kernel) if self.mode == "folded" else kernel
+        return _Folded(kernel, _OnMirrors(kernel)) if self.mode == "folded" else kernel
 
 
 @dataclass(frozen=True)
@@ -79,8 +80,8 @@ class _OnMirrors(CompoundKernel):
     def precision(self) -> float:
         return self.kernel.precision
 
-    def _formula(self, parts: list[str]) -> str:
-        return f"mirrored {parts}"
+    def _fingerprint_from(self, parts: list[str]) -> str:
+        return f"mirrored {parts[0]}"
 
     def _compute_matrix(self, x1: Array, x2: Array | None, progress: Progress, memory: int) -> Array:
         if x2 is not None:
@@ -89,24 +90,21 @@ class _OnMirrors(CompoundKernel):
         result, strips = np.empty((len(x1), len(x1))), list(spans(len(x1), max(16, -(-len(x1) // _STRIPS))))
         with tracked(progress, sum(result[rows, : rows.stop].size for rows in strips)) as advance:
             for rows in strips:
-                strip, corner = result[rows, : rows.stop], result[rows, rows]
-                report = forwarding(advance, strip.size)
-                strip[:] = self.kernel._matrix(x1[rows], mirror(x1[: rows.stop]), report, memory - result.nbytes)
-                corner[:] = np.where(np.tri(len(corner), dtype=bool), corner, corner.T)
-                result[: rows.start, rows] = strip[:, : rows.start].T
+                report, room = forwarding(advance, result[rows, : rows.stop].size), memory - result.nbytes
+                result[rows, : rows.stop] = self.kernel._matrix(x1[rows], mirror(x1[: rows.stop]), report, room)
+        copy_lower_triangle(result)
         return result
 
 
-class Folded(_OnMirrors, Combination):
+class _Folded(KernelSum):
     """k(x, x') + k(x, mirror x')."""
 
-    _operation, _compute_matrix = np.add, Combination._compute_matrix
+    def __reduce__(self) -> tuple[type, tuple[object, ...]]:
+        return _Folded, (self.first, self.second)
 
     @property
-    def _operands(self) -> Sequence[BaseKernel]:
-        return self.kernel, _OnMirrors(self.kernel)
-
-    _terms = _operands
+    def precision(self) -> float:
+        return self._parts[0].precision
 
     def _fingerprint_from(self, parts: list[str]) -> str:
         return f"folded {parts[0]}"
@@ -114,25 +112,18 @@ class Folded(_OnMirrors, Combination):
     @property
     def _feature_form(self) -> FeatureForm | None:
         """Mirroring an image negates some of its features, so no mirror image need be computed."""
-        if (form := self.kernel._feature_form) is None or (odd_from := form.map._odd_from) is None:
+        if (form := self._parts[0]._feature_form) is None or form.odd_from is None:
             return None
-        return form._replace(odd_from=odd_from) if form.finish else form._replace(map=_Even(form.map, odd_from))
+        if form.finish is None:  # the odd features cancel, and the others count twice
+            return form._replace(map=ScaledMap(form.map, "folded", 2, form.odd_from))
+        return form._replace(finish=partial(_finish_both, form.finish), split=form.odd_from)
 
 
-@dataclass(frozen=True)
-class _Even:
-    """The features of a folded inner product. The odd ones cancel, and the others count twice."""
-
-    whole: FeatureMap
-    _odd_from: int
-
-    @property
-    def fingerprint(self) -> str:
-        return f"folded {self.whole.fingerprint}"
-
-    def _column_blocks(self, input_shape: tuple[int, ...]) -> list[slice]:
-        return [slice(0, self._odd_from)]
-
-    def _columns(self, x: Array, block: slice, memory: int) -> Array:
-        (everything,) = self.whole._column_blocks(x.shape[1:])
-        return math.sqrt(2) * self.whole._columns(x, everything, memory)[:, block]
+def _finish_both(finish: Finish, even: Array, var1: Array, var2: Array, odd: Array) -> None:
+    """An image has even + odd with another, and even − odd with the other's mirror."""
+    even += odd
+    odd *= -2
+    odd += even
+    for products in (even, odd):
+        finish(products, var1, var2)
+    even += odd

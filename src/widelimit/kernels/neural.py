@@ -67,7 +67,7 @@ class Kernel(TiledKernel):
         return differentiable_kernel(self.net, self.kind == "ntk", x1, x2)
 
     @property
-    def _allows_card(self) -> bool:
+    def _allows_card(self) -> bool:  # type: ignore[override]
         return self.engine in ("auto", "gpu")
 
     def _on_card(self) -> bool:

@@ -8,10 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
-from widelimit._util.checks import Array, spans
+from widelimit._util.checks import Array
 from widelimit._util.errors import WidelimitError
 from widelimit._util.lazy import lazy_property
 from widelimit._util.progress import Progress, forwarding, tracked
+from widelimit.engines.tiling import copy_lower_triangle
 from widelimit.kernels.classic import check_underflow
 from widelimit.kernels.feature_form import FeatureForm
 from widelimit.matrices.base import Gram, Root
@@ -93,7 +94,7 @@ class FeatureSource(Source):
         """Whether features are lost after use, and one block of them fits for all samples."""
         lost = any(table.recipe and not (table.holds or table.recipe.folder) for table in self._tables)
         block_bytes = 4 * sum(table.shape[0] * table.widest_block for table in self._tables)
-        return lost and not (self.form and self.form.odd_from is not None) and 3 * block_bytes <= self.working_bytes
+        return lost and not (self.form and self.form.split is not None) and 3 * block_bytes <= self.working_bytes
 
     def prepare(self, progress: Progress = None) -> None:
         if not self.unprepared:
@@ -127,10 +128,8 @@ class FeatureSource(Source):
                 grid = Grid.even(panel.shape, panel.triangular, tile_side, fine=False)
                 tiles = {region: view[region.rows, region.columns] for region in grid}
                 self._fill(rows[panel.rows], columns[panel.columns], tiles, forwarding(advance, panel.entries))
-        for strip in spans(len(result) * symmetric, 128):
-            result[: strip.start, strip] = result[strip, : strip.start].T
-            corner = result[strip, strip]
-            corner[:] = np.where(np.tri(len(corner), dtype=bool), corner, corner.T)
+        if symmetric:
+            copy_lower_triangle(result)
         return result
 
     def _same(self, rows: Array, columns: Array) -> bool:
@@ -138,8 +137,8 @@ class FeatureSource(Source):
 
     def _fill(self, rows: Array, columns: Array, tiles: dict[Region, Array], progress: Progress) -> None:
         """Add the products of these samples' features to tiles of zeros, and then finish each."""
-        finish, odd_from = (self.form.finish, self.form.odd_from) if self.form else (None, None)
-        sums = [tiles] if odd_from is None else [tiles, {region: np.zeros(region.shape) for region in tiles}]
+        finish, split = (self.form.finish, self.form.split) if self.form else (None, None)
+        sums = [tiles] if split is None else [tiles, {region: np.zeros(region.shape) for region in tiles}]
         norms = np.zeros((len(sums), len(rows))), np.zeros((len(sums), len(columns)))
         leader = max(self._tables, key=lambda table: table.widest_block)
         same, most = self._same(rows, columns), self.working_bytes // (24 * (len(rows) + len(columns)))
@@ -149,10 +148,10 @@ class FeatureSource(Source):
                 right = left if same else self.second.take(as_slice(columns), span)
                 if self.in_float64:
                     left, right = np.asarray(left, np.float64), np.asarray(right, np.float64)
-                cut = None if odd_from is None else max(odd_from - span.start, 0)
-                for parity, (at, totals) in enumerate(zip((slice(cut), slice(cut, None)), sums, strict=False)):
+                cut = None if split is None else max(split - span.start, 0)
+                for group, (at, totals) in enumerate(zip((slice(cut), slice(cut, None)), sums, strict=False)):
                     for total, side in zip(norms, (left[:, at], right[:, at]), strict=True):
-                        total[parity] += np.einsum("ij,ij->i", side, side, dtype=np.float64)
+                        total[group] += np.einsum("ij,ij->i", side, side, dtype=np.float64)
                     for region, total in totals.items():
                         total += left[region.rows, at] @ right[region.columns, at].T
                 advance(span.stop - span.start)
@@ -161,18 +160,12 @@ class FeatureSource(Source):
             raise WidelimitError("The features' products overflow. Scale the inputs down.")
         for region in tiles:
             parts = [totals[region] for totals in sums]
-            for parity, part in enumerate(parts if region.triangular else ()):
-                np.fill_diagonal(part, norms[0][parity, region.rows])  # exactly what `diag` gives
-            if len(parts) == 2:  # even + odd, and even − odd
-                parts[0] += parts[1]
-                parts[1] *= -2
-                parts[1] += parts[0]
-            for part in parts if finish else ():
-                finish(part, norms[0][:, region.rows].sum(0), norms[1][:, region.columns].sum(0))  # type: ignore[misc]
-            if len(parts) == 2:
-                parts[0] += parts[1]
-            if region.triangular and finish:  # a head rounds (i, j) and (j, i) differently
-                parts[0][:] = np.where(np.tri(len(parts[0]), dtype=bool), parts[0], parts[0].T)
+            for group, part in enumerate(parts if region.triangular else ()):
+                np.fill_diagonal(part, norms[0][group, region.rows])  # exactly what `diag` gives
+            if finish:
+                finish(parts[0], norms[0][:, region.rows].sum(0), norms[1][:, region.columns].sum(0), *parts[1:])
+                if region.triangular:  # it rounds (i, j) and (j, i) differently
+                    copy_lower_triangle(parts[0])
 
 
 class FeatureGram(Gram):

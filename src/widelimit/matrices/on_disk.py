@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from widelimit._util.checks import Array
-from widelimit._util.progress import Advance, Progress, forwarding, tracked
+from widelimit._util.progress import Advance, Progress, tracked
 from widelimit.engines.tiling import finite
 from widelimit.matrices.grid import Grid, Region
 from widelimit.matrices.samples import check_unchanged
@@ -45,18 +45,21 @@ class _StoredSum(Source):
     terms: list[tuple[Source, MatrixFolder]]
 
     def _tile(self, region: Region, progress: Progress) -> Array:
-        total, missing = np.zeros(region.shape), []
-        for term, folder in self.terms:
-            whole = next((tile for tile in folder.grid if tile.contains(region)), None)
-            if whole and (values := folder.usable(whole, term.kernel.precision, folder.new_buffer())) is not None:
-                total += values[region.within(whole)]
-            else:
-                missing.append(term)
-        with tracked(progress, max(len(missing), 1) * region.entries) as advance:
-            for term in missing:
-                term.allow(self.working_bytes - region.bytes)
-                total += term._tile(region, forwarding(advance, region.entries))
+        total = np.zeros(region.shape)
+        with tracked(progress, len(self.terms) * region.entries) as advance:
+            for term, folder in self.terms:
+                term.allow(self.working_bytes)
+                if not _add_stored(total, region, folder, term.kernel.precision):
+                    total += term.tile(region, advance)
         return finite(total)
+
+
+def _add_stored(total: Array, region: Region, folder: MatrixFolder, precision: float) -> bool:
+    whole = next((tile for tile in folder.grid if tile.contains(region)), None)
+    if whole is None or (values := folder.usable(whole, precision, folder.new_buffer())) is None:
+        return False
+    total += values[region.within(whole)]
+    return True
 
 
 class _PerThread(threading.local):
