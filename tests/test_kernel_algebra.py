@@ -229,7 +229,9 @@ def test_a_modules_several_inputs():
     assert_close(kernel(pair), expected, kernel)
     assert_close(kernel.diag(pair), expected.diagonal(), kernel)
     model = wl.KernelRegressor(kernel, ridge=1, fit_intercept=False).fit(pair, Y[:9])
-    assert_close(model.predict(pair, return_std=True)[0], expected @ np.linalg.solve(expected + np.eye(9), Y[:9]), A, 100)
+    assert_close(
+        model.predict(pair, return_std=True)[0], expected @ np.linalg.solve(expected + np.eye(9), Y[:9]), A, 100
+    )
 
 
 def test_parts_that_need_data_are_fitted(tmp_path):

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from widelimit._llvm.machine import host
+from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, one_of
 from widelimit._util.errors import AccuracyError, WidelimitError
 from widelimit._util.progress import Advance, Progress, forwarding
@@ -58,7 +59,9 @@ class Composed(CompoundKernel):
         refuse_own_activations(self.net, "Composed")
         one_of("kind", self.kind, ("ntk", "nngp"))
         if not any(isinstance(step, Affine) for step in walk(lower_head(self.net))) and self.kind == "ntk":
-            raise WidelimitError('A net with no Dense has no parameters, so its NTK is 0. Add one, or use kind="nngp".')
+            raise WidelimitError(
+                f"A net with no Dense has no parameters, so its NTK is 0. Add one, or use {argument('kind', 'nngp')}."
+            )
 
     @property
     def precision(self) -> float:
