@@ -38,6 +38,18 @@ SAMPLED = {
 }
 
 
+def by_definition(module, x, kind):
+    """The mean over outputs of the products of values, or of gradients. It spares each draw the library's checks."""
+    if kind == "nngp":
+        with torch.no_grad():
+            values = module(x)
+        return (values @ values.T).double().numpy() / values.shape[1]
+    weights = list(module.parameters())
+    gradients = [torch.autograd.grad(value, weights, retain_graph=True) for one in x for value in module(one[None])[0]]
+    rows = (torch.stack(parts).reshape(len(x), -1) for parts in zip(*gradients, strict=True))
+    return sum(part @ part.T for part in rows).double().numpy() / OUTPUTS
+
+
 @pytest.mark.parametrize("case", SAMPLED)
 def test_sampled_networks_approach_both_exact_kernels(case):
     """Within 4.5 standard errors of the mean, plus a bias of 2 / width. That is under a tenth of the kernel."""
@@ -46,7 +58,8 @@ def test_sampled_networks_approach_both_exact_kernels(case):
     for kind, outputs in (("nngp", 256), ("ntk", OUTPUTS)):
         net = wl.Serial(*layers, dense(outputs))
         measure = wl.empirical_nngp if kind == "nngp" else wl.empirical_ntk
-        draws = np.array([measure(wl.to_torch(net, shape, seed=seed), x) for seed in range(DRAWS)])
+        draws = np.array([by_definition(wl.to_torch(net, shape, seed=seed), x, kind) for seed in range(DRAWS)])
+        assert relative_error(measure(wl.to_torch(net, shape, seed=0), x), draws[0]) < 1e-4
         exact = wl.Kernel(net, kind=kind, engine="reference")(x)
         allowed = 4.5 * draws.std(axis=0, ddof=1) / math.sqrt(DRAWS) + 2 / WIDE * exact.max()
         assert (np.abs(draws.mean(axis=0) - exact) <= allowed).all()
