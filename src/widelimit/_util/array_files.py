@@ -17,7 +17,7 @@ from widelimit._util.errors import DamagedFileError, FileFormatError
 _HEADER_KEY = "widelimit"
 
 
-def write_arrays(path: Path, name: str, version: int, content: Any, arrays: dict[str, Array]) -> None:
+def write_arrays(path: Path, name: str, version: int, content: object, arrays: dict[str, Array]) -> None:
     """Overwrite the existing file at `path`."""
     arrays = {key: np.asarray(array, order="C") for key, array in arrays.items()}
     header = {"format": name, "version": version, "content": content, "checksum": _checksum(content, arrays)}
@@ -50,7 +50,7 @@ def read_arrays(path: Path, name: str, newest: int) -> tuple[Any, dict[str, Arra
     return header["content"], arrays
 
 
-def _checksum(content: Any, arrays: dict[str, Array]) -> str:
+def _checksum(content: object, arrays: dict[str, Array]) -> str:
     digest = xxhash.xxh3_128(json.dumps(content, sort_keys=True).encode())
     for key, array in sorted(arrays.items()):
         digest.update(f"{key} {array.dtype.name} {array.shape}".encode())

@@ -5,7 +5,7 @@ import numbers
 import os
 from collections.abc import Collection, Iterator
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, SupportsFloat, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import NDArray
@@ -24,7 +24,7 @@ def whole_number(name: str, value: object, *, minimum: int = 1) -> int:
     return int(value)
 
 
-def _moderate(value: Any) -> bool:
+def _moderate(value: SupportsFloat) -> bool:
     return abs(value if isinstance(value, int) else float(value)) < 1e150  # a huge int has no float
 
 
@@ -73,7 +73,7 @@ def real_array(name: str, values: object) -> Array:
     return array
 
 
-def _check_form(name: str, array: Any) -> None:
+def _check_form(name: str, array: Array) -> None:
     if array.dtype.kind not in "biuf":
         remedy = "Complex data not supported: split its parts." if array.dtype.kind == "c" else "Convert it first."
         raise WidelimitError(f"{name} must hold real numbers, not {array.dtype.name} values. {remedy}")
@@ -98,13 +98,13 @@ def _not_finite(name: str, value: float, sample: int) -> WidelimitError:
     )
 
 
-def _sparse_rows(name: str, values: Any) -> Any:
+def _sparse_rows(name: str, values: Array) -> Array:
     _check_form(name, values)
     matrix = (rows := SparseRows.of(name, values)).matrix
     if not (finite := np.isfinite(matrix.data)).all():
         at = np.argmin(finite)
         raise _not_finite(name, matrix.data[at], int(np.searchsorted(matrix.indptr, at, "right")) - 1)
-    return rows
+    return cast(Array, rows)  # it has all of an array's interface that inner code uses
 
 
 def samples(name: str, values: object) -> Array:

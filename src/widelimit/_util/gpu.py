@@ -7,7 +7,6 @@ from collections.abc import Callable
 from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
-from typing import Any
 
 import numpy as np
 
@@ -54,7 +53,7 @@ def torch_card() -> str | None:
     return "cuda" if has_card() and find_spec("torch") and import_module("torch").cuda.is_available() else None
 
 
-def agrees(job: str, compute: Callable[[Any], Array], tolerance: float) -> bool:
+def agrees(job: str, compute: Callable[[str], Array], tolerance: float) -> bool:
     """Whether there is a GPU, and a small sample of the job comes out on it as it does on the CPU."""
     if (card := torch_card()) is None:
         return False

@@ -16,7 +16,7 @@ class lazy_property(Generic[Value]):
     def __init__(self, compute: Callable[[Any], Value]) -> None:
         self._compute = compute
 
-    def __get__(self, instance: Any, owner: type | None = None) -> Value:
+    def __get__(self, instance: object, owner: type | None = None) -> Value:
         if instance is None:
             return self  # type: ignore[return-value]
         value = vars(instance)[self._compute.__name__] = self._compute(instance)

@@ -3,13 +3,18 @@
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike
 
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory, budget, require
+
+if TYPE_CHECKING:
+    from scipy.sparse import csr_array
+
+Picks: TypeAlias = slice | list[int] | np.ndarray
 
 
 class Rows:
@@ -34,7 +39,7 @@ class Rows:
         """For each sample, bytes that are equal just where the values are."""
         raise NotImplementedError
 
-    def _picked(self, rows: Any) -> Self:
+    def _picked(self, rows: Picks) -> Self:
         raise NotImplementedError
 
     @property
@@ -44,8 +49,8 @@ class Rows:
     def __len__(self) -> int:
         return self.shape[0]
 
-    def __getitem__(self, rows: Any) -> Self:
-        return self._picked([rows] if isinstance(rows, int | np.integer) else rows)
+    def __getitem__(self, rows: int | np.integer | Picks) -> Self:
+        return self._picked([int(rows)] if isinstance(rows, int | np.integer) else rows)
 
     def copy(self) -> Self:
         return self[np.arange(len(self))]
@@ -55,10 +60,10 @@ class Rows:
 class SparseRows(Rows):
     """`np.asarray` makes them dense, so code that knows only arrays is right on them, a block at a time."""
 
-    matrix: Any  # a float64 `csr_array` with sorted indices, no duplicates and no stored 0
+    matrix: "csr_array"  # in float64, with sorted indices, no duplicates and no stored 0
 
     @classmethod
-    def of(cls, name: str, values: Any) -> Self:
+    def of(cls, name: str, values: object) -> Self:
         """From any format. `values` stays as it is, and shares its arrays if they are in the right form."""
         from scipy.sparse import csr_array
 
@@ -74,7 +79,7 @@ class SparseRows(Rows):
         return cls(matrix.astype(np.float64, copy=False))
 
     @property
-    def plain(self) -> Any:
+    def plain(self) -> "csr_array":
         return self.matrix
 
     @property
@@ -89,14 +94,14 @@ class SparseRows(Rows):
         edges, columns, values = self.matrix.indptr.tolist(), self.matrix.indices, self.matrix.data
         return (nonzero_content(columns[at], values[at]) for at in map(slice, edges, edges[1:]))
 
-    def _picked(self, rows: Any) -> Self:
+    def _picked(self, rows: Picks) -> Self:
         return type(self)(self.matrix[rows])
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> NDArray[Any]:
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> np.ndarray:
         return np.asarray(dense(self, "This"), dtype)
 
 
-def nonzero_content(columns: NDArray[Any], values: NDArray[Any]) -> bytes:
+def nonzero_content(columns: np.ndarray, values: np.ndarray) -> bytes:
     return columns.astype("<i8").tobytes() + values.tobytes()
 
 

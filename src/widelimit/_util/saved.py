@@ -28,7 +28,8 @@ class Saved:
         settings = {name: value for name, value in _added(kind).items() if not name.endswith("_")}
         vars(self).update(settings | _kept(kind, state))
         if "input_shape_" in state:  # it is fitted
-            restore(self, {name: state[name] for name in fitted_fields(kind) & state.keys()}, "This pickle")
+            found = {name: state[name] for name in fitted_fields(kind) & state.keys()}
+            vars(self).update(migrated(kind, fitted_fields(kind), found, "This pickle"))
 
 
 def _lineage(kind: type) -> list[type[Saved]]:
@@ -66,7 +67,3 @@ def fitted_state(model: Saved) -> dict[str, object]:
     """It is empty before a fit. An attribute that is named like a field and not declared is refused, never dropped."""
     found = {name: value for name, value in vars(model).items() if name.endswith("_") and not name.startswith("_")}
     return found and migrated(type(model), fitted_fields(type(model)), found, "This model")
-
-
-def restore(model: Saved, fitted: Mapping[str, object], place: str) -> None:
-    vars(model).update(migrated(type(model), fitted_fields(type(model)), fitted, place))
