@@ -1,4 +1,5 @@
 import json
+import pickle
 import resource
 from pathlib import Path
 
@@ -10,6 +11,7 @@ from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 
 import widelimit as wl
+from widelimit._util.array_files import read_arrays, write_arrays
 
 FIXTURES = Path(__file__).parent / "fixtures"
 RNG = np.random.default_rng(0)
@@ -57,6 +59,47 @@ def test_models_of_version_2_still_predict_the_same(name):
     recorded = json.loads((FIXTURES / "models_v2.json").read_text())
     found = wl.load(FIXTURES / f"{name}_v2.wl").predict(recorded["rows"], return_std=True)
     np.testing.assert_allclose(found, recorded[name], rtol=1e-6)
+
+
+def test_a_model_of_sums_products_and_factors_still_predicts_by_its_formula():
+    def kernel(a, b):
+        return 0.5 * a @ b.T + np.exp(-np.square(a[:, None] - b).sum(axis=2) * (1 / 8 + 1 / 18))
+
+    model, x = wl.load(FIXTURES / "algebra_v2.wl"), np.arange(12).reshape(6, 2) % 5 / 2
+    assert model.kernel == model.kernel_ == 0.5 * wl.Linear() + wl.Rbf(2) * wl.Rbf(3)
+    expected = kernel(TABLE[:, :2], x) @ np.linalg.solve(kernel(x, x) + 0.1 * np.eye(6), np.arange(6))
+    np.testing.assert_allclose(model.predict(TABLE[:, :2]), expected)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda fitted: fitted["kernel_"]["settings"].pop("kind"), "Kernel that lacks kind"),
+        (lambda fitted: fitted["kernel_"]["settings"].update(order=2), "Kernel with order, which .* not know"),
+        (lambda fitted: fitted["kernel_"].update(fitted={"gain_": 2}), "Kernel with gain_"),
+        (lambda fitted: fitted["kernel_"].update(type="Spline"), "does not know .*Spline.* Upgrade"),
+        (lambda fitted: fitted["preprocess_"]["fitted"].pop("gains_"), "ZCA that lacks gains_"),
+        (lambda fitted: fitted["preprocess_"]["fitted"].update(transform=1), "ZCA with transform"),
+    ],
+)
+def test_a_field_that_is_missing_or_unknown_is_refused(tmp_path, change, message):
+    description, arrays = read_arrays(FIXTURES / "classifier_v1.wl", "widelimit-model", 1)
+    change(description["fitted"])
+    (path := tmp_path / "model.wl").touch()
+    write_arrays(path, "widelimit-model", 1, description, arrays)
+    with pytest.raises(wl.FileFormatError, match=message):
+        wl.load(path)
+
+
+def test_an_undeclared_field_is_pickled_and_is_never_left_out_of_a_file_in_silence(tmp_path):
+    step = wl.Standardize().fit(TABLE)
+    step.note_ = "mine"
+    assert pickle.loads(pickle.dumps(step)).note_ == "mine"
+    with pytest.raises(wl.WidelimitError, match="Standardize with note_"):
+        wl.save(step, tmp_path / "step.wl")
+    del step.scale_
+    with pytest.raises(wl.FileFormatError, match="pickle has a Standardize that lacks scale_"):
+        pickle.loads(pickle.dumps(step))
 
 
 def test_where_work_runs_is_not_saved(tmp_path):

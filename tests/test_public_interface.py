@@ -6,6 +6,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from browser import without
 
 import widelimit as wl
 
@@ -33,3 +34,39 @@ def test_the_manuals_links_lead_somewhere(page):
 def test_the_reference_lists_every_public_name():
     listed = re.findall(r"`(\w+)`", (ROOT / "docs/reference.md").read_text(encoding="utf-8"))
     assert set(listed) - {"ValueError"} == set(wl.__all__)
+
+
+WITHOUT_PYTORCH = """
+import pydoc, sys, numpy as np, widelimit as wl
+from widelimit import *
+assert "empirical_ntk" in pydoc.render_doc(wl) and not isinstance(1, EmpiricalKernel)
+x, net = np.ones((2, 3)), mlp(1)
+uses = [
+    *(lambda call=call: call(None, x) for call in (to_torch, empirical_ntk, empirical_nngp)),
+    lambda: EmpiricalKernel(None),
+    lambda: linearize(None),
+    lambda: Kernel(net).torch(x),
+    lambda: RandomFeatures(net, 8)(x),
+    lambda: PatchFeatures().fit(np.ones((2, 8, 8, 1))),
+    lambda: load(sys.argv[1]).predict(np.ones((1, 4, 4, 1))),
+    lambda: Dynamics.of_module(None, x, [0, 1]),
+    lambda: function_space.realization(None),
+    lambda: function_space.hessian(None, x, [0, 1]),
+    lambda: function_space.loss_surface(None, x, [0, 1], [0], [0]),
+]
+for use in uses:
+    try: use()
+    except MissingExtraError as error: assert str(error).endswith('pip install ".[torch]"')
+    else: sys.exit(f"use {uses.index(use)} worked")
+assert Dynamics(net, np.eye(2), [0, 1]).max_rate > 0 and function_space.seminorm([3, 3]) == 3
+"""
+
+
+def test_without_pytorch_each_use_of_it_gives_the_command_and_the_rest_works():
+    model = ROOT / "tests/fixtures/releases/645e2c7/models/patches.wl"
+    subprocess.run([sys.executable, "-c", without("torch") + WITHOUT_PYTORCH, model], check=True)
+
+
+def test_dir_gives_the_public_names_and_no_others():
+    assert set(dir(wl)) == {*wl.__all__, "__version__"}
+    assert not hasattr(wl, "Layer")
