@@ -204,7 +204,9 @@ def test_a_model_that_learned_months_as_names_and_na_as_a_class_still_reads_them
 def test_an_index_is_learned_from_only_on_request():
     frame = pd.DataFrame({"a": np.random.default_rng(0).random(60), "label": np.repeat(["p", "q"], 30)})
     frame.set_axis(pd.Index(np.arange(60) + 500, name="__null_dask_index__")).to_parquet("dask.parquet")
-    assert figures("fit dask.parquet -o m.wl")["held_out"]["accuracy"] < 0.75
+    result = run("fit dask.parquet -o m.wl --json")
+    assert "the file's index.\n--keep COLUMN" in result.stderr
+    assert json.loads(result.stdout)["held_out"]["accuracy"] < 0.75
     assert list(predictions("m.wl dask.parquet")) == ["prediction", "probability_p", "probability_q"]
 
     frame.set_axis(pd.Index(np.arange(60) + 500, name="plot")).to_parquet("t.parquet")

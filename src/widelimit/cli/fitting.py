@@ -41,13 +41,13 @@ def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Pl
     request = replace(request, ignore=tuple(recipe.ignore or ()), categorical=tuple(recipe.categorical or ()))
     request = replace(request, size=model.size, shrink=model._recipe.convolves, keep=model.keep, target_kind=kind)
     data, y = read_labelled(request)
+    if isinstance(data.x, pd.DataFrame) and any(data.x.index.names):
+        say("--keep COLUMN uses a column of the index.")
     task, reason = (recipe.task, "") if recipe.task else _inferred_task(y)
     say(f"Task: {task}, since {reason}. --task overrides that." if reason else f"Task: {task}.")
     if task == "classify":
-        model, y = (
-            wl.AutoClassifier(flips=recipe.flips, **model.get_params(deep=False)),
-            y.ravel() if y[0].size == 1 else y,
-        )
+        model = wl.AutoClassifier(flips=recipe.flips, **model.get_params(deep=False))
+        y = y.ravel() if y[0].size == 1 else y
     elif recipe.flips:
         raise WidelimitError("--flips is for classifying images. Leave it out.")
     if placement.dry_run or not output:
@@ -156,13 +156,8 @@ def _solver(recipe: Recipe) -> Solver | None:
             name = owner
     if name is None:
         return None
-    flow = wl.GradientFlow() if recipe.time is None else wl.GradientFlow(recipe.time)
-    solvers = {
-        "cholesky": wl.Cholesky(),
-        "cg": wl.ConjugateGradient(),
-        "boosting": wl.Boosting(recipe.block_size),
-        "flow": flow,
-    }
+    solvers = {"cholesky": wl.Cholesky(), "cg": wl.ConjugateGradient(), "boosting": wl.Boosting(recipe.block_size)}
+    solvers["flow"] = wl.GradientFlow() if recipe.time is None else wl.GradientFlow(recipe.time)
     return solvers[one_of("--solver", name, solvers)]
 
 

@@ -59,11 +59,10 @@ def run_evaluate(
         say(f"Wrote the report to {report}.")
         return Outcome([score_text(evaluation.score)], {**evaluation.score, "report": str(report)})
     predicted = np.asarray(model.predict(x, progress=True))
-    score = (
-        accuracy_score(y, np.searchsorted(model.classes_, predicted))
-        if is_classifier(model)
-        else error_score(y, predicted)
-    )
+    if is_classifier(model):
+        score = accuracy_score(y, np.searchsorted(model.classes_, predicted))
+    else:
+        score = error_score(y, predicted)
     return Outcome([score_text(score)], score)
 
 
