@@ -53,7 +53,7 @@ from .networks.layers import (
 from .networks.presets import mlp as mlp, myrtle as myrtle
 from .networks.serialization import from_json as from_json, to_json as to_json
 from .planning.gram import gram as gram
-from .saving.files import load as load, save as save
+from .saving import load as load, save as save
 from .solvers.boosting import Boosting as Boosting
 from .solvers.cholesky import Cholesky as Cholesky
 from .solvers.conjugate_gradient import ConjugateGradient as ConjugateGradient

@@ -1,17 +1,21 @@
-"""Models as plain data and back. Only the types listed here are ever written or built."""
+"""Model files: plain data, and nothing pickled. Only the types listed here are ever written or built."""
 
 import dataclasses
 import inspect
 import json
 import math
+import os
 from typing import Any
 
 import numpy as np
 from scipy.sparse import csr_array
 from sklearn.pipeline import Pipeline
 
-from widelimit._util.checks import Array
-from widelimit._util.errors import FileFormatError, WidelimitError
+from widelimit._util.array_files import read_arrays, write_arrays
+from widelimit._util.atomic import replacing
+from widelimit._util.checks import Array, file_path
+from widelimit._util.errors import FileFormatError, ResourceError, WidelimitError
+from widelimit._util.memory import budget, require
 from widelimit._util.rows import SparseRows, is_sparse
 from widelimit._util.saved import Saved, fitted_fields, fitted_state, migrated
 from widelimit.auto.estimators import AutoClassifier, AutoRegressor
@@ -33,6 +37,7 @@ from widelimit.solvers.cholesky import Cholesky
 from widelimit.solvers.conjugate_gradient import ConjugateGradient
 from widelimit.solvers.flow import GradientFlow
 
+_FORMAT, _VERSION = "widelimit-model", 2
 _KERNELS = (Kernel, Linear, Rbf, RandomFeatures, PatchFeatures, Composed, KernelSum, KernelProduct, ScaledKernel)
 _SOLVERS = (Cholesky, ConjugateGradient, Boosting, GradientFlow)
 _MODELS = (KernelRegressor, KernelClassifier, AutoRegressor, AutoClassifier)
@@ -42,6 +47,37 @@ _MEMBERS, _PLACE = ("settings", "fitted"), "This model file"
 _SPARSE_PARTS = ("data", "indices", "indptr")  # of compressed rows, the form in which models keep them
 _MOST_LABEL_BYTES = 10**9
 _WHERE_WORK_RUNS = ("engine", "memory", "store", "client")  # these belong to a machine, not to a model
+
+
+def save(model: Any, path: str | os.PathLike[str]) -> None:
+    """Write a fitted estimator, preprocessing step or pipeline of them. `path` is replaced only by a complete file."""
+    if not isinstance(model, Pipeline) and type(model) not in _ESTIMATORS:
+        raise WidelimitError(f"save takes a fitted widelimit model and then a path, not a {type(model).__name__}.")
+    for step in [step for _, step in model.steps] if isinstance(model, Pipeline) else [model]:
+        if type(step) in _ESTIMATORS and not hasattr(step, "input_shape_"):
+            raise WidelimitError(f"This {type(step).__name__} is not fitted. Call fit before save.")
+    description, arrays = _describe(model)
+    path = file_path("path", path)
+    try:
+        with replacing(path) as temporary:
+            write_arrays(temporary, _FORMAT, _VERSION, description, arrays)
+    except OSError as error:
+        raise ResourceError(
+            f"Cannot write {path}: {error.strerror}. Free some disk space, or save elsewhere."
+        ) from None
+
+
+def load(path: str | os.PathLike[str]) -> Any:
+    """The model that `save` wrote. Its kernel uses the default engine."""
+    path = file_path("path", path)
+    if not path.is_file():
+        raise FileFormatError(f"{path}: there is no such model file. Check the path.")
+    require(path.stat().st_size, budget(None), f"Loading {path}", "Use a machine with more memory.")
+    description, arrays = read_arrays(path, _FORMAT, _VERSION)
+    try:
+        return _rebuild(description, arrays)
+    except (LookupError, TypeError, RecursionError) as error:
+        raise FileFormatError(f"{path} holds a part that this widelimit does not know ({error}). Upgrade it.") from None
 
 
 def _settings(kind: type) -> list[str]:
@@ -54,21 +90,15 @@ def _learned(kind: type) -> set[str]:
     return {field.name for field in fields if not field.init}
 
 
-def describe(model: Any) -> tuple[Any, dict[str, Array]]:
+def _describe(model: object) -> tuple[object, dict[str, Array]]:
     """A JSON value, and the arrays that it names."""
-    steps = [step for _, step in model.steps] if isinstance(model, Pipeline) else [model]
-    for step in steps:
-        if type(step) in _ESTIMATORS and not hasattr(step, "input_shape_"):
-            raise WidelimitError(f"This {type(step).__name__} is not fitted. Call fit before save.")
-    if not isinstance(model, Pipeline) and type(model) not in _ESTIMATORS:
-        raise WidelimitError(f"save takes a fitted widelimit model and then a path, not a {type(model).__name__}.")
     arrays: dict[str, Array] = {}
     names: dict[int, str] = {}  # an array that two objects share is stored once
 
-    def members(items: dict[str, Any]) -> dict[str, Any]:
+    def members(items: dict[str, object]) -> dict[str, object]:
         return {name: encode(unfrozen(value)) for name, value in items.items()}
 
-    def encode(value: Any) -> Any:
+    def encode(value: Any) -> object:
         kind = type(value).__name__
         if isinstance(value, np.generic) and value.dtype.kind in "biufU":
             return encode(value.item())
@@ -108,27 +138,27 @@ def describe(model: Any) -> tuple[Any, dict[str, Array]]:
     return encode(model), arrays
 
 
-def _sparse(parts: tuple[Array, ...], shape: tuple[int, ...]) -> Any:
+def _sparse(parts: tuple[Array, ...], shape: tuple[int, ...]) -> csr_array:
     try:
         return SparseRows.of("It", csr_array(parts, shape)).matrix
     except ValueError as error:
         raise FileFormatError(f"The training samples in this model file are damaged. {error}") from None
 
 
-def rebuild(entry: Any, arrays: dict[str, Array]) -> Any:
+def _rebuild(entry: Any, arrays: dict[str, Array]) -> Any:
     if isinstance(entry, list):
-        return tuple(rebuild(part, arrays) for part in entry)
+        return tuple(_rebuild(part, arrays) for part in entry)
     if not isinstance(entry, dict):
         return entry
     match entry["type"]:
         case "array":
             return arrays[entry["name"]]
         case "sparse":
-            return _sparse(tuple(rebuild(entry[name], arrays) for name in _SPARSE_PARTS), tuple(entry["shape"]))
+            return _sparse(tuple(_rebuild(entry[name], arrays) for name in _SPARSE_PARTS), tuple(entry["shape"]))
         case "float":
             return float(entry["text"])
         case "dict":
-            return dict(rebuild(entry["items"], arrays))
+            return dict(_rebuild(entry["items"], arrays))
         case "labels":
             size = np.array(entry["items"], object).size * np.dtype(entry["dtype"]).itemsize
             at_most(_MOST_LABEL_BYTES, size, "bytes of names", "This model file", "It is probably damaged.")
@@ -136,9 +166,9 @@ def rebuild(entry: Any, arrays: dict[str, Array]) -> Any:
         case "network":
             return from_json(json.dumps(entry["json"]))
         case "Pipeline":
-            return Pipeline(list(rebuild(entry["steps"], arrays)))
+            return Pipeline(list(_rebuild(entry["steps"], arrays)))
     kind = _TYPES[entry["type"]]
-    settings, fitted = ({name: rebuild(part, arrays) for name, part in entry.get(key, {}).items()} for key in _MEMBERS)
+    settings, fitted = ({name: _rebuild(part, arrays) for name, part in entry.get(key, {}).items()} for key in _MEMBERS)
     if kind in _MODELS and not issubclass(kind, Saved):
         built: object = kind(**settings)
         vars(built).update(fitted)
