@@ -331,11 +331,16 @@ def test_every_page_is_linked_and_fits_a_phone(browser, address):
 
 def test_without_pytorch_two_pages_say_so_and_the_others_work(browser):
     with explorer(without("torch")) as address, watched_page(browser, address) as tab:
-        for path in ("convexity", "width"):
-            tab.goto(address + path)
-            expect(tab.get_by_role("alert")).to_contain_text('pip install ".[torch]"')
-        for path in ("ridge", "addition", "solvers"):
-            assert Reader(tab, address, path).finding
+        reader = Reader(tab, address, "ridge")
+        assert reader.finding
+        for path in ("convexity", "addition", "width", "solvers"):  # by the links, since a load takes seconds
+            tab.click(f"nav a[href='/{path}']")
+            expect(tab.locator("nav a.current")).to_have_attribute("href", f"/{path}")
+            if path in ("convexity", "width"):
+                expect(tab.get_by_role("alert")).to_contain_text('pip install ".[torch]"')
+            else:
+                reader.wait()
+                assert reader.finding
 
 
 def test_it_listens_on_this_machine_only_and_stops_quietly():
