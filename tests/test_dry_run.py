@@ -12,6 +12,7 @@ import widelimit as wl
 from widelimit._util.memory import budget
 from widelimit.cli import estimates
 from widelimit.cli.app import app
+from widelimit.matrices.samples import Samples
 
 ROWS = "rows.npz --net mlp"
 JOBS = [
@@ -70,9 +71,9 @@ def test_the_fit_does_what_was_announced(job):
     assert ("computed again" in announced.get("note", "")) == ("again" in real.stderr)
     assert "refused" not in announced.get("note", "")
     assert announced["disk_bytes"] == pytest.approx(bytes_written(), rel=0.05, abs=15_000)  # headers are not counted
-    assert peak < 1.1 * announced["memory_bytes"] + 1e6
+    assert peak <= announced["memory_bytes"]
     # The figure includes the 200 MB that an engine's tiles may take, as far as the limit allows beside the data.
-    limit = budget(job.split()[-1] if "--memory" in job else None) + model.estimator_.x_train_.nbytes
+    limit = budget(job.split()[-1] if "--memory" in job else None) + model.estimator_.x_train_.nbytes + 1.1e6
     assert announced["memory_bytes"] <= min(2 * peak + 200e6, limit)
 
 
@@ -97,4 +98,4 @@ def test_an_entry_is_priced_from_a_block_that_fills_the_engines_lanes(monkeypatc
         return 0 if second is None else len(first) * -(-len(second) // 16) / 4
 
     monkeypatch.setattr(estimates, "_timed", pretended)
-    assert estimates._seconds_per_entry(wl.Rbf(1), None, np.ones((1000, 1)), 10**6) == 1 / 64
+    assert estimates._seconds_per_entry(wl.Rbf(1), Samples(np.ones((1000, 1))), 10**6) == 1 / 64

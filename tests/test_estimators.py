@@ -18,7 +18,6 @@ from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import widelimit as wl
-from widelimit.estimators import base
 
 RNG = np.random.default_rng(0)
 X, Z = RNG.standard_normal((60, 3)), RNG.standard_normal((9, 3))
@@ -94,7 +93,7 @@ def test_duplicates_do_not_drive_the_automatic_ridge_to_zero():
 def test_beyond_one_eigendecomposition_the_ridge_comes_from_a_subsample(monkeypatch):
     x = RNG.uniform(-3, 3, (1200, 1))
     y = np.sin(2 * x[:, 0]) + 0.3 * RNG.standard_normal(1200)
-    monkeypatch.setattr(base, "LARGEST_RIDGE_SEARCH", 200)
+    monkeypatch.setattr("widelimit.planning.fit.LARGEST_RIDGE_SEARCH", 200)
     for model in (wl.KernelRegressor(wl.Rbf(0.5)), wl.KernelRegressor(wl.Rbf(0.5), memory="3MB")):
         assert np.std(model.fit(x, y).predict(x) - np.sin(2 * x[:, 0])) < 0.05
 

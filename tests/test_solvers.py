@@ -253,7 +253,7 @@ def test_a_large_preconditioner_is_factored_in_parts(monkeypatch):
     matrix, solver = wl.Rbf(1)(x), wl.ConjugateGradient(tol=1e-10, rank=75)
     whole = wl.solve(matrix, x[:, 0], ridge=0.1, solver=solver)
     sizes, cholesky = [], np.linalg.cholesky
-    monkeypatch.setattr("widelimit.solvers.nystrom._LARGEST_FACTORIZATION", 20)
+    monkeypatch.setattr("widelimit.solvers.conjugate_gradient._LARGEST_FACTORIZATION", 20)
     monkeypatch.setattr(np.linalg, "cholesky", lambda part: sizes.append(len(part)) or cholesky(part))
     parted = wl.solve(matrix, x[:, 0], ridge=0.1, solver=solver)
     assert sorted(sizes) == [18, 19, 19, 19]

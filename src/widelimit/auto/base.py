@@ -3,9 +3,9 @@
 import copy
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import fields, replace
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 import pandas as pd
@@ -13,11 +13,13 @@ from numpy.typing import ArrayLike
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from widelimit._util.checks import Array, one_of, real_number
+from widelimit._util.arguments import argument
+from widelimit._util.checks import Array, one_of, real_number, samples
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory, budget
 from widelimit._util.progress import Progress
 from widelimit._util.rows import SparseRows, dense
+from widelimit._util.saved import migrated
 from widelimit.auto.inputs import array_like_training, gathered, training_array
 from widelimit.auto.recipes import KernelRecipe, on_engine
 from widelimit.auto.strays import believable_targets
@@ -29,35 +31,30 @@ from widelimit.data.sampling import subsample
 from widelimit.data.tables.encoding import TableEncoding
 from widelimit.estimators.kernel_models import KernelClassifier, KernelRegressor, given_target
 from widelimit.estimators.leave_one_out import HeldOut
-from widelimit.estimators.on_cluster import EstimatorWithClient
+from widelimit.estimators.regression import sample_weights
 from widelimit.estimators.scores import Score
-from widelimit.estimators.weights import sample_weights
-from widelimit.kernels.flips import mirror
+from widelimit.estimators.settings import EstimatorWithClient
+from widelimit.kernels.flips import Flips
 from widelimit.kernels.neural import Kernel
+from widelimit.matrices.fitting import fitted_step
+from widelimit.matrices.samples import Samples, Step
 from widelimit.networks.layers import Layer
+from widelimit.planning.fit import plan_kernel_search
 from widelimit.solvers.flow import GradientFlow
 from widelimit.solvers.interface import check_solver
 from widelimit.solvers.system import Solver
 
 _log = logging.getLogger(__name__)
-_STEPS: dict[str, Any] = {"zca": ZCA, "standard": Standardize, "none": lambda: None}
+_STEPS: dict[str, Callable[[], Step | None]] = {"zca": ZCA, "standard": Standardize, "none": lambda: None}
 _OF_THE_ESTIMATOR = (
-    "kernel_",
-    "ridge_",
-    "solver_",
-    "preprocess_",
-    "dual_coef_",
-    "intercept_",
-    "residual_",
-    "converged_",
-    "history_",
-    "ridge_search_",
-    "y_train_",
+    *("kernel_", "ridge_", "solver_", "preprocess_", "classes_", "flips_", "dual_coef_", "intercept_"),
+    *("residual_", "converged_", "history_", "ridge_search_", "y_train_"),
 )
+_OF_A_FILE = {"target_name_": None, "data_name_": None, "conventions_": (None, None)}
 
 
-class Plan(NamedTuple):
-    """A fit, up to where its cost begins."""
+class Prepared(NamedTuple):
+    """The checked data, and the estimator that suits it. Nothing costly has happened yet."""
 
     x: Array  # all the samples, as numbers
     y: Array
@@ -66,12 +63,23 @@ class Plan(NamedTuple):
     encoding: TableEncoding | None
     estimator: Any
     kernel_name: str
-    searches: bool
+    searched_rows: int  # for a table's kernel
 
 
 class AutoModel(EstimatorWithClient):
     _classifies: bool
     flips = False
+    input_shape_: tuple[int, ...]
+    n_features_in_: int
+    estimator_: Any
+    encoding_: TableEncoding | None
+    kernel_name_: str
+    held_out_: Score | None
+    training_rows_: Array | None
+    target_name_: str | None  # the command line gives these three
+    data_name_: str | None
+    conventions_: tuple[str | None, ...]
+    _added: ClassVar = {"keep": (), "training_rows_": None, **_OF_A_FILE}
 
     def __init__(
         self,
@@ -91,21 +99,28 @@ class AutoModel(EstimatorWithClient):
         seed: int = 0,
         engine: str = "auto",
         store: str | os.PathLike[str] | None = None,
-        client: Any = None,
+        client: object = None,
         memory: Memory = None,
     ) -> None:
         self._keep_settings(locals())
 
-    def _keep_settings(self, arguments: dict[str, Any]) -> None:
-        for name in self._get_param_names():
-            setattr(self, name, arguments[name])
-
     def __getattr__(self, name: str) -> Any:
-        if name in (*_OF_THE_ESTIMATOR, "classes_", "flips_") and "estimator_" in vars(self):
+        if name in _OF_THE_ESTIMATOR and "estimator_" in vars(self):
             return getattr(self.estimator_, name)
         if name == "feature_names_in_" and (encoding := vars(self).get("encoding_")) and encoding.named:
             return np.array(encoding.all_names, object)
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
+
+    def __getstate__(self) -> dict[str, object]:
+        """The encoding goes as plain data, so that a pickle names no private class."""
+        state = super().__getstate__()
+        return state | {"encoding_": vars(encoding)} if (encoding := state.get("encoding_")) else state
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        if isinstance(found := state.get("encoding_"), dict):
+            parts: Any = migrated(TableEncoding, [field.name for field in fields(TableEncoding)], found, "This pickle")
+            state = state | {"encoding_": TableEncoding(**parts)}
+        super().__setstate__(state)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -115,33 +130,35 @@ class AutoModel(EstimatorWithClient):
 
     def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None, *, progress: Progress = None) -> Self:
         """`X` is a data frame, an array of rows or images, or a list of images. What it chooses, it logs."""
-        plan = self._plan(X, y, sample_weight)
-        estimator, encoding, name, found = plan.estimator, plan.encoding, plan.kernel_name, None
+        job = self._prepared(X, y, sample_weight)
+        estimator, encoding, name, found = job.estimator, job.encoding, job.kernel_name, None
         # Samples of weight 0 are passed on, so that their classes are known.
-        rows = np.union1d(plan.chosen, np.flatnonzero(plan.weights == 0))
-        x, y, weights = (_taken(part, rows) for part in (plan.x, plan.y, plan.weights))
-        used = np.flatnonzero(weights)
+        rows = np.union1d(job.chosen, np.flatnonzero(job.weights == 0))
+        x, y, weights = (_taken(part, rows) for part in (job.x, job.y, job.weights))
+        used, flows = np.flatnonzero(weights), isinstance(self.solver, GradientFlow)
         if encoding and self.preprocess == "auto" and not self._classifies:
             y = y.copy()
             y[used] = believable_targets(x[used], self._as_numbers(y[used]), weights[used]).reshape(y[used].shape)
-        if encoding and plan.searches:
-            found = self._search(plan, _taken(x, used), y[used], weights[used], progress is True)
+        if encoding and job.searched_rows:
+            found = self._search(job, _taken(x, used), y[used], weights[used], progress is True)
             x, encoding, name = x * found.tuning.weights, encoding.weighted(found.tuning.weights), found.tuning.name
             name += ", exact" if isinstance(estimator.kernel, Kernel) else ", by random features"
             _log.info("Leave-one-out chose %s.", name)
         elif estimator.preprocess is not None:
-            self._prepare(estimator.preprocess, _taken(plan.x, np.flatnonzero(plan.weights)), len(used))
-        estimator.fit(x, y, weights, progress=progress)
+            seen = _taken(job.x, np.flatnonzero(job.weights))
+            estimator.preprocess = self._suited(estimator.preprocess, seen, len(used))
+        estimator._shaped_like(x)._fit(x, y, weights, progress)
 
-        if found and self.ridge == "auto" and not isinstance(self.solver, GradientFlow):
+        if found and self.ridge == "auto" and not flows:
             estimator.ridge_search_ = found.curve
         held_out = found.held_out if found else estimator._held_out
-        self.held_out_: Score | None = None
-        if held_out and len(held_out.rows) > 1 and not isinstance(self.solver, GradientFlow):
-            self.held_out_ = self._judge(estimator, plan.y[plan.chosen[held_out.rows]], held_out, found)
+        self.held_out_ = None
+        if held_out and len(held_out.rows) > 1 and not flows:
+            self.held_out_ = self._judge(estimator, job.y[job.chosen[held_out.rows]], held_out, found)
         self.estimator_, self.encoding_, self.kernel_name_ = estimator, encoding, name
         self.input_shape_ = (len(encoding.all_names),) if encoding else x.shape[1:]
-        self.n_features_in_, self.training_rows_ = self.input_shape_[0], plan.chosen
+        self.n_features_in_, self.training_rows_ = self.input_shape_[0], job.chosen
+        self.__dict__.update(_OF_A_FILE)
         return self
 
     def most_similar(self, X: Any, count: int = 5, *, progress: Progress = None) -> tuple[Array, Array]:
@@ -161,18 +178,17 @@ class AutoModel(EstimatorWithClient):
         if self.ridge != "auto":
             real_number('ridge, unless it is "auto",', self.ridge, minimum=0)
 
-    def _plan(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Plan:
+    def _prepared(self, X: object, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Prepared:
         self._check_settings()
         recipe, size = self._recipe, checked_size(self.size)
         x, targets = gathered(X, size), self._targets(given_target(self, y))
         if x.ndim and len(x) != len(targets):
             raise WidelimitError(f"X has {len(x):,} samples and y has {len(targets):,}. Give each sample one target.")
         if self.flips and x.ndim < 3:
-            raise WidelimitError("--flips is for classifying images. Leave it out.")
+            raise WidelimitError(f"{argument('flips', True)} is for classifying images. Leave it out.")
         if x.ndim == 2 and (size or recipe.patches):
-            raise WidelimitError(
-                f"{'--size' if size else '--patches'} needs images, and this is a table. Leave it out."
-            )
+            option = argument("size") if size else argument("patches", True)
+            raise WidelimitError(f"{option} needs images, and this is a table. Leave it out.")
         wide = isinstance(x, SparseRows)
         searches = x.ndim == 2 and not wide and self.net is None and not self.features and self.preprocess == "auto"
         encoding, weights = None, sample_weights(sample_weight, len(targets))
@@ -180,51 +196,50 @@ class AutoModel(EstimatorWithClient):
             keep = [self.keep] if isinstance(self.keep, str) else self.keep
             witnesses = targets if self._classifies else self._as_numbers(targets)
             encoding = TableEncoding.learn(x, keep, weights, witnesses if self.preprocess == "auto" else None)
-            x = encoding.transform(x, warn=False)
+            x = samples("X", encoding.transform(x, warn=False))
         else:
             x = training_array(x, size, may_be_grey=recipe.convolves, shrink=recipe.convolves)
         chosen = np.flatnonzero(weights)
         chosen = chosen[subsample(targets[chosen], self.limit or len(x), seed=self.seed, stratify=self._classifies)]
         _log.info("Using %s of %s samples of shape %s.", f"{len(chosen):,}", f"{len(x):,}", x.shape[1:])
 
-        kernel, name, step, reason = recipe.choose(x.shape[1:], len(chosen), self.flips)
+        kernel, name, step, reason = recipe.choose(x.shape[1:], len(chosen), Flips.asked(self.flips, x).views)
         step = self.preprocess if self.preprocess != "auto" else "none" if encoding or wide else step
         if reason:
-            _log.info("%s --net asks for an exact kernel, and --limit for fewer samples.", reason)
-        _log.info(
-            "Kernel: %s.", f"{name}, after a search" if searches and reason else "by a search" if searches else name
-        )
+            net, limit = argument("net"), argument("limit")
+            _log.info("%s %s asks for an exact kernel, and %s for fewer samples.", reason, net, limit)
+        _log.info("Kernel: %s.", name if not searches else f"{name}, after a search" if reason else "by a search")
         if not encoding or step != "none":
             _log.info("Preprocessing: %s.", step)
         settings = {"ridge": self.ridge, "solver": self.solver, **self._placement}
         settings |= {"preprocess": _STEPS[step]()} | ({"flips": self.flips} if self._classifies else {})
         estimator = (KernelClassifier if self._classifies else KernelRegressor)(kernel, **settings)
-        return Plan(x, targets, weights, chosen, encoding, estimator, name, searches)
+        searched_rows = plan_kernel_search(len(chosen), budget(self.memory)) * searches
+        return Prepared(x, targets, weights, chosen, encoding, estimator, name, searched_rows)
 
-    def _prepare(self, step: Any, x: Array, fitted: int) -> None:
-        """Suit the preprocessing to the samples `x`, of which the model is `fitted` to so many."""
+    def _suited(self, step: Step, x: Array, fitted: int) -> Step | None:
+        """The preprocessing for the samples `x`, of which the model is `fitted` to so many."""
         if isinstance(step, ZCA) and (eps := step._steady_eps(x)) != step.eps:
             _log.info("%s samples are too few to whiten fully, so ZCA's eps is %g.", f"{len(x):,}", eps)
             step.eps = eps
-        if fitted < len(x):  # it needs no labels and no kernel
-            _log.info("Fitting the preprocessing to all %s samples.", f"{len(x):,}")
-            step.fit(np.concatenate([x, mirror(x)]) if self.flips else x)
+        if fitted == len(x):
+            return step
+        _log.info("Fitting the preprocessing to all %s samples.", f"{len(x):,}")  # it needs no labels and no kernel
+        return fitted_step(step, Samples(Flips.asked(self.flips, x).all_views(x)), None, budget(None))
 
-    def _search(self, plan: Plan, x: Array, y: Array, weights: Array, progress: Progress) -> Found:
-        """Give the plan's estimator the best kernel and its ridge."""
-        assert plan.encoding
-        plan.estimator._target_bytes(len(y), len(np.unique(y)) if self._classifies else y[0].size)
-        kernel, ridge = plan.estimator.kernel, None if self.ridge == "auto" else float(self.ridge)
+    def _search(self, job: Prepared, x: Array, y: Array, weights: Array, progress: Progress) -> Found:
+        """Give the estimator the best kernel and its ridge."""
+        assert job.encoding
+        job.estimator._require_targets(len(y), len(np.unique(y)) if self._classifies else y[0].size)
+        kernel, ridge = job.estimator.kernel, None if self.ridge == "auto" else float(self.ridge)
         exact = isinstance(kernel, Kernel)
         kind, targets = self.kind if exact else "nngp", self._as_numbers(y)
-        search = TableSearch(
-            x, targets, weights, plan.encoding.groups, self.activation, kind, ridge, budget(self.memory)
-        )
-        found = search.run(self.seed, progress)
+        search = TableSearch(x, targets, weights, job.encoding.groups, self.activation, kind, ridge)
+        found = search.run(job.searched_rows, self.seed, progress)
         best = found.tuning.kernel
-        plan.estimator.kernel = on_engine(best, self.engine) if exact else replace(kernel, net=best.net)
+        job.estimator.kernel = on_engine(best, self.engine) if exact else replace(kernel, net=best.net)
         if not isinstance(self.solver, GradientFlow):
-            plan.estimator.ridge = found.ridge
+            job.estimator.ridge = found.ridge
         return found
 
     def _inputs(self, X: Any) -> Array:
@@ -236,7 +251,7 @@ class AutoModel(EstimatorWithClient):
                     f"X has {table.shape[1]} features, but {type(self).__name__} is expecting {self.n_features_in_} "
                     f"features as input. Reshape your data to (n, {self.n_features_in_}), or pass a data frame."
                 )
-            return self.encoding_.transform(table, getattr(self, "conventions_", ()))
+            return self.encoding_.transform(table, self.conventions_)
         shape = self.input_shape_
         return array_like_training(gathered(X, shape[:2] if len(shape) == 3 else None), self.estimator_.x_train_)  # type: ignore[arg-type]
 

@@ -98,7 +98,7 @@ class AutoClassifier(ClassifierMixin, AutoModel):
         seed: int = 0,
         engine: str = "auto",
         store: str | os.PathLike[str] | None = None,
-        client: Any = None,
+        client: object = None,
         memory: Memory = None,
     ) -> None:
         self._keep_settings(locals())

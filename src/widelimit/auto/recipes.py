@@ -4,10 +4,12 @@ import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from widelimit._util.arguments import argument
 from widelimit._util.checks import one_of, whole_number
 from widelimit._util.errors import WidelimitError
 from widelimit.features.patch_features import PatchFeatures
 from widelimit.features.random_features import RandomFeatures
+from widelimit.kernels.base import BaseKernel, KernelLike, as_kernel
 from widelimit.kernels.composed import Composed
 from widelimit.kernels.neural import Kernel
 from widelimit.networks.activations import NormalizedRff, Relu
@@ -26,16 +28,17 @@ _MYRTLE_COPY_WIDTH = 32
 
 
 class Choice(NamedTuple):
-    kernel: Any
+    kernel: BaseKernel
     name: str
     preprocessing: str  # "zca", "standard" or "none"
     reason: str = ""  # why it is not the exact kernel, if the user did not ask for that
 
 
-def on_engine(kernel: Any, engine: str) -> Any:
-    if isinstance(kernel, Composed):
-        return replace(kernel, kernel=on_engine(kernel.kernel, engine))
-    return replace(kernel, engine=engine) if isinstance(kernel, Kernel) else kernel
+def on_engine(kernel: KernelLike | str, engine: str) -> KernelLike | str:
+    def placed(leaf: BaseKernel) -> BaseKernel:
+        return replace(leaf, engine=engine) if isinstance(leaf, Kernel) else leaf
+
+    return kernel if isinstance(kernel, str) else as_kernel(kernel)._with_leaves(placed)._given
 
 
 @dataclass(frozen=True)
@@ -59,16 +62,20 @@ class KernelRecipe:
         Kernel(Serial(), kind=self.kind or "ntk", engine=self.engine)
         for name in (name for name in ("features", "width") if getattr(self, name) is not None):
             whole_number(name, getattr(self, name))
+        patches, net, kind = argument("patches", True), argument("net"), argument("kind")
+        features, width = argument("features"), argument("width")
         if isinstance(self.net, Layer) and self.activation:
-            raise WidelimitError("--activation applies to the presets only. Set the activations in your network.")
+            raise WidelimitError(
+                f"{argument('activation')} applies to the presets only. Set the activations in your network."
+            )
         if self.patches and self.net is not None:
-            raise WidelimitError("--patches learns its own filters, so it takes no --net. Leave one out.")
+            raise WidelimitError(f"{patches} learns its own filters, so it takes no {net}. Leave one out.")
         if self.features and self.kind == "ntk" and not self.patches:
-            raise WidelimitError("--features estimates the NNGP, not the NTK. Leave out --kind or --features.")
+            raise WidelimitError(f"{features} estimates the NNGP, not the NTK. Leave out {kind} or {features}.")
         if self.patches and (self.width or 0) % 2:
-            raise WidelimitError("The filters of --patches come in mirror pairs, so --width must be even.")
+            raise WidelimitError(f"The filters of {patches} come in mirror pairs, so {width} must be even.")
         if self.width and not (self.features or self.patches):
-            raise WidelimitError("An exact kernel's width is infinite. --width needs --features N or --patches.")
+            raise WidelimitError(f"An exact kernel's width is infinite. {width} needs {features} or {patches}.")
 
     @property
     def is_open(self) -> bool:
@@ -79,11 +86,12 @@ class KernelRecipe:
         """Whether images get one of our convolutional models, which take any size at a cost."""
         return self.net is None or self.net in MYRTLES
 
-    def choose(self, shape: tuple[int, ...], count: int, flips: bool) -> Choice:
+    def choose(self, shape: tuple[int, ...], count: int, views: int) -> Choice:
+        """For `count` samples that each stand for so many `views`."""
         images = len(shape) == 3 and min(shape[:2]) >= SMALLEST_IMAGE
         if self.patches:
             return self._patch_model(shape)
-        pixel_pairs = count**2 / 2 * (1 + flips) * math.prod(shape[:2]) ** 2
+        pixel_pairs = count**2 / 2 * views * math.prod(shape[:2]) ** 2
         if not self.is_open or (count <= _MOST_EXACT_SAMPLES and not (images and pixel_pairs > _MOST_PIXEL_PAIRS)):
             return self._network_model(shape, images, self.features)
         if images and min(shape[:2]) > SMALLEST_IMAGE:

@@ -8,14 +8,13 @@ from typing import NamedTuple
 import numpy as np
 
 from widelimit._util.checks import Array
-from widelimit._util.equal_samples import sample_numbering
 from widelimit._util.progress import Progress, tracked
 from widelimit.auto.relevance import column_weights, even_weights
-from widelimit.estimators.base import LARGEST_RIDGE_SEARCH
-from widelimit.estimators.leave_one_out import HeldOut, LeaveOneOut, samples_that_fit
+from widelimit.estimators.leave_one_out import HeldOut, LeaveOneOut
 from widelimit.estimators.regression import Distinct, Regression
 from widelimit.kernels.neural import Kernel
 from widelimit.matrices.base import ArrayGram
+from widelimit.matrices.samples import Samples
 from widelimit.networks.activations import Erf, Relu, Rff
 from widelimit.networks.layers import Layer
 from widelimit.networks.presets import mlp
@@ -50,10 +49,9 @@ class TableSearch:
     activation: Layer | None  # None searches for it
     kind: str | None
     ridge: float | None
-    memory: int
 
-    def run(self, seed: int, progress: Progress) -> Found:
-        most = min(LARGEST_RIDGE_SEARCH, max(samples_that_fit(self.memory * 2 // 3), _FEWEST_ROWS))
+    def run(self, most: int, seed: int, progress: Progress) -> Found:
+        """On at `most` so many rows."""
         rows, weights = self._independent_rows()
         random = np.random.default_rng(seed)
         # Sorted by their values first, so that the order of the file does not matter.
@@ -84,7 +82,7 @@ class TableSearch:
         """Copies of a row would predict each other, so the first takes the weight of all. They stay if they are no
         accident: they disagree, abound, or come from a table of nothing but categories.
         """
-        distinct = Distinct.of(sample_numbering()(self.x), self.targets, self.weights)
+        distinct = Distinct.of(Samples(self.x).numbers, self.targets, self.weights)
         discrete = np.all((self.x == self.x.min(axis=0)) | (self.x == self.x.max(axis=0)))
         if distinct.disagree(self.targets) or distinct.abound or discrete:
             return np.arange(len(self.x)), self.weights

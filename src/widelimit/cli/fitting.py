@@ -13,8 +13,9 @@ from widelimit._util.checks import Array, one_of, real_array, real_number
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import budget
 from widelimit.auto.base import AutoModel
+from widelimit.auto.forecast import forecast_fit
 from widelimit.auto.recipes import PRESETS
-from widelimit.cli.estimates import estimate_fit
+from widelimit.cli.estimates import dry_run
 from widelimit.cli.flags import Placement, Recipe
 from widelimit.cli.output import Outcome, say, score_text
 from widelimit.cluster.connection import cluster_of
@@ -51,8 +52,7 @@ def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Pl
     elif recipe.flips:
         raise WidelimitError("--flips is for classifying images. Leave it out.")
     if placement.dry_run or not output:
-        plan = model._plan(data.x, y)
-        return estimate_fit(plan.estimator, plan.x, plan.y, len(plan.chosen), plan.searches)
+        return dry_run(forecast_fit(model._prepared(data.x, y)))
 
     model.fit(data.x, y, progress=True)
     model.target_name_, model.conventions_ = data.target, tuple(data.conventions)

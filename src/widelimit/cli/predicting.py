@@ -11,8 +11,9 @@ from sklearn.base import is_classifier
 import widelimit as wl
 from widelimit._util.checks import Array, real_array
 from widelimit._util.errors import WidelimitError
+from widelimit.auto.forecast import forecast_prediction
 from widelimit.auto.recipes import on_engine
-from widelimit.cli.estimates import estimate_prediction
+from widelimit.cli.estimates import dry_run
 from widelimit.cli.fitting import check_output, check_placement, read_labelled, refuse_overwriting
 from widelimit.cli.flags import Placement, Reading
 from widelimit.cli.output import Outcome, flag, say, score_text
@@ -49,7 +50,7 @@ def run_evaluate(
         given, y = given.take(chosen, axis=0), y[chosen]
     x = _inputs(saved, given)
     if placement.dry_run:
-        return estimate_prediction(model, x)
+        return dry_run(forecast_prediction(model, x))
     if report:
         rows = chosen if data.rows is None else data.rows[chosen]
         samples = Samples(given, x, [data.files[at] for at in chosen] if data.files else rows)
@@ -75,7 +76,7 @@ def run_predict(path: Path, request: Request, output: Path | None, plain: bool, 
         check_length(output, len(data.x))
     x = _inputs(saved, data.x)
     if placement.dry_run:
-        return estimate_prediction(saved.estimator, x)
+        return dry_run(forecast_prediction(saved.estimator, x))
     columns = _predictions(saved.estimator, x, plain)
     columns = ([("file", data.files)] if data.files else []) + columns + ([] if plain else _identifiers(saved, data))
     if output:

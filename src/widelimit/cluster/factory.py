@@ -27,7 +27,6 @@ from widelimit.matrices.source import Source
 from widelimit.matrices.store import make_folder
 
 _log = logging.getLogger(__name__)
-_GATHERED_PER_SAMPLE, _GATHERED_ANYWAY = 12_000, 40_000_000  # bytes: a preconditioner of rank 1,000
 
 
 class _Launch:
@@ -97,18 +96,23 @@ class _Launch:
 
 
 def cluster_gram(
-    cluster: Cluster, source: Source, root: Path | None, allowed: int, *, reused: bool, known: Array | None
+    cluster: Cluster,
+    source: Source,
+    root: Path | None,
+    *,
+    as_features: bool,
+    working_bytes: int,
+    spare_bytes: int,
+    reused: bool,
+    known: Array | None,
 ) -> Gram:
-    launch, gathered = _Launch(cluster, source, root), _GATHERED_PER_SAMPLE * max(source.shape) + _GATHERED_ANYWAY
-    form = source.kernel._feature_form
-    tables = launch.features(known) if form else None
-    if not (form and tables) or form.finish or (reused and tables.first.shape[1] >= min(source.shape)):
-        gram = launch.entries(tables or source, allowed, reused=reused)
-    else:
-        tables.in_float64 = not reused
-        gram = ClusterFeatureGram(tables, allowed - tables.allow(min(allowed // 3, gathered)))
-    gram._most_gathered = gathered
-    return gram
+    launch = _Launch(cluster, source, root)
+    tables = launch.features(known) if source.kernel._feature_form else None
+    if not (tables and as_features):
+        return launch.entries(tables or source, spare_bytes, reused=reused)
+    tables.in_float64 = not reused
+    tables.allow(working_bytes)
+    return ClusterFeatureGram(tables, spare_bytes)
 
 
 def linear_outputs(cluster: Cluster, source: Source, root: Path | None, weights: Array, progress: Progress) -> Array:

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -20,11 +20,12 @@ from widelimit.data.validation import as_widelimit_errors
 from widelimit.estimators.base import Fit, KernelModel
 from widelimit.estimators.calibration import best_sharpness
 from widelimit.estimators.posterior import Posterior
+from widelimit.estimators.training_set import TrainingSet
+from widelimit.kernels.base import KernelLike
+from widelimit.matrices.samples import Step
 from widelimit.solvers.flow import GradientFlow
 from widelimit.solvers.interface import LARGEST_AUTOMATIC_CHOLESKY
 from widelimit.solvers.system import Solver
-
-_CALIBRATION_SAMPLES = 1500
 
 
 def given_target(estimator: object, y: ArrayLike | None) -> ArrayLike:
@@ -46,37 +47,43 @@ class KernelRegressor(RegressorMixin, KernelModel):
     array([12.3333])
     """
 
-    _tolerance = 1e-4
-    _column_name = "targets"
+    _classifies = False
+    target_shape_: tuple[int, ...]
+    y_train_: Array | None
+    noise_: float
+    scale_: Array | None
+    _added: ClassVar = {"y_train_": None}
+    _unsaved: ClassVar = ("_error_bars",)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.multi_output = True
         return tags
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in super().__getstate__().items() if name != "_error_bars"}
-
     def fit(
         self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None, *, progress: Progress = None
     ) -> Self:
         """`y` has shape (n,) or (n, c)."""
         with self._fitting(X, y) as x:
-            targets = real_array("y", given_target(self, y))
-            if targets.ndim > 2:
-                raise WidelimitError(f"y must have shape (n,) or (n, c), not {targets.shape}.")
-            support, weights = self._support(x, targets, sample_weight)
-            self._target_bytes(len(support), targets[0].size)
-            self.target_shape_, self.y_train_ = targets.shape[1:], targets[support].astype(np.float64, copy=False)
-            columns = self.y_train_.reshape(len(support), -1)
-            fit = self._fit(x, columns, support, weights, progress, flips=False, held_out=0)
-            self.noise_, self.scale_ = self._noise_and_scale(fit)
-            # A small matrix is kept, so that the first error bars do not compute it again.
-            small = len(support) <= LARGEST_AUTOMATIC_CHOLESKY and not self._precomputed
-            self._error_bars: dict[str, Any] = {"regression": fit.regression, "client": self.client} if small else {}
+            self._fit(x, y, sample_weight, progress)
         return self
 
-    def _noise_and_scale(self, fit: Fit) -> tuple[float, Any]:
+    def _keep_targets(self, x: Array, y: ArrayLike, sample_weight: ArrayLike | None) -> Array:
+        targets = real_array("y", given_target(self, y))
+        if targets.ndim > 2:
+            raise WidelimitError(f"y must have shape (n,) or (n, c), not {targets.shape}.")
+        self._keep_support(x, targets, sample_weight)
+        self._require_targets(len(self.support_), targets[0].size)
+        self.target_shape_, self.y_train_ = targets.shape[1:], targets[self.support_].astype(np.float64, copy=False)
+        return self.y_train_.reshape(len(self.support_), -1)
+
+    def _finish(self, fit: Fit) -> None:
+        self.noise_, self.scale_ = self._noise_and_scale(fit)
+        # A small matrix is kept, so that the first error bars do not compute it again.
+        small = len(self.support_) <= LARGEST_AUTOMATIC_CHOLESKY and not self._precomputed
+        self._error_bars: dict[str, Any] = {"regression": fit.regression, "client": self.client} if small else {}
+
+    def _noise_and_scale(self, fit: Fit) -> tuple[float, Array | None]:
         """The noise's variance in units of s², and s = √(yᵀα / (N − 1)) for each target (None for one sample)."""
         system, noise = fit.regression.system(self.ridge_), self.ridge_
         units = np.maximum(np.abs([fit.targets, fit.spread]).max(axis=(0, 1)), 1e-300)  # keeps the squares in range
@@ -102,14 +109,14 @@ class KernelRegressor(RegressorMixin, KernelModel):
         x = self._matching(X)
         if not return_std:
             return self._outputs(x, progress).reshape(len(x), *self.target_shape_)
-        weights = getattr(self, "feature_weights_", None)
         reserved = 2 * len(x) * self.intercept_.nbytes
         self._require_result(reserved, len(x))
-        mean, variances = self._posterior(progress, reserved).predict(
-            self._training_set(reserved=reserved), x, self.dual_coef_, weights, progress
-        )
+        if reason := self._why_no_error_bars():
+            raise WidelimitError(reason)
+        training, weights = self._training_set(taken=reserved), self.feature_weights_
+        mean, variances = self._posterior(training, progress).predict(training, x, self.dual_coef_, weights, progress)
         mean += self.intercept_
-        std = np.outer(np.sqrt(variances + noise * self.noise_), self.scale_)
+        std = np.sqrt(variances + noise * self.noise_)[:, None] * self.scale_
         return mean.reshape(len(x), *self.target_shape_), std.reshape(len(x), *self.target_shape_)
 
     def _why_no_error_bars(self) -> str | None:
@@ -121,15 +128,14 @@ class KernelRegressor(RegressorMixin, KernelModel):
             return "A flow that stops early has no Gaussian process's error bars. Use a ridge instead."
         return None
 
-    def _posterior(self, progress: Progress, reserved: int) -> Posterior:
-        if reason := self._why_no_error_bars():
-            raise WidelimitError(reason)
+    def _posterior(self, training: TrainingSet, progress: Progress) -> Posterior:
         kept = self.__dict__.setdefault("_error_bars", {})
         if kept.get("client") != self.client:  # the matrix is on another cluster's workers
             kept.clear()
             kept["client"] = self.client
         if "posterior" not in kept:
-            regression = kept.pop("regression", None) or self._regression(None, progress is True, reserved)
+            regression = kept.pop("regression", None)
+            regression = regression or self._regression(training.matrix().gram(), training.precision, progress is True)
             kept["posterior"] = Posterior(regression, self.noise_)
         return kept["posterior"]
 
@@ -143,61 +149,60 @@ class KernelClassifier(ClassifierMixin, KernelModel):
     array(['right'], dtype='<U5')
     """
 
-    _tolerance = 1e-3  # outputs are compared with each other, on a scale of 1
-    _column_name = "classes"
+    _classifies = True
+    classes_: Array
+    class_numbers_: Array | None
+    sharpness_: float
+    _added: ClassVar = {"class_numbers_": None}
 
     def __init__(
         self,
-        kernel: Any = None,
+        kernel: KernelLike | str | None = None,
         *,
         ridge: float | str = "auto",
         solver: Solver | None = None,
         fit_intercept: bool = True,
-        preprocess: Any = None,
+        preprocess: Step | None = None,
         flips: bool = False,
         store: str | os.PathLike[str] | None = None,
-        client: Any = None,
+        client: object = None,
         memory: Memory = None,
     ) -> None:
-        super().__init__(
-            kernel,
-            ridge=ridge,
-            solver=solver,
-            fit_intercept=fit_intercept,
-            preprocess=preprocess,
-            store=store,
-            client=client,
-            memory=memory,
-        )
-        self.flips = flips
+        self._keep_settings(locals())
+
+    @property
+    def _flips(self) -> bool:
+        return self.flips
 
     def fit(
         self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None, *, progress: Progress = None
     ) -> Self:
         """`y` holds one class for each sample: numbers or text."""
         with self._fitting(X, y) as x:
-            labels = class_labels(given_target(self, y))
-            support, weights = self._support(x, labels, sample_weight)
-            self.classes_, numbers = np.unique(labels, return_inverse=True)
-            if len(self.classes_) < 2:
-                raise WidelimitError(f"y has only one class, {self.classes_.tolist()[0]!r}. Add samples of another.")
-            self.class_numbers_ = numbers[support]  # a model file would spell out every label
-            self._target_bytes(len(support), len(self.classes_))
-            learned = np.unique(self.class_numbers_)
-            count = len(learned)
-            targets = (self.class_numbers_[:, None] == learned) - 1 / count
-            search = self._fit(
-                x, targets, support, weights, progress, flips=self.flips, held_out=_CALIBRATION_SAMPLES
-            ).search
-            assert search is not None
-            # Stopping a flow at time t shrinks much as a ridge of 1 / t does.
-            early = 1 / max(self.solver.rate * self.solver.time, 1e-100) if isinstance(self.solver, GradientFlow) else 0
-            self.sharpness_ = best_sharpness(
-                search.predictions(self.ridge_ + early), search.y + 1 / count, search.weights
-            )
-            if count < len(self.classes_):
-                self._add_weightless_classes(learned)
+            self._fit(x, y, sample_weight, progress)
         return self
+
+    def _keep_targets(self, x: Array, y: ArrayLike, sample_weight: ArrayLike | None) -> Array:
+        labels = class_labels(given_target(self, y))
+        self._keep_support(x, labels, sample_weight)
+        self.classes_, numbers = np.unique(labels, return_inverse=True)
+        if len(self.classes_) < 2:
+            raise WidelimitError(f"y has only one class, {self.classes_.tolist()[0]!r}. Add samples of another.")
+        self.class_numbers_ = numbers[self.support_]  # a model file would spell out every label
+        self._require_targets(len(self.support_), len(self.classes_))
+        learned = np.unique(self.class_numbers_)
+        return (self.class_numbers_[:, None] == learned) - 1 / len(learned)
+
+    def _finish(self, fit: Fit) -> None:
+        assert fit.search
+        assert self.class_numbers_ is not None
+        search, learned = fit.search, np.unique(self.class_numbers_)
+        # Stopping a flow at time t shrinks much as a ridge of 1 / t does.
+        early = 1 / max(self.solver.rate * self.solver.time, 1e-100) if isinstance(self.solver, GradientFlow) else 0
+        outputs = search.predictions(self.ridge_ + early)
+        self.sharpness_ = best_sharpness(outputs, search.y + 1 / len(learned), search.weights)
+        if len(learned) < len(self.classes_):
+            self._add_weightless_classes(learned)
 
     def _add_weightless_classes(self, learned: Array) -> None:
         """Their output is the target of a wrong class. It is negative, and the others sum to 0, so it never wins."""
@@ -215,8 +220,8 @@ class KernelClassifier(ClassifierMixin, KernelModel):
             self._held_out = held._replace(outputs=widened(held.outputs, wrong), shifts=widened(held.shifts, 0.0))
 
     @property
-    def y_train_(self) -> Array:
-        return self.classes_[self.class_numbers_]
+    def y_train_(self) -> Array | None:
+        return None if self.class_numbers_ is None else self.classes_[self.class_numbers_]
 
     def _class_outputs(self, X: ArrayLike, progress: Progress, finish: Callable[[Array], Array]) -> Array:
         check_is_fitted(self)
@@ -235,7 +240,7 @@ class KernelClassifier(ClassifierMixin, KernelModel):
 
     def _probabilities(self, outputs: Array) -> Array:
         scores = outputs * self.sharpness_
-        if hasattr(self, "class_numbers_"):  # older model files lack it, and have no weightless class
+        if self.class_numbers_ is not None:  # a model without them has no weightless class
             scores[:, np.bincount(self.class_numbers_, minlength=len(self.classes_)) == 0] = -np.inf
         return softmax(scores, axis=1)
 

@@ -7,17 +7,11 @@ import numpy as np
 
 from widelimit._util.checks import Array, spans
 from widelimit._util.lazy import lazy_property
-from widelimit._util.memory import require
 from widelimit.estimators.regression import Distinct, Regression
 from widelimit.matrices.base import ArrayGram
-from widelimit.solvers.spectrum import Spectrum, eigh_bytes
+from widelimit.solvers.spectrum import Spectrum
 
 _RIDGES_PER_DECADE = 8
-_FEWEST_SAMPLES = 50
-
-
-def samples_that_fit(memory: int) -> int:
-    return math.isqrt(max(memory, 0) // (eigh_bytes(1) + 8))
 
 
 class HeldOut(NamedTuple):
@@ -33,26 +27,21 @@ class HeldOut(NamedTuple):
 
 
 class LeaveOneOut:
-    """On at most `most` distinct samples, seeded.
+    """On `count` of the distinct samples, seeded.
 
     Copies of a sample are left out together: one would predict the other, and make every ridge look too large.
     """
 
-    def __init__(self, whole: Regression, distinct: Distinct, offset: bool, most: int) -> None:
-        system, firsts = whole.system(0), distinct.firsts
-        fewest = min(len(firsts), _FEWEST_SAMPLES)
-        require(eigh_bytes(fewest) * 6 // 5, system.memory, "Choosing the ridge", "Allow more memory.")
-        count = min(len(firsts), most, samples_that_fit(system.memory))
-        self.partial = count < len(firsts)
-        chosen = np.sort(np.random.default_rng(0).permutation(len(firsts))[:count])
-
-        self.y, self.weights, rows = distinct.targets[chosen], distinct.weights[chosen], firsts[chosen]
-        self._rows = rows
-        part = Regression(ArrayGram(whole.plain._block(rows, rows), 0, 0), self.weights, 0, centred=whole.gram.centred)
-        self._mean = part.mean(self.y) if offset else None
-        self._targets = part.scaled(self.y if self._mean is None else self.y - self._mean)
+    def __init__(self, whole: Regression, distinct: Distinct, offset: bool, count: int) -> None:
+        self.partial = count < len(distinct.firsts)
+        chosen = np.sort(np.random.default_rng(0).permutation(len(distinct.firsts))[:count])
+        self.y, self.weights, self._rows = distinct.targets[chosen], distinct.weights[chosen], distinct.firsts[chosen]
+        entries = ArrayGram(whole.plain._block(self._rows, self._rows), 0, 0)
+        part = Regression(entries, self.weights, 0, centred=whole.gram.centred)
+        self._offset, self._mean = offset, part.mean(self.y) * offset
+        self._targets = part.scaled(self.y - self._mean)
         self._shares, self._lift = part.gram.shares * part.gram.centred, part.gram.lift
-        self._spectrum = Spectrum.of(part.system(0).dense_kernel(), system.noise)
+        self._spectrum = Spectrum.of(part.system(0).dense_kernel(), whole.system(0).noise)
         self._squares = self._spectrum.vectors**2
         self._lowest = max(4 * self._spectrum.noise, max(whole.precision, 1e-12) * self._lift)
 
@@ -79,8 +68,7 @@ class LeaveOneOut:
         """The predictions, each at the first copy of its sample."""
         ridge, others = max(ridge, self._lowest), np.maximum(1 - self._shares, self._shares.min())
         flatness = ridge * self._inverse(np.array([ridge]))[1][:, 0] / others
-        centred = self.y if self._mean is None else self.y - self._mean
-        shifts = (self._shares / others)[:, None] * centred
+        shifts = (self._shares / others)[:, None] * (self.y - self._mean)
         return HeldOut(self._rows, self.predictions(ridge), self.weights, shifts, flatness)
 
     @lazy_property
@@ -94,7 +82,7 @@ class LeaveOneOut:
         ridges = self._lift * 10 ** (np.arange(3 * _RIDGES_PER_DECADE, lowest - 1, -1) / _RIDGES_PER_DECADE)
         unit = np.abs(self._targets).max() or 1
         batches = spans(len(ridges), max(1, len(self.y) // (4 * self.y.shape[1])))  # smaller than the matrix
-        reach = np.ptp(self.y if self._mean is not None else np.vstack([self.y, 0 * self.y[0]]), axis=0)
+        reach = np.ptp(self.y if self._offset else np.vstack([self.y, 0 * self.y[0]]), axis=0)
         worst = (np.sqrt(self.weights)[:, None] * reach)[:, None]
         misses = (np.minimum(np.abs(self._scaled_residuals(ridges[at])), worst) for at in batches)
         errors = np.concatenate([np.square(miss / unit).sum((0, 2)) for miss in misses])

@@ -11,9 +11,9 @@ from widelimit.estimators.regression import Regression
 from widelimit.estimators.training_set import TrainingSet
 from widelimit.matrices.base import Gram
 from widelimit.matrices.feature_source import FeatureGram
-from widelimit.solvers.cholesky import factorize
+from widelimit.solvers.cholesky import cholesky_fits, factorize
 from widelimit.solvers.conjugate_gradient import ConjugateGradient
-from widelimit.solvers.interface import cholesky_fits, solve_system
+from widelimit.solvers.interface import solve_system
 
 _LARGEST_BATCH = 2048
 _LARGEST_ITERATIVE_BATCH = 128
@@ -28,11 +28,11 @@ class Posterior:
         self._intercept_variance = gram.centred * ridge / gram.weights.sum()
         self._features = table.held if (table := regression.plain._features) else None
         self._solve: Callable[[Array], Array]
-        if cholesky_fits(system):
+        if cholesky_fits(system.sizes):
             self._solve, largest = factorize(system).solve, _LARGEST_BATCH
         else:
             solver, largest = ConjugateGradient(tol=1e-8), _LARGEST_ITERATIVE_BATCH
-            self._solve = lambda y: solve_system(system, y, solver, None, solver).coef
+            self._solve = lambda y: solve_system(system, y, [solver], None).coef
         self._batch = max(1, min(largest, system.memory // (400 * system.size)))
 
     def predict(
@@ -40,11 +40,11 @@ class Posterior:
     ) -> tuple[Array, Array]:
         """k(Z, X) α, and the variance in units of the scale s². `weights` are the primal ones, if there are any."""
         if weights is None:
-            return self._from_entries(samples.cross(new), samples.diagonal(new), coef, progress)
+            return self._from_entries(samples.matrix(new).gram(), samples.diagonal(new), coef, progress)
         # Features that are computed again can differ in their last bit, and a small ridge would magnify that.
         if self._features is not None:
             samples = replace(samples, features=self._features, memory=samples.memory - self._features.nbytes)
-        cross = samples.cross(new).compute(progress=progress is True)
+        cross = samples.matrix(new).gram().compute(progress=progress is True)
         assert isinstance(cross, FeatureGram)
         variances = self._from_entries(cross, cross._row_features.squared_norms(), coef, progress)[1]
         return cross._row_features.times(weights), variances

@@ -1,16 +1,29 @@
 """Weighted kernel ridge regression with an unpenalized intercept, as a system that any solver can take."""
 
+import numbers
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from widelimit._util.checks import Array
+from widelimit._util.checks import Array, real_array
+from widelimit._util.errors import WidelimitError
 from widelimit.matrices.adjusted import AdjustedGram
 from widelimit.matrices.base import Gram
 from widelimit.solvers.system import System, noise_level
 
 _USUAL_COPIES, _FEW_SAMPLES = 4, 10
+
+
+def sample_weights(sample_weight: ArrayLike | None, count: int) -> Array:
+    given = 1.0 if sample_weight is None else sample_weight
+    weights = real_array("sample_weight", np.full(count, given) if isinstance(given, numbers.Real) else given)
+    if weights.shape != (count,) or weights.min() < 0:
+        raise WidelimitError(f"sample_weight must hold a number of at least 0 for each of the {count:,} samples.")
+    if not weights.any():
+        raise WidelimitError("Every sample weight is zero. At least one must be positive.")
+    return weights.astype(float)
 
 
 class Distinct(NamedTuple):
@@ -49,11 +62,11 @@ class Distinct(NamedTuple):
 class Regression:
     """Minimize Σ wᵢ (yᵢ − f(xᵢ) − b)² + λ‖f‖². In the scaled and centred terms of `gram`, (K̃ + λI) β = ỹ."""
 
-    def __init__(self, gram: Gram, weights: Array, precision: float, *, centred: bool, reserved: int = 0) -> None:
+    def __init__(self, gram: Gram, weights: Array, precision: float, *, centred: bool) -> None:
         self.plain, self.gram = gram, AdjustedGram(gram, weights, centred=centred)
         self.precision = max(precision, gram.precision)
         noise = noise_level(self.gram.plain_diagonal, self.precision)
-        self._system = System(self.gram, 0.0, noise, gram._spare_bytes - reserved, predictions_only=True)
+        self._system = System(self.gram, 0.0, noise, gram._spare_bytes, predictions_only=True)
 
     def sees_no_differences(self) -> bool:
         """Whether centring left only rounding error, as it does when one input has a huge offset."""

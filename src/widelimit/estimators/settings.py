@@ -1,44 +1,64 @@
-"""An estimator's nested settings, such as `kernel__sigma`, and what copying or changing them keeps."""
+"""An estimator's settings, nested ones such as `kernel__sigma` too, and what copying or changing them keeps."""
 
 import copy
 import dataclasses
 import numbers
-from typing import Any, Self
+from collections.abc import Iterator
+from typing import Any, Self, TypeGuard
 
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 
 from widelimit._util.errors import WidelimitError
-from widelimit.estimators.on_cluster import EstimatorWithClient
+from widelimit._util.saved import Saved
+from widelimit.kernels.base import KernelLike, KernelProduct, KernelSum, ScaledKernel
 from widelimit.matrices.fitting import is_fitted, is_transformer, step_copy
+from widelimit.matrices.samples import Step
+from widelimit.networks.layers import Layer
+
+
+class EstimatorWithClient(Saved, BaseEstimator):
+    """A clone shares the client. A pickle or a copy keeps it only if it is an address."""
+
+    client: object = None
+
+    def _keep_settings(self, arguments: dict[str, object]) -> None:
+        for name in self._get_param_names():
+            setattr(self, name, arguments[name])
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**super().__getstate__(), "client": self.client if isinstance(self.client, str) else None}
+
+    def __sklearn_clone__(self) -> Self:
+        clone = BaseEstimator.__sklearn_clone__(copy.copy(self))
+        clone.client = self.client
+        return clone
 
 
 class EstimatorWithParts(EstimatorWithClient):
     """What its kernel and its preprocessing have learned beforehand is a setting, and no result of `fit`."""
 
-    kernel: Any
-    preprocess: Any
+    kernel: KernelLike | str | None
+    preprocess: Step | None
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
         """The settings, with those of the kernel and the solver as `kernel__sigma` and the like."""
         params = super().get_params(deep)
         for name in ("kernel", "solver") if deep else ():
-            params |= _nested_settings(name, params[name])
+            params |= {key: value for key, _, value in _nested_settings(name, name, params[name])}
         return params
 
     def set_params(self, **params: Any) -> Self:
         """Kernels and solvers are frozen, so a setting such as `kernel__sigma` replaces them.
 
+        In a sum or product it stands for `kernel__first__sigma` or the like, if only one part has such a setting.
         A fitted kernel or step whose settings change is replaced by one that has still to be fitted.
         """
         for name in ("kernel", "solver"):
-            value = params.get(name, getattr(self, name))
-            if changes := {key: params.pop(key) for key in _nested_settings(name, value) if key in params}:
-                params[name] = _with_settings(name, value, changes)
-            nested = [key for key in params if key.startswith(f"{name}__")]
-            if nested and not hasattr(value, "set_params"):
-                raise WidelimitError(f"{nested[0]} is not a setting of the {name} {value!r:.80}.")
-        step = params.get("preprocess", self.preprocess)
-        if hasattr(step, "get_params") and _has_learned(step):
+            value = _with_settings(name, params.get(name, getattr(self, name)), params)
+            others = [] if hasattr(value, "set_params") else [key for key in params if key.startswith(f"{name}__")]
+            params[name] = _with_settings(name, value, {_in_full(key, name, value): params.pop(key) for key in others})
+        step: Any = params.get("preprocess", self.preprocess)
+        if _has_learned(step) and hasattr(step, "get_params"):
             current = {f"preprocess__{name}": value for name, value in step.get_params().items()}
             if any(not _same(params[key], current[key]) for key in params.keys() & current.keys()):
                 params["preprocess"] = clone(step)
@@ -53,29 +73,44 @@ class EstimatorWithParts(EstimatorWithClient):
         return copied
 
 
-def _has_learned(step: Any) -> bool:
+def _has_learned(step: object) -> TypeGuard[Step]:
     return is_transformer(step) and is_fitted(step)
 
 
-def _same(first: Any, second: Any) -> bool:
+def _same(first: object, second: object) -> bool:
     plain = all(isinstance(value, numbers.Real | str | tuple) for value in (first, second))
     return first is second or (plain and bool(first == second))
 
 
-def _nested_settings(name: str, value: Any) -> dict[str, Any]:
-    settings = {f"{name}__{field}": getattr(value, field) for field in _settings_of(value)}
-    inner = f"{name}__kernel"
-    return settings | (_nested_settings(inner, settings[inner]) if inner in settings else {})
+def _settings_of(value: object) -> dict[str, object]:
+    """Those of a frozen kernel or solver. A network counts as one setting."""
+    if not dataclasses.is_dataclass(value) or isinstance(value, type | Layer) or hasattr(value, "get_params"):
+        return {}
+    return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
 
 
-def _with_settings(name: str, value: Any, changes: dict[str, Any]) -> Any:
-    own = {field: changes[key] for field in _settings_of(value) if (key := f"{name}__{field}") in changes}
-    if any(key.startswith(f"{name}__kernel__") for key in changes):
-        own["kernel"] = _with_settings(f"{name}__kernel", own.get("kernel", value.kernel), changes)
-    changed = dataclasses.replace(value, **own)  # it lacks what `value` has learned
-    return value if all(_same(getattr(changed, field), getattr(value, field)) for field in own) else changed
+def _nested_settings(name: str, short_name: str, value: object) -> Iterator[tuple[str, str, object]]:
+    """Each one's name, its name without the steps into sums and products, and its value."""
+    combines = isinstance(value, KernelSum | KernelProduct | ScaledKernel)
+    for field, part in _settings_of(value).items():
+        yield f"{name}__{field}", f"{short_name}__{field}", part
+        yield from _nested_settings(f"{name}__{field}", short_name if combines else f"{short_name}__{field}", part)
 
 
-def _settings_of(value: Any) -> list[str]:
-    frozen_value = dataclasses.is_dataclass(value) and not isinstance(value, type) and not hasattr(value, "get_params")
-    return [field.name for field in dataclasses.fields(value) if field.init] if frozen_value else []
+def _in_full(key: str, name: str, value: object) -> str:
+    meant = [full for full, short, _ in _nested_settings(name, name, value) if short == key]
+    if not meant:
+        raise WidelimitError(f"{key} is not a setting of the {name} {value!r:.80}.")
+    if len(meant) > 1:
+        raise WidelimitError(f"Several parts of the kernel have the setting {key}. Name one: {' or '.join(meant)}.")
+    return meant[0]
+
+
+def _with_settings(name: str, value: Any, changes: dict[str, object]) -> Any:
+    """It takes out of `changes` those that it makes."""
+    old = _settings_of(value)
+    new = {at: _with_settings(f"{name}__{at}", changes.pop(f"{name}__{at}", old[at]), changes) for at in old}
+    if all(new[field] is old[field] for field in old):
+        return value
+    changed = dataclasses.replace(value, **new)  # it lacks what `value` has learned
+    return value if all(_same(getattr(changed, field), old[field]) for field in old) else changed

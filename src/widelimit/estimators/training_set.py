@@ -2,20 +2,24 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from widelimit._util.checks import Array, spans
+from widelimit._util.lazy import lazy_property
 from widelimit._util.memory import require
-from widelimit._util.progress import Progress
+from widelimit._util.progress import Progress, tracked
 from widelimit._util.rows import dense, plain
-from widelimit.kernels.flips import Flips
+from widelimit.kernels.base import BaseKernel
 from widelimit.matrices.base import Gram
 from widelimit.matrices.feature_source import FeatureSource
+from widelimit.matrices.feature_table import FeatureTable
 from widelimit.matrices.samples import Samples
 from widelimit.matrices.source import Source
-from widelimit.planning.gram import gram_of
+from widelimit.planning.fit import weight_bytes
+from widelimit.planning.gram import Matrix
+from widelimit.planning.placement import MatrixSizes, Placement, place
 from widelimit.solvers.interface import array_gram
 
 if TYPE_CHECKING:
@@ -24,55 +28,45 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class TrainingSet:
-    kernel: Any
-    step: Any
-    x: Array
-    flips: str  # "none", "folded" (into the kernel) or "doubled" (appended to the samples)
+    kernel: BaseKernel
+    samples: Samples
+    solved_kernel: BaseKernel  # these two are the system's, in which a sample may stand for several views of it
+    solved_samples: Samples
     store: Path | None
+    cluster: "Cluster | None"
     memory: int
-    features: Array | None = None  # of the samples, where a fit has kept them
-    cluster: "Cluster | None" = None
-
-    @property
-    def _solved_kernel(self) -> Any:
-        return Flips(self.flips).kernel(self.kernel)
-
-    def _gram(self, new: Array | None, *, reused: bool) -> Gram:
-        kernel = self._solved_kernel
-        x = Flips(self.flips).samples(self.x)
-        first, second = (x, None) if new is None else (new, x)
-        if self.step is None:
-            kernel, first, second = kernel._as_arrays(first, second)
-        source = Source.of(kernel, Samples(first, self.step), None if second is None else Samples(second, self.step))
-        allowed = self.memory - (x is not self.x) * x.nbytes
-        return gram_of(source, self.store, allowed, reused=reused, cluster=self.cluster, known=self.features)
+    features: Array | None  # of the solved samples, where a fit has kept them
 
     @property
     def precision(self) -> float:
         return self.kernel.precision
 
-    def for_columns(self, columns: int) -> Self:
-        """With memory set aside for the primal weights of so many targets, through which a product may go."""
-        form = self.kernel._feature_form
-        if not form or form.finish:
-            return self
-        width = Samples(self.x, self.step).feature_blocks(form)[-1].stop
-        needed, job = 16 * width * columns, f"Weighting {width:,} features for {columns:,} outputs"
-        require(needed, self.memory, job, "Allow more memory, or use fewer features.")
-        return replace(self, memory=self.memory - needed)
+    @property
+    def numbers(self) -> Array:
+        return self.solved_samples.numbers[: len(self.samples)]
 
-    def gram(self) -> Gram:
-        return self._gram(None, reused=True)
+    def _new(self, x: Array) -> Samples:
+        return Samples(x, self.samples.step)
 
-    def cross(self, new: Array) -> Gram:
-        return self._gram(new, reused=False)
+    def matrix(self, new: Array | None = None) -> Matrix:
+        """k(X, X), or k(new, X), of which no entry is kept."""
+        kernel, train = self.solved_kernel, self.solved_samples
+        rows, columns = (train, None) if new is None else (self._new(new), train)
+        if train.step is None:
+            kernel, x1, x2 = kernel._as_arrays(rows.raw, columns and columns.raw)
+            if x1 is not rows.raw:
+                rows, columns = Samples(x1), None if x2 is None else Samples(x2)
+        source = Source.of(kernel, rows, columns)
+        return Matrix(source, self.store, self.cluster, self.memory, reused=new is None, known=self.features)
 
     def outputs(self, new: Array, coef: Array, progress: Progress) -> Array:
-        return self.for_columns(coef.shape[1]).cross(new)._product(coef, progress)
+        matrix = self.matrix(new)
+        left = self.memory - weight_bytes(matrix.sizes, coef.shape[1], self.memory)
+        return matrix.gram(place(matrix.sizes, left))._product(coef, progress)
 
     def linear_outputs(self, new: Array, weights: Array, progress: Progress) -> Array:
         """φ(new) θ, which needs no training sample."""
-        source = Source(self._solved_kernel, Samples(new, self.step))
+        source = Source(self.solved_kernel, self._new(new))
         if self.cluster:
             from widelimit.cluster.factory import linear_outputs
 
@@ -81,37 +75,70 @@ class TrainingSet:
         tables.allow(self.memory - source.input_bytes)
         return tables.first.times(weights, progress)
 
-    def diagonal(self, new: Array) -> Array:
+    def diagonal(self, x: Array) -> Array:
+        new = self._new(x)
         if self.cluster:
             from widelimit.cluster.factory import kernel_diagonal
 
-            return kernel_diagonal(self.cluster, Source(self.kernel, Samples(new, self.step)))
-        each = Source(self.kernel, Samples(new, self.step)).input_bytes // len(new)
-        height = max(1, min(1024, self.memory // (4 * each + 1)))
-        batches = (Samples(new, self.step).part(at) for at in spans(len(new), height))
-        return np.concatenate([self.kernel._diagonal(batch, None, self.memory) for batch in batches])
+            return kernel_diagonal(self.cluster, Source(self.kernel, new))
+        height = max(1, min(1024, self.memory // (4 * (new.preprocessed_bytes // len(x)) + 1)))
+        return np.concatenate([self.kernel._diagonal(new.part(at), None, self.memory) for at in spans(len(x), height)])
+
+    def most_similar(self, new: Array, count: int, progress: Progress) -> tuple[Array, Array]:
+        """The places of `count` samples for each new one, and their cosines under the kernel."""
+        size, memory = len(self.samples), self.memory // 2  # the rest is for a batch of entries
+        features = None if self.features is None else self.features[:size]
+        own = replace(self, solved_kernel=self.kernel, solved_samples=self.samples, memory=memory, features=features)
+        cross, form, best, similarities = own.matrix(new).gram(), self.kernel._feature_form, [], []
+        with tracked(progress, len(new), "Similar") as advance:
+            if form and features is not None:
+                norms = np.sqrt(form.diagonal(FeatureTable(features).squared_norms()))
+            else:
+                norms = np.sqrt(own.diagonal(self.samples.raw))
+            new_norms = np.sqrt(own.diagonal(new))
+            for rows in spans(len(new), max(1, min(2048, memory // (40 * size)))):
+                lengths = np.outer(new_norms[rows], norms)
+                entries = cross._block(np.arange(rows.start, rows.stop), np.arange(size))
+                cosines = np.divide(entries, lengths, out=lengths, where=lengths > 0)
+                best.append(np.argsort(-cosines, axis=1, kind="stable")[:, :count].copy())
+                similarities.append(np.take_along_axis(cosines, best[-1], axis=1).clip(-1, 1))
+                advance(len(entries))
+        return np.concatenate(best), np.concatenate(similarities)
 
 
 @dataclass(frozen=True)
 class PrecomputedSet:
-    """The user passes the entries: (n, n) to fit, and (m, n) to predict."""
+    """The user passes the entries: (n, n) to fit, and (m, n) to predict. It is its own `Matrix`."""
 
     x: Array  # empty once the fit is over
     support: Array  # the samples whose weight is not 0
     memory: int
     precision: float = 0.0  # the matrix states its own
 
-    def for_columns(self, columns: int) -> Self:
+    @property
+    def numbers(self) -> Array:
+        return Samples(self.x).numbers[self.support]
+
+    def matrix(self) -> Self:
         return self
 
-    def gram(self) -> Gram:
+    @lazy_property
+    def _entries(self) -> tuple[Array, int]:
+        """And the bytes that they took to copy."""
         matrix = dense(self.x, "A solver", max(self.memory, 1))
-        memory = self.memory - (matrix is not self.x) * matrix.nbytes
+        copied = (matrix is not self.x) * matrix.nbytes
         if len(self.support) == len(matrix):
-            return array_gram("X", matrix, None, memory)
-        size = matrix.itemsize * len(self.support) ** 2
-        require(size, memory, "Leaving out the samples of weight 0", "Remove them from X, or allow more memory.")
-        return array_gram("X", matrix[np.ix_(self.support, self.support)], None, memory - size)
+            return matrix, copied
+        size, remedy = matrix.itemsize * len(self.support) ** 2, "Remove them from X, or allow more memory."
+        require(size, self.memory - copied, "Leaving out the samples of weight 0", remedy)
+        return matrix[np.ix_(self.support, self.support)], copied + size
+
+    @property
+    def sizes(self) -> MatrixSizes:
+        return MatrixSizes((len(self.support), len(self.support)), True, "caller", self._entries[1])
+
+    def gram(self, placement: Placement) -> Gram:
+        return array_gram("X", self._entries[0], None, placement.spare_bytes)
 
     def outputs(self, new: Array, coef: Array, progress: Progress) -> Array:
         return np.concatenate([plain(new[rows])[:, self.support] @ coef for rows in spans(len(new), 256)])

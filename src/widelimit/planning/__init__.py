@@ -1,1 +1,1 @@
-"""Choosing where a matrix lives and how it is solved."""
+"""Choosing, from sizes alone, where a matrix lives and how a fit runs."""

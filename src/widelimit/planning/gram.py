@@ -1,44 +1,45 @@
-"""`gram`: choosing where a matrix lives."""
+"""Making a Gram: its sizes go to `place`, and it is built as that says."""
 
 import logging
-import math
 import os
+from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit._util.checks import Array, sample_pair
-from widelimit._util.memory import Memory, budget, format_bytes, require
+from widelimit._util.lazy import lazy_property
+from widelimit._util.memory import Memory, budget, format_bytes
 from widelimit._util.threads import thread_count
 from widelimit.cluster.connection import cluster_of
-from widelimit.kernels.base import as_kernel
+from widelimit.kernels.base import KernelLike, as_kernel
 from widelimit.matrices.base import Gram
 from widelimit.matrices.feature_source import FeatureGram, FeatureSource
 from widelimit.matrices.fitting import fitted_kernel, fitted_step
-from widelimit.matrices.grid import LARGEST_SIDE, Grid, smallest_side
+from widelimit.matrices.grid import LARGEST_SIDE, Grid
 from widelimit.matrices.on_disk import OnDisk, folder_for, using_stored_term
-from widelimit.matrices.samples import Samples
+from widelimit.matrices.samples import Samples, Step
 from widelimit.matrices.source import Source
-from widelimit.matrices.store import store_root
+from widelimit.matrices.store import MatrixFolder, store_root
 from widelimit.matrices.tiled import InMemory, TiledGram
+from widelimit.planning.placement import MatrixSizes, Placement, place
 
 if TYPE_CHECKING:
     from widelimit.cluster.dispatch import Cluster
 
 _log = logging.getLogger(__name__)
-LARGEST_KEPT_SHARE = 0.7  # of the memory; a solver needs the rest
 
 
 def gram(
-    kernel: Any,
+    kernel: KernelLike,
     x1: ArrayLike,
     x2: ArrayLike | None = None,
     *,
-    preprocess: Any = None,
+    preprocess: Step | None = None,
     store: str | os.PathLike[str] | None = None,
-    client: Any = None,
+    client: object = None,
     memory: Memory = None,
 ) -> Gram:
     """The matrix k(x1, x2), computed when it is used. Without `x2`, only one triangle is computed.
@@ -52,101 +53,97 @@ def gram(
     >>> (gram(Rbf(1.0), [[0.0], [1.0]]) @ [1, 1]).round(4)
     array([1.6065, 1.6065])
     """
-    kernel = as_kernel(kernel)
+    wrapped = as_kernel(kernel)
     if preprocess is None:
-        kernel, x1, x2 = kernel._as_arrays(x1, x2)
+        wrapped, x1, x2 = wrapped._as_arrays(x1, x2)
     first, second = sample_pair(x1, x2)
     allowed, root = budget(memory), None if store is None else store_root(store)
-    cluster = cluster_of(client, memory)
-    sides = [Samples(x) for x in (first, second) if x is not None]
-    step = fitted_step(preprocess, sides[-1], root, allowed)
-    sides = [side.through(step) for side in sides]
-    source = Source.of(fitted_kernel(kernel, sides[-1], root, allowed), sides[0], None if second is None else sides[1])
-    return gram_of(source, root, allowed, reused=True, cluster=cluster)
+    cluster, columns = cluster_of(client, memory), Samples(first if second is None else second)
+    columns = columns.through(fitted_step(preprocess, columns, root, allowed))
+    wrapped = fitted_kernel(wrapped, columns, root, allowed)
+    source = Source(wrapped, columns) if second is None else Source.of(wrapped, Samples(first, columns.step), columns)
+    return Matrix(source, root, cluster, allowed).gram()
 
 
-def gram_of(
-    source: Source,
-    root: Path | None,
-    allowed: int,
-    *,
-    reused: bool,
-    cluster: "Cluster | None",
-    known: Array | None = None,
-) -> Gram:
-    """A matrix that is not `reused` keeps no entries in memory. `known` is the features of the columns' samples."""
-    job, free, symmetric = source.description, allowed - source.input_bytes, source.symmetric
-    if cluster:
+@dataclass(frozen=True)
+class Matrix:
+    """One that is about to be made. Nothing is computed, written or sent before `gram`."""
+
+    source: Source
+    root: Path | None
+    cluster: "Cluster | None"
+    memory: int
+    reused: bool = True
+    known: Array | None = None  # the features of the columns' samples
+
+    @lazy_property
+    def _folder(self) -> MatrixFolder | None:
+        if self.root is None or self.cluster:
+            return None
+        grid = Grid.even(self.source.shape, self.source.symmetric, LARGEST_SIDE, fine=True)
+        return folder_for(self.source, self.root, grid)
+
+    @lazy_property
+    def sizes(self) -> MatrixSizes:
+        source, form = self.source, self.source.kernel._feature_form
+        return MatrixSizes(
+            source.shape,
+            source.symmetric,
+            "cluster" if self.cluster else "store" if self.root else "memory",
+            source.input_bytes,
+            self.reused,
+            features=source.rows.feature_blocks(form)[-1].stop if form else 0,
+            finished=bool(form and form.finish),
+            known=self.known is not None,
+            columns=0 if form or self.root else source.column_count(self.memory) or 0,
+            whole_squares=not source.kernel._computes_triangle,
+            stored_grid=self._folder.grid if self._folder else None,
+            threads=thread_count(),
+        )
+
+    def gram(self, placement: Placement | None = None) -> Gram:
+        """`placement` is that of a plan, which has set part of the memory aside."""
+        source, plan = self.source, placement or place(self.sizes, self.memory)
+        if plan.form == "columns":
+            source = FeatureSource.of_columns(source, self.memory - source.input_bytes)
+        elif self.cluster:
+            return self._on_cluster(self.cluster, plan)
+        elif self.sizes.features:
+            source = FeatureSource.of_features(source, self.root, holds=plan.holds, known=self.known)
+            source.in_float64 = plan.form == "features" and not self.reused
+        elif self.root and plan.grid:
+            source = using_stored_term(source, self.root, plan.grid)
+        source.allow(plan.working_bytes)
+
+        if plan.grid is None:
+            assert isinstance(source, FeatureSource)
+            if plan.lost_share:
+                _log.info("Neither the features nor their matrix fits in memory, so every step computes them again.")
+            return FeatureGram(source, plan.spare_bytes)
+        if self._folder:
+            return TiledGram(source, plan.grid, OnDisk(source, self._folder, plan.readers), plan.spare_bytes)
+        if plan.lost_share:
+            _log.info(
+                "%s takes %s, and only %s fits in memory: the rest is computed again each time. A store avoids that.",
+                *(self.sizes.description, format_bytes(plan.grid.bytes), format_bytes(plan.kept_bytes)),
+            )
+        if isinstance(source, FeatureSource) and plan.kept_bytes == plan.grid.bytes and source.suits_one_pass():
+            source.in_one_pass = plan.grid
+        keeper = InMemory(source, plan.grid, plan.kept_bytes, np.float32 if plan.in_float32 else np.float64)
+        return TiledGram(source, plan.grid, keeper, plan.spare_bytes)
+
+    def _on_cluster(self, cluster: "Cluster", plan: Placement) -> Gram:
         from widelimit.cluster.factory import cluster_gram
 
-        # A few explicit columns, such as `Linear`'s, take less room here than their matrix would anywhere.
-        own = None if root or source.kernel._feature_form else _own_feature_gram(source, free)
-        return own or cluster_gram(cluster, source, root, allowed, reused=reused, known=known)
-
-    def check(tile_bytes: int) -> None:
-        require(source.input_bytes + tile_bytes, allowed, job, "Allow more memory, or use fewer samples.")
-
-    if form := source.kernel._feature_form:
-        check(0)
-        room, holds = int(free * (0.5 if form.finish else 0.7)), [False, False]
-        for at, side in list(zip((1, 0), source.sides[::-1], strict=False))[known is not None :]:
-            size = 4 * len(side) * side.feature_blocks(form)[-1].stop
-            holds[at] = size <= room
-            room, free = room - size * holds[at], free - size * holds[at]
-        source = FeatureSource.of_features(source, root, holds=(holds[0], holds[1]), known=known)
-        if form.finish is None and _smaller_as_features(source, root, free, reused):
-            source.in_float64 = not reused
-            return FeatureGram(source, free - source.allow(free // (3 if reused else 2)))
-
-    if root is not None:
-        folder = folder_for(source, root, Grid.even(source.shape, symmetric, LARGEST_SIDE, fine=True))
-        tile_bytes = folder.grid.largest_tile_bytes
-        check(3 * tile_bytes)
-        source = source if form else using_stored_term(source, root, folder.grid)
-        source.allow(min(free // 2, free - 2 * tile_bytes))
-        readers = max(1, min(thread_count(), free // (6 * tile_bytes)))
-        return TiledGram(source, folder.grid, OnDisk(source, folder, readers), free - (readers + 1) * tile_bytes)
-
-    check(256 * smallest_side(source.shape) ** 2)
-    if not form and (features := _own_feature_gram(source, free)):
-        return features
-    # A user's own kernel computes the whole square of a diagonal tile, so those must be small.
-    fine = symmetric and not source.kernel._computes_triangle
-    grid = Grid.even(source.shape, symmetric, min(LARGEST_SIDE, math.isqrt(free // 256)), fine=fine)
-    if not reused or grid.bytes <= LARGEST_KEPT_SHARE * free:
-        kept = grid.bytes * reused
-        spare = source.allow(free - kept)
-        if isinstance(source, FeatureSource) and reused and source.suits_one_pass():
-            source.in_one_pass = grid
-    elif form and grid.bytes // 2 <= LARGEST_KEPT_SHARE * free:  # its entries are no finer than float32 anyway
-        spare = source.allow(free - grid.bytes // 2 - 2 * thread_count() * grid.largest_tile_bytes)
-        return TiledGram(source, grid, InMemory(source, grid, grid.bytes // 2, np.float32), spare)
-    else:
-        kept, spare = free // 2, free // 3
-        source.allow(free // 6)
-        message = "%s takes %s, and only %s fits in memory: the rest is computed again each time. A store avoids that."
-        _log.info(message, job, format_bytes(grid.bytes), format_bytes(kept))
-    return TiledGram(source, grid, InMemory(source, grid, kept), spare)
-
-
-def _smaller_as_features(source: FeatureSource, root: Path | None, free: int, reused: bool) -> bool:
-    kept = root is not None or (source.first.holds and source.second.holds)
-    if not reused or (kept and source.first.shape[1] < min(source.shape)):
-        return True
-    entry_bytes = Grid.even(source.shape, source.symmetric, LARGEST_SIDE, fine=False).bytes
-    if root is not None or entry_bytes <= LARGEST_KEPT_SHARE * free:
-        return False
-    if not kept:
-        _log.info("Neither the features nor their matrix fits in memory, so every step computes the features again.")
-    return True
-
-
-def _own_feature_gram(source: Source, free: int) -> Gram | None:
-    """The columns of a kernel's `transform`, where they are the smaller form."""
-    if (width := source.column_count(free)) is None:
-        return None
-    size = 8 * width * (source.shape[0] if source.symmetric else sum(source.shape))
-    if 2 * width > max(source.shape) or size > LARGEST_KEPT_SHARE * free:
-        return None
-    tables = FeatureSource.of_columns(source, free)
-    return FeatureGram(tables, free - size - tables.allow((free - size) // 4))
+        gram = cluster_gram(
+            cluster,
+            self.source,
+            self.root,
+            as_features=plan.form == "features",
+            working_bytes=plan.working_bytes,
+            spare_bytes=plan.spare_bytes,
+            reused=self.reused,
+            known=self.known,
+        )
+        gram._most_gathered = plan.most_gathered
+        return gram

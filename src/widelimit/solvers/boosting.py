@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,10 +12,17 @@ from widelimit.matrices.base import ArrayGram
 from widelimit.solvers.cholesky import factorize
 from widelimit.solvers.descent import WORKING_VECTORS, Descent, SearchSpace
 from widelimit.solvers.spectrum import eigh_bytes
-from widelimit.solvers.system import Attempt, Solver, System
+from widelimit.solvers.system import Attempt, Cost, Solver, System, SystemSizes
 
 _REMEMBERED_STEPS = 30
 _PATIENCE = 50
+
+
+class _Blocks(NamedTuple):
+    size: int
+    together: int  # that one pass over the matrix fetches
+    remembered_steps: int
+    bytes: int
 
 
 @dataclass(frozen=True)
@@ -42,19 +50,26 @@ class Boosting(Solver):
             seed=whole_number("seed", self.seed, minimum=0),
         )
 
-    def _solve(self, system: System, y: Array) -> Attempt:
-        remembered = max(1, min(_REMEMBERED_STEPS, system.memory // (8 * y.nbytes))) if self.rate is None else 0
-        room = system.memory - (WORKING_VECTORS + 2 * remembered) * y.nbytes
-        block_size = self._block_size(system.size, room)
-        needed = system.memory - room + _block_bytes(block_size)
-        job = f"Boosting {system.size:,} rows in blocks of {block_size:,}"
-        require(needed, system.memory, job, "Allow more memory, or use a smaller block size.")
-        together = 1 + system.gatherable(system.memory - needed) // (8 * block_size**2)
+    def _blocks(self, sizes: SystemSizes, columns: int) -> _Blocks:
+        rows, vector_bytes = sizes.size, 8 * sizes.size * columns
+        remembered = max(1, min(_REMEMBERED_STEPS, sizes.memory // (8 * vector_bytes))) if self.rate is None else 0
+        needed = (WORKING_VECTORS + 2 * remembered) * vector_bytes
+        # With blocks of √N, their solves and the product with K both cost N² per step.
+        largest = min(max(256, 16 * math.isqrt(rows)), math.isqrt(max(sizes.memory - needed, 0) // (8 + eigh_bytes(1))))
+        size = rows // -(-rows // max(largest, 1)) if self.block_size is None else min(self.block_size, rows)
+        needed += 8 * size**2 + eigh_bytes(size)
+        job = f"Boosting {rows:,} rows in blocks of {size:,}"
+        require(needed, sizes.memory, job, "Allow more memory, or use a smaller block size.")
+        others = min(sizes.gatherable(sizes.memory - needed) // (8 * size**2), rows // size - 1)
+        return _Blocks(size, 1 + others, remembered, needed + 8 * others * size**2)
 
-        rng, descent = (
-            np.random.default_rng(self.seed),
-            Descent(system, y, self.tol, self.steps, None if self.rate else _PATIENCE),
-        )
+    def _cost(self, sizes: SystemSizes, columns: int) -> Cost:
+        return sizes.iterating(columns, self._blocks(sizes, columns).bytes)
+
+    def _solve(self, system: System, y: Array) -> Attempt:
+        block_size, together, remembered, _ = self._blocks(system.sizes, y.shape[1])
+        rng = np.random.default_rng(self.seed)
+        descent = Descent(system, y, self.tol, self.steps, None if self.rate else _PATIENCE)
         space = SearchSpace(system, remembered * y.shape[1], energy=False)
         while not descent.finished:
             count = system.size // block_size
@@ -69,17 +84,6 @@ class Boosting(Solver):
             else:
                 break
         return descent.attempt()
-
-    def _block_size(self, size: int, room: int) -> int:
-        if self.block_size is not None:
-            return min(self.block_size, size)
-        # With blocks of √N, their solves and the product with K both cost N² per step.
-        largest = min(max(256, 16 * math.isqrt(size)), math.isqrt(max(room, 0) // _block_bytes(1)))
-        return size // -(-size // max(largest, 1))
-
-
-def _block_bytes(block_size: int) -> int:
-    return 8 * block_size**2 + eigh_bytes(block_size)
 
 
 def _fit_blocks(system: System, blocks: Array, residual: Array, together: int) -> Array:

@@ -1,19 +1,20 @@
 """The direct solver."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from scipy.linalg import blas, lapack
 
+from widelimit._util.blas import row_products
 from widelimit._util.checks import Array, spans
 from widelimit._util.memory import require
-from widelimit.solvers.primal import primal_inverse, primal_width
-from widelimit.solvers.spectrum import Spectrum, eigh_bytes
-from widelimit.solvers.system import Attempt, Solver, System
+from widelimit.solvers.spectrum import Spectrum, eigh_bytes, eigh_flops
+from widelimit.solvers.system import Attempt, Cost, Solver, System, SystemSizes, noise_level
 
 _LARGEST_TILE, _SMALLEST_TILE = 1536, 192
+_ROWS_PER_STRIP = 1024  # of features
 
 
 @dataclass(frozen=True)
@@ -27,44 +28,92 @@ class Cholesky(Solver):
         inverse = factorize(system)
         return Attempt(inverse.solve(y), [], inverse.singular)
 
+    def _cost(self, sizes: SystemSizes, columns: int) -> Cost:
+        if is_primal(sizes):
+            return Cost(sizes.size * sizes.width**2 + eigh_flops(sizes.width), _primal_bytes(sizes))
+        pseudo_inverse = min(eigh_bytes(sizes.size), sizes.memory) * sizes.may_be_singular
+        return Cost(sizes.size**3 // 2, max(_factor_bytes(sizes.size, _tile_side(sizes)), pseudo_inverse))
+
 
 class Inverse(NamedTuple):
     solve: Callable[[Array], Array]
     singular: bool
 
 
-def _bytes_with_tiles(size: int, side: int) -> int:
-    return 4 * size * (size + side) + 8 * side**2
+def is_primal(sizes: SystemSizes) -> bool:
+    """Whether that form is the cheaper one and fits in memory. An eigendecomposition costs thirty factorizations."""
+    return 0 < 3 * sizes.width <= sizes.size and _primal_bytes(sizes) <= sizes.memory
 
 
-def cholesky_bytes(size: int) -> int:
-    """The least that a factorization needs."""
-    return _bytes_with_tiles(size, min(size, _SMALLEST_TILE))
+def cholesky_fits(sizes: SystemSizes) -> bool:
+    dual_bytes = eigh_bytes(sizes.size) if sizes.may_be_singular else _factor_bytes(sizes.size, _SMALLEST_TILE)
+    return is_primal(sizes) or dual_bytes <= sizes.memory
 
 
-def _tile_side(system: System) -> int:
-    side = _LARGEST_TILE
-    while side > _SMALLEST_TILE and _bytes_with_tiles(system.size, min(system.size, side)) > system.memory:
+def _strip_rows(sizes: SystemSizes) -> int:
+    return min(_ROWS_PER_STRIP, max(16, sizes.memory // (200 * sizes.width)))
+
+
+def _primal_bytes(sizes: SystemSizes) -> int:
+    return eigh_bytes(sizes.width) + 24 * sizes.width * _strip_rows(sizes)
+
+
+def _factor_bytes(size: int, side: int) -> int:
+    return 4 * size * (size + min(size, side)) + 8 * min(size, side) ** 2
+
+
+def _tile_side(sizes: SystemSizes) -> int:
+    size, side = sizes.size, _LARGEST_TILE
+    while side > _SMALLEST_TILE and _factor_bytes(size, side) > sizes.memory:
         side //= 2
-    return -(-system.size // -(-system.size // side))
+    job = f"Factoring a matrix of {size:,} rows"
+    require(_factor_bytes(size, side), sizes.memory, job, "Allow more memory, or use conjugate gradients.")
+    return -(-size // -(-size // side))
 
 
 def factorize(system: System) -> Inverse:
-    if primal_width(system):
-        return Inverse(*primal_inverse(system))
-    job = f"Factoring a matrix of {system.size:,} rows"
-    require(cholesky_bytes(system.size), system.memory, job, "Allow more memory, or use conjugate gradients.")
+    if is_primal(system.sizes):
+        return _primal_inverse(system)
     factor = _Factor.of(system)
     if factor and (not system.may_be_singular or factor.smallest_eigenvalue() > 2 * system.noise):
         return Inverse(factor.solve, singular=False)
     del factor
+    remedy = f"Allow more memory, or use a ridge above {2 * system.noise:.1e}."
     job = f"The pseudo-inverse of a singular matrix of {system.size:,} rows"
-    require(
-        eigh_bytes(system.size), system.memory, job, f"Allow more memory, or use a ridge above {2 * system.noise:.1e}."
-    )
+    require(eigh_bytes(system.size), system.memory, job, remedy)
     spectrum = Spectrum.of(system.dense_kernel(), system.noise)
     values = spectrum.inverse_values(system.ridge)
     return Inverse(lambda y: spectrum.apply(values, y), singular=not values.all())
+
+
+def _primal_inverse(system: System) -> Inverse:
+    """The inverse of ΦΦᵀ + λI from the small matrix ΦᵀΦ."""
+    root = system.gram._root
+    assert root
+
+    def strips() -> Iterator[tuple[slice, Array]]:
+        return ((rows, root.rows(rows)) for rows in spans(system.size, _strip_rows(system.sizes)))
+
+    moments = np.zeros((root.width, root.width))
+    for rows, strip in strips():
+        moments += row_products(strip.T)
+        system.report(0.7 * rows.stop / system.size)
+    spectrum = Spectrum.of(moments, system.noise if system.may_be_singular else noise_level(moments.diagonal(), 0))
+    inverse = spectrum.inverse_values(0)
+
+    def filtered(factors: Array, y: Array) -> Array:
+        weights = spectrum.apply(factors, sum((strip.T @ y[rows] for rows, strip in strips()), np.zeros(1)))
+        return np.concatenate([strip @ weights for _, strip in strips()])
+
+    def solve(y: Array) -> Array:
+        inside = filtered(inverse * spectrum.inverse_values(system.ridge), y)
+        if system.may_be_singular:
+            return inside
+        # Woodbury's identity would divide the rounding error of a good fit by the ridge. Projecting twice removes it.
+        outside = y - filtered(inverse, y)
+        return inside + (outside - filtered(inverse, outside)) / system.ridge
+
+    return Inverse(solve, system.may_be_singular)
 
 
 class _Factor:
@@ -79,7 +128,7 @@ class _Factor:
 
     @classmethod
     def of(cls, system: System) -> "_Factor | None":
-        factor, indices = cls(system.size, _tile_side(system)), np.arange(system.size)
+        factor, indices = cls(system.size, _tile_side(system.sizes)), np.arange(system.size)
         for i, rows in enumerate(factor._spans):
             # The transposes of the tiles above the diagonal are in the column order that BLAS overwrites in place.
             wanted = [(indices[at], indices[rows]) for at in factor._spans[: i + 1]]

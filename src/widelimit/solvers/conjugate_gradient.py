@@ -1,18 +1,20 @@
 """Preconditioned block conjugate gradients."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
-from widelimit._util.checks import Array, real_number, whole_number
+import numpy as np
+
+from widelimit._util.blas import row_products
+from widelimit._util.checks import Array, real_number, spans, whole_number
 from widelimit._util.memory import require
+from widelimit._util.threads import interruptible
 from widelimit.solvers.descent import WORKING_VECTORS, Descent, SearchSpace
-from widelimit.solvers.nystrom import nystrom_bytes, preconditioner
-from widelimit.solvers.system import Attempt, Solver, System
+from widelimit.solvers.system import Attempt, Cost, Solver, System, SystemSizes
 
 _REMEMBERED_STEPS = 3  # one is enough in exact arithmetic
-
-
-def usual_rank(size: int) -> int:
-    return min(size, max(400, size // 12), 4000)
+_ROUNDS = 6  # of pivots; each may cost a pass over a store
+_LARGEST_FACTORIZATION = 4096
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -36,22 +38,90 @@ class ConjugateGradient(Solver):
             seed=whole_number("seed", self.seed, minimum=0),
         )
 
-    def _solve(self, system: System, y: Array) -> Attempt:
-        size, vector_bytes = system.size, (WORKING_VECTORS + 2 * _REMEMBERED_STEPS) * y.nbytes
-        rank = usual_rank(size) if self.rank is None else min(size, self.rank)
-        while (
-            self.rank is None and rank and nystrom_bytes(size, rank) > system.gatherable(system.memory - vector_bytes)
-        ):
+    def _rank_and_bytes(self, sizes: SystemSizes, columns: int) -> tuple[int, int]:
+        size, vector_bytes = sizes.size, 8 * (WORKING_VECTORS + 2 * _REMEMBERED_STEPS) * sizes.size * columns
+        rank = min(size, min(max(400, size // 12), 4000) if self.rank is None else self.rank)
+        while self.rank is None and rank and _nystrom_bytes(size, rank) > sizes.gatherable(sizes.memory - vector_bytes):
             rank = rank * 7 // 8
+        needed = vector_bytes + _nystrom_bytes(size, rank)
         job = f"Solving {size:,} rows by conjugate gradients with rank {rank:,}"
-        require(
-            vector_bytes + nystrom_bytes(size, rank), system.memory, job, "Allow more memory, or use fewer samples."
-        )
+        require(needed, sizes.memory, job, "Allow more memory, or use fewer samples.")
+        return rank, needed
 
-        precondition = preconditioner(system, rank, self.seed)
+    def _cost(self, sizes: SystemSizes, columns: int) -> Cost:
+        return sizes.iterating(columns, self._rank_and_bytes(sizes, columns)[1])
+
+    def _solve(self, system: System, y: Array) -> Attempt:
+        precondition = _preconditioner(system, self._rank_and_bytes(system.sizes, y.shape[1])[0], self.seed)
         # The residual can rise for hundreds of steps of a healthy solve, so only a singular one is given up.
         descent = Descent(system, y, self.tol, self.steps, 300 if system.may_be_singular else self.steps)
         space = SearchSpace(system, _REMEMBERED_STEPS * y.shape[1], energy=True)
         while not descent.finished and (step := space.best_step(precondition(descent.residual), descent.residual)):
             descent.step(*step)
         return descent.attempt()
+
+
+def _nystrom_bytes(size: int, rank: int) -> int:
+    return 8 * rank * (3 * size // 2 + 4 * rank)
+
+
+def _preconditioner(system: System, rank: int, seed: int) -> Callable[[Array], Array]:
+    """It applies the inverse of an approximation of A, from a randomly pivoted partial factorization K ≈ F Fᵀ."""
+    if not rank:
+        return lambda residual: residual
+    factor, left = _pivoted_factor(system, rank, np.random.default_rng(seed))
+    if left is None:
+        return _whole_inverse(system, factor)
+    # Woodbury's identity for F Fᵀ + shift · I. The floor keeps its subtraction from cancelling to nothing.
+    shift = left.mean() + system.ridge + 1e-11 * system.gram._diagonal().sum()
+    core = interruptible(lambda: _inverse_root(row_products(factor) + shift * np.eye(len(factor))))
+    return lambda residual: (residual - factor.T @ (core.T @ (core @ (factor @ residual)))) / shift
+
+
+def _inverse_root(matrix: Array) -> Array:
+    """L⁻¹, where matrix = L Lᵀ. By halves if it is large, since LAPACK's Cholesky calls the syrk that crashes."""
+    if len(matrix) <= _LARGEST_FACTORIZATION:
+        return np.linalg.inv(np.linalg.cholesky(matrix))
+    half, result = len(matrix) // 2, np.zeros_like(matrix)
+    result[:half, :half] = top = _inverse_root(matrix[:half, :half])
+    below = matrix[half:, :half] @ top.T
+    result[half:, half:] = bottom = _inverse_root(matrix[half:, half:] - row_products(below))
+    result[half:, :half] = -bottom @ (below @ top)
+    return result
+
+
+def _pivoted_factor(system: System, rank: int, rng: np.random.Generator) -> tuple[Array, Array | None]:
+    """Fᵀ, and the diagonal of K − F Fᵀ, which is None if F Fᵀ is all of K."""
+    left, everything = np.maximum(system.gram._diagonal(), 0), np.arange(system.size)
+    factor, filled = np.empty((rank, system.size)), 0
+    while left.sum() > system.noise:
+        if filled == rank:
+            return factor, left
+        count = min(-(-rank // _ROUNDS), rank - filled, int(np.count_nonzero(left / left.sum())))
+        pivots = np.sort(rng.choice(system.size, count, replace=False, p=left / left.sum()))
+        rows, known = system.gram._block(pivots, everything), factor[:filled, pivots].T
+        for span in spans(system.size, 4096):
+            rows[:, span] -= known @ factor[:filled, span]
+        values, vectors = np.linalg.eigh(rows[:, pivots])
+        keep = values > system.noise / 4
+        if not keep.any():
+            break
+        new = factor[filled : filled + np.count_nonzero(keep)]
+        np.matmul((vectors[:, keep] / np.sqrt(values[keep])).T, rows, out=new)
+        left, filled = np.maximum(left - np.einsum("ij,ij->j", new, new), 0), filled + len(new)
+        left[pivots] = 0
+    return factor[:filled], None
+
+
+def _whole_inverse(system: System, factor: Array) -> Callable[[Array], Array]:
+    """With no ridge this is the pseudo-inverse, which keeps the iteration inside the range of K."""
+    values, vectors = interruptible(lambda: np.linalg.eigh(row_products(factor)))
+    keep = values > system.noise
+    values, basis = values[keep, None], vectors[:, keep] / np.sqrt(values[keep])
+    outside = 0 if system.may_be_singular else 1 / system.ridge
+
+    def apply(residual: Array) -> Array:
+        parts = basis.T @ (factor @ residual)
+        return factor.T @ (basis @ (parts * (1 / (values + system.ridge) - outside))) + outside * residual
+
+    return apply

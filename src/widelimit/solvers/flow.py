@@ -9,8 +9,8 @@ from scipy.linalg import expm
 from widelimit._util.checks import Array, one_of, real_number
 from widelimit._util.memory import require
 from widelimit.solvers.descent import WORKING_VECTORS
-from widelimit.solvers.spectrum import Spectrum, eigh_bytes
-from widelimit.solvers.system import Attempt, Solver, System
+from widelimit.solvers.spectrum import Spectrum, eigh_bytes, eigh_flops
+from widelimit.solvers.system import Attempt, Cost, Solver, System, SystemSizes
 
 _LARGEST_AUTOMATIC_EIGH = 4000
 _LARGEST_KRYLOV_BASIS = 6000
@@ -41,15 +41,21 @@ class GradientFlow(Solver):
         self._set(rate=real_number("rate", self.rate, positive=True))
         one_of("method", self.method, ("auto", "eigh", "expm", "lanczos"))
 
+    def _method(self, sizes: SystemSizes) -> str:
+        small = sizes.size <= _LARGEST_AUTOMATIC_EIGH and eigh_bytes(sizes.size) <= sizes.memory
+        return self.method if self.method != "auto" else "eigh" if small else "lanczos"
+
+    def _cost(self, sizes: SystemSizes, columns: int) -> Cost:
+        if (method := self._method(sizes)) == "lanczos":
+            return sizes.iterating(columns, _krylov_basis(sizes, columns)[1])
+        needed = eigh_bytes(sizes.size) if method == "eigh" else 3 * eigh_bytes(sizes.size + columns)
+        job = f"The gradient flow of {sizes.size:,} rows by {method}"
+        require(needed, sizes.memory, job, 'Allow more memory, or use the method "lanczos".')
+        return Cost(eigh_flops(sizes.size), needed)
+
     def _solve(self, system: System, y: Array) -> Attempt:
-        method, size = self.method, system.size
-        if method == "auto":
-            method = "eigh" if size <= _LARGEST_AUTOMATIC_EIGH and eigh_bytes(size) <= system.memory else "lanczos"
-        if method != "lanczos":
-            needed = eigh_bytes(size) if method == "eigh" else 3 * eigh_bytes(size + y.shape[1])
-            job = f"The gradient flow of {size:,} rows by {method}"
-            require(needed, system.memory, job, 'Allow more memory, or use the method "lanczos".')
-        return {"eigh": _by_eigh, "expm": _by_expm, "lanczos": _by_lanczos}[method](system, y, self.rate * self.time)
+        method = {"eigh": _by_eigh, "expm": _by_expm, "lanczos": _by_lanczos}[self._method(system.sizes)]
+        return method(system, y, self.rate * self.time)
 
 
 def _by_eigh(system: System, y: Array, duration: float) -> Attempt:
@@ -71,10 +77,8 @@ def _filtered(spectrum: Spectrum, system: System, y: Array, duration: float) -> 
 
 def _by_expm(system: System, y: Array, duration: float) -> Attempt:
     scale = float(np.abs(system.gram._diagonal()).sum()) + system.ridge or 1.0
-    matrix, noise = (
-        (system.dense_kernel() + system.ridge * np.eye(system.size)) / scale,
-        max(system.noise / scale, 1e-15),
-    )
+    matrix = (system.dense_kernel() + system.ridge * np.eye(system.size)) / scale
+    noise = max(system.noise / scale, 1e-15)
     stuck = np.zeros_like(y)
     if system.may_be_singular and duration * system.noise > 1e-12:
         # Over a long time, the rounding errors of null directions would swamp the rest. Set those directions aside.
@@ -100,15 +104,22 @@ def _null_projector(matrix: Array, noise: float) -> Array:
     return projector * (projector.trace() > 0.5)
 
 
+def _krylov_basis(sizes: SystemSizes, columns: int) -> tuple[int, int]:
+    """The most vectors that it may have, and the bytes that the flow then takes."""
+    size, vector_bytes = sizes.size, 8 * WORKING_VECTORS * sizes.size * columns
+    least = vector_bytes + 8 * size * min(size, 4 * columns)
+    require(least, sizes.memory, f"The gradient flow of {size:,} rows", "Allow more memory, or use fewer samples.")
+    capacity = min(size, _LARGEST_KRYLOV_BASIS)
+    while (taken := vector_bytes + 8 * capacity * (size + capacity) + eigh_bytes(capacity)) > sizes.memory:
+        if capacity <= columns:
+            break
+        capacity = capacity * 7 // 8
+    return capacity, taken
+
+
 def _by_lanczos(system: System, y: Array, duration: float) -> Attempt:
     """Block Lanczos with full reorthogonalization: the flow of K's projection on a growing Krylov space."""
-    size, room = system.size, system.memory - WORKING_VECTORS * y.nbytes
-    capacity = min(size, _LARGEST_KRYLOV_BASIS)
-    while capacity > y.shape[1] and 8 * capacity * (size + capacity) + eigh_bytes(capacity) > room:
-        capacity = capacity * 7 // 8
-    needed = system.memory - room + 8 * size * min(size, 4 * y.shape[1])
-    require(needed, system.memory, f"The gradient flow of {size:,} rows", "Allow more memory, or use fewer samples.")
-
+    size, capacity = system.size, _krylov_basis(system.sizes, y.shape[1])[0]
     basis, projected = np.empty((capacity, size)), np.zeros((capacity, capacity))
     sizes = np.linalg.norm(y, axis=0)
     new = _beyond(basis[:0], y / np.where(sizes > 0, sizes, 1), 1e-14)

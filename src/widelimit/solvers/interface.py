@@ -2,8 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -17,12 +16,10 @@ from widelimit._util.progress import Progress, forwarding, tracked
 from widelimit._util.rows import dense
 from widelimit.kernels.base import FLOAT32_PRECISION, FLOAT64_PRECISION
 from widelimit.matrices.base import ArrayGram, Gram
-from widelimit.solvers.cholesky import Cholesky, cholesky_bytes
+from widelimit.solvers.cholesky import Cholesky, cholesky_fits, is_primal
 from widelimit.solvers.conjugate_gradient import ConjugateGradient
 from widelimit.solvers.flow import GradientFlow
-from widelimit.solvers.primal import primal_width
-from widelimit.solvers.spectrum import eigh_bytes
-from widelimit.solvers.system import Solver, System, noise_level
+from widelimit.solvers.system import Solver, System, SystemSizes, noise_level
 
 LARGEST_AUTOMATIC_CHOLESKY = 8000
 _LARGEST_AUTOMATIC_PRIMAL = 5000
@@ -74,11 +71,9 @@ def solve(
     allowed, reserved = gram._spare_bytes if memory is None else budget(memory), 8 * _TARGET_COPIES * targets.size
     require(reserved, allowed, f"Solving for y of shape {targets.shape}", "Allow more memory, or use fewer targets.")
     noise = noise_level(gram._diagonal(), gram.precision if precision is None else precision)
-    system, columns = (
-        System(gram, ridge, noise, allowed - reserved),
-        np.asarray(targets, float).reshape(len(targets), -1),
-    )
-    solution = solve_system(system, columns, solver, progress, ConjugateGradient())
+    system, columns = System(gram, ridge, noise, allowed - reserved), targets.reshape(len(targets), -1)
+    solvers = chosen_solvers(solver, system.sizes, ConjugateGradient())
+    solution = solve_system(system, np.asarray(columns, float), solvers, progress)
     coef = solution.coef.reshape(targets.shape)
     weights = gram._features.transposed_times(coef) if gram._root and gram._features else None
     return replace(solution, coef=coef, weights=weights)
@@ -96,26 +91,36 @@ def array_gram(name: str, matrix: Array, precision: float | None, allowed: int) 
     return ArrayGram.checked(name, matrix, by_dtype if precision is None else precision, allowed)
 
 
-def solve_system(
-    system: System, y: Array, solver: Solver | None, progress: Progress, iterative: ConjugateGradient
-) -> Solution:
-    """With no `solver`, `iterative` is the one for large systems."""
+def chosen_solvers(given: Solver | None, sizes: SystemSizes, iterative: ConjugateGradient) -> tuple[Solver, ...]:
+    """Those to try, in order. Unless one is `given`, `iterative` is for large systems."""
+    if given or not cholesky_fits(sizes):
+        return (given or iterative,)
+    if sizes.size <= LARGEST_AUTOMATIC_CHOLESKY or (is_primal(sizes) and sizes.width <= _LARGEST_AUTOMATIC_PRIMAL):
+        return (Cholesky(),)
+    if sizes.most_gathered:
+        return (iterative,)
+    return replace(iterative, steps=sizes.size // 100), Cholesky()  # by then, factoring would have been as quick
+
+
+def solve_system(system: System, y: Array, solvers: Sequence[Solver], progress: Progress) -> Solution:
+    """By the first of the `solvers` that converges."""
     if (diagonal := system.gram._diagonal()).min() < -100 * system.noise:
         raise WidelimitError(f"The matrix is not positive semidefinite: its diagonal holds {diagonal.min():.3g}.")
-    with _reporting(system, progress) as system:
-        for candidate in [solver] if solver else _automatic(system, iterative):
-            solution = _judged(system, y, candidate)
-            if solution.converged:
+    with tracked(progress, _PROGRESS_UNITS, "Solve ") as advance:
+        forward = forwarding(advance, _PROGRESS_UNITS)
+        system = replace(system, report=lambda share: forward(int(share * (_PROGRESS_UNITS - 1)), _PROGRESS_UNITS))
+        for solver in solvers:
+            if (solution := _judged(system, y, solver)).converged:
                 break
+        forward(1, 1)
     if not solution.converged:
         if isinstance(solution.solver, GradientFlow):
             remedy = 'Allow more memory, add a ridge, or use a shorter time or the method "eigh".'
         else:
             remedy = "At least one target is above tol. Use a larger ridge, more steps or another solver."
-        message = (
-            f"{type(solution.solver).__name__} did not converge: the relative residual is {solution.residual:.3g}."
-        )
-        warnings.warn(f"{message} {remedy}", ConvergenceWarning, stacklevel=3)
+        name, residual = type(solution.solver).__name__, solution.residual
+        message = f"{name} did not converge: the relative residual is {residual:.3g}. {remedy}"
+        warnings.warn(message, ConvergenceWarning, stacklevel=3)
     elif solution.singular and not isinstance(solution.solver, GradientFlow):
         warnings.warn(
             "The kernel matrix is singular at its precision, so the predictions are the pseudo-inverse's. A ridge "
@@ -126,32 +131,8 @@ def solve_system(
     return solution
 
 
-@contextmanager
-def _reporting(system: System, progress: Progress) -> Iterator[System]:
-    with tracked(progress, _PROGRESS_UNITS, "Solve ") as advance:
-        forward = forwarding(advance, _PROGRESS_UNITS)
-        yield replace(system, report=lambda share: forward(int(share * (_PROGRESS_UNITS - 1)), _PROGRESS_UNITS))  # type: ignore[arg-type]
-        forward(1, 1)
-
-
-def cholesky_fits(system: System) -> bool:
-    dual_bytes = (eigh_bytes if system.may_be_singular else cholesky_bytes)(system.size)
-    return bool(primal_width(system)) or dual_bytes <= system.memory
-
-
-def _automatic(system: System, iterative: ConjugateGradient) -> list[Solver]:
-    """The solvers to try, in order."""
-    size = system.size
-    if not cholesky_fits(system):
-        return [iterative]
-    if size <= LARGEST_AUTOMATIC_CHOLESKY or (primal_width(system) or size) <= _LARGEST_AUTOMATIC_PRIMAL:
-        return [Cholesky()]
-    if system.gram._most_gathered:
-        return [iterative]
-    return [replace(iterative, steps=size // 100), Cholesky()]  # by then, factoring would have been as quick
-
-
 def _judged(system: System, y: Array, solver: Solver) -> Solution:
+    solver._cost(system.sizes, y.shape[1])  # refuses what cannot fit
     unit = 2.0 ** math.frexp(np.abs(y).max())[1]  # so that squares of tiny or huge targets stay in range
     y = y / unit
     attempt = solver._solve(system, y)

@@ -14,6 +14,11 @@ def eigh_bytes(size: int) -> int:
     return 5 * 8 * size * size
 
 
+def eigh_flops(size: int) -> int:
+    """Those of a matrix product that takes as long."""
+    return 10 * size**3
+
+
 @dataclass(frozen=True)
 class Spectrum:
     values: Array  # ascending, and not negative

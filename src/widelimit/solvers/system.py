@@ -2,13 +2,16 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from widelimit._util.checks import Array
 from widelimit.matrices.base import Gram
+
+_USUAL_STEPS = 50  # of an iterative solver
+_STEP_FLOPS = 100  # for each entry of a product with ten targets, which runs at the speed of memory
 
 
 def noise_level(diagonal: Array, precision: float) -> float:
@@ -22,6 +25,30 @@ def noise_level(diagonal: Array, precision: float) -> float:
     return float(max(entries, 4 * np.finfo(np.float64).eps * sizes.sum(), 1e-300))
 
 
+class Cost(NamedTuple):
+    flops: float  # or as much time as a matrix product of so many
+    bytes: int
+    passes: int = 3  # over the matrix
+
+
+class SystemSizes(NamedTuple):
+    """All that the choice of a solver and of its settings depends on. It is known before any entry is."""
+
+    size: int
+    memory: int
+    width: int  # of Φ, if K is kept as ΦΦᵀ, and otherwise 0
+    most_gathered: int | None  # on a cluster: the bytes of entries that a solver may hold here unasked
+    may_be_singular: bool
+
+    def gatherable(self, room: int) -> int:
+        """How much of `room` may hold entries that merely speed a solver up."""
+        return min(room, self.most_gathered or room)
+
+    def iterating(self, columns: int, held_bytes: int) -> Cost:
+        step = _STEP_FLOPS * self.size * (2 * self.width or self.size) * max(1, columns / 10)
+        return Cost(_USUAL_STEPS * step, held_bytes, _USUAL_STEPS)
+
+
 @dataclass(frozen=True)
 class System:
     """A = K + ridge · I."""
@@ -31,7 +58,7 @@ class System:
     noise: float
     memory: int  # the bytes that a solver may allocate
     predictions_only: bool = False  # so α may lose any part in the null space of K
-    report: Callable[[float], None] = field(default=lambda share_done: None)
+    report: Callable[[float], object] = lambda share_done: None
 
     @property
     def size(self) -> int:
@@ -41,9 +68,10 @@ class System:
     def may_be_singular(self) -> bool:
         return self.ridge <= 2 * self.noise
 
-    def gatherable(self, room: int) -> int:
-        """How much of `room` may hold entries that merely speed a solver up."""
-        return min(room, self.gram._most_gathered or room)
+    @property
+    def sizes(self) -> SystemSizes:
+        width = root.width if (root := self.gram._root) else 0
+        return SystemSizes(self.size, self.memory, width, self.gram._most_gathered, self.may_be_singular)
 
     def times(self, vectors: Array) -> Array:
         return self.gram._product(vectors) + self.ridge * vectors
@@ -65,6 +93,10 @@ class Solver:
     def _solve(self, system: System, y: Array) -> Attempt:
         """`y` has one column for each target."""
         raise NotImplementedError
+
+    def _cost(self, sizes: SystemSizes, columns: int) -> Cost:
+        """Of `_solve` for so many targets. It is asked first, and refuses a system that cannot fit in memory."""
+        return sizes.iterating(columns, sizes.memory)
 
     def _set(self, **checked: object) -> None:
         for name, value in checked.items():

@@ -17,8 +17,8 @@ from widelimit._util.errors import WidelimitError
 from widelimit._util.extras import require_extra
 from widelimit._util.progress import Progress
 from widelimit.data.request import Inputs, listed
-from widelimit.estimators.base import LARGEST_RIDGE_SEARCH
 from widelimit.estimators.scores import accuracy_text, error_score
+from widelimit.planning.fit import LARGEST_RIDGE_SEARCH
 from widelimit.views import theme
 from widelimit.views.evaluation import Classified, Evaluation, Fitted, Model, Regressed, evaluate
 from widelimit.views.figures.convergence import convergence, ridge_search
