@@ -143,8 +143,10 @@ def test_on_a_cluster(name, client):
 
 @pytest.mark.parametrize(
     "code",
-    ["A + B + C", "A + (B + C)", "A * B * C", "A * (B * C)", "(A + B) * C", "A + B * C", "A * (B + C)"]
-    + ["2.0 * A * B", "2.0 * (A * B)", "A * (2.0 * B)", "2.0 * (3.0 * A)", "2.0 * (A + B) + C"],
+    [
+        *("A + B + C", "A + (B + C)", "A * B * C", "A * (B * C)", "(A + B) * C", "A + B * C", "A * (B + C)"),
+        *("2.0 * A * B", "2.0 * (A * B)", "A * (2.0 * B)", "2.0 * (3.0 * A)", "2.0 * (A + B) + C"),
+    ],
 )
 def test_it_prints_as_the_code_that_builds_it(code):
     kernel = eval(code)

@@ -4,7 +4,7 @@ import asyncio
 import atexit
 import logging
 import threading
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from widelimit._util.errors import ResourceError, WidelimitError
 from widelimit._util.extras import require_extra
@@ -12,14 +12,16 @@ from widelimit._util.memory import Memory, budget
 from widelimit._util.threads import interruptible
 
 if TYPE_CHECKING:
+    from distributed import Client
+
     from widelimit.cluster.dispatch import Cluster
 
 _CONNECT_SECONDS = 5
-_clients: dict[str, Any] = {}  # by address; a search over many models shares one connection
+_clients: dict[str, "Client"] = {}  # by address; a search over many models shares one connection
 _connecting = threading.Lock()
 
 
-def cluster_of(client: Any, memory: Memory) -> "Cluster | None":
+def cluster_of(client: object, memory: Memory) -> "Cluster | None":
     """`client` is a Dask client, a scheduler's address or None."""
     if client is None:
         return None
@@ -37,7 +39,7 @@ def cluster_of(client: Any, memory: Memory) -> "Cluster | None":
     return Cluster(client, None if memory is None else budget(memory))
 
 
-def _connected(address: str) -> Any:
+def _connected(address: str) -> "Client":
     from distributed import Client
 
     with _connecting:
@@ -66,7 +68,7 @@ async def _check_scheduler(address: str) -> None:
         raise ResourceError(f"No Dask scheduler answers at {address}. Check its address: {remedy}")
 
 
-def _close(client: Any) -> None:
+def _close(client: "Client") -> None:
     if client.status != "running":  # Dask would log a traceback for the attempt to reconnect that this cuts short
         logging.getLogger("distributed.client").setLevel(logging.CRITICAL)
     client.close()

@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
+from importlib import import_module
 from typing import Any, NamedTuple
 
 from distributed import Client, Future, KilledWorker, rejoin, secede
@@ -18,13 +19,14 @@ from widelimit._util.errors import ResourceError, WidelimitError
 from widelimit._util.lazy import lazy_property
 from widelimit._util.memory import budget
 from widelimit._util.progress import Advance
-from widelimit.cluster.reports import listening
 from widelimit.cluster.version import code_version, mismatch
-from widelimit.cluster.worker import perform
+from widelimit.cluster.worker import TOPIC, perform
 
 _log = logging.getLogger(__name__)
 _ATTEMPTS = 10
 _KEPT_SHARE, _WORKING_SHARE = 0.5, 0.2  # of a worker's memory; Dask spills at 0.6 and pauses at 0.8
+_subscribed: weakref.WeakSet[Client] = weakref.WeakSet()
+_done: dict[str, dict[int, int]] = {}  # the units that tasks have reported, by channel and label
 
 
 class Worker(NamedTuple):
@@ -40,7 +42,7 @@ class _Lost(Exception):
 class Task(NamedTuple):
     """A call of `work(advance, *inputs)`."""
 
-    work: Callable[..., Any]
+    work: Callable[..., object]
     inputs: list[Future]
     label: int | None = None  # under which its progress counts, once
     near: str | None = None  # the worker that should run it
@@ -61,13 +63,43 @@ def _thread_lent() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _listening(client: Client, advance: Advance | None) -> Iterator[tuple[str | None, Callable[[], None]]]:
+    """Yield a channel for tasks, and a function that passes on their reports in the caller's thread."""
+    if advance is None:
+        yield None, lambda: None
+        return
+    if client not in _subscribed:
+        client.subscribe_topic(TOPIC, _hear)
+        _subscribed.add(client)
+    channel, counted = uuid.uuid4().hex, 0
+
+    def report() -> None:
+        nonlocal counted
+        total = sum(_done[channel].copy().values())
+        advance(total - counted)
+        counted = total
+
+    _done[channel] = {}
+    try:
+        yield channel, report
+    finally:
+        del _done[channel]
+
+
+def _hear(event: tuple[float, tuple[str, int, int]]) -> None:
+    channel, label, units = event[1]
+    if (done := _done.get(channel)) is not None:
+        done[label] = max(units, done.get(label, 0))  # a task may run twice
+
+
 class Cluster:
     def __init__(self, client: Client, memory: int | None) -> None:
         """`memory` is the user's limit for each process."""
         self._client, self._memory, self._turns = client, memory, itertools.count()
         self._submitted: weakref.WeakSet[Future] = weakref.WeakSet()
         self._channel: str | None = None  # for the progress of the current run
-        self.claims: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()  # bytes kept, by owner
+        self.claims: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()  # bytes kept, by owner
         self._check_running()
 
     @lazy_property
@@ -117,17 +149,16 @@ class Cluster:
     def check_versions(self) -> None:
         def installed() -> str:  # nested, so that it is sent whole to a worker that has no widelimit
             try:
-                from widelimit.cluster.version import code_version
+                return import_module("widelimit.matrices.cluster.version").code_version()  # as every release names it
             except ImportError:
                 return "no widelimit, or one from before clusters"
-            return code_version()
 
         self.workers  # noqa: B018
         for address, version in self._client.run(installed, on_error="ignore").items():
             if version != code_version():
                 raise WidelimitError(mismatch(address, version, code_version()))
 
-    def send(self, value: Any) -> Future:
+    def send(self, value: object) -> Future:
         """To one worker. The others fetch it from there when they need it."""
         addresses = list(self.workers)
         try:
@@ -168,7 +199,7 @@ class Cluster:
         advance: Advance | None = None,
     ) -> None:
         """Wait for the tasks that `submit` makes. After a loss it is called again, so `use` may see a result twice."""
-        with listening(self._client, advance) as (self._channel, report):
+        with _listening(self._client, advance) as (self._channel, report):
             for attempt in range(_ATTEMPTS):
                 self._check_running()
                 try:

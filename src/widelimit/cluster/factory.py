@@ -12,12 +12,11 @@ from widelimit._util.memory import format_bytes, require
 from widelimit._util.progress import Progress
 from widelimit.cluster import layout
 from widelimit.cluster.dispatch import Cluster, Task, usable
-from widelimit.cluster.features import ClusterFeatureGram, ClusterTable
-from widelimit.cluster.gram import ClusterGram
+from widelimit.cluster.gram import ClusterFeatureGram, ClusterGram, ClusterTable
 from widelimit.cluster.job import Job
-from widelimit.cluster.operations import KernelDiagonal
+from widelimit.cluster.layout import Shard
 from widelimit.cluster.shards import Shards, StoredShards
-from widelimit.cluster.tasks import Shard, own_copy
+from widelimit.cluster.tasks import KernelDiagonal, own_copy
 from widelimit.matrices.base import Gram
 from widelimit.matrices.feature_source import FeatureSource
 from widelimit.matrices.feature_table import Recipe

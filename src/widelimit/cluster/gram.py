@@ -1,31 +1,33 @@
-"""A Gram matrix whose tiles stay on the workers, or in a store that they share."""
+"""Gram matrices and tables of features whose values stay on the workers, or in a store that they share."""
 
 from collections.abc import Sequence
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
+from distributed import Future
 
-from widelimit._util.checks import Array
-from widelimit._util.lazy import lazy_property
-from widelimit._util.progress import Progress
-from widelimit.cluster.operations import Blocks, Diagonal, Product
-from widelimit.cluster.shards import Shards
-from widelimit.matrices.base import Gram
+from widelimit._util.checks import Array, spans
+from widelimit._util.progress import Progress, tracked
+from widelimit.cluster import layout
+from widelimit.cluster.dispatch import Cluster
+from widelimit.cluster.shards import Sent, Shards
+from widelimit.cluster.tasks import Blocks, Diagonal, Operation, Product, Rows, SquaredNorms, Times, TransposedTimes
+from widelimit.matrices.feature_source import FeatureGram
+from widelimit.matrices.feature_table import FeatureTable, Recipe
 from widelimit.matrices.grid import Grid, Region
-from widelimit.matrices.indexing import BlockPlaces
+from widelimit.matrices.indexing import BlockPlaces, Cut
 from widelimit.matrices.on_disk import OnDisk
-from widelimit.matrices.source import Source
+from widelimit.matrices.source import Source, SourceGram
 
 
-class ClusterGram(Gram):
+class ClusterGram(SourceGram):
     def __init__(self, source: Source, grid: Grid, shards: Shards, stored: OnDisk | None, spare_bytes: int) -> None:
-        self._source, self._grid, self._shards, self._stored = source, grid, shards, stored
-        self.shape, self._symmetric = source.shape, grid.symmetric
-        self._features, self._spare_bytes = source.features, spare_bytes
+        super().__init__(source, spare_bytes)
+        self._grid, self._shards, self._stored = grid, shards, stored
 
     @property
     def precision(self) -> float:
-        return self._stored.precision if self._stored else self._source.kernel.precision
+        return self._stored.precision if self._stored else super().precision
 
     def compute(self, *, progress: Progress = None) -> Self:
         self._shards.claim_room()
@@ -39,13 +41,9 @@ class ClusterGram(Gram):
         if self._source.unprepared:  # plain samples are preprocessed on the workers
             self._source.prepare()
 
-    @lazy_property
-    def _known_diagonal(self) -> Array:
+    def _compute_diagonal(self) -> Array:
         self._prepare_features()
         return self._shards.stacked(Diagonal(), self.shape[:1], None)
-
-    def _diagonal(self) -> Array:
-        return self._known_diagonal
 
     def _product(self, vectors: Array, progress: Progress = None) -> Array:
         with self._source.tracked(progress, self._grid.entries) as advance:
@@ -55,7 +53,7 @@ class ClusterGram(Gram):
     def _blocks(self, requests: Sequence[tuple[Array, Array]]) -> list[Array]:
         blocks = [np.empty((len(rows), len(columns))) for rows, columns in requests]
         places = BlockPlaces(requests, self._grid)
-        cuts: dict[Region, list[Any]] = {}
+        cuts: dict[Region, list[Cut]] = {}
 
         def paste(key: tuple[Region, int], values: Array) -> None:
             region, number = key
@@ -67,3 +65,68 @@ class ClusterGram(Gram):
         self._prepare_features()
         self._shards.apply(Blocks(places), paste)
         return blocks
+
+
+class ClusterTable(FeatureTable):
+    def __init__(self, cluster: Cluster, job: Sent, side: int, recipe: Recipe, *, keeps: bool) -> None:
+        super().__init__(recipe, holds=False)
+        multiple = recipe.folder.height if recipe.folder else 1
+        strips = layout.strips(self.shape, side, cluster.threads, cluster.task_bytes, multiple)
+        self.shards = Shards(cluster, strips, job, keeps=keeps, stores=recipe.folder is not None)
+
+    @property
+    def pending(self) -> int:
+        return sum(shard.units for shard in self.shards.unfinished(self.shards.all))
+
+    def prepare(self, progress: Progress = None) -> None:
+        if pending := self.pending:
+            with tracked(progress, pending, "Features") as advance:
+                self.shards.compute(self.shards.all, advance if progress else None)
+
+    def kept_between(self, top: int, bottom: int) -> list[Future]:
+        height = self.shards.all[0].regions[0].bottom
+        return self.shards.futures(self.shards.all[top // height : -(-bottom // height)])
+
+    def whole(self, memory: int) -> Array | None:
+        available = len(self.shards.kept) == len(self.shards.all) or (self.recipe and self.recipe.folder)
+        fits = 8 * self.shape[0] * self.shape[1] <= memory
+        return self.take(slice(None), slice(0, self.shape[1])) if available and fits else None
+
+    def take(self, rows: slice | Array, columns: slice) -> Array:
+        operation = Rows(np.arange(self.shape[0])[rows], columns)
+        result = np.empty((len(operation.numbers), columns.stop - columns.start), np.float32)
+        self.shards.apply(operation, lambda region, values: result.__setitem__(operation.inside(region), values))
+        return result
+
+    def times(self, weights: Array, progress: Progress = None) -> Array:
+        return self._stacked(Times(weights), (self.shape[0], *weights.shape[1:]), progress)
+
+    def transposed_times(self, vectors: Array, progress: Progress = None) -> Array:
+        return self._stacked(TransposedTimes(vectors), (self.shape[1], *vectors.shape[1:]), progress)
+
+    def squared_norms(self, progress: Progress = None) -> Array:
+        return self._stacked(SquaredNorms(), self.shape[:1], progress)
+
+    def _stacked(self, operation: Operation, shape: tuple[int, ...], progress: Progress) -> Array:
+        with tracked(progress, self.shape[0] * self.shape[1], "Features") as advance:
+            return self.shards.stacked(operation, shape, advance if progress else None)
+
+
+class ClusterFeatureGram(FeatureGram):
+    def _blocks(self, requests: Sequence[tuple[Array, Array]]) -> list[Array]:
+        """For whole rows, their features go to the strips. Otherwise both sides' features come here."""
+        return [
+            self._whole_rows(rows)[:, columns]
+            if 2 * len(columns) > self.shape[1]
+            else self._source.block(rows, columns)
+            for rows, columns in requests
+        ]
+
+    def _whole_rows(self, rows: Array) -> Array:
+        first, second = self._source.first, self._source.second
+        assert isinstance(second, ClusterTable)
+        result, width = np.empty((len(rows), self.shape[1])), first.shape[1]
+        room = min(self._source.working_bytes, second.shards.cluster.task_bytes)
+        for at in spans(len(rows), max(1, room // (16 * width))):
+            result[at] = second.times(first.take(rows[at], slice(0, width)).T.astype(np.float64)).T
+        return result

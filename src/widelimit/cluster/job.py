@@ -1,11 +1,12 @@
 """What a worker is sent once, and how it makes entries and features from that."""
 
+import itertools
 import os
 import pickle
-from collections.abc import Hashable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import cloudpickle
 import numpy as np
@@ -22,19 +23,25 @@ from widelimit.matrices.samples import Samples
 from widelimit.matrices.source import Source
 from widelimit.matrices.store import FeatureFolder, MatrixFolder
 
+SHARE_THE_STORE = "A cluster's store must be on a shared file system, at the same path on every machine."
+
 
 @dataclass
 class Arrays:
     """A task's result. Dask would look for its own keys inside a plain dictionary."""
 
     parts: dict[Any, Array]
-    side: int | None = None  # of features: 0 for the rows' samples, 1 for the columns'
+    side: int | None = None  # as in `Shard`
 
     def __sizeof__(self) -> int:
         return sum(part.nbytes for part in self.parts.values())
 
-    def add(self, key: Hashable, values: Array) -> None:
-        self.parts[key] = self.parts[key] + values if key in self.parts else values
+    @classmethod
+    def summed(cls, groups: Iterable[Iterable[tuple[Hashable, Array]]]) -> Self:
+        total: dict[Hashable, Array] = {}
+        for key, values in itertools.chain.from_iterable(groups):
+            total[key] = total[key] + values if key in total else values
+        return cls(total)
 
 
 @dataclass
@@ -66,10 +73,7 @@ class Job:
         for path in self.landmarks:
             # Listing the parent makes a network file system look again.
             if not (path.parent.is_dir() and path.name in os.listdir(path.parent)):
-                raise ResourceError(
-                    f"The worker {get_worker().address} cannot see {path}. A cluster's store must be on a shared "
-                    "file system, at the same path on every machine."
-                )
+                raise ResourceError(f"The worker {get_worker().address} cannot see {path}. {SHARE_THE_STORE}")
         try:
             kernel, step = pickle.loads(self.code)
         except (ImportError, AttributeError) as error:

@@ -2,9 +2,9 @@
 
 import itertools
 import math
+from dataclasses import dataclass
 
 from widelimit._util.checks import spans
-from widelimit.cluster.tasks import Shard
 from widelimit.matrices.grid import LARGEST_SIDE, Grid, Region
 
 MOST_SHARDS = 4096
@@ -12,6 +12,23 @@ _USUAL_SHARDS = 128  # so that workers who join later find work
 _SHARDS_PER_THREAD = 16  # the last ones leave threads idle
 _EFFICIENT_SIDE = 64  # a tile's work per sample is then a few per cent of its work per pair
 _EFFICIENT_ROWS = 256  # of a strip, which makes its networks' weights again
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """One task's share: a panel of neighbouring tiles, or a strip of features."""
+
+    number: int
+    regions: tuple[Region, ...]
+    side: int | None = None  # of features: 0 for the rows' samples, 1 for the columns'
+
+    @property
+    def units(self) -> int:
+        return sum(region.entries for region in self.regions)
+
+    @property
+    def bytes(self) -> int:
+        return sum(region.bytes for region in self.regions) // (1 if self.side is None else 2)
 
 
 def tile_grid(shape: tuple[int, int], symmetric: bool, threads: int, largest_side: int, *, fine: bool) -> Grid:

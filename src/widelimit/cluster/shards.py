@@ -15,8 +15,8 @@ from widelimit._util.progress import Advance
 from widelimit.cluster import tasks
 from widelimit.cluster.dispatch import Cluster, Task, usable
 from widelimit.cluster.job import Arrays
-from widelimit.cluster.operations import Operation
-from widelimit.cluster.tasks import Shard
+from widelimit.cluster.layout import Shard
+from widelimit.cluster.tasks import Operation
 from widelimit.matrices.store import MatrixFolder
 
 _SUMMED_TOGETHER = 8
@@ -79,33 +79,18 @@ class Shards:
             self._run(submit, None, advance, wanted)
             self._unstored -= set(wanted)
 
-    def needed(self, operation: Operation) -> list[Shard]:
-        return [shard for shard in self.all if any(map(operation.needs, shard.regions))]
-
     def apply(self, operation: Operation, use: Use, advance: Advance | None = None) -> None:
         """Call `use` with each key and result. `advance` counts the units of the shards that it needs."""
         self.claim_room()
-        shards = self.needed(operation)
-        fresh = self.unfinished(shards)
+        shards = [shard for shard in self.all if any(map(operation.needs, shard.regions))]
+        counted = set(fresh := self.unfinished(shards))
         self.compute(fresh, advance)
-        self._apply(operation, shards, use, advance, set(fresh))
 
-    def stacked(self, operation: Operation, shape: tuple[int, ...], advance: Advance | None) -> Array:
-        """The results of an operation whose keys are first rows."""
-        result = np.empty(shape)
-        self.apply(operation, lambda top, values: np.copyto(result[top : top + len(values)], values), advance)
-        return result
-
-    def _apply(
-        self, operation: Operation, shards: list[Shard], use: Use, advance: Advance | None, counted: set[Shard]
-    ) -> None:
         def submit() -> list[Future]:
             futures = self._uses(shards, self.cluster.send(operation))
             while operation.sums and len(futures) > 1:
-                groups = spans(len(futures), _SUMMED_TOGETHER)
-                futures = self.cluster.submit(
-                    "sum", [Task(tasks.add_up, futures[group]) for group in groups], spread=False
-                )
+                sums = [Task(tasks.add_up, futures[group]) for group in spans(len(futures), _SUMMED_TOGETHER)]
+                futures = self.cluster.submit("sum", sums, spread=False)
             return futures
 
         def use_all(result: Arrays) -> None:
@@ -113,6 +98,12 @@ class Shards:
                 use(key, values)
 
         self._run(submit, use_all, advance, [shard for shard in shards if shard not in counted])
+
+    def stacked(self, operation: Operation, shape: tuple[int, ...], advance: Advance | None) -> Array:
+        """The results of an operation whose keys are first rows."""
+        result = np.empty(shape)
+        self.apply(operation, lambda top, values: np.copyto(result[top : top + len(values)], values), advance)
+        return result
 
     def _uses(self, shards: list[Shard], operation: Future) -> list[Future]:
         others = [shard for shard in shards if shard not in self.kept]
@@ -133,7 +124,7 @@ class Shards:
                 yield Task(tasks.use_kept, [operation, *held[group]], near=holder)
 
     def _submit(
-        self, verb: str, work: Callable[..., Any], shards: list[Shard], *first: Future, repeated: bool = False
+        self, verb: str, work: Callable[..., object], shards: list[Shard], *first: Future, repeated: bool = False
     ) -> list[Future]:
         """Work that is `repeated` is dealt out to the workers, so that each can use its own copy of the samples."""
         places = itertools.cycle(self.cluster.slots if repeated else [None])

@@ -1,4 +1,4 @@
-"""Which widelimit a process runs. Other releases import this module on their workers, so its name is fixed."""
+"""Which widelimit a process runs. Clients of every release ask for this module by its name in `_aliases.py`."""
 
 import hashlib
 from functools import cache
@@ -6,27 +6,15 @@ from pathlib import Path
 
 from widelimit import __version__
 
-_RUN_ON_WORKERS = (
-    "_llvm",
-    "_util",
-    "cluster",
-    "data",
-    "empirical",
-    "engines",
-    "features",
-    "kernels",
-    "matrices",
-    "networks",
-)
+_NOT_ON_WORKERS = ("analysis", "auto", "cli", "estimators", "planning", "saving", "solvers", "views")
 
 
 @cache
 def code_version() -> str:
     """Installs from different commits share a version number, so the source counts too."""
-    digest, package = hashlib.sha256(), Path(__file__).parents[1]
-    for folder in _RUN_ON_WORKERS:
-        for text in sorted(path.read_text("utf-8") for path in (package / folder).rglob("*.py")):
-            digest.update(text.encode())
+    folders = (path for path in Path(__file__).parents[1].iterdir() if path.name not in _NOT_ON_WORKERS)
+    texts = sorted(path.read_text("utf-8") for folder in folders for path in folder.glob("**/*.py"))
+    digest = hashlib.sha256("".join(texts).encode())
     return f"widelimit {__version__} (source {digest.hexdigest()[:8]})"
 
 

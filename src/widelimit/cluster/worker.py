@@ -1,21 +1,24 @@
 """What surrounds every task on a worker: the version check, one thread, progress and cancellation."""
 
+import math
 import os
 import pickle
 import sys
+import time
 from functools import cache
-from typing import Any
 
-from distributed import get_worker
+from distributed import Reschedule, get_worker
 from threadpoolctl import threadpool_limits
 
 from widelimit._util.errors import WidelimitError
 from widelimit._util.threads import single_threaded
-from widelimit.cluster.reports import Reporter
 from widelimit.cluster.version import code_version, mismatch
 
+TOPIC = "widelimit"  # of progress; one for all, since a scheduler never forgets a topic
+_SECONDS_PER_REPORT = 0.5
 
-def perform(version: str, call: bytes, inputs: list[Any]) -> Any:
+
+def perform(version: str, call: bytes, inputs: list[object]) -> object:
     """`call` stays pickled until the versions are known to agree. The scheduler never opens it."""
     worker = get_worker()
     if version != code_version():
@@ -23,10 +26,20 @@ def perform(version: str, call: bytes, inputs: list[Any]) -> Any:
     if not worker.address.startswith("inproc"):  # such a worker is the user's own process
         _limit_libraries()
     work, channel, label = pickle.loads(call)
-    reporter = Reporter(worker, channel, label)
+    task, done, sent_at = worker.state.tasks.get(worker.get_current_task()), 0, -math.inf
+
+    def advance(units: int, *, last: bool = False) -> None:
+        nonlocal done, sent_at
+        if task and task.state == "cancelled" and not last:  # Dask cannot stop a running task, so it stops itself
+            raise Reschedule
+        done += units
+        if channel and label is not None and done and (last or time.monotonic() - sent_at > _SECONDS_PER_REPORT):
+            worker.log_event(TOPIC, (channel, label, done))
+            sent_at = time.monotonic()
+
     with single_threaded():
-        result = work(reporter.advance, *inputs)
-    reporter.send()
+        result = work(advance, *inputs)
+    advance(0, last=True)
     return result
 
 

@@ -59,9 +59,8 @@ class Composed(CompoundKernel):
         refuse_own_activations(self.net, "Composed")
         one_of("kind", self.kind, ("ntk", "nngp"))
         if not any(isinstance(step, Affine) for step in walk(lower_head(self.net))) and self.kind == "ntk":
-            raise WidelimitError(
-                f"A net with no Dense has no parameters, so its NTK is 0. Add one, or use {argument('kind', 'nngp')}."
-            )
+            remedy = f"Add one, or use {argument('kind', 'nngp')}."
+            raise WidelimitError(f"A net with no Dense has no parameters, so its NTK is 0. {remedy}")
 
     @property
     def precision(self) -> float:

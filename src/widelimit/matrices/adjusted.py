@@ -52,7 +52,7 @@ class AdjustedGram(Gram):
     def precision(self) -> float:
         return self._base.precision
 
-    def _diagonal(self) -> Array:
+    def _compute_diagonal(self) -> Array:
         return self.plain_diagonal - 2 * self.weights * self._offsets
 
     def _product(self, vectors: Array, progress: Progress = None) -> Array:

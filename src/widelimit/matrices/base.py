@@ -1,7 +1,7 @@
 """The interface of every Gram matrix, and its simplest form."""
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -10,10 +10,8 @@ from widelimit._util.checks import Array, real_array, spans
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import budget, require
 from widelimit._util.progress import Progress, tracked
+from widelimit.matrices.feature_table import FeatureTable
 from widelimit.matrices.indexing import as_slice, gathered
-
-if TYPE_CHECKING:
-    from widelimit.matrices.feature_table import FeatureTable
 
 
 class Root(NamedTuple):
@@ -33,8 +31,9 @@ class Gram:
     _symmetric: bool
     _spare_bytes: int  # what its memory budget leaves for a solver
     _most_gathered: int | None = None  # on a cluster: the bytes of entries that a solver may hold here unasked
-    _features: "FeatureTable | None" = None  # of the columns' samples, if the entries come from features
+    _features: FeatureTable | None = None  # of the columns' samples, if the entries come from features
 
+    _known_diagonal: Array | None = None
     __array_ufunc__ = None  # so that `v @ g` is an error, and does not build the whole matrix unasked
 
     @property
@@ -81,6 +80,11 @@ class Gram:
         return None
 
     def _diagonal(self) -> Array:
+        if self._known_diagonal is None:
+            self._known_diagonal = self._compute_diagonal()
+        return self._known_diagonal
+
+    def _compute_diagonal(self) -> Array:
         raise NotImplementedError
 
     def _product(self, vectors: Array, progress: Progress = None) -> Array:
@@ -117,7 +121,7 @@ class ArrayGram(Gram):
     def precision(self) -> float:
         return self._precision
 
-    def _diagonal(self) -> Array:
+    def _compute_diagonal(self) -> Array:
         return self._matrix.diagonal().astype(np.float64)
 
     def _product(self, vectors: Array, progress: Progress = None) -> Array:

@@ -15,11 +15,11 @@ from widelimit._util.progress import Progress, forwarding, tracked
 from widelimit.engines.tiling import copy_lower_triangle
 from widelimit.kernels.classic import check_underflow
 from widelimit.kernels.feature_form import FeatureForm
-from widelimit.matrices.base import Gram, Root
+from widelimit.matrices.base import Root
 from widelimit.matrices.feature_table import FeatureTable, Recipe
 from widelimit.matrices.grid import LARGEST_SIDE, Grid, Region
 from widelimit.matrices.indexing import as_slice
-from widelimit.matrices.source import Source
+from widelimit.matrices.source import Source, SourceGram
 
 
 @dataclass(kw_only=True)
@@ -168,22 +168,19 @@ class FeatureSource(Source):
                     copy_lower_triangle(parts[0])
 
 
-class FeatureGram(Gram):
+class FeatureGram(SourceGram):
     """Φ₁Φ₂ᵀ. A product goes through the primal weights Φ₂ᵀv, so no n × n matrix exists."""
 
-    def __init__(self, source: FeatureSource, spare_bytes: int) -> None:
-        self._source, self._spare_bytes = source, spare_bytes
-        self._row_features, self._features = source.first, source.second
-        self.shape, self._symmetric = source.shape, source.symmetric
+    _source: FeatureSource
+
+    @property
+    def _row_features(self) -> FeatureTable:
+        return self._source.first
 
     @property
     def _root(self) -> Root:
         table, width = self._source.first, self._source.first.shape[1]
         return Root(width, lambda rows: np.array(table.take(rows, slice(0, width)), np.float64))
-
-    @property
-    def precision(self) -> float:
-        return self._source.kernel.precision
 
     def compute(self, *, progress: Progress = None) -> Self:
         if not self._source.unprepared:
@@ -191,12 +188,8 @@ class FeatureGram(Gram):
         self._source.prepare(progress)
         return self
 
-    @lazy_property
-    def _squared_norms(self) -> Array:
+    def _compute_diagonal(self) -> Array:
         return self._source.first.squared_norms()
-
-    def _diagonal(self) -> Array:
-        return self._squared_norms
 
     def _product(self, vectors: Array, progress: Progress = None) -> Array:
         self.compute(progress=progress)

@@ -13,13 +13,21 @@ from widelimit._llvm.machine import Program, aligned_zeros, host
 from widelimit._llvm.vectors import Format, Variable, Vec
 from widelimit._llvm.writer import Code, Index, Int, Pointer
 from widelimit._util.checks import Array
+from widelimit.matrices.grid import Region
 
 MOST_COMPILED_VECTORS = 16
 _SUMS_IN_REGISTERS = 12
 _STRIP_ROWS = 24  # still in cache when their transpose is used
 
 
-def tile_products(tile: Array, right: Array, left: Array | None) -> tuple[Array, Array | None]:
+def tile_products(region: Region, tile: Array, vectors: Array, symmetric: bool) -> list[tuple[int, Array]]:
+    """What a tile adds to its matrix's product, by first row. Below a diagonal, it stands for its transpose too."""
+    left = vectors[region.rows] if symmetric and not region.triangular else None
+    down, across = _products(tile, vectors[region.columns], left)
+    return [(region.top, down)] if across is None else [(region.top, down), (region.left, across)]
+
+
+def _products(tile: Array, right: Array, left: Array | None) -> tuple[Array, Array | None]:
     """tile @ right and, if `left` is given, tile.T @ left."""
     count, (height, width) = right.shape[1], tile.shape
     if count > MOST_COMPILED_VECTORS or tile.strides[1] != 8 or tile.dtype != np.float64:

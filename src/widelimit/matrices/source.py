@@ -8,6 +8,7 @@ from typing import Any
 from widelimit._util.checks import Array
 from widelimit._util.progress import Advance, Progress, forwarding, tracked
 from widelimit.kernels.base import BaseKernel, as_kernel
+from widelimit.matrices.base import Gram
 from widelimit.matrices.feature_table import FeatureTable
 from widelimit.matrices.grid import Region
 from widelimit.matrices.samples import Samples
@@ -109,3 +110,13 @@ class Source:
         self.prepare()
         others = None if columns is None else self.sides[-1].part(columns)
         return self.kernel._matrix(self.rows.part(rows), others, progress, memory)
+
+
+class SourceGram(Gram):
+    def __init__(self, source: Source, spare_bytes: int) -> None:
+        self._source, self._spare_bytes, self._features = source, spare_bytes, source.features
+        self.shape, self._symmetric = source.shape, source.symmetric
+
+    @property
+    def precision(self) -> float:
+        return self._source.kernel.precision

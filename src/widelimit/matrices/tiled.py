@@ -1,7 +1,7 @@
 """A Gram matrix as tiles, which a keeper holds in memory, holds on disk, or computes again."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, Protocol, Self
+from typing import Protocol, Self, TypeVar
 
 import numpy as np
 
@@ -9,14 +9,14 @@ from widelimit._util.checks import Array
 from widelimit._util.progress import Advance, Progress
 from widelimit._util.threads import run_all, thread_count
 from widelimit.matrices import on_card
-from widelimit.matrices.base import Gram
 from widelimit.matrices.grid import Grid, Region
 from widelimit.matrices.indexing import BlockPlaces
 from widelimit.matrices.on_card import CardTiles
 from widelimit.matrices.products import MOST_COMPILED_VECTORS, tile_products
-from widelimit.matrices.source import Source
+from widelimit.matrices.source import Source, SourceGram
 
 _SMALLEST_PARALLEL_BYTES = 20_000_000
+Result = TypeVar("Result")
 
 
 class Keeper(Protocol):
@@ -67,13 +67,10 @@ class InMemory:
         return values
 
 
-class TiledGram(Gram):
+class TiledGram(SourceGram):
     def __init__(self, source: Source, grid: Grid, keeper: Keeper, spare_bytes: int) -> None:
-        self._source, self._grid, self._keeper, self._spare_bytes = source, grid, keeper, spare_bytes
-        self.shape, self._symmetric = source.shape, grid.symmetric
-        self._features = source.features
-        self._keeps_all = all(map(keeper.keeps, grid))
-        self._known_diagonal: Array | None = None
+        super().__init__(source, spare_bytes)
+        self._grid, self._keeper, self._keeps_all = grid, keeper, all(map(keeper.keeps, grid))
         self._products = 0
         self._card: CardTiles | None = None
 
@@ -90,32 +87,26 @@ class TiledGram(Gram):
                 self._keeper.tile(region, advance)
         return self
 
-    def _diagonal(self) -> Array:
-        if self._known_diagonal is None:
-            tiles = (self._keeper.tile(region) for region in self._grid if region.triangular)
-            self._known_diagonal = np.concatenate([tile.diagonal().copy() for tile in tiles])
-        return self._known_diagonal
+    def _compute_diagonal(self) -> Array:
+        tiles = (self._keeper.tile(region) for region in self._grid if region.triangular)
+        return np.concatenate([tile.diagonal().copy() for tile in tiles])
 
     def _product(self, vectors: Array, progress: Progress = None) -> Array:
         card = self._card_for_products()
         regions = [region for region in self._grid if not card or region not in card.tiles]
         result = card.times(vectors, self.shape[0]) if card else np.zeros((self.shape[0], vectors.shape[1]))
 
-        def multiply(region: Region, tile: Array) -> tuple[Array, Array | None]:
+        def multiply(region: Region, tile: Array) -> list[tuple[int, Array]]:
             if card:
                 card.offer(region, tile)
-            mirrored = self._symmetric and not region.triangular
-            return tile_products(tile, vectors[region.columns], vectors[region.rows] if mirrored else None)
+            return tile_products(region, tile, vectors, self._symmetric)
 
-        def add(region: Region, products: tuple[Array, Array | None]) -> None:
-            result[region.rows] += products[0]
-            if products[1] is not None:
-                result[region.columns] += products[1]
+        def add(products: list[tuple[int, Array]]) -> None:
+            for top, values in products:
+                result[top : top + len(values)] += values
 
         if regions:
-            self._visit(
-                regions, multiply, add, progress, parallel=vectors.shape[1] <= MOST_COMPILED_VECTORS and not card
-            )
+            self._visit(regions, multiply, add, progress, vectors.shape[1] <= MOST_COMPILED_VECTORS and not card)
         return result
 
     def _card_for_products(self) -> CardTiles | None:
@@ -128,10 +119,9 @@ class TiledGram(Gram):
     def _visit(
         self,
         regions: list[Region],
-        use: Callable[[Region, Array], Any],
-        collect: Callable[[Region, Any], object],
+        use: Callable[[Region, Array], Result],
+        collect: Callable[[Result], object],
         progress: Progress,
-        *,
         parallel: bool = True,
     ) -> None:
         """`use` tiles that are ready on several threads, and `collect` the results in order, so sums are repeatable.
@@ -140,13 +130,13 @@ class TiledGram(Gram):
         """
         with self._source.tracked(progress, sum(region.entries for region in regions)) as advance:
 
-            def try_ready(region: Region) -> tuple[Region, list[Any]]:
+            def try_ready(region: Region) -> tuple[Region, list[Result]]:
                 tile = self._keeper.ready(region)
                 return region, [] if tile is None else [use(region, tile)]
 
-            def finish(attempt: tuple[Region, list[Any]]) -> None:
+            def finish(attempt: tuple[Region, list[Result]]) -> None:
                 region, results = attempt
-                collect(region, results[0] if results else use(region, self._keeper.tile(region, advance)))
+                collect(results[0] if results else use(region, self._keeper.tile(region, advance)))
                 advance(region.entries * len(results))
 
             threads = self._keeper.readers if parallel and self._grid.bytes > _SMALLEST_PARALLEL_BYTES else 1
@@ -167,5 +157,5 @@ class TiledGram(Gram):
             for cut in places.cuts(region):
                 cut.paste(cut.taken_from(tile), blocks)
 
-        self._visit([region for region in self._grid if any(places.cuts(region))], copy, lambda *_: None, None)
+        self._visit([region for region in self._grid if any(places.cuts(region))], copy, lambda _: None, None)
         return blocks
