@@ -18,7 +18,7 @@ from typer.testing import CliRunner
 import widelimit as wl
 from widelimit._util.threads import thread_count
 from widelimit.cli.app import app
-from widelimit.cluster import layout
+from widelimit.cluster import connection, layout
 
 RNG = np.random.default_rng(0)
 X, IMAGES = RNG.standard_normal((150, 4)), RNG.standard_normal((70, 8, 8, 1))
@@ -214,7 +214,8 @@ def test_the_command_line(client, tmp_path, monkeypatch):
     assert_close(*(np.loadtxt(table.splitlines()[1:], delimiter=",") for table in tables), 1e-6)
 
 
-def test_mistakes_are_explained(client):
+def test_mistakes_are_explained(client, monkeypatch):
+    monkeypatch.setattr(connection, "_CONNECT_SECONDS", 1)  # the dashboard never answers
     lock = threading.Lock()
     for kernel, given, message in (
         (wl.Rbf(2), 8786, "must be a Dask Client"),

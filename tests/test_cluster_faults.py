@@ -20,6 +20,8 @@ from typer.testing import CliRunner
 
 import widelimit as wl
 from widelimit.cli.app import app
+from widelimit.cluster import connection
+from widelimit.cluster.version import code_version
 
 X = np.random.default_rng(0).standard_normal((150, 4))
 EXPECTED = gaussian(X, X)
@@ -109,6 +111,21 @@ def test_a_worker_with_another_version_is_named_whenever_it_joins(cluster, tmp_p
             call()
 
 
+def test_the_first_release_and_this_one_can_ask_each_other_for_their_versions(cluster, client, tmp_path):
+    def asked_as_the_first_release_does():
+        from widelimit.matrices.cluster.version import code_version
+
+        return code_version()
+
+    assert set(client.run(asked_as_the_first_release_does).values()) == {code_version()}
+    (folder := tmp_path / "widelimit/matrices/cluster").mkdir(parents=True)
+    (tmp_path / "widelimit/__init__.py").touch()
+    (folder / "version.py").write_text("def code_version(): return 'widelimit 0.0.1'")
+    cluster.add_worker(source=tmp_path)
+    with pytest.raises(wl.WidelimitError, match=r"has widelimit 0\.0\.1, but this process has"):
+        wl.gram(wl.Rbf(2), X, client=cluster.client)
+
+
 def test_a_killed_client_resumes_from_the_store(client, tmp_path):
     kernel, store = LoggingKernel(tmp_path / "log"), tmp_path / "store"
     command = [sys.executable, "-c", CLIENT, client.scheduler.address, kernel.log, store]
@@ -150,7 +167,8 @@ def test_ctrl_c_stops_a_tile_that_is_under_way(client, tmp_path):
         (tmp_path / "over").touch()
 
 
-def test_a_port_with_no_scheduler_is_a_users_mistake(tmp_path):
+def test_a_port_with_no_scheduler_is_a_users_mistake(tmp_path, monkeypatch):
+    monkeypatch.setattr(connection, "_CONNECT_SECONDS", 0.2)
     with socket.socket() as reserved:
         reserved.bind(("127.0.0.1", 0))
         address = f"tcp://127.0.0.1:{reserved.getsockname()[1]}"

@@ -137,8 +137,17 @@ def test_a_slow_kernel_is_saved_in_parts_that_survive_an_interruption(tmp_path, 
     assert not list(tmp_path.glob("*/parts/*"))
 
 
+def myrtle_matrix(store):
+    return np.asarray(wl.gram(wl.Kernel(wl.myrtle(5)), IMAGES, preprocess=wl.Standardize(), store=store))
+
+
+@pytest.fixture(scope="module")
+def unbroken(tmp_path_factory):
+    return myrtle_matrix(tmp_path_factory.mktemp("unbroken"))
+
+
 @pytest.mark.parametrize("moment", ["progress 0.05", "progress 0.5", "progress 0.9", "fsync 1", "fsync 2", "fsync 9"])
-def test_a_run_killed_with_sigkill_resumes_to_the_unbroken_result(tmp_path, moment):
+def test_a_run_killed_with_sigkill_resumes_to_the_unbroken_result(tmp_path, moment, unbroken):
     """It is killed between tiles, or while the preprocessing, the manifest or a tile is half written."""
     kind, amount = moment.split()
     script = f"""
@@ -157,11 +166,7 @@ wl.gram(wl.Kernel(wl.myrtle(5)), IMAGES, preprocess=wl.Standardize(), store=stor
     assert run.returncode == -signal.SIGKILL
     finished = {path: path.stat().st_ino for path in tmp_path.rglob("*.tile")}
     assert len(finished) * 12 * 12 >= reported
-    resumed, unbroken = (
-        np.asarray(wl.gram(wl.Kernel(wl.myrtle(5)), IMAGES, preprocess=wl.Standardize(), store=tmp_path / name))
-        for name in ("broken", "unbroken")
-    )
-    assert np.array_equal(resumed, unbroken)
+    assert np.array_equal(myrtle_matrix(tmp_path / "broken"), unbroken)
     assert finished == {path: path.stat().st_ino for path in finished}
 
 
