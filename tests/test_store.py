@@ -31,7 +31,8 @@ def stored(store, x=X, kernel=None, **options):
 
 def child(store, script, **environment):
     prelude = "import os, sys, numpy as np, widelimit as wl\nfrom test_store import *\nstore = sys.argv[1]\n"
-    environment = {**os.environ, "PYTHONPATH": str(Path(__file__).parent), **environment}
+    path = os.pathsep.join(str(Path(file).parent) for file in (__file__, wl.__path__[0]))
+    environment = {**os.environ, "PYTHONPATH": path, **environment}
     return subprocess.Popen([sys.executable, "-c", prelude + script, str(store)], env=environment, stdout=-1, text=True)
 
 
