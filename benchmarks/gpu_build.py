@@ -16,8 +16,10 @@ import numpy as np
 from numba.cuda import types
 
 import widelimit as wl
+from widelimit.engines.accuracy.guard import everywhere
 from widelimit.engines.gpu import card
-from widelimit.engines.gpu.routing import gpu_evaluator
+from widelimit.engines.gpu.vectors import EntriesCode
+from widelimit.engines.routing import compiled_evaluator
 from widelimit.networks.lowering import lower
 
 CAPABILITY = (9, 0)
@@ -64,10 +66,10 @@ def counted(listing: str) -> dict[str, int]:
 
 
 def body_figures(net: Any, shape: tuple[int, ...], kind: str, bits: int, *, count: bool) -> dict[str, Any]:
-    body = gpu_evaluator(lower(net, shape), kind == "ntk", insist=True).on_card.body(bits)
+    body = compiled_evaluator(lower(net, shape), kind == "ntk", 256, card.Launch()).inner.pairs.kernels(bits)
     module, real, table = card.loaded(body.text), getattr(types, f"float{bits}")[::1], types.int64[::1]
     pairs, tensor = types.int64[:, ::1], (table, table, real)
-    signature = (real, real, pairs, types.int64, pairs, *tensor, *tensor, types.float64[:, ::1])
+    signature = (real, real, real, pairs, types.int64, pairs, *tensor, *tensor, types.float64[:, ::1])
     built(module.clear, (real, types.int64))
     kernels = [built(getattr(module, f"segment{at}"), signature, count=count) for at in range(len(body.segments))]
     result: dict[str, Any] = {"kernels": kernels}
@@ -89,8 +91,11 @@ def every_kind_of_kernel() -> None:
     net = wl.Serial(conv, block, wl.Abs(), wl.AvgPool(2, stride=1), conv, wl.Erf(), wl.Flatten())
     for bits in (32, 64):
         body_figures(net, (3, 2, 9), "ntk", bits, count=False)
-    dense = gpu_evaluator(lower(wl.mlp(1), (3,)), True, insist=True).on_card
-    built(card.loaded(dense.text).entries, (types.float64[:, ::1],) * 3)
+    dense = wl.Serial(wl.Dense(4), wl.Residual(wl.LayerNorm(), wl.LeakyRelu(0.1), wl.Dense(4)), wl.Rff())
+    code, matrix = EntriesCode(compiled_evaluator(lower(dense, 3), True, 256).head, everywhere), types.float64[:, ::1]
+    built(
+        card.loaded(code.text).entries, (matrix, matrix, types.int64, types.float64[::1], types.int32[:, ::1], matrix)
+    )
 
 
 if __name__ == "__main__":

@@ -21,8 +21,9 @@ from measuring import best_seconds
 from torch.nn import functional
 
 import widelimit as wl
+from widelimit._llvm.machine import host
 from widelimit.engines.gpu import card
-from widelimit.engines.gpu.routing import gpu_evaluator, require_card
+from widelimit.engines.routing import compiled_evaluator
 from widelimit.engines.tiling import kernel_matrix
 from widelimit.networks.lowering import lower
 
@@ -86,7 +87,7 @@ class Benchmark:
 
     def ours(self, depth: int, kind: str, settings: card.Launch) -> dict[str, float]:
         plan, pairs = lower(wl.myrtle(depth), self.x1.shape[1:]), len(self.x1) * len(self.x2)
-        evaluator, start = gpu_evaluator(plan, kind == "ntk", insist=True, settings=settings), time.perf_counter()
+        evaluator, start = compiled_evaluator(plan, kind == "ntk", host().vector_bits, settings), time.perf_counter()
         sample = kernel_matrix(evaluator, self.x1[:2], self.x2[:2], None, MEMORY)
         first_call = time.perf_counter() - start
         expected = wl.Kernel(wl.myrtle(depth), kind=kind, engine="reference")(self.x1[:2], self.x2[:2], memory=MEMORY)
@@ -123,7 +124,7 @@ def main() -> None:
     parser.add_argument("--sweep", type=int, default=len(SWEEP), help="how many launch settings to try")
     arguments, start = parser.parse_args(), time.perf_counter()
     try:
-        require_card()
+        card.require_card()
     except wl.WidelimitError as error:
         sys.exit(str(error))
     benchmark = Benchmark(arguments.side, arguments.images, "cuda" if torch.cuda.is_available() else "cpu")

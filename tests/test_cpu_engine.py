@@ -15,8 +15,8 @@ import widelimit as wl
 from widelimit._llvm.machine import Target, optimized
 from widelimit.engines.cpu import recording
 from widelimit.engines.cpu.image_code import ImageCode
-from widelimit.engines.cpu.routing import compiled_evaluator
-from widelimit.engines.cpu.variant import Variant
+from widelimit.engines.cpu.pairs import Variant
+from widelimit.engines.routing import compiled_evaluator
 from widelimit.engines.tiling import kernel_matrix
 from widelimit.networks.lowering import lower
 
@@ -44,7 +44,7 @@ def test_every_vector_width(vector_bits):
     """LLVM splits vectors that are wider than this machine's, so all three run anywhere."""
     net, x = wl.myrtle(5), awkward_inputs((4, 4, 1), 0)
     x = np.concatenate([x, x[:5] + 1])
-    matrix = kernel_matrix(compiled_evaluator(lower(net, x.shape[1:]), vector_bits, True), x, None, None, None)
+    matrix = kernel_matrix(compiled_evaluator(lower(net, x.shape[1:]), True, vector_bits), x, None, None, None)
     assert relative_error(matrix, wl.Kernel(net, engine="reference")(x)) < 1e-5
 
 
@@ -61,8 +61,8 @@ def test_other_processors_get_vector_code_with_no_library_calls(target, instruct
     llvm.initialize_all_asmprinters()
     conv = wl.Conv(4)
     net = wl.Serial(conv, wl.Relu(), wl.AvgPool(), conv, wl.Gelu(), conv, wl.Sin(), wl.Flatten())
-    evaluator = compiled_evaluator(lower(net, (6, 6, 1)), target.vector_bits, True)
-    code = evaluator.variant(32, "second").code
+    evaluator = compiled_evaluator(lower(net, (6, 6, 1)), True, target.vector_bits)
+    code = evaluator.pairs.variant(32, "second").code
     assert isinstance(code, ImageCode)
     machine = target.machine()
     assembly = machine.emit_assembly(optimized(code.text, machine))
@@ -110,7 +110,7 @@ def test_images_that_come_again_get_the_same_bits_for_less_work(kind, monkeypatc
     monkeypatch.setattr(recording, "_ELEMENTS_WORTH_COMPILING", 0)
     x, kernel = np.random.default_rng(1).standard_normal((14, 12, 9, 2)), wl.Kernel(wl.myrtle(5), kind=kind)
     first, work, run = kernel(x[:9], x[9:]), [], Variant.run
-    monkeypatch.setattr(Variant, "run", lambda self, *rest: work.append(self.schedule.elements) or run(self, *rest))
+    monkeypatch.setattr(Variant, "run", lambda it, *rest: work.append(it.schedule.planes.elements) or run(it, *rest))
     assert np.array_equal(kernel(x[:9], x[9:]), first)
     assert min(work) < max(work) / 2
     assert_engines_agree(kernel.net, kind, np.concatenate([x[:3], x[:3] + 1, x[3:5]]))

@@ -14,7 +14,8 @@ from architectures import ACTIVATIONS, relative_error
 
 import widelimit as wl
 from widelimit._util import gpu as cards
-from widelimit.engines.gpu import card, routing, terms
+from widelimit.engines import routing
+from widelimit.engines.gpu import card, checking, source
 from widelimit.engines.tiling import kernel_matrix
 from widelimit.features import devices
 from widelimit.matrices import on_card
@@ -29,7 +30,7 @@ X = RNG.standard_normal((19, 1, 4, 1))
 @pytest.fixture(autouse=True)
 def _fresh_checks():
     yield
-    routing.gpu_evaluator.cache_clear()
+    routing.compiled_evaluator.cache_clear()
 
 
 def reference(net, *inputs, kind="ntk"):
@@ -48,7 +49,7 @@ def test_strips_of_any_width_across_segments(gpu, strip):
     conv = wl.Conv(4, (1, 3), b_std=0.1)
     net = wl.Serial(conv, wl.Residual(*[wl.Relu(), conv] * 4), wl.AvgPool((1, 3)), wl.Erf(), wl.GlobalAvgPool())
     x = RNG.standard_normal((2, 1, 14, 1))
-    evaluator = routing.gpu_evaluator(lower(net, x.shape[1:]), True, insist=True, settings=card.Launch(strip=strip))
+    evaluator = routing.compiled_evaluator(lower(net, x.shape[1:]), True, 256, card.Launch(strip=strip))
     assert relative_error(kernel_matrix(evaluator, x, None, None, None), reference(net, x)) < 1e-5
 
 
@@ -65,7 +66,7 @@ def test_a_job_larger_than_the_card_is_tiled(gpu, monkeypatch):
 
 @pytest.fixture
 def faulty_card(gpu, monkeypatch):
-    monkeypatch.setattr(terms.TermMaths, "sqrt", lambda self, x: x)
+    monkeypatch.setattr(source.Value, "sqrt", lambda self: self)
 
 
 def test_a_card_that_disagrees_with_the_cpu_is_an_error(faulty_card):
@@ -80,11 +81,11 @@ def test_auto_uses_a_card_only_for_large_jobs_and_after_the_check(gpu, request, 
         request.getfixturevalue("faulty_card")
     launches, launch = [], card.launch
     monkeypatch.setattr(card, "launch", lambda *arguments: launches.append(launch(*arguments)))
-    monkeypatch.setattr(routing, "auto_may_use_card", lambda: True)
-    monkeypatch.setattr(routing, "has_card", lambda: True)
+    monkeypatch.setattr(card, "auto_may_use_card", lambda: True)
+    monkeypatch.setattr(card, "has_card", lambda: True)
     wl.Kernel(NET)(X[:3])
     assert not launches
-    monkeypatch.setattr(routing, "_ELEMENTS_WORTH_COMPILING", 1)
+    monkeypatch.setattr(checking, "_ELEMENTS_WORTH_COMPILING", 1)
     assert relative_error(wl.Kernel(NET)(X[:3]), reference(NET, X[:3])) < 1e-5
     assert launches
     assert ("The GPU failed" in caplog.text) == faulty
@@ -141,7 +142,11 @@ def test_tf32_is_off_on_a_card_and_the_callers_setting_comes_back(request):
 
 def run_benchmark(name, *arguments, prologue="", **environment):
     program = f"{prologue}import runpy; runpy.run_module('{name}', run_name='__main__')"
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "benchmarks"), **environment}
+    environment = {
+        **os.environ,
+        "PYTHONPATH": os.pathsep.join(str(ROOT / at) for at in ("src", "benchmarks")),
+        **environment,
+    }
     command = [sys.executable, "-c", program, *map(str, arguments)]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr

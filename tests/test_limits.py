@@ -10,7 +10,7 @@ from architectures import relative_error
 
 import widelimit as wl
 from widelimit._llvm import machine
-from widelimit.engines.cpu import stages
+from widelimit.engines.compiled import planes
 
 X = np.random.default_rng(0).standard_normal((3, 4))
 
@@ -21,7 +21,7 @@ def no_work(monkeypatch):
         raise AssertionError("the work began")
 
     monkeypatch.setattr(machine.Program, "__init__", fail)
-    monkeypatch.setattr(stages.Schedule, "__init__", fail)
+    monkeypatch.setattr(planes.Planes, "__init__", fail)
 
 
 def test_too_many_layers_are_refused_before_any_work(no_work):
@@ -35,7 +35,6 @@ def test_too_many_layers_are_refused_before_any_work(no_work):
             wl.Kernel(wl.Serial(wl.Conv(4), *[wl.AvgPool(2, stride=1)] * 5000, wl.Flatten())),
             np.ones((1, 5001, 1)),
         ),
-        (wl.Composed(wl.Linear(), wl.Serial(*dense)), X),
         (wl.Kernel(wl.mlp(5000)), X),
         (wl.Kernel(convolutions), X[..., None]),
         (wl.Composed(wl.Linear(), wl.mlp(5000)), X),
@@ -59,17 +58,18 @@ def test_huge_images_pass_if_they_are_pooled_first():
     assert relative_error(found, wl.Kernel(net, engine="reference")(small)) < 1e-5
 
 
-def test_a_thousand_equal_layers_compile_and_many_different_ones_take_the_general_path():
+def test_fully_connected_networks_of_any_depth_compile():
     varied = wl.Serial(*(wl.Serial(wl.Dense(4, w_std=1.4, b_std=1 / n), wl.Relu()) for n in range(1, 500)))
-    for net, path in ((wl.mlp(1000), "compiled"), (varied, "general")):
-        assert wl.Kernel(net).path(4).startswith(path)
+    dense = [wl.Dense(4, b_std=1 / n) for n in range(1, 5002)]
+    normalized = wl.Serial(*(wl.Serial(layer, wl.LayerNorm()) for layer in dense[:500]))
+    for net in (wl.mlp(1000), varied, wl.Serial(*dense), normalized):
+        assert wl.Kernel(net).path(4).startswith("compiled")
         assert relative_error(wl.Kernel(net)(X), wl.Kernel(net, engine="reference")(X)) < 1e-9
 
 
-def test_long_code_without_activations_takes_the_general_path():
-    dense = [wl.Dense(4, b_std=1 / n) for n in range(1, 900)]
-    for layers in (dense, [wl.Serial(layer, wl.LayerNorm()) for layer in dense[:500]]):
-        assert wl.Kernel(wl.Serial(*layers)).path(4).startswith("general")
+def test_long_code_takes_the_general_path():
+    for layers in ([wl.Conv(4), wl.Relu()] * 101, [wl.Dense(4, b_std=0.1)] * 900, [wl.Dense(4), wl.LayerNorm()] * 500):
+        assert wl.Kernel(wl.Serial(*layers, wl.Flatten())).path((4, 1)).startswith("general")
 
 
 FORK_WHILE_COMPILING = """

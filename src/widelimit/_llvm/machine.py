@@ -7,7 +7,7 @@ import math
 import os
 from contextlib import suppress
 from dataclasses import dataclass
-from functools import cache
+from functools import cache, lru_cache
 from pathlib import Path
 
 import llvmlite
@@ -76,13 +76,13 @@ class Program:
         key = hashlib.sha256(f"{__version__} {llvmlite.__version__} {target} {text}".encode()).hexdigest()
         with unforked():  # LLVM's global context is not thread-safe either
             machine, path = target.machine(), cache_folder() / f"{key}.o"
-            compiled = _read_cached(path)
-            if compiled is None:
-                compiled = machine.emit_object(optimized(text, machine))
-                _write_cached(path, compiled)
+            binary = _read_cached(path)
+            if binary is None:
+                binary = machine.emit_object(optimized(text, machine))
+                _write_cached(path, binary)
             # llvmlite's own memory manager keeps code and constants close enough for near addressing.
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(compiled))
+            self._engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
             self._engine.finalize_object()
             self._function = ctypes.CFUNCTYPE(None)(self._engine.get_function_address(ENTRY_POINT))
 
@@ -93,6 +93,12 @@ class Program:
                 for one in arguments
             )
         )
+
+
+@lru_cache(maxsize=128)
+def compiled(text: str) -> Program:
+    """Networks that differ only in their settings have the same text, and so share a program."""
+    return Program(text)
 
 
 def cache_folder() -> Path:
@@ -109,15 +115,15 @@ def _read_cached(path: Path) -> bytes | None:
     except OSError:
         return None
     # Damaged machine code would crash the process or, worse, give wrong numbers.
-    digest, compiled = contents[:_DIGEST_BYTES], contents[_DIGEST_BYTES:]
-    return compiled if hashlib.sha256(path.name.encode() + compiled).digest() == digest else None
+    digest, binary = contents[:_DIGEST_BYTES], contents[_DIGEST_BYTES:]
+    return binary if hashlib.sha256(path.name.encode() + binary).digest() == digest else None
 
 
-def _write_cached(path: Path, compiled: bytes) -> None:
+def _write_cached(path: Path, binary: bytes) -> None:
     try:
         path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
         with replacing(path) as temporary:
-            temporary.write_bytes(hashlib.sha256(path.name.encode() + compiled).digest() + compiled)
+            temporary.write_bytes(hashlib.sha256(path.name.encode() + binary).digest() + binary)
     except (OSError, WidelimitError) as error:
         _log.info("Compiled code cannot be cached, so each process will compile it again: %s", error)
 

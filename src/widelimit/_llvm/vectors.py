@@ -1,17 +1,21 @@
-"""SIMD values in generated code, with Python's arithmetic operators, so that formulas can be traced."""
+"""SIMD values in generated code, with Python's arithmetic operators."""
 
 from __future__ import annotations
 
+import itertools
 import math
 import struct
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
+from widelimit._llvm.polynomials import ARCSIN_SERIES, EXPM1_SERIES, horner, shortened
 from widelimit._llvm.writer import Code, Index, Pointer
 
-_LARGEST_SCALE = 2.0**16  # so that registers stay near their true values, well inside float32's range
+_RELATIONS = {"<": "olt", ">": "ogt", "==": "oeq"}
+_LN2_HEAD = 0.693359375  # few bits, so that its multiples are exact
+_LN2_REST = -2.1219444005469058e-4
 
 
 @dataclass(frozen=True)
@@ -48,17 +52,11 @@ class Format:
 
 @dataclass(frozen=True, eq=False)
 class Vec:
-    """`scale` times the contents of some registers.
-
-    Several registers hold independent work: each operation is written for all of them in turn, which hides its
-    latency. The scale is a positive number known while tracing, so multiplying by a constant costs nothing.
-    """
+    """Several registers hold independent work. Each operation is written for all in turn, which hides its latency."""
 
     code: Code
     format: Format
     registers: tuple[str, ...]
-    scale: float = 1.0
-    nonnegative: bool = field(default=False, kw_only=True)
 
     @classmethod
     def of(cls, code: Code, number: float, form: Format) -> Vec:
@@ -78,15 +76,15 @@ class Vec:
         )
 
     def store(self, array: Pointer, indices: Iterable[Index]) -> None:
-        """Write the registers. Whoever reads them back restores the scale, with `like`."""
         for register, index in zip(self.registers, indices, strict=True):
             array.write(register, index)
 
-    def like(self, other: Vec) -> Vec:
-        return replace(self, scale=other.scale, nonnegative=other.nonnegative)
+    @property
+    def bits(self) -> int:
+        return self.format.bits
 
     def constant(self, number: float) -> Vec:
-        return Vec(self.code, self.format, (self.format.literal(number),), nonnegative=number >= 0)
+        return Vec.of(self.code, number, self.format)
 
     def split(self) -> list[Vec]:
         return [replace(self, registers=(register,)) for register in self.registers]
@@ -95,14 +93,14 @@ class Vec:
     def join(parts: Sequence[Vec]) -> Vec:
         return replace(parts[0], registers=tuple(register for part in parts for register in part.registers))
 
-    def _map(self, emit: Callable[..., str], others: Sequence[Vec]) -> Vec:
-        operands = [value.registers for value in (self, *others)]
+    def _map(self, emit: Callable[..., str], others: Sequence[Vec | float]) -> Vec:
+        operands = [(one if isinstance(one, Vec) else self.constant(one)).registers for one in (self, *others)]
         count = max(map(len, operands))
         rows = zip(*(registers * (count // len(registers)) for registers in operands), strict=True)
         return Vec(self.code, self.format, tuple(emit(*row) for row in rows))
 
-    def each(self, instruction: str, *others: Vec) -> Vec:
-        """One instruction on the raw registers, which it names {0}, {1}, ... The result has scale 1."""
+    def each(self, instruction: str, *others: Vec | float) -> Vec:
+        """One instruction on the registers, which it names {0}, {1}, ..."""
         return self._map(lambda *row: self.code.value(instruction.format(*row, type=self.format.type)), others)
 
     def intrinsic(self, name: str, *others: Vec) -> Vec:
@@ -115,68 +113,80 @@ class Vec:
         if self.format == form:
             return self
         cast = "fpext" if form.bits > self.format.bits else "fptrunc"
-        return replace(self.each(f"{cast} {{type}} {{0}} to {form.type}").like(self), format=form)
+        return replace(self.each(f"{cast} {{type}} {{0}} to {form.type}"), format=form)
 
     def widened(self) -> Vec:
         return self.converted(self.format.wide)
 
-    def at_scale(self, scale: float = 1.0) -> Vec:
-        """The same value, with its registers multiplied out to the given scale."""
-        same = math.isclose(self.scale, scale, rel_tol=1e-15)
-        result = self if same else self._times(self.constant(self.scale / scale))
-        return replace(result, scale=scale, nonnegative=self.nonnegative)
-
-    def aligned(self, other: Vec | float) -> Vec:
-        return other.at_scale(self.scale) if isinstance(other, Vec) else self.constant(other / self.scale)
-
-    def _times(self, other: Vec) -> Vec:
-        return self.each("fmul contract {type} {0}, {1}", other)
-
-    def _scaled(self, scale: float, nonnegative: bool) -> Vec:
-        result = replace(self, scale=scale, nonnegative=nonnegative)
-        return result if 1 / _LARGEST_SCALE <= scale <= _LARGEST_SCALE else result.at_scale()
-
     def __neg__(self) -> Vec:
-        return replace(self.each("fneg {type} {0}"), scale=self.scale)
+        return self.each("fneg {type} {0}")
 
     def __add__(self, other: Vec | float) -> Vec:
-        if other == 0:
-            return self
-        other = self.aligned(other)
-        total = self.each("fadd contract {type} {0}, {1}", other)
-        return replace(total, scale=self.scale, nonnegative=self.nonnegative and other.nonnegative)
+        return self.each("fadd contract {type} {0}, {1}", other)
 
     def __sub__(self, other: Vec | float) -> Vec:
-        return self + -other
-
-    def __rsub__(self, other: float) -> Vec:
-        return -self.at_scale() + other
+        return self.each("fsub contract {type} {0}, {1}", other)
 
     def __mul__(self, other: Vec | float) -> Vec:
-        if isinstance(other, Vec):
-            return self._times(other)._scaled(self.scale * other.scale, self.nonnegative and other.nonnegative)
-        return -self * -other if other < 0 else self._scaled(self.scale * other, self.nonnegative)
+        return self.each("fmul contract {type} {0}, {1}", other)
 
     def __truediv__(self, other: Vec | float) -> Vec:
-        if isinstance(other, Vec):
-            quotient = self.each("fdiv {type} {0}, {1}", other)
-            return quotient._scaled(self.scale / other.scale, self.nonnegative and other.nonnegative)
-        return self * (1 / other)
+        return self.each("fdiv {type} {0}, {1}", other)
 
-    def __rtruediv__(self, other: float) -> Vec:
-        return self.constant(1) / self * other
+    def where(self, mask: Vec, then: Vec | float) -> Vec:
+        return self.each(f"select <{self.format.lanes} x i1> {{1}}, {{type}} {{2}}, {{type}} {{0}}", mask, then)
 
-    __radd__ = __add__
-    __rmul__ = __mul__
+    def choose(self, relation: str, bound: Vec | float, then: Vec | float, otherwise: Vec) -> Vec:
+        """Per lane, `then` if this value stands in `relation` to `bound`."""
+        return otherwise.where(self.each(f"fcmp {_RELATIONS[relation]} {{type}} {{0}}, {{1}}", bound), then)
 
-    def choose(self, relation: str, bound: float, then: Vec, otherwise: Vec) -> Vec:
-        """Per lane, `then` if this value stands in `relation` ("olt", "ogt") to `bound`, else `otherwise`."""
-        mask = self.each(f"fcmp {relation} {{type}} {{0}}, {{1}}", self.aligned(bound))
-        return otherwise.where(mask, otherwise.aligned(then))
+    # A NaN in this value stays a NaN, so that an overflow cannot pass as a number.
+    def maximum(self, other: Vec | float) -> Vec:
+        return self.choose("<", other, other, self)
 
-    def where(self, mask: Vec, then: Vec) -> Vec:
-        chosen = self.each(f"select <{self.format.lanes} x i1> {{1}}, {{type}} {{2}}, {{type}} {{0}}", mask, then)
-        return replace(chosen, scale=self.scale, nonnegative=self.nonnegative and then.nonnegative)
+    def minimum(self, other: Vec | float) -> Vec:
+        return self.choose(">", other, other, self)
+
+    def abs(self) -> Vec:
+        return self.intrinsic("fabs")
+
+    def sqrt(self) -> Vec:
+        return self.intrinsic("sqrt")
+
+    def copysign(self, sign: Vec) -> Vec:
+        return self.intrinsic("copysign", sign)
+
+    def exp(self) -> Vec:
+        power, rest = self._exp_parts()
+        return power * rest + power
+
+    def expm1(self) -> Vec:
+        power, rest = self._exp_parts()
+        return power * rest + (power - 1)
+
+    def _exp_parts(self) -> tuple[Vec, Vec]:
+        """2ⁿ and expm1(r), where x = n ln 2 + r."""
+        info, integers = np.finfo(self.format.dtype), f"<{self.format.lanes} x i{self.bits}>"
+        bias = info.maxexp - 1
+        # At these ends the bits of 2ⁿ are those of 0 and of infinity.
+        x = self.maximum(-bias * math.log(2)).minimum((bias + 1) * math.log(2))
+        rounder = 1.5 * 2**info.nmant + bias  # adding it leaves n + bias in the lowest bits
+        rounded = x * (1 / math.log(2)) + rounder
+        n = rounded - rounder
+        r = x - n * _LN2_HEAD - n * _LN2_REST
+        power = (
+            rounded.each(f"bitcast {{type}} {{0}} to {integers}")
+            .each(f"shl {integers} {{0}}, splat (i{self.bits} {info.nmant})")
+            .each(f"bitcast {integers} {{0}} to {{type}}")
+        )
+        return power, r * horner(r, shortened(EXPM1_SERIES, -0.35, 0.35, 5 if self.bits == 32 else 11))
+
+    def arcsin(self) -> Vec:
+        """Of a value in [0, 1]. Beyond 1/2, arcsin x = π/2 − 2 arcsin √((1 − x) / 2)."""
+        folded = self * -0.5 + 0.5
+        square = self.choose(">", 0.5, folded, self * self)
+        series = horner(square, shortened(ARCSIN_SERIES, 0, 0.25, 5 if self.bits == 32 else 12))
+        return self.choose(">", 0.5, folded.sqrt() * series * -2 + math.pi / 2, self * series)
 
 
 class Variable:
@@ -191,5 +201,5 @@ class Variable:
         return replace(self._kind, registers=tuple(slot.read() for slot in self._slots))
 
     def set(self, value: Vec) -> None:
-        for slot, register in zip(self._slots, value.at_scale(self._kind.scale).registers, strict=True):
+        for slot, register in zip(self._slots, itertools.cycle(value.registers)):
             slot.write(register)

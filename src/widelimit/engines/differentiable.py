@@ -2,9 +2,10 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from widelimit._util.checks import Array, sample_pair, samples, spans
 from widelimit._util.equal_samples import sample_numbering
@@ -16,12 +17,15 @@ from widelimit.engines.propagation import Own, Side, pair_entries, products, sel
 from widelimit.networks.activations import refuse_own_activations
 from widelimit.networks.layers import Layer
 from widelimit.networks.lowering import lower
+from widelimit.networks.maths import Term
 from widelimit.networks.plan import walk
 from widelimit.networks.torch_maths import TORCH
 
 _VALUES_PER_BATCH = 1 << 20
 _SAVED_PER_STEP = 8  # tensors that autograd keeps, for all but the longest formulas
 _LARGEST_CORRECTION = 1e-4  # of an entry, beyond which its gradient is not worth having
+
+Result = TypeVar("Result")
 
 
 class _Block(NamedTuple):
@@ -30,7 +34,7 @@ class _Block(NamedTuple):
     checked: Checked
 
 
-def differentiable_kernel(net: Layer, tangent: bool, x1: Any, x2: Any) -> Tensor:
+def differentiable_kernel(net: Layer, tangent: bool, x1: ArrayLike | Tensor, x2: ArrayLike | Tensor | None) -> Tensor:
     refuse_own_activations(net, "Kernel.torch")
     device = next((x.device for x in (x1, x2) if isinstance(x, Tensor)), None)
     first = _tensor("x1", x1, device)
@@ -42,7 +46,7 @@ def differentiable_kernel(net: Layer, tangent: bool, x1: Any, x2: Any) -> Tensor
     require(needed, budget(None), job, "Use fewer or smaller samples.")
     side, guard = max(1, math.isqrt(_VALUES_PER_BATCH // size)), Guard(plan, tangent, compiled=False)
 
-    def run(function: Callable[..., Any], *arguments: Any) -> Any:
+    def run(function: Callable[..., Result], *arguments: object) -> Result:
         # A large job computes each batch again in the backward pass, so that only one batch's tensors ever exist.
         if len(first) * len(second) * size > _VALUES_PER_BATCH:
             return checkpoint(function, *arguments, use_reentrant=False)
@@ -63,7 +67,7 @@ def differentiable_kernel(net: Layer, tangent: bool, x1: Any, x2: Any) -> Tensor
     def tile(row: _Block, column: _Block) -> Tensor:
         left, right = row.checked, column.checked
 
-        def compute(x1: Any, variances1: list[Any], x2: Any, variances2: list[Any]) -> tuple[Any, Any]:
+        def compute(x1: Tensor, variances1: list[Term], x2: Tensor, variances2: list[Term]) -> tuple[Term, Term]:
             sides = Side(variances1, np.s_[:, None]), Side(variances2, None)
             cov = products(TORCH, plan, x1[:, None], x2[None])
             return pair_entries(TORCH, plan, tangent, cov, *sides, guard.watched(left, right))
@@ -101,7 +105,7 @@ def _corrected(tensor: Tensor, values: Array) -> Tensor:
     return torch.from_numpy(values).to(tensor.device) + (tensor - tensor.detach())
 
 
-def _tensor(name: str, x: Any, device: torch.device | None) -> Tensor:
+def _tensor(name: str, x: ArrayLike | Tensor, device: torch.device | None) -> Tensor:
     if not isinstance(x, Tensor):
         return torch.from_numpy(np.array(samples(name, x), np.float64)).to(device)
     if x.is_complex():

@@ -26,12 +26,12 @@ from widelimit.networks.plan import (
     Window,
 )
 
-Summaries: TypeAlias = Callable[[Nonlinear, Array], tuple[Summary, Summary]]  # for each nonlinear step in turn, given Σ
+Summaries: TypeAlias = Callable[[Nonlinear, Term], tuple[Summary, Summary]]  # for each nonlinear step in turn, given Σ
 
 
 def propagate(
-    xp: ArrayMaths, steps: Iterable[Step], cov: Array, ntk: Array | None, summaries: Summaries
-) -> tuple[Array, Array | None]:
+    xp: ArrayMaths, steps: Iterable[Step], cov: Term, ntk: Term | None, summaries: Summaries
+) -> tuple[Term, Term | None]:
     for step in steps:
         match step:
             case Affine():
@@ -50,7 +50,7 @@ def propagate(
     return cov, ntk
 
 
-def _mix(xp: ArrayMaths, step: Affine | Average | Collapse, tensor: Array) -> Array:
+def _mix(xp: ArrayMaths, step: Affine | Average | Collapse, tensor: Term) -> Term:
     """What a linear step does to the positions. Σ and Θ are mixed alike."""
     if isinstance(step, Collapse):
         tensor = tensor if step.all_pairs else _equal_positions(xp, tensor)
@@ -65,25 +65,25 @@ def _mix(xp: ArrayMaths, step: Affine | Average | Collapse, tensor: Array) -> Ar
     return tensor
 
 
-def window_mean(xp: ArrayMaths, tensor: Array, window: Window, axes: Sequence[int]) -> Array:
+def window_mean(xp: ArrayMaths, tensor: Term, window: Window, axes: Sequence[int]) -> Term:
     """The mean over a window's offsets, each applied to all of `axes` at once."""
     span = (window.outputs - 1) * window.stride + 1
     padding = window.before, max(window.after, 0)
     if any(padding):
         tensor = xp.pad(tensor, axes, *padding, window.circular)
 
-    def shifted(offset: int) -> Array:
+    def shifted(offset: int) -> Term:
         picked = slice(offset, offset + span, window.stride)
         return tensor[tuple(picked if axis in axes else slice(None) for axis in range(tensor.ndim))]
 
     return sum(map(shifted, range(1, window.size)), shifted(0)) / window.size
 
 
-def _equal_positions(xp: ArrayMaths, tensor: Array) -> Array:
+def _equal_positions(xp: ArrayMaths, tensor: Term) -> Term:
     return xp.einsum("abyxyx->abyx", tensor) if tensor.ndim == 6 else tensor
 
 
-def _facing(first: Summary, second: Summary, cov: Array) -> tuple[Summary, Summary]:
+def _facing(first: Summary, second: Summary, cov: Term) -> tuple[Summary, Summary]:
     """Terms of shape (n1, n2, ...), either n possibly 1, broadcast along p and along q."""
     if cov.ndim < 6:
         return first, second
@@ -94,7 +94,7 @@ def values_per_pair(plan: Plan) -> int:
     return math.prod(plan.image) ** (2 if plan.pooled else 1)
 
 
-def products(xp: ArrayMaths, plan: Plan, x1: Array, x2: Array) -> Array:
+def products(xp: ArrayMaths, plan: Plan, x1: Term, x2: Term) -> Term:
     """The first Σ, x·x' / channels, of samples in the shape (n1, n2, height, width, channels), either n possibly 1."""
     cov = xp.einsum("abijc,abklc->abijkl" if plan.pooled else "abijc,abijc->abij", x1, x2) / plan.channels
     return cov if plan.body else cov[:, :, 0, 0]
@@ -103,16 +103,16 @@ def products(xp: ArrayMaths, plan: Plan, x1: Array, x2: Array) -> Array:
 class Own(NamedTuple):
     """Each sample paired with itself."""
 
-    diagonal: Array
-    variances: list[Array]  # at each nonlinear step
-    end: Array  # the variance at the end of the body
+    diagonal: Term
+    variances: list[Term]  # at each nonlinear step
+    end: Term  # the variance at the end of the body
 
 
-def self_entries(xp: ArrayMaths, plan: Plan, tangent: bool, cov: Array, ntk: Array | None = None) -> Own:
+def self_entries(xp: ArrayMaths, plan: Plan, tangent: bool, cov: Term, ntk: Term | None = None) -> Own:
     """From Σ, and from Θ unless it is 0, in tensors of shape (n, 1, ...)."""
     recorded = []
 
-    def record(step: Nonlinear, cov: Array) -> tuple[Summary, Summary]:
+    def record(step: Nonlinear, cov: Term) -> tuple[Summary, Summary]:
         var = xp.maximum(_equal_positions(xp, cov), 0)  # a pool that cancels can round below 0
         recorded.append(var[:, 0])
         summary = step.summarize(xp, var)
@@ -135,16 +135,16 @@ def pair_entries(
     xp: ArrayMaths,
     plan: Plan,
     tangent: bool,
-    cov: Array,
+    cov: Term,
     first: Side,
     second: Side,
     watched: Callable[[Nonlinear], bool],
-) -> tuple[Array, Term]:
+) -> tuple[Term, Term]:
     """The entries from the first Σ, and each pair's least gap, 1 − |cos θ|, at the `watched` steps."""
     variances = zip(first.variances, second.variances, strict=True)
     least: Term = 1.0
 
-    def replay(step: Nonlinear, cov: Array) -> tuple[Summary, Summary]:
+    def replay(step: Nonlinear, cov: Term) -> tuple[Summary, Summary]:
         nonlocal least
         var1, var2 = next(variances)
 

@@ -8,6 +8,7 @@ from widelimit._util.checks import Array, spans
 from widelimit._util.progress import Advance
 from widelimit._util.threads import run_all
 from widelimit.engines.accuracy.guard import Checked, Guard
+from widelimit.engines.evaluator import Evaluator
 from widelimit.engines.propagation import Own, Side, pair_entries, products, self_entries, values_per_pair
 from widelimit.networks.maths import NUMPY
 from widelimit.networks.plan import Plan, walk
@@ -16,7 +17,7 @@ _VALUES_PER_BATCH = 1 << 17
 _LIVE_TENSORS = 14  # Σ, Θ, their skip connections and an activation's temporaries
 
 
-class ReferenceEvaluator:
+class ReferenceEvaluator(Evaluator[Checked]):
     """If it stands in for a `compiled` path, it keeps only that one's precision."""
 
     largest_tile = 256
@@ -26,7 +27,7 @@ class ReferenceEvaluator:
         self._values_per_pair = values_per_pair(plan)
         self.guard = Guard(plan, tangent, compiled=compiled)
 
-    def working_bytes(self, side: int) -> int:
+    def working_bytes(self, side: int, values: float | None = None) -> int:
         batch = min(side * side * self._values_per_pair, max(self._values_per_pair, _VALUES_PER_BATCH))
         per_sample = math.prod(self._plan.image) * (self._plan.channels + 2 * len(list(walk(self._plan.steps))))
         own = 8 * (_LIVE_TENSORS * batch * self._threads + 2 * side * per_sample + 3 * side * side)

@@ -1,49 +1,21 @@
 """A whole kernel matrix from tiles that fit in memory, for any engine."""
 
-from typing import Any, Protocol
-
 import numpy as np
 
 from widelimit._util.checks import Array, spans
 from widelimit._util.equal_samples import sample_numbering
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory, budget, require
-from widelimit._util.progress import Advance, Progress, tracked
+from widelimit._util.progress import Progress, tracked
 from widelimit._util.rows import SparseRows
-from widelimit.engines.sparse import for_samples
-
-# Larger tiles than this are no faster, so the working memory stays small even when more is free.
-TILE_BYTES = 200_000_000
-
-
-class Prepared(Protocol):
-    """A block of samples, with whatever an engine computes once per sample."""
-
-    @property
-    def diagonal(self) -> Array: ...
-
-
-class Evaluator(Protocol):
-    """One kernel, for one input shape, on one engine. `engines/sparse.py` tells how it can take sparse blocks."""
-
-    @property
-    def largest_tile(self) -> int:
-        """The most samples on a side of a tile that still lets Ctrl-C and progress through."""
-
-    def working_bytes(self, side: int) -> int:
-        """The memory that a tile of side × side entries needs."""
-
-    def prepare(self, x: Array) -> Prepared: ...
-
-    def tile(self, first: Any, second: Any, wanted: Array, advance: Advance, out: Array) -> None:
-        """Fill `out` for two prepared blocks. Only the `wanted` entries need be right, and `advance` counts those."""
+from widelimit.engines.evaluator import Evaluator, for_samples
 
 
 def tile_side(evaluator: Evaluator, result_bytes: int, memory: Memory, job: str) -> int:
     allowed, smallest = budget(memory), evaluator.working_bytes(1)
     remedy = "Use fewer samples at a time" if result_bytes > smallest else "Use smaller images"
     require(result_bytes + smallest, allowed, job, f"{remedy}, or allow more memory.")
-    room = min(allowed - result_bytes, smallest + getattr(evaluator, "tile_bytes", TILE_BYTES))
+    room = min(allowed - result_bytes, smallest + evaluator.tile_bytes)
     side = evaluator.largest_tile
     while evaluator.working_bytes(side) > room:
         side = side * 3 // 4
@@ -51,7 +23,7 @@ def tile_side(evaluator: Evaluator, result_bytes: int, memory: Memory, job: str)
 
 
 def kernel_diagonal(evaluator: Evaluator, x: Array, progress: Progress, memory: Memory) -> Array:
-    evaluator = for_samples(evaluator, x, None)
+    evaluator = for_samples(evaluator, x)
     side = tile_side(evaluator, 8 * len(x), memory, f"The kernel of samples of shape {x.shape[1:]}")
     result = np.empty(len(x))
     with tracked(progress, len(x)) as advance, np.errstate(all="ignore"):
@@ -64,7 +36,7 @@ def kernel_diagonal(evaluator: Evaluator, x: Array, progress: Progress, memory: 
 def kernel_matrix(evaluator: Evaluator, x1: Array, x2: Array | None, progress: Progress, memory: Memory) -> Array:
     shape = len(x1), len(x1 if x2 is None else x2)
     job = f"A {shape[0]:,} × {shape[1]:,} kernel matrix of samples of shape {x1.shape[1:]}"
-    evaluator = for_samples(evaluator, x1, x2)
+    evaluator = for_samples(evaluator, x1) if x2 is None else for_samples(evaluator, x1, x2)
     side = tile_side(evaluator, 8 * shape[0] * shape[1], memory, job)
     identify = sample_numbering(as_sparse=isinstance(x1, SparseRows) or isinstance(x2, SparseRows))
     ids1 = identify(x1)

@@ -18,7 +18,8 @@ from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory, budget, require
 from widelimit._util.progress import Progress, forwarding, tracked
 from widelimit._util.rows import Rows, SparseRows, dense
-from widelimit.engines.tiling import Evaluator, finite, kernel_diagonal, kernel_matrix
+from widelimit.engines.evaluator import Evaluator
+from widelimit.engines.tiling import finite, kernel_diagonal, kernel_matrix
 from widelimit.kernels.feature_form import FeatureForm
 
 KernelLike: TypeAlias = Callable[..., ArrayLike]  # one of our kernels, or a user's function of (x1, x2)

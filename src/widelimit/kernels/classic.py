@@ -12,7 +12,7 @@ from widelimit._util.checks import Array, real_number, samples, spans
 from widelimit._util.errors import AccuracyError
 from widelimit._util.progress import Advance
 from widelimit._util.rows import SparseRows, dense, is_sparse
-from widelimit.engines.tiling import Evaluator
+from widelimit.engines.evaluator import Evaluator
 from widelimit.kernels.base import TiledKernel
 
 # ‖x‖² + ‖x'‖² − 2 x·x' loses as many digits as the norms, in units of sigma, have, and more in a long sum.
@@ -111,14 +111,11 @@ def _sparse_products(x1: Any, x2: Any) -> Array:
 
 
 @dataclass
-class _Products:
+class _Products(Evaluator[_Rows]):
     width: int
 
     takes_sparse = True
-
-    @property
-    def largest_tile(self) -> int:
-        return 2048
+    largest_tile = 2048
 
     def working_bytes(self, side: int, values: float | None = None) -> int:
         if values is None:

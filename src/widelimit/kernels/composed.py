@@ -2,21 +2,19 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
-from widelimit._llvm.machine import host
 from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, one_of
 from widelimit._util.errors import AccuracyError, WidelimitError
 from widelimit._util.progress import Advance, Progress, forwarding
 from widelimit._util.rows import SparseRows, is_sparse
-from widelimit.engines.accuracy.guard import Checked, Guard, everywhere, nowhere
+from widelimit.engines.accuracy.guard import Checked, everywhere, nowhere
 from widelimit.engines.accuracy.sensitivity import depth_of, stated_precision
-from widelimit.engines.cpu.head import Head
-from widelimit.engines.cpu.limits import check_depth
+from widelimit.engines.evaluator import Evaluator
+from widelimit.engines.routing import head_on_cpu
 from widelimit.engines.tiling import finite, kernel_matrix
 from widelimit.kernels.base import BaseKernel, CompoundKernel, KernelLike, as_kernel, digest
 from widelimit.kernels.feature_form import FeatureForm
@@ -24,16 +22,9 @@ from widelimit.networks.activations import refuse_own_activations
 from widelimit.networks.layers import Layer, check_layer
 from widelimit.networks.lowering import lower_head
 from widelimit.networks.maths import NUMPY
-from widelimit.networks.plan import Affine, Plan, is_kinked, walk
+from widelimit.networks.plan import Affine, is_kinked, walk
 
 _SHALLOW = 10  # layers, which together magnify the inner kernel's rounding no more than one does
-
-
-@lru_cache(16)
-def _head(net: Layer, tangent: bool) -> tuple[Head, Guard]:
-    check_depth(plan := Plan((1, 1), 1, (), lower_head(net)))
-    head = Head(plan.head, host().vector_bits, tangent=tangent, carries_ntk=False, scale=1.0)
-    return head, Guard(plan, tangent, compiled=True)
 
 
 @dataclass(frozen=True)
@@ -97,7 +88,7 @@ class Composed(CompoundKernel):
 
     def _checked(self, var: Array) -> Checked:
         """A sample of one value stands for each variance."""
-        head, guard = _head(self.net, self.kind == "ntk")
+        head, guard = head_on_cpu(lower_head(self.net), self.kind == "ntk")
         with np.errstate(all="ignore"):
             return guard.checked(np.sqrt(var, dtype=np.float64)[:, None], head.own(var))
 
@@ -106,7 +97,7 @@ class Composed(CompoundKernel):
 
     def _finish(self, cov: Array, var1: Array, var2: Array, wanted: Array | None = None) -> None:
         """More digits cannot undo the inner kernel's rounding. So a pair may lose half of them, or is refused."""
-        head, steps = _head(self.net, self.kind == "ntk")[0], lower_head(self.net)
+        head, _ = head_on_cpu(steps := lower_head(self.net), self.kind == "ntk")
         rounding, depth = max(self._inner.precision, NUMPY.rounding), depth_of(steps)
         first, second = self._checked(var1), self._checked(var2)
         limits = rounding, math.sqrt(rounding) * depth
@@ -143,15 +134,15 @@ class _Block(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Tiles:
+class _Tiles(Evaluator[_Block]):
     composed: Composed
     inner_memory: int
-    largest_tile: int = 2048
 
+    largest_tile = 2048
     takes_sparse = True
 
-    def working_bytes(self, side: int, values: float = 0) -> int:
-        return 30 * side * (side + 100) + int(48 * side * values)
+    def working_bytes(self, side: int, values: float | None = None) -> int:
+        return 30 * side * (side + 100) + int(48 * side * (values or 0))
 
     def prepare(self, x: Array) -> _Block:
         x = SparseRows(x) if is_sparse(x) else x  # type: ignore[assignment]

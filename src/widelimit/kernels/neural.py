@@ -8,10 +8,8 @@ import numpy as np
 
 from widelimit._util.checks import one_of
 from widelimit.engines.accuracy.sensitivity import stated_precision
-from widelimit.engines.cpu.routing import cpu_evaluator, describe_path
-from widelimit.engines.gpu import routing as gpu
-from widelimit.engines.reference import ReferenceEvaluator
-from widelimit.engines.tiling import Evaluator
+from widelimit.engines.evaluator import Evaluator
+from widelimit.engines.routing import ENGINES, describe_path, evaluator
 from widelimit.kernels.base import TiledKernel
 from widelimit.networks.activations import Elementwise
 from widelimit.networks.layers import Layer, check_layer, leaves
@@ -43,7 +41,7 @@ class Kernel(TiledKernel):
     def __post_init__(self) -> None:
         check_layer("net", self.net)
         one_of("kind", self.kind, ("ntk", "nngp"))
-        one_of("engine", self.engine, ("auto", "cpu", "gpu", "reference"))
+        one_of("engine", self.engine, ENGINES)
 
     @property
     def precision(self) -> float:
@@ -52,10 +50,7 @@ class Kernel(TiledKernel):
 
     def path(self, input_shape: int | Sequence[int]) -> str:
         """How samples of this shape are computed. The first word is "compiled", "general" or "reference"."""
-        plan = lower(self.net, input_shape)
-        if self._on_card():
-            return gpu.describe_path(plan, insist=self.engine == "gpu")
-        return "reference: slow NumPy in float64" if self.engine == "reference" else describe_path(plan)
+        return describe_path(lower(self.net, input_shape), self.engine)
 
     def torch(self, x1: Any, x2: Any = None) -> "Tensor":
         """The same matrix as a float64 tensor that is differentiable in both inputs, also where they are equal.
@@ -70,11 +65,6 @@ class Kernel(TiledKernel):
     def _allows_card(self) -> bool:  # type: ignore[override]
         return self.engine in ("auto", "gpu")
 
-    def _on_card(self) -> bool:
-        if self.engine == "gpu":
-            gpu.require_card()
-        return self.engine == "gpu" or (self.engine == "auto" and gpu.auto_may_use_card())
-
     def _own_activations(self) -> list[Elementwise]:
         return [layer for layer in leaves(self.net) if isinstance(layer, Elementwise)]
 
@@ -87,10 +77,7 @@ class Kernel(TiledKernel):
         return f"{self.kind} {self.net!r} {values}"
 
     def _evaluator(self, input_shape: tuple[int, ...]) -> Evaluator:
-        plan, tangent = lower(self.net, input_shape), self.kind == "ntk"
-        if self._on_card():
-            return gpu.gpu_evaluator(plan, tangent, insist=self.engine == "gpu")
-        return ReferenceEvaluator(plan, tangent) if self.engine == "reference" else cpu_evaluator(plan, tangent=tangent)
+        return evaluator(lower(self.net, input_shape), self.kind == "ntk", self.engine)
 
     def _ignores_mirroring(self, input_shape: tuple[int, ...]) -> bool:
         steps = (step for step in walk(lower(self.net, input_shape).body) if isinstance(step, Affine | Average))

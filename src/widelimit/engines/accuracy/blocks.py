@@ -2,65 +2,66 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import Any
 
 import numpy as np
 
 from widelimit._util.checks import Array
 from widelimit.engines.accuracy.doubled import DOT_TERMS, Doubled, DoubledMaths, dot_terms
 from widelimit.engines.accuracy.fused import MOST_LANES, Fused, Lanes
-from widelimit.networks.maths import NUMPY
-from widelimit.networks.plan import Affine, Nonlinear, Normalize, Plan, Step, Sum, walk
+from widelimit.engines.operations import (
+    Branch,
+    Operation,
+    applied,
+    flattened,
+    settings_of,
+    with_settings,
+    without_settings,
+)
+from widelimit.networks.maths import Summary, Term
+from widelimit.networks.plan import Nonlinear, Normalize, Plan, nonlinear_steps, summary_size
 
-_XP: Any = DoubledMaths()
+_XP = DoubledMaths()
 _STATE = 5  # values of a pair: both parts of Σ and of Θ, and the least gap
 
 
-def _joined(parts: Sequence[Any]) -> list[Doubled]:
+def _joined(parts: Sequence[Term]) -> list[Doubled]:
     return list(map(Doubled, parts[::2], parts[1::2]))
 
 
-def _parts(*numbers: Any) -> list[Any]:
+def _parts(*numbers: Doubled) -> list[Term]:
     return [part for number in numbers for part in (number.high, number.low)]
-
-
-def _terms(xp: Any, step: Nonlinear, var: Any) -> tuple[Any, ...]:
-    return step.summarize(xp, var) + Normalize().summarize(xp, var)
 
 
 @lru_cache(maxsize=1)
 def _start() -> Fused:
-    def formula(terms: list[Lanes], channels: list[Lanes], _: list[Lanes]) -> list[Any]:
+    def formula(terms: list[Lanes], channels: list[Lanes], _: list[Lanes]) -> list[Term]:
         cov = sum(terms[1:], _XP.exact(terms[0])) / _XP.exact(channels[0])
         return [*_parts(cov, _XP.zeros_like(cov)), np.full_like(terms[0], 1)]
 
     return Fused(formula, DOT_TERMS, 1)
 
 
-@lru_cache(maxsize=1)
-def _affine() -> Fused:
-    def formula(state: list[Lanes], variances: list[Any], _: list[Lanes]) -> list[Lanes]:
-        return _parts(*Affine(*variances).apply(*_joined(state)))
-
-    return Fused(formula, _STATE, 2)
-
-
 @lru_cache(maxsize=32)
-def _nonlinear(step: Nonlinear, tangent: bool) -> Fused:
-    def formula(state: list[Any], first: list[Lanes], second: list[Lanes]) -> list[Lanes]:
-        (cov, ntk), (*terms1, inverse1), (*terms2, inverse2) = map(_joined, (state, first, second))
-        gap = np.minimum(state[-1], _XP.rounded(1 - _XP.abs(cov) * inverse1 * inverse2))
-        cov, after = step.apply(_XP, cov, ntk if tangent else None, tuple(terms1), tuple(terms2))
+def _fused(operation: Operation, tangent: bool) -> Fused:
+    """Each sample brings the operation's settings, and then a nonlinear step's terms."""
+    count = len(settings_of(operation))
+
+    def formula(state: list[Term], first: list[Lanes], second: list[Lanes]) -> list[Lanes]:
+        (cov, ntk), gap, terms1, terms2 = _joined(state), state[-1], _joined(first[count:]), _joined(second[count:])
+        if isinstance(operation, Nonlinear):
+            gap = np.minimum(gap, _XP.rounded(1 - _XP.abs(cov) * terms1.pop() * terms2.pop()))
+        summaries: tuple[Summary, Summary] = tuple(terms1), tuple(terms2)
+        cov, after = applied(_XP, with_settings(operation, first), [cov, ntk if tangent else None], lambda _: summaries)
         return [*_parts(cov, after if tangent else ntk), gap]
 
-    return Fused(formula, _STATE, 2 * len(_terms(NUMPY, step, 1.0)))
+    return Fused(formula, _STATE, count + (2 * summary_size(operation) + 2 if isinstance(operation, Nonlinear) else 0))
 
 
-def block_fields(plan: Plan, variances: list[Any]) -> list[Array]:
-    """Each nonlinear step's terms, as (parts, samples), with room for a last vector."""
-    steps = (step for step in walk(plan.head) if isinstance(step, Nonlinear))
-    terms = (_terms(_XP, step, var) for step, var in zip(steps, variances, strict=True))
-    return [np.pad(np.array(_parts(*one)), [(0, 0), (0, MOST_LANES)]) for one in terms]
+def block_fields(plan: Plan, variances: list[Term]) -> list[Array]:
+    """Each nonlinear step's summary and 1 / norm, as (parts, samples)."""
+    steps = zip(nonlinear_steps(plan.head), variances, strict=True)
+    terms = (step.summarize(_XP, var) + Normalize().summarize(_XP, var) for step, var in steps)
+    return [np.array(_parts(*one)) for one in terms]
 
 
 def block_entries(
@@ -70,22 +71,22 @@ def block_entries(
     state = np.zeros((DOT_TERMS, len(x1), -(-len(x2) // MOST_LANES) * MOST_LANES))
     for plane, term in zip(state, dot_terms(x1, x2, lambda a, b: a @ b.T), strict=True):
         plane[:, : len(x2)] = term
-    both = Doubled(state[0:4:2], state[1:4:2])  # Σ and Θ
+    both, skips, longer = Doubled(state[0:4:2], state[1:4:2]), [], max(state.shape[1:])  # Σ and Θ
 
-    def constants(*numbers: float) -> list[Array]:
-        return [np.repeat(np.array(numbers, float)[:, None], max(state.shape[1:]), axis=1)] * 2
+    def sides(numbers: list[float], *terms: Array) -> list[Array]:
+        found = np.zeros((2, len(numbers) + (len(terms[0]) if terms else 0), longer))
+        found[:, : len(numbers)] = np.reshape(numbers, (-1, 1))
+        for side, own in zip(found, terms, strict=False):
+            side[len(numbers) :, : own.shape[1]] = own
+        return list(found)
 
-    def follow(steps: tuple[Step, ...]) -> None:
-        for step in steps:
-            if isinstance(step, Affine):
-                _affine()(state, *constants(step.w_var, step.b_var))
-            elif isinstance(step, Sum):
-                skip = both.each(np.copy)
-                follow(step.branch)
-                both.high[:], both.low[:] = _parts(skip + both)
-            else:
-                _nonlinear(step, tangent)(state, *next(fields))
-
-    _start()(state, *constants(plan.channels))
-    follow(plan.head)
+    _start()(state, *sides([plan.channels]))
+    for operation in flattened(plan.head):
+        if operation is Branch.FORK:
+            skips.append(both.each(np.copy))
+        elif operation is Branch.JOIN:
+            both.high[:], both.low[:] = _parts(skips.pop() + both)
+        else:
+            terms = next(fields) if isinstance(operation, Nonlinear) else ()
+            _fused(without_settings(operation), tangent)(state, *sides(list(settings_of(operation).values()), *terms))
     return state[2 * tangent, :, : len(x2)], state[_STATE - 1, :, : len(x2)]

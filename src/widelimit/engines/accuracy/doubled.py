@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
-from typing import Any
 
 import numpy as np
 
 from widelimit._llvm.machine import host
 from widelimit._util.checks import Array, spans
 from widelimit.engines.accuracy.fused import Lanes
-from widelimit.engines.cpu.functions import float32_arc_cosine, float64_arc_cosine
+from widelimit.engines.arc_cosine import float32_arc_cosine, float64_arc_cosine
 from widelimit.networks.maths import NUMPY, Maths, Summary, Term
 
 DOT_TERMS = 7
@@ -78,7 +77,7 @@ class Doubled:
         """A linear function that does not round."""
         return Doubled(exact(self.high), exact(self.low))
 
-    def __getitem__(self, index: Any) -> Doubled:
+    def __getitem__(self, index: object) -> Doubled:
         return Doubled(self.high[index], self.low[index])
 
     def __neg__(self) -> Doubled:
@@ -179,13 +178,13 @@ class DoubledMaths(Maths):
     rounding = 1e-31
     most_work = math.inf
 
-    def exact(self, x: Array) -> Doubled:
+    def exact(self, x: Term) -> Doubled:
         return Doubled(x, np.zeros_like(x))
 
-    def rounded(self, x: Doubled) -> Array:
+    def rounded(self, x: Term) -> Array:
         return x.high
 
-    def concatenate(self, parts: list[Doubled]) -> Doubled:
+    def concatenate(self, parts: list[Term]) -> Doubled:
         return Doubled(np.concatenate([part.high for part in parts]), np.concatenate([part.low for part in parts]))
 
     def zeros_like(self, x: Doubled) -> Doubled:
@@ -210,7 +209,7 @@ class DoubledMaths(Maths):
                 return (x @ y.T)[rows, columns]
             return np.concatenate([np.vecdot(x[rows[at]], y[columns[at]]) for at in spans(len(rows), len(x) + len(y))])
 
-        terms: Any = dot_terms(a, b, dot)
+        terms: Iterator[Term] = dot_terms(a, b, dot)
         return sum(terms, self.exact(next(terms)))
 
     def abs(self, x: Doubled) -> Doubled:

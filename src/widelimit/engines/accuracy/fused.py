@@ -4,12 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from widelimit._llvm.machine import Program, host
+from widelimit._llvm.machine import compiled, host
 from widelimit._llvm.vectors import Format, Vec
 from widelimit._llvm.writer import Code, Pointer
 from widelimit._util.checks import Array
@@ -32,14 +31,16 @@ class Lanes(NDArrayOperatorsMixin):
     def _vec(self, x: Lanes | float) -> Vec:
         return x.vec if isinstance(x, Lanes) else self.vec.constant(x)
 
-    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Lanes:
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Lanes | float, **options: object) -> Lanes:
         (first, *others), name = map(self._vec, inputs), ufunc.__name__
         if name in _INTRINSICS:
             return Lanes(first.intrinsic(_INTRINSICS[name], *others), self._address)
         result = -first if name == "negative" else first.each(_BINARY[name] + " {type} {0}, {1}", *others)
         return Lanes(result, self._address)
 
-    def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Lanes:
+    def __array_function__(
+        self, function: object, types: object, arguments: Sequence[Lanes | float], options: object
+    ) -> Lanes:
         if function is np.where:
             mask, then, otherwise = map(self._vec, arguments)
             return Lanes(otherwise.where(mask, then), self._address)
@@ -88,7 +89,7 @@ class Fused:
             results = formula(*([Lanes(vec, address) for vec in group] for group in groups))
             for result, place in zip(results, places, strict=False):
                 result.vec.store(place, [0])
-        self._program = interruptible(partial(Program, code.text(form.bits * form.lanes)))
+        self._program = interruptible(partial(compiled, code.text(form.bits * form.lanes)))
 
     def __call__(self, pairs: Array, first: Array, second: Array) -> None:
         """In place. `pairs` is contiguous, (values, n1, n2), with n2 in whole vectors. The others are (values, n)."""

@@ -4,7 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy import sparse
@@ -16,9 +16,10 @@ from widelimit.engines.accuracy.blocks import block_entries, block_fields
 from widelimit.engines.accuracy.digits import DigitsMaths
 from widelimit.engines.accuracy.doubled import DoubledMaths
 from widelimit.engines.accuracy.sensitivity import Sensitivity, depth_of, sensitivity, stated_precision
+from widelimit.engines.evaluator import Block
 from widelimit.engines.propagation import Own, Side, pair_entries, products, self_entries, values_per_pair
-from widelimit.networks.maths import NUMPY
-from widelimit.networks.plan import Nonlinear, Normalize, Plan, is_integrated, is_kinked, walk
+from widelimit.networks.maths import NUMPY, Term
+from widelimit.networks.plan import Nonlinear, Normalize, Plan, is_integrated, is_kinked, nonlinear_steps, summary_size
 
 _VALUES_PER_BATCH = 1 << 13
 _BYTES_PER_VALUE = 400  # of a batch, in all of the temporaries
@@ -31,16 +32,19 @@ _MOST_IMAGE_WORK = 1e9  # formulas in one tile: some minutes
 _SMALLEST_VARIANCE = 1e-290  # below it, float64 runs out of digits
 _REMEDY = "Scale the inputs, for example with Standardize(), or lower w_std or the depth."
 
+Watched: TypeAlias = Callable[[Nonlinear], bool]  # the steps at which an engine measures gaps
+_Finer: TypeAlias = DoubledMaths | DigitsMaths
+
 
 @cache
-def _finer(level: int) -> Any:
+def _finer(level: int) -> _Finer:
     return DigitsMaths((100, 300)[level - 1]) if level else DoubledMaths()
 
 
 class Checked(NamedTuple):
     """Samples whose diagonal and variances are accurate."""
 
-    x: Any  # an array, or a sparse one
+    x: Block
     diagonal: Array
     variances: list[Array]
     sensitivity: Sensitivity
@@ -54,9 +58,9 @@ class Guard:
     def __init__(self, plan: Plan, tangent: bool, *, compiled: bool) -> None:
         self._plan, self._tangent, self._depth = plan, tangent, depth_of(plan.steps)
         self.precision = stated_precision(plan.steps, tangent, compiled=compiled)
-        self._nonlinear = [step for step in walk(plan.steps) if isinstance(step, Nonlinear)]
+        self._nonlinear = nonlinear_steps(plan.steps)
         self._integrated = any(map(is_integrated, self._nonlinear))
-        formulas = sum(max(1, len(step.summarize(NUMPY, 1.0))) ** 2 for step in self._nonlinear) + 1
+        formulas = sum(max(1, summary_size(step)) ** 2 for step in self._nonlinear) + 1
         self._work = values_per_pair(plan) * formulas
         self._batch = max(1, _VALUES_PER_BATCH // values_per_pair(plan))
         narrow = 2 * _ROWS_TOGETHER * plan.channels <= _INPUTS_PER_BATCH  # otherwise the products are most of the cost
@@ -89,7 +93,7 @@ class Guard:
                 )
         return found
 
-    def checked(self, x: Any, own: Own) -> Checked:
+    def checked(self, x: Block, own: Own) -> Checked:
         """`own` is from float64, and is corrected in place."""
         peaks = [var.reshape(len(var), -1).max(axis=1) for var in own.variances]
         start = np.vecdot(x, x).max(axis=(1, 2)) / self._plan.channels if self._plan.body else own.end
@@ -110,7 +114,7 @@ class Guard:
             left = np.setdiff1d(left, now[np.isfinite(own.diagonal[now])])
         return Checked(x, own.diagonal, own.variances, found, self.safe_gaps(found), fragile)
 
-    def watched(self, *sets: Checked) -> Callable[[Nonlinear], bool]:
+    def watched(self, *sets: Checked) -> Watched:
         """The steps at which an engine must measure the gaps of these samples' pairs."""
         if any(samples.fragile.any() for samples in sets):
             return everywhere
@@ -147,18 +151,18 @@ class Guard:
                 (fields1, safe1), (fields2, safe2) = side(0), side(int(second is not first))
                 fields = ((one[:, rows], other[:, columns]) for one, other in zip(fields1, fields2, strict=True))
                 x1, x2 = (
-                    x.toarray() if sparse.issparse(x) else x.reshape(len(x), -1)
+                    x.toarray() if isinstance(x, sparse.sparray) else x.reshape(len(x), -1)
                     for x in (first.x[rows], second.x[columns])
                 )
                 entries, gaps = block_entries(self._plan, self._tangent, x1, x2, fields)
                 np.copyto(out[block], entries, where=marks)
                 marks &= ~((gaps >= np.maximum(safe1[rows, None], safe2[columns])) & np.isfinite(entries))
 
-    def _finer_safe_gaps(self, xp: Any, found: Sensitivity) -> Array:
+    def _finer_safe_gaps(self, xp: _Finer, found: Sensitivity) -> Array:
         # The variances are then no finer than the pairs, so a steep step passes its error in them on.
         return self.safe_gaps(found, xp.rounding) * found.steepest
 
-    def _arithmetics(self) -> Iterator[Any]:
+    def _arithmetics(self) -> Iterator[_Finer]:
         """Ever finer ones, and then the refusal."""
         if not self._integrated:  # Elementwise's functions know only float64
             yield from map(_finer, range(3))
@@ -167,7 +171,7 @@ class Guard:
             f"computed to {self.precision:.1g}. {_REMEDY}"
         )
 
-    def _afford(self, xp: Any, pairs: int) -> None:
+    def _afford(self, xp: _Finer, pairs: int) -> None:
         if pairs * self._work > min(xp.most_work, _MOST_IMAGE_WORK if self._plan.body else math.inf):
             raise AccuracyError(
                 f"The network magnifies rounding error so much that {pairs:,} entries need "
@@ -188,7 +192,7 @@ class Guard:
                 yield waiting[0, : self._batch], waiting[1, : self._batch]
                 waiting = waiting[:, self._batch :]
 
-    def _entries(self, xp: Any, first: Checked, rows: Array, second: Checked, columns: Array) -> tuple[Array, Array]:
+    def _entries(self, xp: _Finer, first: Checked, rows: Array, second: Checked, columns: Array) -> tuple[Array, Array]:
         """The entries of some pairs, and whether each is still doubtful."""
         sides, safe_gaps = [], np.array(-1.0)
         for samples, chosen in ((first, rows), (second, columns)):
@@ -201,10 +205,10 @@ class Guard:
         entries = xp.rounded(exact)
         return entries[:, 0], ~((gaps >= np.reshape(safe_gaps, (-1, 1))) & np.isfinite(entries))[:, 0]
 
-    def _own(self, xp: Any, x: Any, chosen: Array) -> Own:
+    def _own(self, xp: _Finer, x: Block, chosen: Array) -> Own:
         return self_entries(xp, self._plan, self._tangent, self._products(xp, x, chosen, x, chosen))
 
-    def _products(self, xp: Any, x1: Any, rows: Array, x2: Any, columns: Array) -> Any:
+    def _products(self, xp: _Finer, x1: Block, rows: Array, x2: Block, columns: Array) -> Term:
         """The first Σ of each pair."""
         if self._plan.body:
             batches = spans(len(rows), max(1, 2 * self._batch // self._plan.channels))

@@ -2,27 +2,28 @@
 
 from functools import reduce
 from operator import add
-from typing import Any, Literal, TypeAlias
+from typing import Literal, TypeAlias
 
 from widelimit._llvm.vectors import Format, Variable, Vec
-from widelimit._llvm.writer import Code, Index, Int, Pointer
-from widelimit.engines.cpu.fields import FieldLayout
-from widelimit.engines.cpu.functions import VectorMaths
-from widelimit.engines.cpu.planes import Plane, Source, State
-from widelimit.networks.maths import Summary
-
-UNROLLED_CHANNELS = 8
+from widelimit._llvm.writer import Index, Int, Pointer
+from widelimit.engines.compiled.body import Body, Placed
+from widelimit.engines.compiled.maths import TracedMaths
+from widelimit.engines.compiled.planes import MOST_FLOAT32_CHANNELS
+from widelimit.engines.compiled.tracing import State
+from widelimit.engines.cpu.buffers import Plane, Source
+from widelimit.engines.operations import applied
+from widelimit.networks.maths import Summary, Term
+from widelimit.networks.plan import Nonlinear
 
 Role: TypeAlias = Literal["first", "second", "both"]  # which image of a pair the pack holds
 
 
 class Pair:
-    def __init__(
-        self, code: Code, layout: FieldLayout, form: Format, role: Role, sample: Pointer, pack: Pointer
-    ) -> None:
-        self._code, self._layout, self._format, self._role = code, layout, form, role
-        self._sample, self._pack = sample, pack
-        self.field_scales: dict[int, list[float]] = {}  # by a step's `peak`: what its stored summary is a multiple of
+    """A *pack* interleaves the fields of one sample per lane."""
+
+    def __init__(self, body: Body, form: Format, role: Role, sample: Pointer, pack: Pointer, settings: Pointer) -> None:
+        self._body, self._format, self._role = body, form, role
+        self._sample, self._pack, self._settings = sample, pack, settings
 
     def _fields(self, plane: Plane, offset: Index, count: int, ys: list[Int], x: Int) -> tuple[Vec, Vec]:
         """One of `count` interleaved fields of the two images, at the positions that these elements relate."""
@@ -37,40 +38,43 @@ class Pair:
 
         return field("first", first), field("second", second)
 
-    def products(self, plane: Plane, *, tangent: bool) -> Source:
-        channels = self._layout.channels
+    def products(self, plane: Plane) -> Source:
+        channels = self._body.channels
 
-        def products(ys: list[Int], x: Int) -> State:
+        def products(ys: list[Int], x: Int) -> State[Vec]:
             def product(channel: Index) -> Vec:
                 first, second = self._fields(plane, channel, channels, ys, x)
                 return first * second
 
-            if channels <= UNROLLED_CHANNELS:
-                total = reduce(add, map(product, range(channels)))
-            else:  # in float64, as the rounding errors of many channels would add up
-                running = Variable(product(0).widened())
-                with self._code.loop(1, channels) as channel:
-                    running.set(running.get() + product(channel).widened())
-                total = running.get().converted(self._format)
-            return [total / channels, 0.0 if tangent else None]
+            if channels <= MOST_FLOAT32_CHANNELS:
+                return self._body.start(reduce(add, map(product, range(channels))))
+            total = Variable(product(0).widened())
+            with self._pack.code.loop(1, channels) as channel:
+                total.set(total.get() + product(channel).widened())
+            return self._body.start(total.get().converted(self._format))
 
         return lambda ys: lambda x: products(ys, x)
 
-    def summaries(
-        self, maths: VectorMaths, plane: Plane, operation: Any, cov: Vec, ys: list[Int], x: Int
-    ) -> tuple[Summary, Summary]:
-        # Outside the recording plane only the terms' scales are used, and LLVM drops their instructions.
-        var = maths.maximum(cov, 0)
-        terms = operation.step.summarize(maths, var)
-        if not plane.recording:
-            loaded = [self._fields(plane, operation.fields + at, len(terms), ys, x) for at in range(len(terms))]
-            first, second = (
-                tuple(pair[side].like(t) for pair, t in zip(loaded, terms, strict=True)) for side in (0, 1)
-            )
-            return first, second
-        self.field_scales[operation.peak] = [term.scale for term in terms]
-        for at, term in enumerate(terms):
-            term.store(self._pack, [(y * plane.columns.positions + x) * len(terms) + operation.fields + at for y in ys])
-        peak = [self._layout.peaks.start + operation.peak]
-        maths.maximum(var.at_scale(), Vec.load(self._pack, self._format, peak)).store(self._pack, peak)
-        return terms, terms
+    def through(
+        self, plane: Plane, placed: Placed, state: State[Vec], ys: list[Int], x: Int
+    ) -> tuple[State[Vec], list[Vec]]:
+        """The state after one operation, and the gaps at its kink."""
+        maths: TracedMaths[Vec] = self._body.maths()
+
+        def read(_: Nonlinear) -> tuple[Summary, Summary]:
+            count = len(self._body.summaries[placed.number])
+            fields = [self._fields(plane, placed.fields + at, count, ys, x) for at in range(count)]
+            return self._body.summaries_in(placed, fields)
+
+        def record(step: Nonlinear) -> tuple[Summary, Summary]:
+            cov: Term = state[-2]
+            var, peak = maths.maximum(cov, 0), [self._body.peaks.start + placed.number]
+            self._body.summaries[placed.number] = terms = step.summarize(maths, var)
+            starts = [(y * plane.columns.positions + x) * len(terms) + placed.fields for y in ys]
+            for at, term in enumerate(terms):
+                term.raw.store(self._pack, [start + at for start in starts])
+            var.at().maximum(Vec.load(self._pack, self._format, peak)).store(self._pack, peak)
+            return terms, terms
+
+        operation = placed.traced(lambda at: Vec.broadcast(self._settings, self._format, [at]))
+        return applied(maths, operation, state, record if plane.recording else read), maths.gaps

@@ -6,14 +6,19 @@ import os
 import sys
 import warnings
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from tempfile import mkdtemp
 from types import ModuleType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from widelimit._llvm.machine import cache_folder
 from widelimit._util.atomic import replacing
 from widelimit._util.errors import WidelimitError
+from widelimit._util.extras import require_extra
+from widelimit._util.gpu import driver, has_card, require_compilable_card
+
+CardArray: TypeAlias = Any  # numba-cuda is optional, and has no types
 
 
 class Launch(NamedTuple):
@@ -29,7 +34,21 @@ def simulated() -> bool:
     return os.environ.get("NUMBA_ENABLE_CUDASIM", "0") not in ("", "0")
 
 
-def cuda() -> Any:
+def require_card() -> None:
+    if not (has_card() or simulated()):
+        raise WidelimitError(
+            'The engine "gpu" needs an NVIDIA GPU and its driver, and none was found. Use "cpu" or "auto".'
+        )
+    require_extra("gpu", "numba_cuda")
+    if not simulated():
+        require_compilable_card()
+
+
+def auto_may_use_card() -> bool:
+    return driver() is not None and not simulated() and find_spec("numba_cuda") is not None
+
+
+def cuda() -> ModuleType:
     return importlib.import_module("numba.cuda")
 
 
@@ -64,7 +83,7 @@ def _written(path: Path, text: str) -> Path:
     return path
 
 
-def launch(kernel: Any, work: int, settings: Launch, *arguments: Any) -> None:
+def launch(kernel: Any, work: int, settings: Launch, *arguments: CardArray | int) -> None:
     """Every kernel strides over its `work` items, so any number of threads covers them."""
     blocks = min(-(-work // settings.threads), 2 if simulated() else settings.most_blocks)  # its threads are costly
     with warnings.catch_warnings():

@@ -1,52 +1,37 @@
 """The generated kernel of one segment.
 
-    kernel(first, second, pairs, count, tasks, rows_in, columns_in, tensor_in, rows_out, columns_out, tensor_out, ends)
-
 `first` and `second` hold the images' fields, interleaved by PACK images, and `pairs` the start of each pair's two in
-them. A warp is one task for LANES pairs, and tensors interleave those pairs. `ends` receives each pair's Σ, its Θ,
-and a 1 if it came too close to a kink for float32.
+them. A warp is one task for LANES pairs, and tensors interleave those pairs. `ends` receives each pair's Σ and Θ, and
+a gap that was too small for float32.
 """
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 from functools import reduce
 from operator import add
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from widelimit.engines.cpu.functions import float32_arc_cosine
-from widelimit.engines.cpu.image_code import SMALLEST_FLOAT32_GAP
-from widelimit.engines.cpu.pair_code import UNROLLED_CHANNELS
-from widelimit.engines.gpu.segments import Segment, Size, outputs, windows_of
-from widelimit.engines.gpu.terms import Source, Term, TermMaths, constant
-from widelimit.networks.plan import Affine, Average, Collapse, Window, Windows, is_kinked
+from widelimit.engines.compiled.body import SMALLEST_FLOAT32_GAP, Body, Placed
+from widelimit.engines.compiled.maths import TracedMaths
+from widelimit.engines.compiled.planes import MOST_FLOAT32_CHANNELS, area
+from widelimit.engines.compiled.tracing import State, Traced, mapped, registers
+from widelimit.engines.gpu.segments import Segment, Size, outputs
+from widelimit.engines.gpu.source import Source, Value, constant
+from widelimit.engines.operations import applied, settings_of
+from widelimit.networks.plan import Affine, Average, Collapse, Nonlinear, Window, Windows
 
 LANES, PACK = 32, 8
 LARGEST_INDEX = (1 << 31) - 1  # in a tensor
 PARAMETERS = (
-    "first, second, pairs, count, tasks, rows_in, columns_in, tensor_in, rows_out, columns_out, tensor_out, ends"
+    "first, second, settings, pairs, count, tasks, rows_in, columns_in, tensor_in, rows_out, columns_out, tensor_out, "
+    "ends"
 )
 
-# Σ and Θ, after those of any open skip connections. Θ is None for the NNGP, and 0.0 before the first weights.
-State: TypeAlias = list[Any]
-Row: TypeAlias = dict[int, State]  # by column, counted from the strip's first
+Row: TypeAlias = dict[int, State[Value]]  # by column, counted from the strip's first
 
 
-def distinct(state: State) -> list[str]:
-    """The variables of a state, in the order in which a tensor holds them."""
-    return list(dict.fromkeys(value.name for value in state if isinstance(value, Term)))
-
-
-def _renamed(state: State, expression: Callable[[str], str], factor: float = 1.0) -> State:
-    """Each variable replaced by an expression in it."""
-    source = next(value.source for value in state if isinstance(value, Term))
-    names = {name: source.let(expression(name)) for name in distinct(state)}
-    return [replace(value, name=names[value.name]) * factor if isinstance(value, Term) else value for value in state]
-
-
-class Fields(NamedTuple):
-    channels: int
-    scales: dict[int, list[float]]  # of each nonlinear step's summary, by its number
+def _names(values: list[Value]) -> list[str]:
+    return [value.name for value in values]
 
 
 class _Level(NamedTuple):
@@ -63,11 +48,10 @@ class _Level(NamedTuple):
 
 class SegmentCode:
     def __init__(
-        self, source: Source, name: str, segment: Segment, fields: Fields, incoming: State, strip: int, tangent: bool
+        self, source: Source, name: str, body: Body, segment: Segment, incoming: State[Value], strip: int
     ) -> None:
         """`incoming` is the last segment's `outgoing`: what its tensor holds. It is empty for the first."""
-        self._source, self._segment, self._fields, self._incoming = source, segment, fields, incoming
-        self._strip, self._tangent, self._watched = strip, tangent, False
+        self._source, self._body, self._segment, self._incoming, self._strip = source, body, segment, incoming, strip
         self._place = self._place_function()
         (height, _), line = segment.last_size, source.line
         threads = f"(count + {LANES - 1}) // {LANES} * len(tasks) * {LANES}"
@@ -89,23 +73,15 @@ class SegmentCode:
         self._before.append(f"{(name := self._source.name())} = {expression}")
         return name
 
-    def _one_row(self) -> State:
+    def _one_row(self) -> State[Value]:
         segment, across = self._segment, [windows[1] for windows in self._segment.convolutions]
         columns = range(-sum(w.before for w in across), self._strip + sum(w.size - 1 - w.before for w in across))
         level = self._level(segment.size, columns, "y")
         row = self._read(level) if self._incoming else self._products(level)
-        for number, operation in enumerate(segment.operations):
-            step = operation.step
-            if (windows := windows_of(step)) and not (number == 0 and isinstance(segment.gathers, Affine)):
-                level, row = self._convolve(level, row, windows)
-            if step == "fork":
-                row = {at: [*state, *state[-2:]] for at, state in row.items()}
-            elif step == "join":
-                row = {at: [*s[:-4], s[-2] + s[-4], None if s[-1] is None else s[-1] + s[-3]] for at, s in row.items()}
-            elif isinstance(step, Affine):
-                row = {at: [*state[:-2], *step.apply(*state[-2:])] for at, state in row.items()}
-            else:
-                row = self._nonlinear(level, row, operation)
+        for number, placed in enumerate(segment.operations):
+            if placed.windows and not (number == 0 and isinstance(segment.gathers, Affine)):
+                level, row = self._convolve(level, row, placed.windows)
+            row = self._through(level, row, placed)
         return self._add_up(level, row, segment.end) if isinstance(segment.end, Collapse) else self._write(level, row)
 
     def _level(self, size: Size, columns: range, row: str) -> _Level:
@@ -124,10 +100,10 @@ class SegmentCode:
         return let(f"{first} + {row}"), let(f"{second} + {row}")
 
     def _products(self, level: _Level) -> Row:
-        source, channels = self._source, self._fields.channels
+        source, channels = self._source, self._body.channels
         with source.function("product", ["first", "second", "a", "b"]) as product:
             term = "first[at(a + {0})] * second[at(b + {0})]".format
-            if channels <= UNROLLED_CHANNELS:
+            if channels <= MOST_FLOAT32_CHANNELS:
                 source.line(f"return {' + '.join(term(channel * PACK) for channel in range(channels))}")
             else:  # in float64, as the rounding errors of many channels would add up
                 source.line("total = wide(0)")
@@ -139,36 +115,39 @@ class SegmentCode:
             at: f"{product}(first, second, {a} + {at * channels * PACK}, {b} + {at * channels * PACK})"
             for at in level.columns
         }
-        return {at: [source.term(call) / channels, 0.0 if self._tangent else None] for at, call in calls.items()}
+        return {at: self._body.start(source.value(call)) for at, call in calls.items()}
 
-    def _nonlinear(self, level: _Level, row: Row, operation: Any) -> Row:
-        source, scales, maths = (
-            self._source,
-            self._fields.scales[operation.peak],
-            TermMaths(float32_arc_cosine(tangent=self._tangent)),
-        )
-        watch = self._tangent and source.bits == 32 and is_kinked(operation.step)
-        self._watched |= watch
-        given = row[0][-2:]
-        with source.function("step", ["first", "second", "a", "b", *distinct(given)]) as function:
-            summaries = (
-                tuple(source.term(f"{array}[at({start} + {k * PACK})]", scale) for k, scale in enumerate(scales))
-                for array, start in (("first", "a"), ("second", "b"))
-            )
-            results = [*operation.step.apply(maths, *given, *summaries), maths.gap if watch else None]
-            source.line(f"return {', '.join(distinct(results))},")
-        a, b = self._field_starts(level, operation.fields, len(scales))
-        applied = {}
-        for at, state in row.items():
-            shift, names = at * len(scales) * PACK, distinct(results)
-            values = source.let(
-                f"{function}(first, second, {a} + {shift}, {b} + {shift}, {', '.join(distinct(state[-2:]))})"
-            )
-            *after, gap = _renamed(results, lambda name: f"{values}[{names.index(name)}]")  # noqa: B023
-            applied[at] = [*state[:-2], *after]
-            if watch:
-                source.line(f"gap = min(gap, cuda.selp({level.holds(at)}, {gap.name}, real(1)))")
-        return applied
+    def _through(self, level: _Level, row: Row, placed: Placed) -> Row:
+        source, body = self._source, self._body
+        maths: TracedMaths[Value] = body.maths()
+        places = range(placed.settings, placed.settings + len(settings_of(placed.operation)))
+        settings = {at: Value(source, self._once(f"settings[{at}]")) for at in places}
+        operation, fields = placed.traced(settings.__getitem__), list[tuple[Value, Value]]()
+
+        def apply(state: State[Value]) -> State[Value]:
+            return applied(maths, operation, state, lambda _: body.summaries_in(placed, fields))
+
+        if not isinstance(operation, Nonlinear):
+            return {at: apply(state) for at, state in row.items()}
+
+        # One function for all columns, or Numba would take minutes.
+        count, shared = len(body.summaries[placed.number]), ["first", "second", *_names(list(settings.values()))]
+        with source.function("step", [*shared, "a", "b", *_names(registers(row[0][-2:]))]) as function:
+            for offset in range(0, count * PACK, PACK):
+                fields.append((source.value(f"first[at(a + {offset})]"), source.value(f"second[at(b + {offset})]")))
+            after, gaps = apply(row[0][-2:]), maths.gaps * body.watches_gaps(source.bits)
+            results = registers(after) + gaps
+            source.line(f"return {', '.join(_names(results))},")
+        starts = self._field_starts(level, placed.fields, count)
+
+        def call(at: int, state: State[Value]) -> State[Value]:
+            shifted = (f"{start} + {at * count * PACK}" for start in starts)
+            values = source.let(f"{function}({', '.join([*shared, *shifted, *_names(registers(state[-2:]))])})")
+            for gap in gaps:
+                source.line(f"gap = min(gap, cuda.selp({level.holds(at)}, {values}[{results.index(gap)}], real(1)))")
+            return state[:-2] + mapped(after, lambda result: source.value(f"{values}[{results.index(result)}]"))
+
+        return {at: call(at, state) for at, state in row.items()}
 
     def _convolve(self, level: _Level, row: Row, windows: Windows) -> tuple[_Level, Row]:
         """The box filter. Its result is some rows behind its input, and skip connections wait with it."""
@@ -177,28 +156,27 @@ class SegmentCode:
         columns = range(level.columns.start + across.before, level.columns.stop - (across.size - 1 - across.before))
         padded = {at: self._zero_outside(level, at, state[-2:]) for at, state in row.items()}
 
-        def delayed(value: str, turns: int, summing: bool) -> str:
+        def delayed(value: Value, turns: int, summing: bool) -> Value:
             """The value of so many turns ago, or the sum from then until now."""
             kept = [self._once("real(0)") for _ in range(turns)]
-            results = [f"{name} + {value}" if summing else name for name in kept]
-            result = source.let([*results, value][0])
-            for name, following in zip(kept, [*results[1:], value], strict=False):
+            results = [f"{name} + {value.name}" if summing else name for name in kept]
+            result = source.value([*results, value.name][0])
+            for name, following in zip(kept, [*results[1:], value.name], strict=False):
                 source.line(f"{name} = {following}")
             return result
 
-        def filtered(at: int) -> State:
-            taps = [distinct(padded[at + offset - across.before]) for offset in range(across.size)]
-            sums = {name: " + ".join(tap[k] for tap in taps) for k, name in enumerate(distinct(padded[at]))}
-            area, skips = down.size * across.size, row[at][:-2]
-            means = _renamed(padded[at], lambda name: delayed(source.let(sums[name]), down.size - 1, True), 1 / area)
-            return [*(skips and _renamed(skips, lambda name: delayed(name, lag, False))), *means]
+        def filtered(at: int) -> State[Value]:
+            taps = zip(*(registers(padded[at + offset - across.before]) for offset in range(across.size)), strict=True)
+            sums = {value: reduce(add, terms) for value, terms in zip(registers(padded[at]), taps, strict=True)}
+            means = mapped(padded[at], lambda value: delayed(sums[value], down.size - 1, True), 1 / area(windows))
+            return mapped(row[at][:-2], lambda value: delayed(value, lag, False)) + means
 
         result = {at: filtered(at) for at in columns}
         return self._level(outputs(windows), columns, source.let(f"{level.row} - {lag}")), result
 
-    def _zero_outside(self, level: _Level, column: int, state: State) -> State:
+    def _zero_outside(self, level: _Level, column: int, state: State[Value]) -> State[Value]:
         inside = self._source.let(level.holds(column))
-        return _renamed(state, lambda name: f"cuda.selp({inside}, {name}, real(0))")
+        return mapped(state, lambda value: value.into(f"cuda.selp({inside}, {{0}}, real(0))"))
 
     def _place_function(self) -> str:
         """Where a pair of positions is along an axis of a tensor. It is negative if the tensor has no such pair."""
@@ -207,8 +185,8 @@ class SegmentCode:
         return function
 
     def _read(self, level: _Level) -> Row:
-        source, (rows, columns), names = self._source, self._segment.reads, distinct(self._incoming)
-        stride = len(names) * LANES
+        source, (rows, columns), stored = self._source, self._segment.reads, registers(self._incoming)
+        stride = len(stored) * LANES
         start = self._once(f"group * {rows.size * columns.size * stride} + lane")
         with source.function("load", ["tensor", "index", "inside"]) as load:
             source.line("return tensor[at(index)] if inside else real(0)")
@@ -216,21 +194,21 @@ class SegmentCode:
         down = self._once(f"rows_in[dy + {rows.positions - 1}]")
         here = source.let(f"{start} + (({down} + y) * {columns.size} + {across}) * {stride}")
 
-        def plain(at: int, state: State) -> State:
-            call = f"{load}(tensor_in, {here} + {at * stride} + {{}}, {level.holds(at)})".format
-            return state and _renamed(state, lambda name: call(names.index(name) * LANES))
+        def called(call: str, state: State[Value], factor: float = 1.0) -> State[Value]:
+            return mapped(state, lambda value: source.value(call.format(stored.index(value) * LANES)), factor)
 
-        if not (windows := windows_of(self._segment.gathers)):
+        def plain(at: int, state: State[Value]) -> State[Value]:
+            return called(f"{load}(tensor_in, {here} + {at * stride} + {{}}, {level.holds(at)})", state)
+
+        if not (windows := self._segment.gathers and self._segment.gathers.windows):
             return {at: plain(at, self._incoming) for at in level.columns}
         gather, terms = self._gather_function(windows, stride)
 
-        def gathered(at: int) -> State:
-            call = (
-                f"{gather}(tensor_in, {start} + {{}}, rows_in, columns_in, y, y + dy, x + {at}, x + {at} + dx)".format
-            )
-            return _renamed(self._incoming[-2:], lambda name: call(names.index(name) * LANES), 1 / terms)
+        def gathered(at: int) -> State[Value]:
+            call = f"{gather}(tensor_in, {start} + {{}}, rows_in, columns_in, y, y + dy, x + {at}, x + {at} + dx)"
+            return called(call, self._incoming[-2:], 1 / terms)
 
-        return {at: [*plain(at, self._incoming[:-2]), *gathered(at)] for at in level.columns}
+        return {at: plain(at, self._incoming[:-2]) + gathered(at) for at in level.columns}
 
     def _gather_function(self, windows: Windows, stride: int) -> tuple[str, int]:
         """A window's sum, in float64, and its number of terms. In a pool, p and q move apart."""
@@ -256,13 +234,14 @@ class SegmentCode:
                             f"total += wide(tensor[at(start + ({row} * {columns.size} + {column}) * {stride})])"
                         )
             source.line("return real(total)")
-        return name, (windows[0].size * windows[1].size) ** (1 + pool)
+        return name, area(windows) ** (1 + pool)
 
-    def _write(self, level: _Level, row: Row) -> State:
+    def _write(self, level: _Level, row: Row) -> State[Value]:
         """Into the next segment's tensor: added to a pool's sums, or stored."""
-        source, (rows, columns), pool = self._source, self._segment.writes, windows_of(self._segment.end)
+        source, (rows, columns), end = self._source, self._segment.writes, self._segment.end
+        pool = end.windows if isinstance(end, Average) else None
         down, across = (pool[0].size, pool[1].size) if pool else (1, 1)
-        stride = len(distinct(row[0])) * LANES
+        stride = len(registers(row[0])) * LANES
         with source.function("put", ["tensor", "index", "value", "inside"]) as put, source.block("if inside"):
             # An atomic checks even an unsigned index for being negative, unless the compiler can see that it is not.
             source.line(
@@ -277,22 +256,22 @@ class SegmentCode:
             for at, state in row.items():
                 positions = f"(x + {at}) // {across}, (x + {at} + dx) // {across}"
                 column = self._once(f"int32(max({self._place}(columns_out, {columns.positions}, {positions}), -1))")
-                for k, name in enumerate(distinct(state)):
+                for k, name in enumerate(_names(registers(state))):
                     source.line(f"{put}(tensor_out, {here} + {column} * {stride} + {k * LANES}, {name}, {column} >= 0)")
-        return [replace(v, scale=v.scale / (down * across) ** 2) if isinstance(v, Term) else v for v in row[0]]
+        return [replace(v, scale=v.scale / (down * across) ** 2) if isinstance(v, Traced) else v for v in row[0]]
 
-    def _add_up(self, level: _Level, row: Row, end: Collapse) -> State:
+    def _add_up(self, level: _Level, row: Row, end: Collapse) -> State[Value]:
         inside = [self._zero_outside(level, at, state) for at, state in row.items()]
         terms = math.prod(level.size) ** (1 + end.all_pairs)
         for k, values in enumerate(zip(*inside, strict=True)):
-            if isinstance(total := values[0] and reduce(add, values), Term):
+            if isinstance(total := values[0] and reduce(add, values), Traced):
                 # In float64 from here on: the terms are nearly equal, and the solve amplifies their differences.
-                self._source.line(f"total{k} += wide({total.name}) * {total.scale / terms!r}")
+                self._source.line(f"total{k} += wide({total.raw.name}) * {total.scale / terms!r}")
         return []
 
     def _finish(self) -> None:
-        for k in range((1 + self._tangent) * isinstance(self._segment.end, Collapse)):
+        for k in range((1 + self._body.tangent) * isinstance(self._segment.end, Collapse)):
             self._source.line(f"cuda.atomic.add(ends, (pair, {k}), total{k})")
-        if self._watched:
+        if self._body.watches_gaps(self._source.bits):
             with self._source.block(f"if gap < {constant(SMALLEST_FLOAT32_GAP)}"):
-                self._source.line("ends[pair, 2] = 1")
+                self._source.line("ends[pair, 2] = gap")

@@ -4,19 +4,18 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from operator import add
-from typing import Any, NamedTuple, TypeAlias
+from typing import NamedTuple, TypeAlias
 
-from widelimit._llvm.vectors import Variable, Vec
+from widelimit._llvm.vectors import Format, Variable, Vec
 from widelimit._llvm.writer import Index, Int, Pointer
-from widelimit.engines.cpu.stages import Axis, Stage, convolutions
+from widelimit.engines.compiled.planes import Axis, Stage, convolutions
+from widelimit.engines.compiled.tracing import State
 from widelimit.networks.plan import Window, Windows
 
 LARGEST_UNROLLED_WINDOW = 24
 
-# Σ and Θ, after those of any open skip connections. Θ is None for the NNGP, and 0.0 before the first weights.
-State: TypeAlias = list[Any]
-Source: TypeAlias = Callable[[list[Int]], Callable[[Int], State]]  # given rows, then a column
-Sink: TypeAlias = Callable[[list[Int]], Callable[[Int, State], State]]
+Source: TypeAlias = Callable[[list[Int]], Callable[[Int], State[Vec]]]  # given rows, then a column
+Sink: TypeAlias = Callable[[list[Int]], Callable[[Int, State[Vec]], State[Vec]]]
 
 
 @dataclass(frozen=True)
@@ -43,7 +42,7 @@ class Extent:
         if not self.axis.cyclic or window.circular or offset == window.before:
             return value
         inside = value.code.compare("ult", self.second(t) + (offset - window.before), self.positions)
-        return value.each(f"select i1 {inside}, {{type}} {{0}}, {{type}} zeroinitializer").like(value)
+        return value.each(f"select i1 {inside}, {{type}} {{0}}, {{type}} zeroinitializer")
 
 
 @dataclass(frozen=True)
@@ -92,27 +91,27 @@ class Buffer:
     workspace: Pointer
     origin: int  # in bytes
     stride: int
-    kind: Vec  # has the format and scale of its contents
+    format: Format
 
     def read(self, rows: Iterable[Index], column: Index) -> Vec:
-        return Vec.load(self._start(), self.kind.format, self._at(rows, column)).like(self.kind)
+        return Vec.load(self._start(), self.format, self._at(rows, column))
 
     def write(self, rows: Iterable[Index], column: Index, value: Vec) -> None:
         value.store(self._start(), self._at(rows, column))
 
-    def overwritten(self, down: Window, kind: Vec) -> "Buffer":
+    def overwritten(self, down: Window) -> "Buffer":
         """Where a convolution of this plane can write without a second buffer: over each window's top row."""
-        return replace(self, origin=self.origin - down.before * self.stride * kind.format.bytes, kind=kind)
+        return replace(self, origin=self.origin - down.before * self.stride * self.format.bytes)
 
     def _start(self) -> Pointer:
-        return (self.workspace + self.origin).to(self.kind.format.type)
+        return (self.workspace + self.origin).to(self.format.type)
 
     def _at(self, rows: Iterable[Index], column: Index) -> list[Index]:
         return [row * self.stride + column for row in rows]
 
     def pad(self, windows: Windows, rows: Extent, columns: Extent) -> None:
         """Fill the border that a convolution reads, with zeros or the opposite edge."""
-        code, zero = self.kind.code, self.kind.constant(0)
+        code, zero = self.workspace.code, Vec.of(self.workspace.code, 0, self.format)
         down, across = windows
 
         # Nothing but wrapping ever overwrites the zeros on the left.
@@ -125,10 +124,10 @@ class Buffer:
                 self.write([y], x, self.read([_wrapped(y, down)], x) if down.circular else zero)
 
     def box_filter(self, windows: Windows, rows: Extent, columns: Extent, ys: list[Int]) -> Callable[[Int], Vec]:
-        """Start consecutive rows. The result gives their window means, and must be called for x = 0, 1, ..."""
+        """Start consecutive rows. The result gives their window sums, and must be called for x = 0, 1, ..."""
         down, across = windows
         if max(down.size, across.size) > LARGEST_UNROLLED_WINDOW:
-            return partial(self._looped_means, windows, rows, columns, ys)
+            return partial(self._looped_sums, windows, rows, columns, ys)
 
         def column_sums(x: Index) -> Vec:
             cells = self.read([ys[0] + (row - down.before) for row in range(len(ys) + down.size - 1)], x).split()
@@ -144,25 +143,25 @@ class Buffer:
             for x in range(last)
         ]
 
-        def means(x: Int) -> Vec:
+        def window_sums(x: Int) -> Vec:
             column = column_sums(x + (last - across.before))
             sums = [columns.padded(across, x + ahead, last - ahead, column) for ahead in range(across.size)]
             sums[:last] = [variable.get() + tap for variable, tap in zip(unfinished, sums, strict=False)]
             for variable, value in zip(unfinished, sums[1:], strict=True):
                 variable.set(value)
-            return sums[0] / (down.size * across.size)
+            return sums[0]
 
-        return means
+        return window_sums
 
-    def _looped_means(self, windows: Windows, rows: Extent, columns: Extent, ys: list[Int], x: Int) -> Vec:
+    def _looped_sums(self, windows: Windows, rows: Extent, columns: Extent, ys: list[Int], x: Int) -> Vec:
         """Each window on its own, in float64: so many terms would swell the code and the rounding error."""
-        code, (down, across) = self.kind.code, windows
-        total = Variable(Vec.join([self.kind.constant(0).widened().like(self.kind)] * len(ys)))
+        code, (down, across) = self.workspace.code, windows
+        total = Variable(Vec.join([Vec.of(code, 0, self.format.wide)] * len(ys)))
         with code.loop(0, down.size) as dy, code.loop(0, across.size) as dx:
             cells = self.read([y + dy - down.before for y in ys], x + dx - across.before).split()
             taps = Vec.join([rows.padded(down, y, dy, cell) for y, cell in zip(ys, cells, strict=True)])
             total.set(total.get() + columns.padded(across, x, dx, taps).widened())
-        return total.get().converted(self.kind.format) / (down.size * across.size)
+        return total.get().converted(self.format)
 
 
 def _wrapped(t: Int, window: Window) -> Int:

@@ -1,48 +1,31 @@
 """What is too large to compile or to run. All of it is known from the plan, before any work."""
 
-import itertools
 import math
-from collections.abc import Iterator
 
+from widelimit._util.arguments import argument
 from widelimit._util.errors import ResourceError
 from widelimit.networks.plan import (
     Affine,
     Average,
     Collapse,
-    Nonlinear,
     Normalize,
     Plan,
     Pointwise,
-    Step,
-    Sum,
     is_long,
+    nonlinear_steps,
     walk,
 )
 
 _MOST_LAYERS = 1000
-_MOST_UNROLLED = 4  # equal layers in a row
-_LONGEST_CODE = 400  # in fully connected layers: a few minutes of LLVM, whose time grows as the square of the code
-_LONG_FORMULA, _CONVOLUTION = 5, 4  # their code, in the same unit
-_LINEAR_STEPS = 2  # that count as one layer, where few activations come between them
+_MOST_CONVOLUTIONS = 100  # a few minutes of LLVM, whose time grows as the square of the code
+_LONG_FORMULA = 5  # its code, in ordinary formulas, of which two count as a convolution
 _LARGEST_SIDE = 512  # of a square image whose pairs of positions all count
 
 
-def repeats(steps: tuple[Step, ...]) -> Iterator[tuple[tuple[Step, ...], int]]:
-    """Fully connected steps as pieces of code, and how often each runs: many equal layers in a row become a loop."""
-    starts = sorted({0, len(steps), *(at for at, step in enumerate(steps) if isinstance(step, Affine | Sum))})
-    for layer, copies in itertools.groupby(steps[start:stop] for start, stop in itertools.pairwise(starts)):
-        count = len(list(copies))
-        yield (layer, count) if count > _MOST_UNROLLED else (layer * count, 1)
-
-
-def _code_length(steps: tuple[Step, ...]) -> float:
-    formulas = [_LONG_FORMULA if is_long(step) else 1 for step in walk(steps) if isinstance(step, Nonlinear)]
-    return max(sum(formulas), (len(list(walk(steps))) - len(formulas)) / _LINEAR_STEPS)
-
-
-def too_long_to_compile(plan: Plan, *, loops: bool = True) -> bool:
-    head = sum(_code_length(piece) * min(count, 2 if loops else count) for piece, count in repeats(plan.head))
-    return max(int(head), _CONVOLUTION * max(_convolutions(plan), _code_length(plan.body) // 2)) > _LONGEST_CODE
+def too_long_to_compile(plan: Plan) -> bool:
+    formulas = [_LONG_FORMULA if is_long(step) else 1 for step in nonlinear_steps(plan.body)]
+    linear = len(list(walk(plan.body))) - len(formulas)
+    return max(_convolutions(plan), sum(formulas) // 2, linear // 4) > _MOST_CONVOLUTIONS
 
 
 def _convolutions(plan: Plan) -> int:
@@ -53,12 +36,11 @@ def _convolutions(plan: Plan) -> int:
 
 def check_depth(plan: Plan) -> None:
     kinds = list(map(type, walk(plan.steps)))
-    dense = sum(isinstance(step, Affine) for piece, _ in repeats(plan.head) for step in walk(piece))  # a loop's once
-    layers = max(_convolutions(plan), kinds.count(Pointwise), kinds.count(Normalize), dense - 1)
+    layers = max(_convolutions(plan), kinds.count(Pointwise), kinds.count(Normalize))
     if layers > _MOST_LAYERS:
         raise ResourceError(
             f"The network has {layers:,} layers, and the compiled engines take at most {_MOST_LAYERS:,}. Use fewer, or "
-            'a Kernel with engine="reference", which is slow but takes any depth.'
+            f"a Kernel with {argument('engine', 'reference')}, which is slow but takes any depth."
         )
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from widelimit._util.checks import Array
 from widelimit.engines.accuracy.sensitivity import Sensitivity
-from widelimit.engines.cpu.image_code import SMALLEST_FLOAT32_GAP
+from widelimit.engines.compiled.body import SMALLEST_FLOAT32_GAP
 
 _ROUNDING = float(np.finfo(np.float32).eps)
 _LARGEST_NNGP_ERROR = 4e-6  # if all of the rounding had one sign
@@ -22,10 +22,11 @@ _LARGEST_FIELD = 1e10  # float32 then holds a product of three with room to spar
 
 
 def safe_in_float32(
-    found: Sensitivity, precision: float, images: Array, fields: Array, variances: list[Array]
+    found: Sensitivity, precision: float, images: Array, fields: Array, variances: list[Array], settings: Array
 ) -> Array:
-    """`variances` are each image's largest at the input, at every nonlinear step, and at the end of the body."""
+    """`variances` are each image's largest at the input, at the body's nonlinear steps, and at its end."""
     in_range = _in_range(fields).all(axis=1) & _in_range(np.sqrt(variances)).all(axis=0)
+    in_range &= _in_range(np.sqrt(np.abs(settings))).all()
     coherent = _coherent_share(images)
     rounding = _ROUNDING * np.maximum(_AT_ONE_POSITION * coherent, 1)
     smooth = (found.cov * rounding <= _LARGEST_NNGP_ERROR) & (found.ntk * rounding <= _LARGEST_NTK_ERROR)

@@ -1,0 +1,74 @@
+"""What both back ends compile for the body of a plan: its planes, its operations, and where those find their data.
+
+A sample is a flat vector of *fields*: its pixels, then each nonlinear step's summary of its variance at every
+position, then each such step's largest variance.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from widelimit.engines.arc_cosine import float32_arc_cosine
+from widelimit.engines.compiled.maths import TracedMaths
+from widelimit.engines.compiled.planes import Planes, split_stages
+from widelimit.engines.compiled.tracing import Raw, State, Traced, with_traced_settings
+from widelimit.engines.operations import Operation, flattened, settings_of
+from widelimit.networks.maths import Summary
+from widelimit.networks.plan import Affine, Nonlinear, Plan, Windows, is_kinked, summary_size, walk
+
+# Below this 1 − |cos θ|, float32's rounding error of 3e-7 would cost the NTK's factor more than 1e-5.
+SMALLEST_FLOAT32_GAP = 5e-5
+
+
+class Placed(NamedTuple):
+    operation: Operation
+    settings: int  # its offset among the settings
+    fields: int  # a nonlinear step's offset among the fields
+    number: int  # and how many such steps come before it
+
+    @property
+    def windows(self) -> Windows | None:
+        return self.operation.windows if isinstance(self.operation, Affine) else None
+
+    def traced(self, setting: Callable[[int], Raw]) -> Operation:
+        return with_traced_settings(self.operation, lambda at: setting(self.settings + at))
+
+
+class Body:
+    def __init__(self, plan: Plan, tangent: bool) -> None:
+        self.planes, self.tangent, self.channels = Planes(split_stages(plan)), tangent, plan.channels
+        self.pixels = fields = plan.image[0] * plan.image[1] * plan.channels
+        self.operations: list[list[Placed]] = []  # by stage
+        settings, nonlinear = list[float](), 0
+        for stage in self.planes.stages:
+            positions = stage.axes[0].inputs * stage.axes[1].inputs
+            self.operations.append([])
+            for operation in flattened(stage.steps):
+                self.operations[-1].append(placed := Placed(operation, len(settings), fields, nonlinear))
+                settings += settings_of(operation).values()
+                if placed.windows:
+                    positions = placed.windows[0].outputs * placed.windows[1].outputs
+                if isinstance(operation, Nonlinear):
+                    fields, nonlinear = fields + positions * summary_size(operation), nonlinear + 1
+        self.peaks, self.size = slice(fields, fields + nonlinear), fields + nonlinear
+        self.settings = np.array([*settings, 0.0])  # a card takes no empty array
+        self.summaries: dict[int, Summary] = {}  # as the code that records them traced them, which gives their scales
+        self._kinked = any(map(is_kinked, walk(plan.body)))
+
+    def start(self, products: Raw) -> State[Raw]:
+        """From the pixels' products, summed over the channels."""
+        return [Traced(products) / self.channels, 0.0 if self.tangent else None]
+
+    def summaries_in(self, placed: Placed, fields: list[tuple[Raw, Raw]]) -> tuple[Summary, Summary]:
+        """From each of the step's fields, in both samples."""
+        terms = self.summaries[placed.number]
+        first, second = (tuple(t.holding(pair[side]) for t, pair in zip(terms, fields, strict=True)) for side in (0, 1))
+        return first, second
+
+    def maths(self) -> TracedMaths[Raw]:
+        return TracedMaths(float32_arc_cosine(tangent=self.tangent))
+
+    def watches_gaps(self, bits: int) -> bool:
+        """Whether the code must report the pairs that come too close to a kink."""
+        return self.tangent and self._kinked and bits == 32

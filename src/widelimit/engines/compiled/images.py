@@ -1,0 +1,110 @@
+"""A convolutional plan, on any back end.
+
+Every image is first paired with itself in float64, which yields its variances and the diagonal. Pairs then run in
+float32, and those that float32 cannot do accurately run again in float64. The rare images for which that is
+not enough go to the reference engine, which finds the pairs that need more digits.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Protocol, TypeAlias
+
+import numpy as np
+
+from widelimit._util.checks import Array
+from widelimit._util.memory import budget, require
+from widelimit._util.progress import Advance
+from widelimit._util.threads import thread_count
+from widelimit.engines.accuracy.guard import Checked
+from widelimit.engines.compiled.body import SMALLEST_FLOAT32_GAP, Body
+from widelimit.engines.compiled.conditioning import safe_in_float32
+from widelimit.engines.compiled.head import WIDEST_BLOCK, Head
+from widelimit.engines.evaluator import Evaluator
+from widelimit.engines.reference import ReferenceEvaluator
+from widelimit.networks.maths import NUMPY
+from widelimit.networks.plan import Plan, is_kinked
+
+# The head's input is a mean over many positions, so its rounding error is far below that of one element.
+_SMALLEST_HEAD_GAP = 4e-6
+
+Place: TypeAlias = tuple[Array | slice, Array | slice]  # of some pairs in a tile
+
+
+class Pairs(Protocol):
+    """A back end for the body."""
+
+    largest_tile: int
+
+    def working_bytes(self, side: int) -> int: ...
+
+    def run(self, first: Array, second: Array, chosen: Array, ends: Array, done: Callable[[Place], None]) -> None:
+        """Give `ends` the chosen pairs' Σ, Θ and least gap at a kink, in the precision of the two sets of fields."""
+
+
+class Recorder(Protocol):
+    def working_bytes(self) -> int: ...
+
+    def record(self, x: Array) -> tuple[Array, Array]:
+        """Each image paired with itself: the fields as (samples, fields), and Σ and Θ as (2, samples)."""
+
+
+class Images(NamedTuple):
+    fields: dict[int, Array]  # (samples, fields), by bits
+    safe: Array  # in float32
+    fragile: Array  # even in float64
+    inverse_norms: Array  # at the end of the body
+    head: Array  # its fields
+    diagonal: Array
+
+
+class ImageEvaluator(Evaluator[Images]):
+    def __init__(self, plan: Plan, body: Body, recorder: Recorder, pairs: Pairs, head: Head) -> None:
+        self.body, self.recorder, self.pairs, self.head = body, recorder, pairs, head
+        self._reference = ReferenceEvaluator(plan, body.tangent, thread_count(), compiled=True)
+        self._watch_head = body.tangent and any(map(is_kinked, head.nonlinear))
+        self.largest_tile = pairs.largest_tile
+
+    def working_bytes(self, side: int, values: float | None = None) -> int:
+        per_sample = 40 * self.body.size + 56 * (side + WIDEST_BLOCK)
+        return self.recorder.working_bytes() + self.pairs.working_bytes(side) + side * per_sample
+
+    def prepare(self, x: Array) -> Images:
+        body, (fields, ends) = self.body, self.recorder.record(x)
+        own, guard = self.head.own(np.maximum(ends[0], 0), ends[1]), self._reference.guard
+        pixels, summaries = fields[:, : body.pixels], fields[:, body.pixels : body.peaks.start]
+        images, brightest = pixels.reshape(len(x), -1, body.channels), np.abs(pixels).max(axis=1)
+        peaks = [*fields[:, body.peaks].T, *own.variances]
+        found = guard.sensitivity(brightest**2 / body.channels, peaks, own.end)
+        variances = [brightest**2, *peaks[: body.size - body.peaks.start], own.end]
+        safe = safe_in_float32(found, guard.precision, images, summaries, variances, body.settings)
+        if (fragile := guard.safe_gaps(found) > 0).any():
+            own.diagonal[fragile] = self._in_reference(pixels[fragile]).diagonal
+        head, inverse_norms = self.head.fields(own.variances, 0 * own.end), NUMPY.reciprocal(np.sqrt(own.end))
+        return Images({64: fields, 32: fields.astype(np.float32)}, safe, fragile, inverse_norms, head, own.diagonal)
+
+    def _in_reference(self, pixels: Array) -> Checked:
+        job = "The network magnifies the rounding error of these images, and checking that"
+        require(self._reference.working_bytes(len(pixels)), budget(None), job, "Scale them down, or use smaller ones.")
+        return self._reference.prepare(pixels)
+
+    def tile(self, first: Images, second: Images, wanted: Array, advance: Advance, out: Array) -> list[Array]:
+        """Returns which entries each of the two generated programs made."""
+        ends, tried = np.zeros((3, *wanted.shape)), wanted & first.safe[:, None] & second.safe
+        trusted, inverse_norms = np.zeros_like(tried), np.outer(first.inverse_norms, second.inverse_norms)
+
+        def judge(place: Place) -> None:
+            cov, ntk, gap = ends[:, *place]
+            accurate = tried[place] & (gap >= SMALLEST_FLOAT32_GAP) & np.isfinite(cov) & np.isfinite(ntk)
+            if self._watch_head:
+                accurate &= 1 - np.abs(cov * inverse_norms[place]) >= _SMALLEST_HEAD_GAP
+            trusted[place] = accurate
+            advance(int(np.count_nonzero(accurate)))
+
+        self.pairs.run(first.fields[32], second.fields[32], tried, ends, judge)
+        again = wanted & ~trusted
+        self.pairs.run(first.fields[64], second.fields[64], again, ends, lambda place: advance(int(again[place].sum())))
+        self.head.apply(first.head, second.head, ends[0], ends[1], wanted)
+        out[:] = ends[0]
+        if first.fragile.any() or second.fragile.any():
+            left, right = (self._in_reference(one.fields[64][:, : self.body.pixels]) for one in (first, second))
+            self._reference.tile(left, right, wanted & (first.fragile[:, None] | second.fragile), lambda _: None, out)
+        return [trusted, again]

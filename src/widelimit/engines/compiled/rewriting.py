@@ -1,0 +1,83 @@
+"""A plan rewritten as an equal one that planes can run, and run with less work."""
+
+import math
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from typing import assert_never
+
+from widelimit.networks.plan import (
+    Affine,
+    Average,
+    Collapse,
+    Normalize,
+    Plan,
+    Pointwise,
+    Scale,
+    Step,
+    Sum,
+    walk,
+)
+
+# So that values stay near their true sizes, and cannot jump over the range in which an underflow is noticed.
+_MOST_LATE_FACTORS, _MOST_LATE_DIGITS = 10, 30
+
+
+def rewritten(plan: Plan) -> Plan:
+    body = tuple(_with_late_factors(plan.body))
+    end = len(body) - (bool(body) and isinstance(body[-1], Scale))
+    return replace(plan, body=body[:end], head=body[end:] + plan.head)
+
+
+def after_input_steps(plan: Plan) -> Plan:
+    """The plan without its leading pools and flattening, which are far cheaper on the inputs than on their pairs."""
+    match plan.body[:1]:
+        case [Average(windows=(rows, columns))]:
+            return after_input_steps(replace(plan, image=(rows.outputs, columns.outputs), body=plan.body[1:]))
+        case [Collapse(all_pairs=all_pairs)]:
+            return Plan((1, 1), plan.channels * (1 if all_pairs else math.prod(plan.image)), (), plan.head)
+    return plan
+
+
+def _with_late_factors(steps: Iterable[Step]) -> Iterator[Step]:
+    """A factor that is data costs an instruction for every element, so it waits for a step that it cannot pass.
+
+    Weights with no bias leave Affine(1, 0), which has no settings.
+    """
+    waiting: list[float] = []
+
+    def due() -> Iterator[Step]:
+        if waiting:
+            yield Scale(math.prod(waiting))
+            waiting.clear()
+
+    for step in steps:
+        match step:
+            case Scale(factor=factor) | Affine(w_var=factor, b_var=0):
+                digits = sum(abs(math.log10(one)) for one in (*waiting, factor) if one)
+                if len(waiting) == _MOST_LATE_FACTORS or digits > _MOST_LATE_DIGITS:
+                    yield from due()
+                waiting.append(factor)
+                yield from _unstrided(Affine(1, 0, step.windows)) if isinstance(step, Affine) else ()
+            case Affine():
+                yield from _unstrided(replace(step, w_var=math.prod(waiting) * step.w_var))
+                waiting.clear()
+            case Average() | Collapse():
+                yield step
+            case Pointwise() | Normalize() | Sum():
+                if not all(map(_is_homogeneous, walk([step]))):
+                    yield from due()
+                yield Sum(tuple(_with_late_factors(step.branch))) if isinstance(step, Sum) else step
+            case _:
+                assert_never(step)
+    yield from due()
+
+
+def _is_homogeneous(step: Step) -> bool:
+    """Whether a factor on Σ and Θ can come after it as well as before."""
+    if isinstance(step, Pointwise):
+        return step.activation._homogeneous
+    return isinstance(step, Scale) or (isinstance(step, Affine) and step.b_var == 0)
+
+
+def _unstrided(step: Affine) -> list[Step]:
+    return [step]

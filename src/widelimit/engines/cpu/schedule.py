@@ -1,0 +1,169 @@
+"""The order in which the CPU computes its planes, and where each element goes in a pool.
+
+Along one axis the pairs of one displacement form a *line*, and a plane is a line of rows times a line of columns. The
+pooled tensor is never whole in memory: all planes of one row line form a *band*, and a band is consumed as soon as it
+is complete.
+"""
+
+import itertools
+from collections.abc import Iterator
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from widelimit._util.checks import Array
+from widelimit._util.memory import budget, require
+from widelimit.engines.compiled.planes import Axis, Planes
+from widelimit.networks.plan import Average, Window
+
+_SMALL_TABLES = 10_000_000  # bytes
+
+Number = TypeVar("Number")
+
+
+def _start(axis: Axis, line: int) -> tuple[int, int, int]:
+    """A line's length at the stage's input, and its first p and q. On a cyclic axis, d and d − inputs are one line."""
+    return (axis.inputs, 0, line) if axis.cyclic else (axis.inputs - abs(line), max(0, -line), max(0, line))
+
+
+class _Feed(NamedTuple):
+    """Where a line's elements go in a pool: element `at` is added to element `position` of the line `line`."""
+
+    at: Array
+    line: Array
+    position: Array
+
+
+_NO_FEED = _Feed(*np.zeros((3, 0), np.int32))
+
+
+def _feeds(planes: Planes, at: int) -> list[dict[int, _Feed]]:
+    """For each stage, by line, with 0 first."""
+    feeds: list[dict[int, _Feed]] = []
+    consumer = None
+    for stage, displacements in zip(planes.stages[::-1], planes.displacements[::-1], strict=True):
+        axis = stage.axes[at]
+        lines = [d for d in displacements[at] if d >= 0 or not axis.cyclic]
+        if consumer and isinstance(stage.end, Average):
+            feeds.insert(0, _feeding(axis, lines, stage.end.windows[at], consumer, list(feeds[0])))
+        else:
+            feeds.append(dict.fromkeys(lines, _NO_FEED))
+        consumer = axis
+    return feeds
+
+
+def _feeding(axis: Axis, lines: list[int], pool: Window, consumer: Axis, wanted: list[int]) -> dict[int, _Feed]:
+    overlap = np.arange(-(-pool.size // pool.stride))
+    if (size := 32 * len(lines) * axis.outputs * len(overlap) ** 2) > _SMALL_TABLES:
+        require(size, budget(None), f"Pooling all pairs of {axis.outputs:,} positions", "Use shorter inputs.")
+
+    def covering(positions: Array) -> tuple[Array, Array]:
+        windows = positions[:, None] // pool.stride - overlap
+        inside = (windows >= 0) & (windows < pool.outputs) & (positions[:, None] - windows * pool.stride < pool.size)
+        return windows, inside
+
+    feeds = {}
+    for d in lines:
+        length, p, q = _start(axis, d)
+        along = np.arange(length - (axis.inputs - axis.outputs))
+        (ps, p_inside), (qs, q_inside) = covering(p + along), covering((q + along) % axis.inputs)
+        at, i, j = np.nonzero(p_inside[:, :, None] & q_inside[:, None, :])
+        ps, qs = ps[at, i], qs[at, j]
+        line, position = ((qs - ps) % consumer.inputs, ps) if consumer.cyclic else (qs - ps, np.minimum(ps, qs))
+        keep = np.isin(line, wanted)
+        feeds[d] = _Feed(*(values[keep].astype(np.int32) for values in (at, line, position)))
+    return feeds
+
+
+def _demand_order(lines: list[dict[int, _Feed]]) -> Iterator[tuple[int, int]]:
+    """(stage, displacement) of each band, after those that feed it. Displacement 0 leads in every stage."""
+    feeders: dict[tuple[int, int], list[int]] = {}
+    for stage, feeds in enumerate(lines):
+        for d, feed in feeds.items():
+            for line in np.unique(feed.line).tolist():
+                feeders.setdefault((stage + 1, line), []).append(d)
+    done = set()
+
+    def visit(stage: int, d: int) -> Iterator[tuple[int, int]]:
+        if (stage, d) not in done:
+            done.add((stage, d))
+            for feeder in feeders.get((stage, d), ()):
+                yield from visit(stage - 1, feeder)
+            yield stage, d
+
+    for d in lines[-1]:
+        yield from visit(len(lines) - 1, d)
+
+
+class Line(NamedTuple, Generic[Number]):
+    """One record of the table that generated code reads."""
+
+    stage: Number
+    length: Number
+    p: Number
+    q: Number
+    source: Number  # its offset in the bands that the stage reads
+    targets: Number  # where its table starts: for each element, `fan_out` offsets in the next stage's bands
+    fan_out: Number
+
+
+class Schedule:
+    """The row lines in running order, each stage's column lines, and the memory of the bands between stages.
+
+    Row 0 and column 0 of the bands are never read. Elements that no window needs are added there, without a branch.
+    """
+
+    def __init__(self, planes: Planes) -> None:
+        self.planes, self.stages = planes, planes.stages
+        self.columns: list[range] = []  # each stage's records
+        self.row_sizes: list[int] = []  # elements in one row of each stage's input bands
+        self.band_sizes = [0] * len(self.stages)  # elements in all of each stage's input bands that are live at once
+        self._records: list[Line[int]] = []
+        self._tables: list[Array] = []
+        self._add_columns(_feeds(planes, 1))
+        self._add_bands(_feeds(planes, 0))
+        self.bands = range(self.columns[-1].stop, len(self._records))
+        # Offsets have 32 bits.
+        require(64 * max(self.band_sizes), 64 << 30, "One pair of inputs of this size", "Use smaller inputs.")
+        self.lines, self.targets = np.array(self._records, np.int32), np.concatenate(self._tables)
+        del self._records, self._tables
+
+    def _add(self, stage: int, axis: int, d: int, source: int, at: Array, targets: Array) -> None:
+        length, p, q = _start(self.stages[stage].axes[axis], d)
+        turn = np.arange(len(at)) - np.searchsorted(at, at)  # among the targets of one element
+        table = np.zeros((length, turn.max(initial=-1) + 1), np.int32)
+        table[at, turn] = targets
+        start = self._records[-1].targets + len(self._tables[-1]) if self._records else 0
+        self._records.append(Line(stage, length, p, q, source, start, table.shape[1]))
+        self._tables.append(table.ravel())
+
+    def _add_columns(self, lines: list[dict[int, _Feed]]) -> None:
+        offsets = []  # indexed by displacement, negative ones from the end
+        for stage, feeds in zip(self.stages, lines, strict=True):
+            *starts, size = itertools.accumulate((_start(stage.axes[1], d)[0] for d in feeds), initial=1)
+            offsets.append(np.zeros(2 * stage.axes[1].inputs, int))
+            offsets[-1][list(feeds)] = starts
+            self.row_sizes.append(size)
+        for number, feeds in enumerate(lines):
+            self.columns.append(range(len(self._records), len(self._records) + len(feeds)))
+            for d, feed in feeds.items():
+                targets = offsets[number + 1][feed.line] + feed.position if len(feed.at) else feed.at
+                self._add(number, 1, d, offsets[number][d] if number else 0, feed.at, targets)
+
+    def _add_bands(self, lines: list[dict[int, _Feed]]) -> None:
+        slots: list[dict[int, int]] = [{} for _ in self.stages]  # of the live bands, by displacement
+
+        def offset(stage: int, slot: int) -> int:
+            return (1 + slot * self.stages[stage].axes[0].inputs) * self.row_sizes[stage]
+
+        for number, d in _demand_order(lines):
+            feed, after = lines[number][d], number + 1
+            targets = np.zeros(len(feed.at), int)
+            for line in np.unique(feed.line).tolist():
+                live = slots[after]
+                if line not in live:
+                    live[line] = min(set(range(len(live) + 1)) - set(live.values()))
+                    self.band_sizes[after] = max(self.band_sizes[after], offset(after, len(live)))
+                into = feed.line == line
+                targets[into] = offset(after, live[line]) + feed.position[into].astype(int) * self.row_sizes[after]
+            self._add(number, 0, d, offset(number, slots[number].pop(d)) if number else 0, feed.at, targets)

@@ -1,0 +1,130 @@
+"""Which engine and which path a plan takes."""
+
+import math
+import os
+from functools import lru_cache
+
+import numpy as np
+
+from widelimit._llvm.machine import host
+from widelimit._util.threads import thread_count
+from widelimit.engines.accuracy.guard import Guard
+from widelimit.engines.compiled.body import Body
+from widelimit.engines.compiled.head import Head
+from widelimit.engines.compiled.images import ImageEvaluator
+from widelimit.engines.compiled.limits import check_depth, check_size, too_long_to_compile
+from widelimit.engines.compiled.rewriting import after_input_steps, rewritten
+from widelimit.engines.compiled.vectors import VectorEvaluator
+from widelimit.engines.cpu.head import CpuHead
+from widelimit.engines.cpu.pairs import CpuPairs
+from widelimit.engines.cpu.recording import CpuRecorder
+from widelimit.engines.evaluator import Block, Evaluator, Ready, Wrapping
+from widelimit.engines.gpu import card
+from widelimit.engines.gpu.checking import CheckedEvaluator
+from widelimit.engines.gpu.pairs import GpuPairs
+from widelimit.engines.gpu.vectors import GpuVectorEvaluator
+from widelimit.engines.propagation import window_mean
+from widelimit.engines.reference import ReferenceEvaluator
+from widelimit.networks.maths import NUMPY
+from widelimit.networks.plan import Affine, Average, Collapse, Plan, Step, is_integrated, walk
+
+ENGINES = ("auto", "cpu", "gpu", "reference")
+_USUAL = card.Launch()
+
+
+def evaluator(plan: Plan, tangent: bool, engine: str) -> Evaluator:
+    on_card = _on_card(plan, engine)
+    if engine == "reference":
+        return ReferenceEvaluator(plan, tangent)
+    if _obstacle(plan):
+        return ReferenceEvaluator(plan, tangent, thread_count(), compiled=True)
+    return compiled_evaluator(plan, tangent, host().vector_bits, _USUAL if on_card else None, insist=engine == "gpu")
+
+
+def describe_path(plan: Plan, engine: str) -> str:
+    on_card, rest = _on_card(plan, engine), after_input_steps(rewritten(plan))
+    if engine == "reference":
+        return "reference: slow NumPy in float64"
+    if cause := _obstacle(plan):
+        return f"general: slow NumPy in float64, because of {cause}"
+    mixed = "in float32 (float64 where accuracy needs it)"
+    if on_card and (engine == "gpu" or card.has_card()):
+        where = "'s simulator" if card.simulated() else "" if engine == "gpu" else " once the job is large"
+        how = f"strips of planes {mixed}" if rest.body else "one fused pass in float64"
+        return f"compiled: {how}, on the GPU{where}"
+    planes = "displacement planes" if rest.pooled else "one plane per pair"
+    how = f"{planes} {mixed}" if rest.body else "one matrix product and one fused pass in float64"
+    return f"compiled: {how}, {host().vector_bits}-bit SIMD"
+
+
+def _on_card(plan: Plan, engine: str) -> bool:
+    if engine == "gpu":
+        card.require_card()
+        return True
+    # For vectors, the copies to the card cost about as much as the CPU's entries.
+    return engine == "auto" and card.auto_may_use_card() and bool(after_input_steps(rewritten(plan)).body)
+
+
+def _obstacle(plan: Plan) -> str | None:
+    """Why a plan takes the general path, if it does."""
+    if any(map(is_integrated, walk(plan.steps))):
+        return "an Elementwise activation"
+    if any(window.stride > 1 for step in plan.body if isinstance(step, Affine) for window in step.windows or ()):
+        return "a convolution with a stride"
+    check_depth(plan)
+    return "code too long to compile" if too_long_to_compile(plan) else None
+
+
+@lru_cache(maxsize=32)
+def compiled_evaluator(
+    plan: Plan, tangent: bool, vector_bits: int, launch: card.Launch | None = None, *, insist: bool = True
+) -> Evaluator:
+    """With a `launch` the pairs go to the card. Each sample's variances, and an image's head, stay with the CPU."""
+    rest = after_input_steps(plan := rewritten(plan))
+    scale = 1.0 if rest.body else 1 / rest.channels
+    head = CpuHead(rest.head, vector_bits, tangent=tangent, carries_ntk=tangent and bool(rest.body), scale=scale)
+    inner: Evaluator
+    if rest.body:
+        check_size(rest)
+        recorder = CpuRecorder(body := Body(rest, tangent), vector_bits)
+        inner = ImageEvaluator(rest, body, recorder, CpuPairs(body, vector_bits), head)
+        if launch:
+            on_card = ImageEvaluator(rest, body, recorder, GpuPairs(body, launch), head)
+            inner = CheckedEvaluator(on_card, inner, body.planes.elements, insist)
+    else:
+        inner = VectorEvaluator(rest, tangent, head)
+        if launch:
+            inner = CheckedEvaluator(GpuVectorEvaluator(rest, tangent, head, launch), inner, 0, insist)
+    return inner if rest == plan else _WithInputSteps(inner, plan, plan.body[: len(plan.body) - len(rest.body)])
+
+
+if hasattr(os, "register_at_fork"):  # an evaluator's lock may be held by a thread that the child does not have
+    os.register_at_fork(after_in_child=compiled_evaluator.cache_clear)
+
+
+@lru_cache(maxsize=16)
+def head_on_cpu(steps: tuple[Step, ...], tangent: bool) -> tuple[Head, Guard]:
+    """For covariances that another kernel has made."""
+    check_depth(plan := Plan((1, 1), 1, (), steps))
+    head = CpuHead(steps, host().vector_bits, tangent=tangent, carries_ntk=False, scale=1.0)
+    return head, Guard(plan, tangent, compiled=True)
+
+
+class _WithInputSteps(Wrapping[Ready]):
+    def __init__(self, inner: Evaluator[Ready], plan: Plan, steps: tuple[Step, ...]) -> None:
+        super().__init__(inner)
+        self._shape, self._steps = (*plan.image, plan.channels), steps
+
+    def working_bytes(self, side: int, values: float | None = None) -> int:
+        pools = self._steps != (Collapse(all_pairs=False),)
+        return self.inner.working_bytes(side) + pools * 24 * side * math.prod(self._shape)
+
+    def prepare(self, x: Block) -> Ready:
+        x = np.asarray(x, np.float64).reshape(len(x), *self._shape)
+        for step in self._steps:
+            if isinstance(step, Average):
+                x = window_mean(NUMPY, window_mean(NUMPY, x, step.windows[0], [1]), step.windows[1], [2])
+            elif step != Collapse(all_pairs=False):
+                assert step == Collapse(all_pairs=True)
+                x = x.mean(axis=(1, 2))
+        return self.inner.prepare(x)
