@@ -29,7 +29,7 @@ def _facts(model: Fitted) -> dict[str, object]:
     estimator, encoding = model.estimator, model.encoding
     return ({"columns": encoding.columns, "dropped": encoding.dropped} if encoding else {}) | {
         "task": "classify" if is_classifier(estimator) else "regress",
-        "target": model.target_name,
+        "target": model.last.target_name_,
         "classes": estimator.classes_.tolist() if is_classifier(estimator) else None,
         "n": len(estimator.support_),
         "kernel": model.auto.kernel_name_ if model.auto else repr(estimator.kernel_),

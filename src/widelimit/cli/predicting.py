@@ -103,7 +103,7 @@ def _as_in_training(saved: Fitted, request: Request) -> Request:
     classes = saved.estimator.classes_ if is_classifier(saved.estimator) else None
     return replace(
         request,
-        target=request.target or saved.target_name,
+        target=request.target or saved.last.target_name_,
         usual_split="test",
         size=shape[:2] if saved.auto and len(shape) == 3 else None,
         kinds=encoding.columns if encoding and encoding.named else {},
@@ -111,13 +111,13 @@ def _as_in_training(saved: Fitted, request: Request) -> Request:
         keep=saved.input_names,
         classes=None if classes is None else tuple(map(str, classes)),
         target_kind="number" if classes is None else "category" if classes.dtype.kind in "UO" else None,
-        usual_conventions=Conventions(*getattr(saved.last, "conventions_", ())),
+        usual_conventions=Conventions(*(saved.auto.conventions_ if saved.auto else ())),
     )
 
 
 def _inputs(saved: Fitted, x: Inputs) -> Array:
     """What the estimator takes."""
-    shape, column = saved.first.input_shape_, saved.target_name or ""
+    shape, column = saved.first.input_shape_, saved.last.target_name_ or ""
     if isinstance(x, pd.DataFrame) and saved.first is not saved.auto:
         names = list(saved.input_names)
         x = x[names] if names and set(names) <= set(x.columns) else x

@@ -65,10 +65,6 @@ class Fitted:
         return self.auto.encoding_ if self.auto else None
 
     @property
-    def target_name(self) -> str | None:
-        return getattr(self.last, "target_name_", None)
-
-    @property
     def input_names(self) -> tuple[str, ...]:
         return tuple(getattr(self.first, "feature_names_in_", ()))  # scikit-learn sets it only for named columns
 
@@ -84,7 +80,7 @@ class Fitted:
     @property
     def training_rows(self) -> Array:
         """Where each of `x_train_` stood in the user's data."""
-        chosen, support = getattr(self.last, "training_rows_", None), self.estimator.support_
+        chosen, support = self.auto.training_rows_ if self.auto else None, self.estimator.support_
         return support if chosen is None else chosen[support]
 
     def inputs(self, x: Inputs) -> Array:
@@ -229,6 +225,6 @@ def _check_count(count: int, truth: Array) -> None:
 def _target_names(model: Fitted, y: ArrayLike, count: int) -> list[str]:
     if isinstance(y, pd.DataFrame):
         return list(map(str, y.columns))
-    name = getattr(y, "name", None) or model.target_name or "target"
+    name = getattr(y, "name", None) or model.last.target_name_ or "target"
     name = f"column {name}" if str(name).lstrip("-").isdigit() else str(name)
     return [name] if count == 1 else [f"{name} {number}" for number in range(count)]

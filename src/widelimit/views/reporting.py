@@ -145,8 +145,8 @@ def _errors(evaluation: Regressed, targets: int | slice) -> dict[str, str]:
 
 def _of_the_fit(model: Fitted) -> _Section:
     section, estimator = _Section(), model.estimator
-    solver, history = type(estimator.solver_).__name__, getattr(estimator, "history_", None)
-    if getattr(estimator, "ridge_search_", None) is not None:
+    solver, history = type(estimator.solver_).__name__, estimator.history_
+    if estimator.ridge_search_ is not None:
         part = "a sample of " if len(estimator.support_) > LARGEST_RIDGE_SEARCH else ""
         section.notes.append(f"Leave-one-out on {part}the training data chose the ridge {estimator.ridge_:.3g}.")
         section.show("Ridge search", ridge_search(estimator))
@@ -170,9 +170,9 @@ def _facts(model: Fitted) -> dict[str, str]:
     if encoding:
         steps.insert(len(model.steps), "the columns are encoded as numbers, centred and weighted, as the model chose")
     facts = {
-        "Training file": getattr(model.last, "data_name_", None),
+        "Training file": model.auto.data_name_ if model.auto else None,
         "Training data": f"{len(estimator.support_):,} samples of shape {model.last.input_shape_}{mirrors}",
-        "Target": model.target_name,
+        "Target": model.last.target_name_,
         "Columns": encoding and listed([f"{name} ({kind})" for name, kind in encoding.columns.items()]),
         "Dropped": encoding and listed(encoding.dropped),
         "Preprocessing": listed(steps),

@@ -55,7 +55,7 @@ def worst_mistakes(evaluation: Evaluation, count: int, progress: Progress) -> li
         wanted = min(_SIMILAR_PICTURES if pictured else _SIMILAR_ROWS, len(estimator.support_))
         similar, similarities = estimator.most_similar(inputs, wanted, progress=progress)
     paint = _painter(inputs, *estimator.x_train_[similar if similar.size else slice(0)]) if pictured else None
-    known, training_rows = getattr(estimator, "y_train_", None), evaluation.model.training_rows
+    known, training_rows = estimator.y_train_, evaluation.model.training_rows
     identifiers = encoding.identifiers if (encoding := evaluation.model.encoding) else ()
 
     mistakes = []

@@ -63,11 +63,11 @@ def _steps_and_residuals(name: str, history: History) -> Array:
 def ridge_search(model: Model | Pipeline) -> "theme.Figure":
     """The leave-one-out error at each ridge that a fitted model tried, and the ridge that it chose."""
     estimator = Fitted.of(model).estimator
-    if (search := getattr(estimator, "ridge_search_", None)) is None:
+    if estimator.ridge_search_ is None:
         raise WidelimitError(
             f"This model has no record of a search for its ridge. Fit it with {argument('ridge', 'auto')}."
         )
-    ridges, errors = search.T
+    ridges, errors = estimator.ridge_search_.T
     chosen = np.argmin(np.abs(ridges - estimator.ridge_))
     traces = [
         theme.line("leave-one-out", ridges, errors, theme.numbered_style(0)),
