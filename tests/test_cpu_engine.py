@@ -78,7 +78,7 @@ def test_paths():
     assert "displacement planes" in path(wl.Conv(4), wl.GlobalAvgPool())
     assert "one plane" in path(wl.Conv(4), wl.Flatten())
     assert "matrix product" in path(wl.AvgPool(), wl.Flatten())
-    assert "general" in path(wl.Conv(4, stride=2), wl.Flatten())
+    assert "one plane" in path(wl.Conv(4, stride=2), wl.Flatten())
     assert "Elementwise" in path(wl.Conv(4), wl.Elementwise(np.sin, np.cos), wl.Flatten())
     assert "reference" in path(wl.Flatten(), engine="reference")
 

@@ -1,6 +1,7 @@
 """The contract of the compiled engines: each against the reference."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import pytest
@@ -45,6 +46,18 @@ def test_random_architectures(engine, seed, kind):
     net, shape = random_network(seed, engine.size(11, 4))
     for scale in engine.size((1, 30), [(1, 30)[seed % 2]]):
         engine.assert_agrees(net, kind, scale * awkward_inputs(shape, seed))
+
+
+@pytest.mark.parametrize("ending", [wl.Flatten(), wl.GlobalAvgPool()], ids=repr)
+@pytest.mark.parametrize(
+    ("size", "stride", "padding"),
+    [(3, 2, "same"), ((2, 4), (3, 2), "same"), (2, 2, "valid"), ((3, 2), (1, 3), "circular"), (1, 2, "same")],
+)
+def test_strides(engine, size, stride, padding, ending):
+    strided = partial(wl.Conv, 4, size, stride=stride, padding=padding)
+    net = wl.Serial(strided(w_std=1.3), wl.Relu(), strided(b_std=0.2), wl.Erf(), ending, wl.Dense(1))
+    x = awkward_inputs(engine.size((9, 12, 2), (4, 5, 1)), 0)
+    engine.assert_agrees(net, "ntk", engine.size(x, x[:3]))
 
 
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)

@@ -26,7 +26,7 @@ from widelimit.engines.gpu.vectors import GpuVectorEvaluator
 from widelimit.engines.propagation import window_mean
 from widelimit.engines.reference import ReferenceEvaluator
 from widelimit.networks.maths import NUMPY
-from widelimit.networks.plan import Affine, Average, Collapse, Plan, Step, is_integrated, walk
+from widelimit.networks.plan import Average, Collapse, Plan, Step, is_integrated, walk
 
 ENGINES = ("auto", "cpu", "gpu", "reference")
 _USUAL = card.Launch()
@@ -69,8 +69,6 @@ def _obstacle(plan: Plan) -> str | None:
     """Why a plan takes the general path, if it does."""
     if any(map(is_integrated, walk(plan.steps))):
         return "an Elementwise activation"
-    if any(window.stride > 1 for step in plan.body if isinstance(step, Affine) for window in step.windows or ()):
-        return "a convolution with a stride"
     check_depth(plan)
     return "code too long to compile" if too_long_to_compile(plan) else None
 

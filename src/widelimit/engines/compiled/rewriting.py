@@ -15,6 +15,7 @@ from widelimit.networks.plan import (
     Scale,
     Step,
     Sum,
+    Window,
     walk,
 )
 
@@ -80,4 +81,14 @@ def _is_homogeneous(step: Step) -> bool:
 
 
 def _unstrided(step: Affine) -> list[Step]:
-    return [step]
+    """A convolution with a stride is one without, at every s-th position. A pool of size 1 picks those."""
+    if not step.windows or all(window.stride == 1 for window in step.windows):
+        return [step]
+    (rows, picked_rows), (columns, picked_columns) = map(_split_stride, step.windows)
+    return [replace(step, windows=(rows, columns)), Average((picked_rows, picked_columns))]
+
+
+def _split_stride(window: Window) -> tuple[Window, Window]:
+    padded = window.circular or window.before > 0 or window.after > 0
+    positions = window.inputs if padded else window.inputs - window.size + 1
+    return replace(window, stride=1, outputs=positions), Window(1, window.stride, 0, positions, window.outputs)
