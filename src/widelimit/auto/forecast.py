@@ -11,7 +11,7 @@ from widelimit._util.memory import budget, require
 from widelimit.auto.base import Prepared
 from widelimit.auto.table_search import SEARCHED_ROWS
 from widelimit.data.preprocessing import ZCA
-from widelimit.engines.tiling import TILE_BYTES
+from widelimit.engines.evaluator import TILE_BYTES
 from widelimit.estimators.base import KernelModel
 from widelimit.estimators.training_set import TrainingSet
 from widelimit.kernels.base import BaseKernel, as_kernel

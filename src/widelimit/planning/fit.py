@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from widelimit._util.memory import require
-from widelimit.engines.tiling import TILE_BYTES
+from widelimit.engines.evaluator import TILE_BYTES
 from widelimit.planning.placement import MatrixSizes, Placement, place
 from widelimit.solvers.conjugate_gradient import ConjugateGradient
 from widelimit.solvers.flow import GradientFlow
