@@ -74,6 +74,8 @@ def test_a_model_of_sums_products_and_factors_still_predicts_by_its_formula():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
+        (lambda fitted: fitted.pop("intercept_"), "KernelClassifier that lacks intercept_"),
+        (lambda fitted: fitted.update(prior_=1), "KernelClassifier with prior_"),
         (lambda fitted: fitted["kernel_"]["settings"].pop("kind"), "Kernel that lacks kind"),
         (lambda fitted: fitted["kernel_"]["settings"].update(order=2), "Kernel with order, which .* not know"),
         (lambda fitted: fitted["kernel_"].update(fitted={"gain_": 2}), "Kernel with gain_"),

@@ -97,6 +97,12 @@ def test_each_public_class_and_function_is_pickled_by_its_public_name(dumps):
             assert names_in(dumps(value)) == {f"widelimit.{name}"}
 
 
+@pytest.mark.parametrize("name", sorted(releases.MODELS.keys() - releases.ONLY_PICKLED))
+def test_a_model_that_can_be_saved_is_pickled_with_no_private_name(name):
+    model = pickle.loads((releases.RECORDS / f"645e2c7/models/{name}.pickle").read_bytes())
+    assert names_in(pickle.dumps(model)) <= {f"widelimit.{name}" for name in wl.__all__}
+
+
 def test_an_old_pickle_may_be_the_first_to_import_the_package():
     program = "import pickle, sys; sys.stdout.buffer.write(pickle.dumps(pickle.load(sys.stdin.buffer)))"
     old = (releases.RECORDS / "645e2c7/kernels/random.pickle").read_bytes()

@@ -11,7 +11,7 @@ PUBLIC = ""  # for a module of which only public names were pickled. Every modul
 # Where the contents of a module are now, or with "module:name", where one of them is.
 MOVED = {
     "core.errors": "_util.errors",
-    "core.features": "kernels.feature_form",
+    "core.features:FeatureForm": "_aliases:Discarded",
     "core.rows": "_util.rows",
     "finite.batches": "empirical.batches",
     "finite.empirical": PUBLIC,
@@ -31,12 +31,19 @@ MOVED = {
     "models.dynamics": "analysis.dynamics",
     "models.estimators": PUBLIC,
     "models.files": PUBLIC,
-    "models.leave_one_out": "estimators.leave_one_out",
+    "models.leave_one_out:HeldOut": "_aliases:Discarded",
     "models.losses": "analysis.losses",
     "views.report.document": "views.reporting",
 }
 _OLD_MODULES = {f"widelimit.{old.partition(':')[0]}" for old in MOVED}
 _public_names: set[str] = set()
+
+
+class Discarded(tuple[object, ...]):
+    """For a named tuple that its owner's migration drops, so that today's class is free to change."""
+
+    def __new__(cls, *fields: object) -> "Discarded":
+        return super().__new__(cls)
 
 
 def _moved(module: str, name: str) -> object:

@@ -40,8 +40,7 @@ from widelimit.solvers.flow import GradientFlow
 _FORMAT, _VERSION = "widelimit-model", 2
 _KERNELS = (Kernel, Linear, Rbf, RandomFeatures, PatchFeatures, Composed, KernelSum, KernelProduct, ScaledKernel)
 _SOLVERS = (Cholesky, ConjugateGradient, Boosting, GradientFlow)
-_MODELS = (KernelRegressor, KernelClassifier, AutoRegressor, AutoClassifier)
-_ESTIMATORS = (*_MODELS, ZCA, Standardize)
+_ESTIMATORS = (KernelRegressor, KernelClassifier, AutoRegressor, AutoClassifier, ZCA, Standardize)
 _TYPES: dict[str, type] = {kind.__name__: kind for kind in (*_KERNELS, *_SOLVERS, *_ESTIMATORS, TableEncoding)}
 _MEMBERS, _PLACE = ("settings", "fitted"), "This model file"
 _SPARSE_PARTS = ("data", "indices", "indptr")  # of compressed rows, the form in which models keep them
@@ -54,7 +53,7 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     if not isinstance(model, Pipeline) and type(model) not in _ESTIMATORS:
         raise WidelimitError(f"save takes a fitted widelimit model and then a path, not a {type(model).__name__}.")
     for step in [step for _, step in model.steps] if isinstance(model, Pipeline) else [model]:
-        if type(step) in _ESTIMATORS and not hasattr(step, "input_shape_"):
+        if type(step) in _ESTIMATORS and not fitted_state(step):
             raise WidelimitError(f"This {type(step).__name__} is not fitted. Call fit before save.")
     description, arrays = _describe(model)
     path = file_path("path", path)
@@ -127,8 +126,6 @@ def _describe(model: object) -> tuple[object, dict[str, Array]]:
             settings = {name: getattr(value, name) for name in _settings(type(value))}
             learned = {name: getattr(value, name) for name in _learned(type(value))}
             fitted = fitted_state(value) if isinstance(value, Saved) else learned
-            if type(value) in _MODELS and not isinstance(value, Saved):
-                fitted = {name: part for name, part in vars(value).items() if name.endswith("_") and name[0] != "_"}
             return {"type": kind, "settings": members(settings)} | ({"fitted": members(fitted)} if fitted else {})
         raise WidelimitError(
             f"A model that holds a {kind} cannot be saved: a model file has plain data and no Python code. Use "
@@ -169,11 +166,7 @@ def _rebuild(entry: Any, arrays: dict[str, Array]) -> Any:
             return Pipeline(list(_rebuild(entry["steps"], arrays)))
     kind = _TYPES[entry["type"]]
     settings, fitted = ({name: _rebuild(part, arrays) for name, part in entry.get(key, {}).items()} for key in _MEMBERS)
-    if kind in _MODELS and not issubclass(kind, Saved):
-        built: object = kind(**settings)
-        vars(built).update(fitted)
-        return built
-    built = kind(**migrated(kind, _settings(kind), settings, _PLACE))
+    built: object = kind(**migrated(kind, _settings(kind), settings, _PLACE))
     if fitted or _learned(kind):
         vars(built).update(migrated(kind, fitted_fields(kind) | _learned(kind), fitted, _PLACE))
     return built

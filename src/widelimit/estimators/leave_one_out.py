@@ -19,11 +19,11 @@ class HeldOut(NamedTuple):
 
     rows: Array
     outputs: Array
-    weights: Array = np.empty(0)  # the defaults are for older pickles
+    weights: Array
     # What leaving each sample out took from the mean of the targets. It always tells against the sample's own class,
     # so where little else decides, as between classes of equal size, every prediction would be wrong.
-    shifts: Array = np.empty(0)
-    flatness: Array = np.empty(0)  # from 0, for a model that follows each target, to 1, for one that gives their mean
+    shifts: Array
+    flatness: Array  # from 0, for a model that follows each target, to 1, for one that gives their mean
 
 
 class LeaveOneOut:
