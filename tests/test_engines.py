@@ -60,6 +60,17 @@ def test_strides(engine, size, stride, padding, ending):
     engine.assert_agrees(net, "ntk", engine.size(x, x[:3]))
 
 
+@both_kinds
+def test_sum_pools(engine, kind):
+    conv, biased = wl.Conv(4, 2, w_std=0.6), wl.Conv(4, 2, b_std=0.5)
+    x = awkward_inputs(engine.size((9, 8, 2), (3, 5, 1)), 0)[: engine.size(None, 3)]
+    for layers in (
+        [wl.SumPool(2, stride=1), conv, wl.Relu(), wl.SumPool((1, 2)), biased, wl.GlobalSumPool(), wl.Erf()],
+        [conv, wl.SumPool((2, 3), stride=1), wl.Gelu(), wl.GlobalSumPool()],
+    ):
+        engine.assert_agrees(wl.Serial(*layers), kind, x)
+
+
 @pytest.mark.parametrize("activation", ACTIVATIONS, ids=repr)
 def test_every_activation_at_small_and_large_variance(engine, activation):
     conv = wl.Conv(4, w_std=1.3)

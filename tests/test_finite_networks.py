@@ -34,6 +34,8 @@ SAMPLED = {
     "circular": ([conv(6, padding="circular"), wl.Relu(), wl.Flatten()], (2, 3, 1)),
     "stride": ([conv(stride=(2, 3)), wl.Abs(), wl.Flatten()], (4, 5, 1)),
     "AvgPool": ([conv(), wl.Relu(), wl.AvgPool((2, 3), stride=(1, 2)), dense(), wl.Relu(), wl.Flatten()], (3, 6, 1)),
+    "SumPool": ([conv(2), wl.SumPool(2, stride=1), wl.Erf(), wl.SumPool((1, 2)), wl.Flatten()], (3, 4, 1)),
+    "GlobalSumPool": ([conv(2), wl.Relu(), wl.GlobalSumPool()], (4, 2)),
     "1-D": ([conv(2), wl.LayerNorm(), wl.Relu(), wl.AvgPool(2), conv(stride=2), wl.Erf(), wl.Flatten()], (7, 2)),
 }
 

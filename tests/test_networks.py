@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from architectures import ACTIVATIONS, random_network
+from architectures import ACTIVATIONS, random_network, relative_error
 
 import widelimit as wl
 from widelimit import AvgPool, Conv, Dense, Flatten, GlobalAvgPool, LayerNorm, Relu, Residual, Serial
@@ -20,7 +20,12 @@ EVERY_LAYER = Serial(
 )
 
 
-@pytest.mark.parametrize("net", [EVERY_LAYER, wl.mlp(2), wl.myrtle(7), *(random_network(seed)[0] for seed in range(5))])
+SUMS = Serial(wl.SumPool((2, 3), stride=1), wl.SumPool(), wl.GlobalSumPool())
+
+
+@pytest.mark.parametrize(
+    "net", [EVERY_LAYER, SUMS, wl.mlp(2), wl.myrtle(7), *(random_network(seed)[0] for seed in range(5))]
+)
 def test_a_network_is_a_value(net):
     namespace = {name: getattr(wl, name) for name in wl.__all__}
     for copy in (eval(repr(net), namespace), pickle.loads(pickle.dumps(net)), wl.from_json(wl.to_json(net))):
@@ -29,6 +34,15 @@ def test_a_network_is_a_value(net):
     assert net != Residual(*net.layers)
     with pytest.raises(AttributeError):
         net.layers = ()
+
+
+@pytest.mark.parametrize("engine", ["cpu", "reference"])
+def test_sum_pools_add_up_their_windows(engine):
+    x = np.random.default_rng(0).standard_normal((3, 3, 4, 2))
+    sums = (x[:, :2, :3] + x[:, :2, 1:] + x[:, 1:, :3] + x[:, 1:, 1:]).sum(axis=(1, 2))
+    for first in (Serial(), Dense(2)):  # on the inputs, and on their pairs
+        net = Serial(first, wl.SumPool(2, stride=1), wl.GlobalSumPool())
+        assert relative_error(wl.Kernel(net, kind="nngp", engine=engine)(x), sums @ sums.T / 2) < 1e-6
 
 
 def test_network_json_of_version_1_still_opens():

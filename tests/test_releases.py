@@ -20,7 +20,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.Inconsistent
 
 FOLDERS = sorted(RECORDS.iterdir())
 EXPECTED = {folder: json.loads((folder / "expected.json").read_text()) for folder in FOLDERS}
-UNRELEASED = set()  # public names, members and flags that no record has yet
+# Public names, members and flags that no record has yet.
+UNRELEASED = {"SumPool", "GlobalSumPool"}
 
 
 def each(pattern):

@@ -46,9 +46,11 @@ from .networks.layers import (
     Dense as Dense,
     Flatten as Flatten,
     GlobalAvgPool as GlobalAvgPool,
+    GlobalSumPool as GlobalSumPool,
     LayerNorm as LayerNorm,
     Residual as Residual,
     Serial as Serial,
+    SumPool as SumPool,
 )
 from .networks.presets import mlp as mlp, myrtle as myrtle
 from .networks.serialization import from_json as from_json, to_json as to_json

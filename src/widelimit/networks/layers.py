@@ -3,6 +3,7 @@
 A layer is one class. `_lower` says what it is in the plan's primitives, and `_value` what it does at finite width.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, Field, dataclass, fields, replace
 from typing import ClassVar, Self, dataclass_transform
@@ -11,7 +12,7 @@ from widelimit._util.checks import one_of, real_number, whole_number
 from widelimit._util.errors import ArchitectureError, WidelimitError
 from widelimit.networks.lowering import Signal, Size, count_parameters
 from widelimit.networks.maths import FiniteMaths, Term
-from widelimit.networks.plan import Normalize
+from widelimit.networks.plan import Normalize, Scale
 
 DEEPEST_NESTING = 50  # deeper ones would exhaust Python's stack when they are copied or saved
 
@@ -100,24 +101,38 @@ class Conv(Layer):
         signal.weigh(self.width, self.w_std, self.b_std, signal.slide(self.size, self.stride, self.padding))
 
 
-class AvgPool(Layer):
-    """The mean over each window. `stride` defaults to `size`; an incomplete last window is dropped."""
-
+class _Pool(Layer):
     size: Size = 2
     _: KW_ONLY
     stride: Size | None = None
 
     def __post_init__(self) -> None:
-        self._set(size=_size("AvgPool's size", self.size))
+        name = type(self).__name__
+        self._set(size=_size(f"{name}'s size", self.size))
         if self.stride is not None:
-            stride = _size("AvgPool's stride", self.stride)
+            stride = _size(f"{name}'s stride", self.stride)
             self._set(stride=None if stride == self.size else stride)
+
+
+class AvgPool(_Pool):
+    """The mean over each window. `stride` defaults to `size`; an incomplete last window is dropped."""
 
     def _lower(self, signal: Signal) -> None:
         signal.average(self.size, self.stride or self.size)
 
     def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return xp.window_means(z, self.size, self.stride or self.size)
+
+
+class SumPool(_Pool):
+    """The sum over each window, with the arguments of `AvgPool`."""
+
+    def _lower(self, signal: Signal) -> None:
+        signal.add(Scale(signal.average(self.size, self.stride or self.size) ** 2.0))
+
+    def _value(self, xp: FiniteMaths, z: Term) -> Term:
+        area = math.prod(self.size) if isinstance(self.size, tuple) else self.size ** (z.ndim - 2)
+        return area * xp.window_means(z, self.size, self.stride or self.size)
 
 
 class GlobalAvgPool(Layer):
@@ -128,6 +143,16 @@ class GlobalAvgPool(Layer):
 
     def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return z.flatten(1, -2).mean(1)
+
+
+class GlobalSumPool(Layer):
+    """The sum over all positions, which leaves a vector of channels."""
+
+    def _lower(self, signal: Signal) -> None:
+        signal.add(Scale(signal.average_all() ** 2.0))
+
+    def _value(self, xp: FiniteMaths, z: Term) -> Term:
+        return z.flatten(1, -2).sum(1)
 
 
 class Flatten(Layer):
