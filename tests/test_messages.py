@@ -38,6 +38,11 @@ def calls_of_argument(tree):
     return {node for node in ast.walk(tree) if isinstance(node, ast.Call) and ast.unparse(node.func) == "argument"}
 
 
+def test_the_library_spells_out_no_flag_and_no_argument_that_has_one():
+    spelled = re.compile(rf"{A_FLAG.pattern}|[a-z] ({'|'.join(ARGUMENTS)})=")
+    assert [(place, text) for place, text in texts(in_cli=False) if spelled.search(text)] == []
+
+
 def test_each_argument_that_a_message_names_exists_in_python_and_as_a_flag():
     names = set()
     for path, tree in TREES.items():
