@@ -11,7 +11,7 @@ from widelimit._util.checks import Array, one_of, samples, spans
 from widelimit._util.memory import Memory
 from widelimit._util.progress import Progress, tracked
 from widelimit._util.rows import Rows, dense, is_sparse, plain
-from widelimit.empirical.batches import Batch
+from widelimit.empirical.batches import Batch, ModuleInputs
 from widelimit.empirical.function import ModuleFunction, Output, Parameters
 from widelimit.empirical.identity import description, digest, operations
 from widelimit.empirical.matrices import tangent_kernel
@@ -47,18 +47,20 @@ class EmpiricalKernel(BaseKernel):
     def __deepcopy__(self, memo: object) -> Self:
         return self  # it is frozen, and scikit-learn copies a kernel for every fit
 
-    def __call__(self, x1: Any, x2: Any = None, *, progress: Progress = None, memory: Memory = None) -> Array:
+    def __call__(
+        self, x1: ModuleInputs, x2: ModuleInputs | None = None, *, progress: Progress = None, memory: Memory = None
+    ) -> Array:
         """The float64 matrix k(x1[i], x2[j]). Without `x2` it is k(x1, x1), and one triangle is computed."""
         x1, x2 = (plain(dense(x, "A module", memory)) for x in (x1, x2))
         return tangent_kernel(self._function, x1, x2, self._reduce, memory, progress)
 
-    def diag(self, x: Any, *, progress: Progress = None, memory: Memory = None) -> Array:
+    def diag(self, x: ModuleInputs, *, progress: Progress = None, memory: Memory = None) -> Array:
         """The entries k(x[i], x[i])."""
         batch = samples("x", x) if is_sparse(plain(x)) else self._bundled("x", plain(x))
         result = np.empty(len(batch))
         with tracked(progress, len(batch)) as advance:
             for rows in spans(len(batch), _SAMPLES_PER_DIAGONAL_BLOCK):
-                result[rows] = self(batch[rows], memory=memory).diagonal()
+                result[rows] = self(plain(batch[rows]), memory=memory).diagonal()
                 advance(rows.stop - rows.start)
         return result
 
@@ -72,7 +74,7 @@ class EmpiricalKernel(BaseKernel):
         """Identifies the weights, and the code and settings of the layers."""
         return digest([self._reduce, description(self._function)])
 
-    def _fingerprint_on(self, example: Any) -> str:
+    def _fingerprint_on(self, example: ModuleInputs) -> str:
         return digest([self.fingerprint, operations(self._function, dense(example, "A module"))])
 
     def _bundled(self, name: str, x: object) -> Rows:
@@ -94,7 +96,7 @@ class _Bundle(Rows):
     batch: Batch
 
     @property
-    def plain(self) -> Any:
+    def plain(self) -> ModuleInputs:
         return self.batch.part(slice(None))
 
     @property

@@ -82,6 +82,12 @@ class PatchFeatures(FeatureKernel, LearningKernel):
                 f"but these samples have shape {shape}. Grey images need a channel axis: x[..., None]."
             )
 
+    def _learning_bytes(self, x: Array) -> int:
+        from widelimit.features.patch_learning import learning_bytes
+
+        self._check_shape(x.shape[1:])
+        return learning_bytes((len(self._examples(x)), *x.shape[1:]), self._filters, self._sizes, self.n_features)
+
     def _learn(self, images: Array, memory: int) -> dict[str, Array]:
         from widelimit.features.patch_learning import learn
 

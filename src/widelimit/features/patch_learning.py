@@ -32,18 +32,26 @@ _CHANNELS_PASSED_ON = 96
 _FEATURES_PER_CHANNEL = 8
 
 
+def _channels(count: int) -> int:
+    return max(2, count // _FEATURES_PER_CHANNEL)
+
+
+def learning_bytes(shape: tuple[int, ...], filters: Sequence[int], sizes: Sequence[int], count: int) -> int:
+    images, pixels = shape[0], math.prod(shape[1:3])
+    per_image = pixels * (4 * shape[3] + 30) + 4 * len(filters) * _GRID**2 * _channels(count)
+    positions = pixels / _POSITIONS_PER_CELL ** (2 * np.arange(len(sizes)))
+    patch_values = np.square(sizes) * np.r_[shape[3], np.minimum(filters[:-1], _CHANNELS_PASSED_ON)]
+    sample_values = np.max(np.minimum(_PATCHES, images * positions) * patch_values)
+    needed = 4 * (images * per_image + 4 * sample_values) + 64 * patch_values.max() ** 2 + 24 * max(filters) ** 2
+    return math.ceil(needed) + working_bytes(shape[1:], max(filters), sizes[0])
+
+
 @torch.inference_mode()
 @torch.autocast("cpu", enabled=False)
 def learn(
     x: Array, filters: Sequence[int], sizes: Sequence[int], count: int, seed: int, memory: int
 ) -> dict[str, Array]:
-    channels = max(2, count // _FEATURES_PER_CHANNEL)
-    per_image = x[0].size * 4 + math.prod(x.shape[1:3]) * 30 + 4 * len(filters) * _GRID**2 * channels
-    positions = math.prod(x.shape[1:3]) / _POSITIONS_PER_CELL ** (2 * np.arange(len(sizes)))
-    patch_values = np.square(sizes) * np.r_[x.shape[3], np.minimum(filters[:-1], _CHANNELS_PASSED_ON)]
-    sample_values = np.max(np.minimum(_PATCHES, len(x) * positions) * patch_values)
-    needed = 4 * (len(x) * per_image + 4 * sample_values) + 64 * patch_values.max() ** 2 + 24 * max(filters) ** 2
-    needed += working_bytes(x.shape[1:], max(filters), sizes[0])
+    needed, channels = learning_bytes(x.shape, filters, sizes, count), _channels(count)
     require(needed, memory, "Learning the filters", "Allow more memory, or use smaller images or fewer filters.")
     if x.min() == x.max():
         raise WidelimitError("Every pixel of these images has the same value, so they have no patches to learn.")

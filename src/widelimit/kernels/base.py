@@ -163,6 +163,9 @@ class LearningKernel(BaseKernel):
         """The rows that it learns from."""
         raise NotImplementedError
 
+    def _learning_bytes(self, x: Array) -> int:
+        raise NotImplementedError
+
     def _learn(self, examples: Array, memory: int) -> dict[str, Array]:
         raise NotImplementedError
 

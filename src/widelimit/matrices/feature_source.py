@@ -82,13 +82,13 @@ class FeatureSource(Source):
     def unprepared(self) -> bool:
         return self.in_one_pass is not None or any(table.pending for table in self._tables)
 
-    def allow(self, working_bytes: int) -> int:
+    def allow(self, working_bytes: int) -> None:
         for table in self._tables:
             if table.recipe:
                 table.recipe.working_bytes = working_bytes // 3
                 # Features that are held are computed before any entry, so they have the room to themselves.
                 table.recipe.map_bytes = working_bytes * 2 // (3 if table.holds else 6)
-        return super().allow(working_bytes)
+        super().allow(working_bytes)
 
     def suits_one_pass(self) -> bool:
         """Whether features are lost after use, and one block of them fits for all samples."""

@@ -31,7 +31,7 @@ class Cut(NamedTuple):
     """What one tile gives to one block. `rows` and `columns` hold the places in the block, and then in the tile."""
 
     block: int
-    mirrored: bool
+    transposed: bool
     rows: tuple[Indices, Indices]
     columns: tuple[Indices, Indices]
 
@@ -40,7 +40,7 @@ class Cut(NamedTuple):
 
     def paste(self, values: Array, blocks: list[Array]) -> None:
         block = blocks[self.block]
-        (block.T if self.mirrored else block)[outer(self.rows[0], self.columns[0])] = values
+        (block.T if self.transposed else block)[outer(self.rows[0], self.columns[0])] = values
 
 
 class BlockPlaces:

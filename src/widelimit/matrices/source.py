@@ -74,9 +74,8 @@ class Source:
         """Whether `prepare` has long work to do."""
         return False
 
-    def allow(self, working_bytes: int) -> int:
+    def allow(self, working_bytes: int) -> None:
         self.working_bytes = working_bytes
-        return working_bytes
 
     def prepare(self, progress: Progress = None) -> None:
         """Do the work that all tiles share."""
