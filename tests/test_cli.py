@@ -140,11 +140,12 @@ def test_a_store_serves_later_fits_and_evaluations(tmp_path):
 
 
 def test_dry_run_names_the_path_and_writes_nothing(tmp_path):
-    (tmp_path / "net.json").write_text(wl.to_json(wl.Serial(wl.Conv(4, stride=2), wl.Relu(), wl.Flatten())))
+    too_long_to_compile = wl.Serial(*[wl.Conv(4), wl.Relu()] * 101, wl.Flatten())
+    (tmp_path / "net.json").write_text(wl.to_json(too_long_to_compile))
     before = set(tmp_path.rglob("*"))
     text = run("fit digits -o m.wl --store kept --dry-run").stdout
     assert all(word in text for word in ("compiled", "Time", "Memory", "Disk"))
-    assert figures("fit digits --net net.json --dry-run")["path"].startswith("general")
+    assert figures("fit digits --net net.json --limit 20 --dry-run")["path"].startswith("general")
     assert figures("fit digits --store kept --dry-run")["disk_bytes"] > 4 * 300**2
     assert set(tmp_path.rglob("*")) == before
     run("fit digits --limit 20 -o m.wl")

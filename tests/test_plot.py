@@ -135,6 +135,7 @@ def test_numbers_have_the_digits_that_tell_them_apart():
         (lambda: wl.plot.confusion(np.eye(2), [0, 1]), "one class for each sample"),
         (lambda: wl.plot.predicted_against_true([1], [1], [-1]), "at least 0"),
         (lambda: wl.plot.mistakes(wl.Linear(), X, Y), "regressor or classifier"),
+        (lambda: wl.plot.mistakes(wl.KernelClassifier(wl.Linear()).fit(X, Y > 0), X, ["a"] * 20), "none of its labels"),
         (lambda: wl.plot.mistakes(LINE, X, Y[1:]), "x has 20 samples and y has 19"),
         (lambda: wl.plot.mistakes(LINE, [[1], [2, 3]], [1, 2]), "one shape"),
         (lambda: wl.plot.mistakes(LINE, X, np.ones((20, 2))), "the model predicts 1"),

@@ -9,7 +9,7 @@ import pandas as pd
 from sklearn.base import is_classifier
 
 import widelimit as wl
-from widelimit._util.checks import Array, real_array
+from widelimit._util.checks import Array
 from widelimit._util.errors import WidelimitError
 from widelimit.auto.forecast import forecast_prediction
 from widelimit.auto.recipes import on_engine
@@ -28,7 +28,7 @@ from widelimit.views.evaluation import (
     Model,
     Predictor,
     Samples,
-    class_numbers,
+    comparable,
     evaluate_samples,
     flattened,
     predictions,
@@ -44,7 +44,9 @@ def run_evaluate(
         check_destination(report)
     saved = _opened(path, placement)
     model, (data, targets) = saved.estimator, read_labelled(_as_in_training(saved, request))
-    given, y, chosen = data.x, _comparable(model, targets, request), np.arange(len(targets))
+    (y, names), given, chosen = comparable(saved, targets, request.path), data.x, np.arange(len(targets))
+    if is_classifier(model) and len(names) > (known := len(model.classes_)):
+        say(f"Warning: {np.sum(y >= known):,} samples have a class that the model never saw, such as {names[known]!r}.")
     if limit:
         chosen = wl.subsample(targets, limit, seed=seed, stratify=is_classifier(model))
         given, y = given.take(chosen, axis=0), y[chosen]
@@ -54,7 +56,7 @@ def run_evaluate(
     if report:
         rows = chosen if data.rows is None else data.rows[chosen]
         samples = Samples(given, x, [data.files[at] for at in chosen] if data.files else rows)
-        evaluation = evaluate_samples(saved, samples, targets[chosen], True, from_file=True)
+        evaluation = evaluate_samples(saved, samples, y, names, True)
         command = _evaluate_command(path, request, limit, seed, placement.engine, report)
         write_report(evaluation, report, True, title=f"{path.name} on {request.path.resolve().name}", command=command)
         say(f"Wrote the report to {report}.")
@@ -63,7 +65,7 @@ def run_evaluate(
     if is_classifier(model):
         score = accuracy_score(y, np.searchsorted(model.classes_, predicted))
     else:
-        score = error_score(y, predicted)
+        score = error_score(y, predicted.reshape(y.shape))
     return Outcome([score_text(score)], score)
 
 
@@ -156,26 +158,6 @@ def _identifiers(saved: Fitted, data: Data) -> Columns:
         for column in (*(data.x[name] for name in names), *index)
         if column.name not in ("prediction", "std")
     ]
-
-
-def _comparable(model: Predictor, y: Array, request: Request) -> Array:
-    """The targets, or the numbers of their classes, if the model's predictions can be scored against them."""
-    columns = 1 if is_classifier(model) else model.dual_coef_.shape[1]
-    if y[0].size != columns:
-        raise request.problem(f"it has {y[0].size} targets per sample, but the model predicts {columns}.")
-    if not is_classifier(model):
-        return real_array(f"The target in {request.path}", y)
-    known = model.classes_.tolist()
-    numbers, classes = class_numbers(f"The target in {request.path}", y, known, any_spelling=True)
-    unknown, count = classes[len(known) :], np.sum(numbers >= len(known))
-    if count == len(y):
-        raise request.problem(
-            f"none of its labels, such as {unknown[0]!r}, is one of the model's classes, such as "
-            f"{known[0]!r}. Label it as the training data was, or choose another --target."
-        )
-    if unknown:
-        say(f"Warning: {count:,} samples have a class that the model never saw, such as {unknown[0]!r}.")
-    return numbers
 
 
 def _evaluate_command(path: Path, request: Request, limit: int | None, seed: int, engine: str, report: Path) -> str:

@@ -1,6 +1,7 @@
 """A fitted model as the views see it, and its predictions on labelled samples, computed once for all that is shown."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self, TypeAlias
 
 import numpy as np
@@ -10,6 +11,7 @@ from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 
 from widelimit._util import checks
+from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, real_array
 from widelimit._util.errors import WidelimitError
 from widelimit._util.progress import Progress
@@ -180,35 +182,43 @@ Evaluation = Classified | Regressed
 
 def evaluate(model: Model | Pipeline, x: Inputs, y: ArrayLike, progress: Progress) -> Evaluation:
     fitted = Fitted.of(model)
-    inputs = fitted.inputs(x)
-    return evaluate_samples(fitted, Samples(x, inputs, np.arange(len(checks.samples("x", inputs)))), y, progress)
+    count = len(checks.samples("x", inputs := fitted.inputs(x)))
+    truth, names = comparable(fitted, y)
+    if len(truth) != count:
+        raise WidelimitError(f"x has {count:,} samples and y has {len(truth):,}. Give each sample one target.")
+    return evaluate_samples(fitted, Samples(x, inputs, np.arange(count)), truth, names, progress)
+
+
+def comparable(model: Fitted, y: ArrayLike, file: Path | None = None) -> tuple[Array, list[Label]]:
+    """What the predictions are scored against: class numbers and the classes, or else targets and their names."""
+    estimator, name = model.estimator, f"The target in {file}" if file else "y"
+    if isinstance(estimator, KernelClassifier):
+        known = estimator.classes_.tolist()
+        truth, classes = class_numbers(name, y, known, any_spelling=bool(file))
+        if truth.min() >= len(known):
+            other = f", or choose another {argument('target')}" if file else ""
+            raise WidelimitError(
+                f"{file or 'y'}: none of its labels, such as {classes[len(known)]!r}, is one of the model's classes, "
+                f"such as {known[0]!r}. Label it as the training data was{other}."
+            )
+        return truth, classes
+    truth, columns = real_array(name, y).astype(np.float64), estimator.dual_coef_.shape[1]
+    if truth[0].size != columns:
+        raise WidelimitError(f"{file or 'y'} has {truth[0].size} targets per sample, but the model predicts {columns}.")
+    return truth.reshape(len(truth), -1), _target_names(model, y, columns)
 
 
 def evaluate_samples(
-    model: Fitted, samples: Samples, y: ArrayLike, progress: Progress, *, from_file: bool = False
+    model: Fitted, samples: Samples, truth: Array, names: list[Label], progress: Progress
 ) -> Evaluation:
-    estimator, count = model.estimator, len(samples.labels)
+    estimator = model.estimator
     if isinstance(estimator, KernelClassifier):
-        known = estimator.classes_.tolist()
-        truth, classes = class_numbers("y", y, known, any_spelling=from_file)
-        _check_count(count, truth)
-        if truth.min() >= len(known):
-            raise WidelimitError(
-                f"None of the labels in y, such as {classes[-1]!r}, is one of the model's classes, such as "
-                f"{known[0]!r}. Label the samples as the training data was."
-            )
-        return Classified(model, samples, classes, truth, estimator.predict_proba(samples.inputs, progress=progress))
-
-    truth, columns = real_array("y", y).astype(np.float64), estimator.dual_coef_.shape[1]
-    _check_count(count, truth)
-    if truth[0].size != columns:
-        raise WidelimitError(f"y has {truth[0].size} targets per sample, but the model predicts {columns}.")
+        return Classified(model, samples, names, truth, estimator.predict_proba(samples.inputs, progress=progress))
     reason = estimator._why_no_error_bars()
     if not reason and not model.has_diagonal:
         reason = "The kernel has no method diag(x)."
     predicted, *std = predictions(estimator, samples.inputs, progress, with_std=not reason)
-    names = _target_names(model, y, columns)
-    return Regressed(model, samples, names, truth.reshape(count, -1), predicted, std[0] if std else None, reason)
+    return Regressed(model, samples, list(map(str, names)), truth, predicted, std[0] if std else None, reason)
 
 
 def predictions(estimator: KernelRegressor, x: Array, progress: Progress, *, with_std: bool) -> list[Array]:
@@ -217,12 +227,7 @@ def predictions(estimator: KernelRegressor, x: Array, progress: Progress, *, wit
     return [part.reshape(len(part), -1) for part in (result if isinstance(result, tuple) else [result])]
 
 
-def _check_count(count: int, truth: Array) -> None:
-    if len(truth) != count:
-        raise WidelimitError(f"x has {count:,} samples and y has {len(truth):,}. Give each sample one target.")
-
-
-def _target_names(model: Fitted, y: ArrayLike, count: int) -> list[str]:
+def _target_names(model: Fitted, y: ArrayLike, count: int) -> list[Label]:
     if isinstance(y, pd.DataFrame):
         return list(map(str, y.columns))
     name = getattr(y, "name", None) or model.last.target_name_ or "target"
