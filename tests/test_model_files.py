@@ -75,7 +75,7 @@ def test_a_model_of_sums_products_and_factors_still_predicts_by_its_formula():
     ("change", "message"),
     [
         (lambda fitted: fitted.pop("intercept_"), "KernelClassifier that lacks intercept_"),
-        (lambda fitted: fitted.update(prior_=1), "KernelClassifier with prior_"),
+        (lambda fitted: fitted.update(prior=1), "KernelClassifier with prior"),
         (lambda fitted: fitted["kernel_"]["settings"].pop("kind"), "Kernel that lacks kind"),
         (lambda fitted: fitted["kernel_"]["settings"].update(order=2), "Kernel with order, which .* not know"),
         (lambda fitted: fitted["kernel_"].update(fitted={"gain_": 2}), "Kernel with gain_"),
@@ -93,12 +93,12 @@ def test_a_field_that_is_missing_or_unknown_is_refused(tmp_path, change, message
         wl.load(path)
 
 
-def test_an_undeclared_field_is_pickled_and_is_never_left_out_of_a_file_in_silence(tmp_path):
+def test_a_programs_own_field_is_kept_and_a_missing_one_is_named(tmp_path):
     step = wl.Standardize().fit(TABLE)
     step.note_ = "mine"
     assert pickle.loads(pickle.dumps(step)).note_ == "mine"
-    with pytest.raises(wl.WidelimitError, match="Standardize with note_"):
-        wl.save(step, tmp_path / "step.wl")
+    wl.save(step, tmp_path / "step.wl")
+    assert wl.load(tmp_path / "step.wl").note_ == "mine"
     del step.scale_
     with pytest.raises(wl.FileFormatError, match="pickle has a Standardize that lacks scale_"):
         pickle.loads(pickle.dumps(step))

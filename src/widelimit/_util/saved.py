@@ -32,6 +32,10 @@ class Saved:
             vars(self).update(migrated(kind, fitted_fields(kind), found, "This pickle"))
 
 
+def _is_fitted(name: str) -> bool:
+    return name.endswith("_") and not name.startswith("_")
+
+
 def _lineage(kind: type) -> list[type[Saved]]:
     return [base for base in reversed(kind.__mro__) if issubclass(base, Saved)]
 
@@ -51,12 +55,12 @@ def fitted_fields(kind: type) -> set[str]:
 
 
 def migrated(kind: type, fields: Collection[str], found: Mapping[str, object], place: str) -> dict[str, object]:
-    """Today's `fields`, from those that were `found` in a `place`."""
+    """Today's `fields`, from those that were `found` in a `place`, and any that a program has added to a model."""
     state = {name: value for name, value in _added(kind).items() if name in fields} | dict(found)
-    if unknown := state.keys() - fields:
+    if unknown := {name for name in state.keys() - fields if not (_lineage(kind) and _is_fitted(name))}:
         raise FileFormatError(
             f"{place} has a {kind.__name__} with {', '.join(sorted(unknown))}, which this widelimit does not know. "
-            "Upgrade it or, if your program set that attribute, delete it before saving."
+            "Upgrade it."
         )
     if missing := set(fields) - state.keys() - _IF_THE_INPUT_HAS_THEM:
         raise FileFormatError(f"{place} has a {kind.__name__} that lacks {', '.join(sorted(missing))}. Fit it again.")
@@ -64,6 +68,6 @@ def migrated(kind: type, fields: Collection[str], found: Mapping[str, object], p
 
 
 def fitted_state(model: Saved) -> dict[str, object]:
-    """It is empty before a fit. An attribute that is named like a field and not declared is refused, never dropped."""
-    found = {name: value for name, value in vars(model).items() if name.endswith("_") and not name.startswith("_")}
+    """It is empty before a fit."""
+    found = {name: value for name, value in vars(model).items() if _is_fitted(name)}
     return found and migrated(type(model), fitted_fields(type(model)), found, "This model")
