@@ -100,6 +100,17 @@ def test_float32_where_positions_cannot_average_their_errors(net, scale, kind, t
     assert worst_error(flat, exact_kernels(net, x)[kind]) < tolerance
 
 
+@pytest.mark.parametrize(
+    "shrink", [wl.Conv(4, 1, stride=400), wl.Serial(wl.Dense(4), wl.AvgPool(1, stride=400))], ids=repr
+)
+def test_float32_where_one_position_of_many_is_left(shrink):
+    rng, net = np.random.default_rng(0), wl.mlp(8, b_std=0)
+    x, angles = rng.standard_normal((200, 400, 2)), np.cumsum(rng.uniform(0.011, 0.02, 200))
+    x[:, 0] = np.column_stack([np.cos(angles), np.sin(angles)])
+    expected = wl.Kernel(wl.Serial(wl.Dense(4), net), engine="reference")(x[:, 0])
+    assert worst_error(wl.Kernel(wl.Serial(shrink, net, wl.Flatten()))(x), expected) < 1e-5
+
+
 def test_ordinary_networks_state_a_fine_precision():
     def both(net):
         return [wl.Kernel(net, kind=kind).precision for kind in ("nngp", "ntk")]

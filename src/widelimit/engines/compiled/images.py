@@ -70,12 +70,9 @@ class ImageEvaluator(Evaluator[Images]):
     def prepare(self, x: Array) -> Images:
         body, (fields, ends) = self.body, self.recorder.record(x)
         own, guard = self.head.own(np.maximum(ends[0], 0), ends[1]), self._reference.guard
-        pixels, summaries = fields[:, : body.pixels], fields[:, body.pixels : body.peaks.start]
-        images, brightest = pixels.reshape(len(x), -1, body.channels), np.abs(pixels).max(axis=1)
-        peaks = [*fields[:, body.peaks].T, *own.variances]
-        found = guard.sensitivity(brightest**2 / body.channels, peaks, own.end)
-        variances = [brightest**2, *peaks[: body.size - body.peaks.start], own.end]
-        safe = safe_in_float32(found, guard.precision, images, summaries, variances, body.settings)
+        pixels, peaks = fields[:, : body.pixels], [*fields[:, body.peaks].T, *own.variances]
+        found = guard.sensitivity(np.abs(pixels).max(axis=1) ** 2 / body.channels, peaks, own.end)
+        safe = safe_in_float32(body, found, guard.precision, fields, own.end)
         if (fragile := guard.safe_gaps(found) > 0).any():
             own.diagonal[fragile] = self._in_reference(pixels[fragile]).diagonal
         head, inverse_norms = self.head.fields(own.variances, 0 * own.end), NUMPY.reciprocal(np.sqrt(own.end))
