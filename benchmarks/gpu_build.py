@@ -18,6 +18,7 @@ from numba.cuda import types
 import widelimit as wl
 from widelimit.engines.accuracy.guard import everywhere
 from widelimit.engines.gpu import card
+from widelimit.engines.gpu.pairs import CLEAR
 from widelimit.engines.gpu.vectors import EntriesCode
 from widelimit.engines.routing import compiled_evaluator
 from widelimit.networks.lowering import lower
@@ -67,11 +68,11 @@ def counted(listing: str) -> dict[str, int]:
 
 def body_figures(net: Any, shape: tuple[int, ...], kind: str, bits: int, *, count: bool) -> dict[str, Any]:
     body = compiled_evaluator(lower(net, shape), kind == "ntk", 256, card.Launch()).inner.pairs.kernels(bits)
-    module, real, table = card.loaded(body.text), getattr(types, f"float{bits}")[::1], types.int64[::1]
+    real, table = getattr(types, f"float{bits}")[::1], types.int64[::1]
     pairs, tensor = types.int64[:, ::1], (table, table, real)
-    signature = (real, real, real, pairs, types.int64, pairs, *tensor, *tensor, types.float64[:, ::1])
-    built(module.clear, (real, types.int64))
-    kernels = [built(getattr(module, f"segment{at}"), signature, count=count) for at in range(len(body.segments))]
+    signature = (real, real, real, pairs, *[types.int64] * 3, pairs, *tensor, *tensor, types.float64[:, ::1])
+    built(card.loaded(CLEAR).clear, (real, types.int64))
+    kernels = [built(card.loaded(text).segment, signature, count=count) for text in body.texts]
     result: dict[str, Any] = {"kernels": kernels}
     if count:
         instructions = loads = 0

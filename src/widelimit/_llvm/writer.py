@@ -6,12 +6,17 @@ It writes text, because the text is the key of the compiled-code cache and so is
 from __future__ import annotations
 
 import itertools
+import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TypeAlias
 
 ENTRY_POINT = "run"
+
+_NAME = re.compile(r"%[a-z]+\d*|^[a-z]+\d+", re.MULTILINE)  # of a value or a label
+_MOST_COPIES = 2  # of a shared block that are compiled in place, where they run fastest
 
 
 @dataclass(frozen=True)
@@ -61,9 +66,7 @@ class Pointer:
     type: str  # of the elements that an index counts
 
     def __add__(self, index: Index) -> Pointer:
-        return Pointer(
-            self.code, self.code.value(f"getelementptr {self.type}, ptr {self.name}, i64 {index}"), self.type
-        )
+        return self.code.pointer(self.code.value(f"getelementptr {self.type}, ptr {self.name}, i64 {index}"), self.type)
 
     def to(self, element_type: str) -> Pointer:
         return Pointer(self.code, self.name, element_type)
@@ -86,10 +89,17 @@ class Code:
         self._lines: list[str] = []
         self._declarations: dict[str, None] = {}
         self._numbers = itertools.count()
+        self._pointers: set[str] = set()
+        self._shared: list[str] = []  # each use of a shared block, as a function's parameters and body
+        self._given: dict[int, Int] | None = None
+
+    def pointer(self, name: str, element_type: str) -> Pointer:
+        self._pointers.add(name)
+        return Pointer(self, name, element_type)
 
     def pointer_argument(self, name: str, element_type: str) -> Pointer:
         self._arguments.append(f"ptr noalias %{name}")
-        return Pointer(self, f"%{name}", element_type)
+        return self.pointer(f"%{name}", element_type)
 
     def integer_argument(self, name: str) -> Int:
         self._arguments.append(f"i64 %{name}")
@@ -99,7 +109,7 @@ class Code:
         """A mutable local. LLVM keeps it in a register."""
         name = f"%local{next(self._numbers)}"
         self._variables.append(f"{name} = alloca {value_type}")
-        return Pointer(self, name, value_type)
+        return self.pointer(name, value_type)
 
     def do(self, instruction: str) -> None:
         self._lines.append(instruction)
@@ -140,9 +150,33 @@ class Code:
         counter.write(str(index + step))
         self.do(f"br label %{label}.test\n{label}.end:")
 
+    @contextmanager
+    def shared(self) -> Iterator[None]:
+        """A block that is compiled once, however often it is written. It may read outer integers and pointers."""
+        outer, self._lines, self._variables, self._given = (self._lines, self._variables), [], [], {}
+        yield
+        body, literals = "\n".join(self._variables + self._lines), {x.name: n for n, x in self._given.items()}
+        (self._lines, self._variables), self._given = outer, None
+        names = {name: f"n{at}" for at, name in enumerate(dict.fromkeys(x.lstrip("%") for x in _NAME.findall(body)))}
+        own = set(re.findall(r"^%?(\w+)(?: =|:)", body, re.MULTILINE))
+        kinds = {name: "ptr noalias" if f"%{name}" in self._pointers else "i64" for name in names if name not in own}
+        body = _NAME.sub(lambda found: "%" * found[0].startswith("%") + names[found[0].lstrip("%")], body)
+        self._shared.append(text := f"({', '.join(f'{kind} %{names[x]}' for x, kind in kinds.items())}) #0 {{\n{body}")
+        arguments = ", ".join(f"{kind} {literals.get(f'%{name}', f'%{name}')}" for name, kind in kinds.items())
+        self.do(f"call void @block{self._shared.index(text)}({arguments})")
+
+    def given(self, number: int) -> Index:
+        """A number in which the uses of a shared block differ."""
+        if self._given is None:
+            return number
+        return self._given.setdefault(number, Int(self, f"%given{next(self._numbers)}"))
+
     def text(self, vector_bits: int) -> str:
         # The code must not call the C library, even for memset. Without the widths, LLVM halves 512-bit vectors.
         widths = f'"min-legal-vector-width"="{vector_bits}" "prefer-vector-width"="{vector_bits}"'
-        attributes = f'nounwind "no-builtins" {widths}'
-        header = f"define void @{ENTRY_POINT}({', '.join(self._arguments)}) {attributes} {{"
-        return "\n".join([*self._declarations, header, *self._variables, *self._lines, "ret void", "}"])
+        lines = [*self._declarations, f'attributes #0 = {{ nounwind "no-builtins" {widths} }}']
+        for block, uses in Counter(self._shared).items():
+            placed = block.replace("#0", "#0 noinline" if uses > _MOST_COPIES else "#0 alwaysinline")
+            lines.append(f"define internal void @block{self._shared.index(block)}{placed}\nret void\n}}")
+        header = f"define void @{ENTRY_POINT}({', '.join(self._arguments)}) #0 {{"
+        return "\n".join([*lines, header, *self._variables, *self._lines, "ret void", "}"])

@@ -104,7 +104,7 @@ class Buffer:
         return replace(self, origin=self.origin - down.before * self.stride * self.format.bytes)
 
     def _start(self) -> Pointer:
-        return (self.workspace + self.origin).to(self.format.type)
+        return (self.workspace + self.workspace.code.given(self.origin)).to(self.format.type)
 
     def _at(self, rows: Iterable[Index], column: Index) -> list[Index]:
         return [row * self.stride + column for row in rows]

@@ -16,7 +16,7 @@ from operator import add
 from widelimit._llvm.vectors import Format, Variable, Vec
 from widelimit._llvm.writer import Code, Index, Int, Pointer
 from widelimit.engines.compiled.body import SMALLEST_FLOAT32_GAP, Body, Placed
-from widelimit.engines.compiled.planes import MOST_FLOAT32_CHANNELS, area
+from widelimit.engines.compiled.planes import MOST_FLOAT32_CHANNELS, area, convolutions
 from widelimit.engines.compiled.tracing import State, Traced, mapped, registers
 from widelimit.engines.cpu.bands import Bands
 from widelimit.engines.cpu.buffers import LARGEST_UNROLLED_WINDOW, Buffer, Extent, Frame, Plane, Sink, Source, Workspace
@@ -108,23 +108,25 @@ class ImageCode:
                 sweeps.append([])
             sweeps[-1].append(placed)
 
-        state: State[Vec] = []
-        start = rows.source + columns.source
-        source = self._bands.source(stage, incoming, start) if stage else self._pair.products(plane)
-        lead = self._leading_rows(plane, sweeps)
-        for operations in sweeps:
-            if windows := operations[0].windows if state else None:
-                plane, source = self._convolution(plane, windows, state)
-                if lead and operations is sweeps[1]:
-                    source = self._with_products_ahead(plane, source, self._buffers(state)[0], lead)
-            if operations is not sweeps[-1]:
-                sink = self._buffer_sink(plane, state, windows)
+        def sweep(plane: Plane, height: Int, source: Source, at: int, before: State[Vec]) -> State[Vec]:
+            if at < len(sweeps) - 1:
+                sink = self._buffer_sink(plane, before, sweeps[at][0].windows if at else None)
             elif isinstance(self._schedule.stages[stage].end, Average):
                 sink = self._bands.sink(stage, rows, columns)
             else:
                 sink = self._total_sink
-            height = plane.rows.length.at_most(lead) if lead and not state else plane.rows.length
-            state = self._sweep(plane, height, source, operations, sink)
+            return self._sweep(plane, height, source, sweeps[at], sink)
+
+        start, lead = rows.source + columns.source, self._leading_rows(plane, sweeps)
+        source = self._bands.source(stage, incoming, start) if stage else self._pair.products(plane)
+        state = sweep(plane, plane.rows.length.at_most(lead) if lead else plane.rows.length, source, 0, [])
+        for at, windows in enumerate(convolutions(self._schedule.stages[stage].steps), 1):
+            after = replace(plane, rows=plane.rows.filtered(windows[0]), columns=plane.columns.filtered(windows[1]))
+            with self._code.shared():
+                source = self._convolution(plane, windows, state)
+                if lead and at == 1:
+                    source = self._with_products_ahead(after, source, self._buffers(state)[0], lead)
+                plane, state = after, sweep(after, after.rows.length, source, at, state)
         self._pooled = state
 
     def _buffers(self, state: State[Vec]) -> list[Buffer]:
@@ -175,7 +177,7 @@ class ImageCode:
                     state = give(x, state)
         return state
 
-    def _convolution(self, plane: Plane, windows: Windows, state: State[Vec]) -> tuple[Plane, Source]:
+    def _convolution(self, plane: Plane, windows: Windows, state: State[Vec]) -> Source:
         buffers = {raw: self._stored[raw] for raw in registers(state[-2:])}
         for buffer in buffers.values():
             buffer.pad(windows, plane.rows, plane.columns)
@@ -184,7 +186,7 @@ class ImageCode:
             sums = {raw: buffer.box_filter(windows, plane.rows, plane.columns, ys) for raw, buffer in buffers.items()}
             return lambda x: state[:-2] + mapped(state[-2:], lambda raw: sums[raw](x), 1 / area(windows))
 
-        return replace(plane, rows=plane.rows.filtered(windows[0]), columns=plane.columns.filtered(windows[1])), source
+        return source
 
     def _apply(self, plane: Plane, placed: Placed, state: State[Vec], ys: list[Int], x: Int) -> State[Vec]:
         if placed.operation is Branch.JOIN:

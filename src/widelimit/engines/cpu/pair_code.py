@@ -60,21 +60,22 @@ class Pair:
     ) -> tuple[State[Vec], list[Vec]]:
         """The state after one operation, and the gaps at its kink."""
         maths: TracedMaths[Vec] = self._body.maths()
+        given = self._pack.code.given
 
         def read(_: Nonlinear) -> tuple[Summary, Summary]:
             count = len(self._body.summaries[placed.number])
-            fields = [self._fields(plane, placed.fields + at, count, ys, x) for at in range(count)]
+            fields = [self._fields(plane, given(placed.fields) + at, count, ys, x) for at in range(count)]
             return self._body.summaries_in(placed, fields)
 
         def record(step: Nonlinear) -> tuple[Summary, Summary]:
             cov: Term = state[-2]
-            var, peak = maths.maximum(cov, 0), [self._body.peaks.start + placed.number]
+            var, peak = maths.maximum(cov, 0), [given(self._body.peaks.start + placed.number)]
             self._body.summaries[placed.number] = terms = step.summarize(maths, var)
-            starts = [(y * plane.columns.positions + x) * len(terms) + placed.fields for y in ys]
+            starts = [(y * plane.columns.positions + x) * len(terms) + given(placed.fields) for y in ys]
             for at, term in enumerate(terms):
                 term.raw.store(self._pack, [start + at for start in starts])
             var.at().maximum(Vec.load(self._pack, self._format, peak)).store(self._pack, peak)
             return terms, terms
 
-        operation = placed.traced(lambda at: Vec.broadcast(self._settings, self._format, [at]))
+        operation = placed.traced(lambda at: Vec.broadcast(self._settings, self._format, [given(at)]))
         return applied(maths, operation, state, record if plane.recording else read), maths.gaps

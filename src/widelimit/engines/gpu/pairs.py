@@ -17,18 +17,24 @@ from widelimit.engines.compiled.tracing import State, registers
 from widelimit.engines.gpu import card
 from widelimit.engines.gpu.segment_code import LANES, LARGEST_INDEX, PACK, SegmentCode
 from widelimit.engines.gpu.segments import LONGEST_REACH, Segment, split_segments
-from widelimit.engines.gpu.source import Source, Value
+from widelimit.engines.gpu.source import Value
 from widelimit.networks.plan import Average, is_long
 
 _ELEMENTS_PER_BATCH = 2e10  # about a twentieth of a second, so that Ctrl-C and progress get through
 _ROWS_TOGETHER = LANES // PACK  # a warp's pairs are so many images against one pack
+CLEAR = """from numba import cuda
+@cuda.jit(cache=True)
+def clear(values, count):
+    for index in range(cuda.grid(1), count, cuda.gridsize(1)):
+        values[index] = 0
+"""
 
 
 class Kernels:
     """Of a body, in one precision."""
 
     def __init__(self, body: Body, bits: int, launch: card.Launch) -> None:
-        self.segments, self.dtype, source = split_segments(body), np.dtype(f"float{bits}"), Source(bits)
+        self.segments, self.dtype = split_segments(body), np.dtype(f"float{bits}")
         self._body, self._launch = body, launch
         # Strips overhang their plane, and so the fields of the first image and of the last.
         overhang = (LONGEST_REACH + 1) * (self.segments[0].size[1] + 1) + launch.strip
@@ -36,17 +42,14 @@ class Kernels:
         self.tasks: list[Array] = []
         self.written: list[int] = []  # values for each pair
         state: State[Value] = []
-        for number, segment in enumerate(self.segments):
+        self.texts: list[str] = []
+        for segment in self.segments:
             strip = self._strip(segment, bits)
-            state = SegmentCode(source, f"segment{number}", body, segment, state, strip).outgoing
+            code = SegmentCode(bits, body, segment, state, strip)
+            state = code.outgoing
+            self.texts.append(code.text)
             self.tasks.append(segment.tasks(strip))
             self.written.append(len(registers(state)) * math.prod(lines.size for lines in segment.writes))
-        with (
-            source.kernel("clear", "values, count"),
-            source.block("for index in range(cuda.grid(1), count, cuda.gridsize(1))"),
-        ):
-            source.line("values[index] = 0")
-        self.text = source.text
 
     def _strip(self, segment: Segment, bits: int) -> int:
         long = any(is_long(placed.operation) for placed in segment.operations)
@@ -72,7 +75,7 @@ class Kernels:
     def run(self, first: Array, second: Array, chosen: Array) -> Iterator[tuple[Array, Array]]:
         """Batches of the chosen pairs, as (2, pairs), with their Σ, Θ and gaps, as (3, pairs)."""
         rows, columns = np.nonzero(chosen)
-        cuda, module, size = card.cuda(), card.loaded(self.text), first.shape[1]
+        cuda, clear, size = card.cuda(), card.loaded(CLEAR).clear, first.shape[1]
         order = np.lexsort((columns // PACK, rows // _ROWS_TOGETHER))
         images = np.column_stack([rows[order], columns[order]]).astype(np.int64)
         starts = self.margin + images // PACK * size * PACK + images % PACK
@@ -94,9 +97,9 @@ class Kernels:
             for number, (segment, (tasks, *lines)) in enumerate(zip(self.segments, self._tables, strict=True)):
                 source, target, values = tensors[1 - number % 2], tensors[number % 2], padded * self.written[number]
                 if isinstance(segment.end, Average):
-                    card.launch(module.clear, -(-values // 16), self._launch, target, values)
-                arguments = *fields, pairs, count, tasks, *lines[:2], source, *lines[2:], target, ends
-                card.launch(getattr(module, f"segment{number}"), padded * len(tasks), self._launch, *arguments)
+                    card.launch(clear, -(-values // 16), self._launch, target, values)
+                arguments = *fields, pairs, count, *segment.offsets, tasks, *lines[:2], source, *lines[2:], target, ends
+                card.launch(card.loaded(self.texts[number]).segment, padded * len(tasks), self._launch, *arguments)
             yield images[span].T, ends.copy_to_host().T
 
 

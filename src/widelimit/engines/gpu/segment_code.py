@@ -2,7 +2,7 @@
 
 `first` and `second` hold the images' fields, interleaved by PACK images, and `pairs` the start of each pair's two in
 them. A warp is one task for LANES pairs, and tensors interleave those pairs. `ends` receives each pair's Σ and Θ, and
-a gap that was too small for float32.
+a gap that was too small for float32. Offsets count from the segment's first, so repeated layers share a kernel.
 """
 
 import math
@@ -23,8 +23,8 @@ from widelimit.networks.plan import Affine, Average, Collapse, Nonlinear, Window
 LANES, PACK = 32, 8
 LARGEST_INDEX = (1 << 31) - 1  # in a tensor
 PARAMETERS = (
-    "first, second, settings, pairs, count, tasks, rows_in, columns_in, tensor_in, rows_out, columns_out, tensor_out, "
-    "ends"
+    "first, second, settings, pairs, count, first_field, first_setting, tasks, rows_in, columns_in, tensor_in, "
+    "rows_out, columns_out, tensor_out, ends"
 )
 
 Row: TypeAlias = dict[int, State[Value]]  # by column, counted from the strip's first
@@ -47,16 +47,15 @@ class _Level(NamedTuple):
 
 
 class SegmentCode:
-    def __init__(
-        self, source: Source, name: str, body: Body, segment: Segment, incoming: State[Value], strip: int
-    ) -> None:
+    def __init__(self, bits: int, body: Body, segment: Segment, incoming: State[Value], strip: int) -> None:
         """`incoming` is the last segment's `outgoing`: what its tensor holds. It is empty for the first."""
-        self._source, self._body, self._segment, self._incoming, self._strip = source, body, segment, incoming, strip
+        self._source = source = Source(bits)
+        self._body, self._segment, self._incoming, self._strip = body, segment, incoming, strip
         self._place = self._place_function()
         (height, _), line = segment.last_size, source.line
         threads = f"(count + {LANES - 1}) // {LANES} * len(tasks) * {LANES}"
         with (
-            source.kernel(name, PARAMETERS),
+            source.kernel("segment", PARAMETERS),
             source.block(f"for index in range(cuda.grid(1), {threads}, cuda.gridsize(1))"),
         ):
             line(f"lane, task, group = index % {LANES}, index // {LANES} % len(tasks), index // {LANES} // len(tasks)")
@@ -67,6 +66,7 @@ class SegmentCode:
                 with source.loop(f"for y in range(top, {height + segment.lag} - max(0, dy))") as self._before:
                     self.outgoing = self._one_row()
                 self._finish()
+        self.text = source.text
 
     def _once(self, expression: str) -> str:
         """A variable that is set before the loop over rows."""
@@ -91,7 +91,7 @@ class SegmentCode:
         inside = self._source.let(f"cuda.selp(uint32(({row} - top) & 0xFFFFFFFF) < {rows}, {bits}, int32(0))")
         return _Level(size, columns, row, inside)
 
-    def _field_starts(self, level: _Level, offset: int, count: int) -> tuple[str, str]:
+    def _field_starts(self, level: _Level, offset: str, count: int) -> tuple[str, str]:
         """Where both images keep the strip's first column. Beyond the plane, this is a neighbour or the margin."""
         let, width = self._source.let, level.size[1]
         first = self._once(f"a + ({offset} + x * {count}) * {PACK}")
@@ -110,7 +110,7 @@ class SegmentCode:
                 with source.block(f"for channel in range(0, {channels * PACK}, {PACK})"):
                     source.line(f"total += wide({term('channel')})")
                 source.line("return real(total)")
-        a, b = self._field_starts(level, 0, channels)
+        a, b = self._field_starts(level, "0", channels)
         calls = {
             at: f"{product}(first, second, {a} + {at * channels * PACK}, {b} + {at * channels * PACK})"
             for at in level.columns
@@ -120,8 +120,9 @@ class SegmentCode:
     def _through(self, level: _Level, row: Row, placed: Placed) -> Row:
         source, body = self._source, self._body
         maths: TracedMaths[Value] = body.maths()
+        field, setting = self._segment.offsets
         places = range(placed.settings, placed.settings + len(settings_of(placed.operation)))
-        settings = {at: Value(source, self._once(f"settings[{at}]")) for at in places}
+        settings = {at: Value(source, self._once(f"settings[first_setting + {at - setting}]")) for at in places}
         operation, fields = placed.traced(settings.__getitem__), list[tuple[Value, Value]]()
 
         def apply(state: State[Value]) -> State[Value]:
@@ -138,7 +139,7 @@ class SegmentCode:
             after, gaps = apply(row[0][-2:]), maths.gaps * body.watches_gaps(source.bits)
             results = registers(after) + gaps
             source.line(f"return {', '.join(_names(results))},")
-        starts = self._field_starts(level, placed.fields, count)
+        starts = self._field_starts(level, f"first_field + {placed.fields - field}", count)
 
         def call(at: int, state: State[Value]) -> State[Value]:
             shifted = (f"{start} + {at * count * PACK}" for start in starts)

@@ -54,6 +54,11 @@ class Segment:
         return [placed.windows for placed in self.operations[isinstance(self.gathers, Affine) :] if placed.windows]
 
     @property
+    def offsets(self) -> tuple[int, int]:
+        """Of its first field and its first setting."""
+        return (self.operations[0].fields, self.operations[0].settings) if self.operations else (0, 0)
+
+    @property
     def last_size(self) -> Size:
         return outputs(self.convolutions[-1]) if self.convolutions else self.size
 
