@@ -185,6 +185,21 @@ def test_mistakes(call, message):
         call()
 
 
+def test_the_longest_sum_works_everywhere_and_a_longer_one_must_be_grouped(tmp_path):
+    sigmas, x, y = np.linspace(3, 9, 300), X[:6], Y[:6]
+    kernels, expected = list(map(wl.Rbf, sigmas)), np.cumsum([gaussian(x, x, sigma) for sigma in sigmas], axis=0)
+    with pytest.raises(wl.WidelimitError, match="at most 100 deep"):
+        sum(kernels)
+    grouped, longest = sum(sum(kernels[at : at + 50]) for at in range(0, 300, 50)), sum(kernels[:101])
+    assert_close(grouped(x), expected[-1], A)
+    assert_close(longest.diag(x), expected[100].diagonal(), A)
+    assert pickle.loads(pickle.dumps(longest)) == copy.deepcopy(longest) == eval(repr(longest), {"Rbf": wl.Rbf})
+    model = clone(wl.KernelClassifier(longest, ridge=1, flips=True, store=tmp_path)).fit(x, y)
+    wl.save(model, tmp_path / "model.wl")
+    assert wl.load(tmp_path / "model.wl").kernel_ == longest
+    assert np.array_equal(model.predict(x), y)
+
+
 def test_what_is_no_kernel_and_no_number_is_left_to_python():
     for call in (lambda: A + "B", lambda: A * None, lambda: np.ones(2) * A):
         with pytest.raises(TypeError):

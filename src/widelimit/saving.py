@@ -25,7 +25,7 @@ from widelimit.data.tables.encoding import TableEncoding
 from widelimit.estimators.kernel_models import KernelClassifier, KernelRegressor
 from widelimit.features.patch_features import PatchFeatures
 from widelimit.features.random_features import RandomFeatures
-from widelimit.kernels.base import KernelProduct, KernelSum, ScaledKernel
+from widelimit.kernels.algebra import KernelProduct, KernelSum, ScaledKernel
 from widelimit.kernels.classic import Linear, Rbf
 from widelimit.kernels.composed import Composed
 from widelimit.kernels.neural import Kernel

@@ -14,8 +14,9 @@ from widelimit.data.preprocessing import ZCA
 from widelimit.engines.evaluator import TILE_BYTES
 from widelimit.estimators.base import KernelModel
 from widelimit.estimators.training_set import TrainingSet
-from widelimit.kernels.base import BaseKernel, as_kernel
+from widelimit.kernels.base import BaseKernel
 from widelimit.kernels.flips import Flips
+from widelimit.kernels.users import as_kernel
 from widelimit.matrices.fitting import fitted_kernel, fitted_step
 from widelimit.matrices.samples import Samples
 from widelimit.matrices.store import store_root

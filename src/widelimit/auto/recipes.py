@@ -9,9 +9,10 @@ from widelimit._util.checks import one_of, whole_number
 from widelimit._util.errors import WidelimitError
 from widelimit.features.patch_features import PatchFeatures
 from widelimit.features.random_features import RandomFeatures
-from widelimit.kernels.base import BaseKernel, KernelLike, as_kernel
+from widelimit.kernels.base import BaseKernel, KernelLike
 from widelimit.kernels.composed import Composed
 from widelimit.kernels.neural import Kernel
+from widelimit.kernels.users import as_kernel
 from widelimit.networks.activations import NormalizedRff, Relu
 from widelimit.networks.layers import Dense, Flatten, Layer, LayerNorm, Serial, check_layer
 from widelimit.networks.lowering import lower

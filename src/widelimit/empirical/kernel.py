@@ -15,6 +15,7 @@ from widelimit.empirical.batches import Batch, ModuleInputs
 from widelimit.empirical.function import ModuleFunction, Output, Parameters
 from widelimit.empirical.identity import description, digest, operations
 from widelimit.empirical.matrices import tangent_kernel
+from widelimit.kernels.algebra import PublicKernel
 from widelimit.kernels.base import BaseKernel
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ if TYPE_CHECKING:
 _SAMPLES_PER_DIAGONAL_BLOCK = 64
 
 
-class EmpiricalKernel(BaseKernel):
+class EmpiricalKernel(PublicKernel):
     """`empirical_ntk` as a kernel, from a snapshot of the weights: training the module further does not change it.
 
     `reduce` is "mean" or "trace".

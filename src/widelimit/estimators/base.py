@@ -24,9 +24,10 @@ from widelimit.estimators.leave_one_out import HeldOut, LeaveOneOut
 from widelimit.estimators.regression import Distinct, Regression, sample_weights
 from widelimit.estimators.settings import EstimatorWithParts
 from widelimit.estimators.training_set import PrecomputedSet, TrainingSet
-from widelimit.kernels.base import KernelLike, as_kernel, takes_any_inputs
+from widelimit.kernels.base import KernelLike, takes_any_inputs
 from widelimit.kernels.flips import Flips
 from widelimit.kernels.neural import Kernel
+from widelimit.kernels.users import as_kernel
 from widelimit.matrices.base import Gram
 from widelimit.matrices.fitting import fitted_kernel, fitted_step, is_fitted
 from widelimit.matrices.samples import Samples, Step

@@ -10,7 +10,8 @@ from sklearn.base import BaseEstimator, clone
 
 from widelimit._util.errors import WidelimitError
 from widelimit._util.saved import Saved
-from widelimit.kernels.base import KernelLike, KernelProduct, KernelSum, ScaledKernel
+from widelimit.kernels.algebra import KernelProduct, KernelSum, ScaledKernel
+from widelimit.kernels.base import KernelLike
 from widelimit.matrices.fitting import is_fitted, is_transformer, step_copy
 from widelimit.matrices.samples import Step
 from widelimit.networks.layers import Layer

@@ -6,6 +6,7 @@ from numpy.typing import ArrayLike
 from widelimit._util.checks import Array, samples
 from widelimit._util.memory import Memory, budget, require
 from widelimit._util.progress import Progress
+from widelimit.kernels.algebra import PublicKernel
 from widelimit.kernels.base import FLOAT32_PRECISION, BaseKernel
 from widelimit.kernels.feature_form import FeatureForm
 from widelimit.matrices.feature_source import FeatureSource
@@ -27,7 +28,7 @@ def _feature_matrix(kernel: BaseKernel, x1: Array, x2: Array | None, progress: P
     return source.block(np.arange(height), np.arange(width), progress)
 
 
-class FeatureKernel(BaseKernel):
+class FeatureKernel(PublicKernel):
     """k(x, x') = φ(x)·φ(x'). It is its own `FeatureMap`."""
 
     @property

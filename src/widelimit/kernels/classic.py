@@ -11,9 +11,9 @@ from scipy.spatial.distance import cdist
 from widelimit._util.checks import Array, real_number, samples, spans
 from widelimit._util.errors import AccuracyError
 from widelimit._util.progress import Advance
-from widelimit._util.rows import SparseRows, dense, is_sparse
+from widelimit._util.rows import SparseRows, is_sparse
 from widelimit.engines.evaluator import Evaluator
-from widelimit.kernels.base import TiledKernel
+from widelimit.kernels.tiled import TiledKernel
 
 # ‖x‖² + ‖x'‖² − 2 x·x' loses as many digits as the norms, in units of sigma, have, and more in a long sum.
 _HARMLESS_LOSS = 6000  # the norms times a sum's terms, where the other roundings count as 24 terms
@@ -36,14 +36,8 @@ class Linear(_FlatKernel):
         """The columns whose inner product this kernel is: each sample as one float64 row, sparse if `x` is."""
         return _flat(samples("x", x))
 
-    def _column_count(self, example: Array, memory: int) -> int:
-        return self._rows(example).shape[1]
-
-    def _float64_columns(self, x: Array, memory: int) -> Array:
-        return np.asarray(dense(self._rows(x), "The kernel's features"), np.float64)
-
-    def _rows(self, x: Array) -> Array:
-        return _flat(x) if type(self).transform is Linear.transform else self.transform(x)
+    def _column_groups(self, x: Array, memory: int) -> list[Array]:
+        return [_flat(x) if type(self).transform is Linear.transform else self.transform(x)]
 
     def _evaluator(self, input_shape: tuple[int, ...]) -> Evaluator:
         return _Products(math.prod(input_shape))

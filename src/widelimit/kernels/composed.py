@@ -16,8 +16,10 @@ from widelimit.engines.accuracy.sensitivity import depth_of, stated_precision
 from widelimit.engines.evaluator import Evaluator
 from widelimit.engines.routing import head_on_cpu
 from widelimit.engines.tiling import finite, kernel_matrix
-from widelimit.kernels.base import BaseKernel, CompoundKernel, KernelLike, as_kernel, digest
+from widelimit.kernels.algebra import CompoundKernel
+from widelimit.kernels.base import BaseKernel, KernelLike, digest
 from widelimit.kernels.feature_form import FeatureForm
+from widelimit.kernels.users import as_kernel
 from widelimit.networks.activations import refuse_own_activations
 from widelimit.networks.layers import Layer, check_layer
 from widelimit.networks.lowering import lower_head

@@ -11,7 +11,8 @@ from widelimit._util.checks import Array, spans
 from widelimit._util.errors import WidelimitError
 from widelimit._util.progress import Progress, forwarding, tracked
 from widelimit.engines.tiling import copy_lower_triangle
-from widelimit.kernels.base import BaseKernel, CompoundKernel, KernelSum
+from widelimit.kernels.algebra import CompoundKernel, KernelSum
+from widelimit.kernels.base import BaseKernel
 from widelimit.kernels.feature_form import FeatureForm, Finish, ScaledMap
 
 _log = logging.getLogger(__name__)
@@ -98,6 +99,8 @@ class _OnMirrors(CompoundKernel):
 
 class _Folded(KernelSum):
     """k(x, x') + k(x, mirror x')."""
+
+    _depth = 0  # the limit is for the user's own kernel
 
     def __reduce__(self) -> tuple[type, tuple[object, ...]]:
         return _Folded, (self.first, self.second)

@@ -10,7 +10,8 @@ from widelimit._util.checks import one_of
 from widelimit.engines.accuracy.sensitivity import stated_precision
 from widelimit.engines.evaluator import Evaluator
 from widelimit.engines.routing import ENGINES, describe_path, evaluator
-from widelimit.kernels.base import TiledKernel
+from widelimit.kernels.base import digest
+from widelimit.kernels.tiled import TiledKernel
 from widelimit.networks.activations import Elementwise
 from widelimit.networks.layers import Layer, check_layer, leaves
 from widelimit.networks.lowering import lower, outline
@@ -65,16 +66,16 @@ class Kernel(TiledKernel):
     def _allows_card(self) -> bool:  # type: ignore[override]
         return self.engine in ("auto", "gpu")
 
-    def _own_activations(self) -> list[Elementwise]:
-        return [layer for layer in leaves(self.net) if isinstance(layer, Elementwise)]
-
-    def _identity(self) -> str:
+    @property
+    def fingerprint(self) -> str:
+        """Identifies the kernel as a function, whichever engine computes it."""
         # Python code has no lasting name, so a user's own activation is known by its values as well.
         probe = np.sinh(np.linspace(-12, 12, 601))
-        functions = [function for own in self._own_activations() for function in (own.function, own.derivative)]
+        own = [layer for layer in leaves(self.net) if isinstance(layer, Elementwise)]
+        functions = [function for layer in own for function in (layer.function, layer.derivative)]
         with np.errstate(all="ignore"):
             values = [np.asarray(function(probe.copy())).tolist() for function in functions]
-        return f"{self.kind} {self.net!r} {values}"
+        return digest(f"{self.kind} {self.net!r} {values}")
 
     def _evaluator(self, input_shape: tuple[int, ...]) -> Evaluator:
         return evaluator(lower(self.net, input_shape), self.kind == "ntk", self.engine)

@@ -12,6 +12,7 @@ from widelimit._util.checks import Array
 from widelimit._util.errors import WidelimitError
 from widelimit._util.lazy import lazy_property
 from widelimit._util.progress import Progress, forwarding, tracked
+from widelimit._util.rows import dense
 from widelimit.engines.tiling import copy_lower_triangle
 from widelimit.kernels.classic import check_underflow
 from widelimit.kernels.feature_form import FeatureForm
@@ -51,7 +52,7 @@ class FeatureSource(Source):
     @classmethod
     def of_columns(cls, source: Source, memory: int) -> Self:
         """From the kernel's float64 columns, which are computed now."""
-        sides = [source.kernel._float64_columns(side.preprocessed, memory) for side in source.sides]
+        sides = [_joined(source.kernel._column_groups(side.preprocessed, memory)) for side in source.sides]
         with np.errstate(over="ignore"):
             norms = [np.vecdot(side, side) for side in sides]
         if not all(np.isfinite(part).all() for part in norms):
@@ -166,6 +167,12 @@ class FeatureSource(Source):
                 finish(parts[0], norms[0][:, region.rows].sum(0), norms[1][:, region.columns].sum(0), *parts[1:])
                 if region.triangular:  # it rounds (i, j) and (j, i) differently
                     copy_lower_triangle(parts[0])
+
+
+def _joined(groups: list[Array]) -> Array:
+    """One group is often the samples themselves, so it is not copied."""
+    arrays = [np.asarray(dense(group, "The kernel's features"), np.float64) for group in groups]
+    return np.hstack(arrays) if len(arrays) > 1 else arrays[0]
 
 
 class FeatureGram(SourceGram):

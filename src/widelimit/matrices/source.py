@@ -7,7 +7,8 @@ from typing import Any
 
 from widelimit._util.checks import Array
 from widelimit._util.progress import Advance, Progress, forwarding, tracked
-from widelimit.kernels.base import BaseKernel, as_kernel
+from widelimit.kernels.base import BaseKernel
+from widelimit.kernels.users import as_kernel
 from widelimit.matrices.base import Gram
 from widelimit.matrices.feature_table import FeatureTable
 from widelimit.matrices.grid import Region
@@ -59,10 +60,6 @@ class Source:
     @property
     def input_bytes(self) -> int:
         return sum(side.preprocessed_bytes for side in self.sides)
-
-    def column_count(self, memory: int) -> int | None:
-        """The kernel's float64 columns, if it has any."""
-        return self.kernel._column_count(self.rows.example, memory)
 
     @property
     def features(self) -> FeatureTable | None:

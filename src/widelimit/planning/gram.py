@@ -14,7 +14,8 @@ from widelimit._util.lazy import lazy_property
 from widelimit._util.memory import Memory, budget, format_bytes
 from widelimit._util.threads import thread_count
 from widelimit.cluster.connection import cluster_of
-from widelimit.kernels.base import KernelLike, as_kernel
+from widelimit.kernels.base import KernelLike
+from widelimit.kernels.users import as_kernel
 from widelimit.matrices.base import Gram
 from widelimit.matrices.feature_source import FeatureGram, FeatureSource
 from widelimit.matrices.fitting import fitted_kernel, fitted_step
@@ -86,6 +87,7 @@ class Matrix:
     @lazy_property
     def sizes(self) -> MatrixSizes:
         source, form = self.source, self.source.kernel._feature_form
+        groups = [] if form or self.root else source.kernel._column_groups(source.rows.example, self.memory)
         return MatrixSizes(
             source.shape,
             source.symmetric,
@@ -95,7 +97,7 @@ class Matrix:
             features=source.rows.feature_blocks(form)[-1].stop if form else 0,
             finished=bool(form and form.finish),
             known=self.known is not None,
-            columns=0 if form or self.root else source.column_count(self.memory) or 0,
+            columns=sum(group.shape[1] for group in groups),
             whole_squares=not source.kernel._computes_triangle,
             stored_grid=self._folder.grid if self._folder else None,
             threads=thread_count(),

@@ -22,7 +22,7 @@ from widelimit.data.tables.encoding import TableEncoding
 from widelimit.data.tables.spellings import cell_text, positions
 from widelimit.estimators.kernel_models import KernelClassifier, KernelRegressor
 from widelimit.estimators.scores import Score, accuracy_score, error_score
-from widelimit.kernels.base import as_kernel
+from widelimit.kernels.users import as_kernel
 
 Label: TypeAlias = str | float
 Predictor: TypeAlias = KernelClassifier | KernelRegressor
