@@ -61,7 +61,8 @@ class SegmentCode:
             line(f"lane, task, group = index % {LANES}, index // {LANES} % len(tasks), index // {LANES} // len(tasks)")
             line(f"pair = group * {LANES} + lane")
             with source.block("if pair < count"):
-                line("a, b, dy, dx, x = pairs[pair, 0], pairs[pair, 1], tasks[task, 0], tasks[task, 1], tasks[task, 2]")
+                line(f"a, b = pairs[pair, 0] + first_field * {PACK}, pairs[pair, 1] + first_field * {PACK}")
+                line("dy, dx, x = tasks[task, 0], tasks[task, 1], tasks[task, 2]")
                 line("top, gap, total0, total1 = max(0, -dy), real(1), wide(0), wide(0)")
                 with source.loop(f"for y in range(top, {height + segment.lag} - max(0, dy))") as self._before:
                     self.outgoing = self._one_row()
@@ -91,7 +92,7 @@ class SegmentCode:
         inside = self._source.let(f"cuda.selp(uint32(({row} - top) & 0xFFFFFFFF) < {rows}, {bits}, int32(0))")
         return _Level(size, columns, row, inside)
 
-    def _field_starts(self, level: _Level, offset: str, count: int) -> tuple[str, str]:
+    def _field_starts(self, level: _Level, offset: int, count: int) -> tuple[str, str]:
         """Where both images keep the strip's first column. Beyond the plane, this is a neighbour or the margin."""
         let, width = self._source.let, level.size[1]
         first = self._once(f"a + ({offset} + x * {count}) * {PACK}")
@@ -110,7 +111,7 @@ class SegmentCode:
                 with source.block(f"for channel in range(0, {channels * PACK}, {PACK})"):
                     source.line(f"total += wide({term('channel')})")
                 source.line("return real(total)")
-        a, b = self._field_starts(level, "0", channels)
+        a, b = self._field_starts(level, 0, channels)
         calls = {
             at: f"{product}(first, second, {a} + {at * channels * PACK}, {b} + {at * channels * PACK})"
             for at in level.columns
@@ -139,7 +140,7 @@ class SegmentCode:
             after, gaps = apply(row[0][-2:]), maths.gaps * body.watches_gaps(source.bits)
             results = registers(after) + gaps
             source.line(f"return {', '.join(_names(results))},")
-        starts = self._field_starts(level, f"first_field + {placed.fields - field}", count)
+        starts = self._field_starts(level, placed.fields - field, count)
 
         def call(at: int, state: State[Value]) -> State[Value]:
             shifted = (f"{start} + {at * count * PACK}" for start in starts)

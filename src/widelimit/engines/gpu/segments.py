@@ -56,7 +56,7 @@ class Segment:
     @property
     def offsets(self) -> tuple[int, int]:
         """Of its first field and its first setting."""
-        return (self.operations[0].fields, self.operations[0].settings) if self.operations else (0, 0)
+        return (self.operations[0].fields, self.operations[0].settings) if self.operations and self.reads else (0, 0)
 
     @property
     def last_size(self) -> Size:
