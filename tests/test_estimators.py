@@ -153,6 +153,33 @@ def test_searching_a_kernels_settings_in_a_pipeline():
         wl.KernelRegressor(RBF_KERNEL).set_params(kernel__gamma=1)
 
 
+def test_a_setting_reaches_the_one_part_of_a_kernel_that_has_it():
+    def with_settings(kernel, /, **settings):
+        return wl.KernelRegressor(kernel).set_params(**settings).kernel
+
+    kernel = 2 * wl.Rbf(9) + wl.Linear()
+    assert with_settings(kernel, kernel__sigma=1, kernel__factor=3) == 3 * wl.Rbf(1) + wl.Linear()
+    assert with_settings(kernel, kernel__second=wl.Rbf(5), kernel__second__sigma=4) == 2 * wl.Rbf(9) + wl.Rbf(4)
+    assert with_settings(wl.Composed(kernel, wl.Relu()), kernel__kernel__sigma=1).kernel == 2 * wl.Rbf(1) + wl.Linear()
+    assert with_settings(kernel, **wl.KernelRegressor(kernel).get_params()) is kernel
+    search = GridSearchCV(wl.KernelRegressor(wl.Rbf(9) * wl.Kernel(wl.mlp(1))), {"kernel__sigma": [0.01, 3]}, cv=3)
+    assert search.fit(X, Y).best_estimator_.kernel_.first == wl.Rbf(3)
+    with pytest.raises(wl.WidelimitError, match="kernel__first__first__sigma or kernel__second__sigma"):
+        with_settings(wl.Rbf(1) * wl.Linear() + wl.Rbf(2), kernel__sigma=3)
+    with pytest.raises(wl.WidelimitError, match="kernel__second__sigma is not a setting"):
+        with_settings(kernel, kernel__second__sigma=3)
+
+
+@pytest.mark.parametrize("kind", [wl.KernelRegressor, wl.KernelClassifier, wl.AutoClassifier])
+def test_a_subclass_may_have_settings_of_its_own(kind):
+    class Labelled(kind):
+        def __init__(self, label="mine"):
+            super().__init__(ridge=2)
+            self.label = label
+
+    assert clone(Labelled("yours")).fit(X[:9], Y[:9] > 5).ridge_ == 2
+
+
 @pytest.mark.parametrize("ridge", ["auto", 1.0])
 def test_probabilities_are_calibrated(ridge):
     x = RNG.standard_normal((6000, 2))

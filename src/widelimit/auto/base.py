@@ -14,7 +14,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from widelimit._util.arguments import argument
-from widelimit._util.checks import Array, one_of, real_number, samples
+from widelimit._util.checks import Array, one_of, samples
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory, budget
 from widelimit._util.progress import Progress
@@ -22,14 +22,14 @@ from widelimit._util.rows import SparseRows, dense
 from widelimit._util.saved import migrated
 from widelimit.auto.inputs import array_like_training, gathered, training_array
 from widelimit.auto.recipes import KernelRecipe, on_engine
-from widelimit.auto.strays import believable_targets
-from widelimit.auto.table_search import Found, TableSearch
+from widelimit.auto.table_search import Found, TableSearch, believable_targets
 from widelimit.cluster.connection import cluster_of
 from widelimit.data.images.shaping import checked_size
 from widelimit.data.preprocessing import ZCA, Standardize
 from widelimit.data.sampling import subsample
 from widelimit.data.tables.encoding import TableEncoding
-from widelimit.estimators.kernel_models import KernelClassifier, KernelRegressor, given_target
+from widelimit.estimators.base import given_ridge, given_target
+from widelimit.estimators.kernel_models import KernelClassifier, KernelRegressor
 from widelimit.estimators.leave_one_out import HeldOut
 from widelimit.estimators.regression import sample_weights
 from widelimit.estimators.scores import Score
@@ -147,7 +147,7 @@ class AutoModel(EstimatorWithClient):
         elif estimator.preprocess is not None:
             seen = _taken(job.x, np.flatnonzero(job.weights))
             estimator.preprocess = self._suited(estimator.preprocess, seen, len(used))
-        estimator._shaped_like(x)._fit(x, y, weights, progress)
+        estimator._fit(*estimator._shaped_like(x)._task(x, y, weights), progress)
 
         if found and self.ridge == "auto" and not flows:
             estimator.ridge_search_ = found.curve
@@ -161,10 +161,9 @@ class AutoModel(EstimatorWithClient):
         self.__dict__.update(_OF_A_FILE)
         return self
 
-    def most_similar(self, X: Any, count: int = 5, *, progress: Progress = None) -> tuple[Array, Array]:
+    def most_similar(self, X: object, count: int = 5, *, progress: Progress = None) -> tuple[Array, Array]:
         """As `KernelRegressor.most_similar`. After a `limit`, `training_rows_[rows]` are their places in X."""
-        x = self._inputs(X)
-        return self._placed.most_similar(x, count, progress=progress)
+        return self._placed.most_similar(self._inputs(X), count, progress=progress)
 
     @property
     def _recipe(self) -> KernelRecipe:
@@ -175,8 +174,7 @@ class AutoModel(EstimatorWithClient):
         one_of("preprocess", self.preprocess, ("auto", *_STEPS))
         check_solver(self.solver)
         cluster_of(self.client, self.memory)
-        if self.ridge != "auto":
-            real_number('ridge, unless it is "auto",', self.ridge, minimum=0)
+        given_ridge(self.ridge)
 
     def _prepared(self, X: object, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Prepared:
         self._check_settings()
@@ -231,7 +229,7 @@ class AutoModel(EstimatorWithClient):
         """Give the estimator the best kernel and its ridge."""
         assert job.encoding
         job.estimator._require_targets(len(y), len(np.unique(y)) if self._classifies else y[0].size)
-        kernel, ridge = job.estimator.kernel, None if self.ridge == "auto" else float(self.ridge)
+        kernel, ridge = job.estimator.kernel, given_ridge(self.ridge)
         exact = isinstance(kernel, Kernel)
         kind, targets = self.kind if exact else "nngp", self._as_numbers(y)
         search = TableSearch(x, targets, weights, job.encoding.groups, self.activation, kind, ridge)
@@ -242,8 +240,7 @@ class AutoModel(EstimatorWithClient):
             job.estimator.ridge = found.ridge
         return found
 
-    def _inputs(self, X: Any) -> Array:
-        check_is_fitted(self, "estimator_")
+    def _inputs(self, X: object) -> Array:
         if self.encoding_:
             table = dense(gathered(X, None), "A table's encoding", self.memory)
             if isinstance(table, np.ndarray) and table.ndim == 2 and table.shape[1] != self.n_features_in_:
@@ -262,6 +259,7 @@ class AutoModel(EstimatorWithClient):
     @property
     def _placed(self) -> Any:
         """The fitted estimator, set to run where this one's settings now say."""
+        check_is_fitted(self, "estimator_")
         estimator, kernel = self.estimator_, on_engine(self.estimator_.kernel_, self.engine)
         if estimator.kernel_ != kernel or not self._placement.items() <= estimator.get_params(deep=False).items():
             estimator = copy.copy(estimator).set_params(**self._placement)

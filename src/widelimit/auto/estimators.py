@@ -18,17 +18,9 @@ from widelimit.auto.table_search import Found
 from widelimit.data.limits import MOST_CATEGORIES, at_most
 from widelimit.data.request import listed
 from widelimit.data.tables.strays import pulled_in, usual_ranges
-from widelimit.estimators.calibration import best_sharpness
+from widelimit.estimators import scores
 from widelimit.estimators.kernel_models import class_labels
 from widelimit.estimators.leave_one_out import HeldOut
-from widelimit.estimators.scores import (
-    Score,
-    accuracy_score,
-    beats_guessing,
-    error_score,
-    of_leave_one_out,
-    squared_errors,
-)
 from widelimit.networks.layers import Layer
 from widelimit.solvers.system import Solver
 
@@ -49,11 +41,10 @@ class AutoRegressor(RegressorMixin, AutoModel):
     _classifies = False
 
     def predict(
-        self, X: Any, return_std: bool = False, *, noise: bool = True, progress: Progress = None
+        self, X: object, return_std: bool = False, *, noise: bool = True, progress: Progress = None
     ) -> Array | tuple[Array, Array]:
         """As `KernelRegressor.predict`."""
-        x = self._inputs(X)
-        return self._placed.predict(x, return_std, noise=noise, progress=progress)
+        return self._placed.predict(self._inputs(X), return_std, noise=noise, progress=progress)
 
     def _targets(self, y: ArrayLike) -> Array:
         return real_array("The target of a regression", y).astype(np.float64)
@@ -61,17 +52,17 @@ class AutoRegressor(RegressorMixin, AutoModel):
     def _as_numbers(self, y: Array) -> Array:
         return y.reshape(len(y), -1)
 
-    def _judge(self, estimator: Any, y: Array, held_out: HeldOut, found: Found | None) -> Score:
+    def _judge(self, estimator: Any, y: Array, held_out: HeldOut, found: Found | None) -> scores.Score:
         if found:
             estimator.scale_ = estimator.scale_ * found.optimism
         y, outputs, weights = self._as_numbers(y), held_out.outputs, held_out.weights
         tame = pulled_in(y, usual_ranges(y))
         guess = np.broadcast_to(np.average(tame, axis=0, weights=weights), y.shape)
-        gains = squared_errors(tame, guess) - squared_errors(tame, outputs)
+        gains = scores.squared_errors(tame, guess) - scores.squared_errors(tame, outputs)
         most = np.quantile(np.abs(gains), 0.9)  # or a few large targets would make any gain look like luck
-        if not beats_guessing(gains.clip(-most, most), weights):
+        if not scores.beats_guessing(gains.clip(-most, most), weights):
             _log.warning(_GUESSING, "the mean of the target")
-        return of_leave_one_out(error_score(y, outputs, weights))
+        return scores.of_leave_one_out(scores.error_score(y, outputs, weights))
 
 
 class AutoClassifier(ClassifierMixin, AutoModel):
@@ -103,18 +94,15 @@ class AutoClassifier(ClassifierMixin, AutoModel):
     ) -> None:
         self._keep_settings(locals())
 
-    def predict(self, X: Any, *, progress: Progress = None) -> Array:
-        x = self._inputs(X)
-        return self._placed.predict(x, progress=progress)
+    def predict(self, X: object, *, progress: Progress = None) -> Array:
+        return self._placed.predict(self._inputs(X), progress=progress)
 
-    def predict_proba(self, X: Any, *, progress: Progress = None) -> Array:
+    def predict_proba(self, X: object, *, progress: Progress = None) -> Array:
         """One column for each of `classes_`."""
-        x = self._inputs(X)
-        return self._placed.predict_proba(x, progress=progress)
+        return self._placed.predict_proba(self._inputs(X), progress=progress)
 
-    def decision_function(self, X: Any, *, progress: Progress = None) -> Array:
-        x = self._inputs(X)
-        return self._placed.decision_function(x, progress=progress)
+    def decision_function(self, X: object, *, progress: Progress = None) -> Array:
+        return self._placed.decision_function(self._inputs(X), progress=progress)
 
     def _targets(self, y: ArrayLike) -> Array:
         labels = class_labels(plain_labels(y))
@@ -125,16 +113,16 @@ class AutoClassifier(ClassifierMixin, AutoModel):
     def _as_numbers(self, y: Array) -> Array:
         return (y[:, None] == np.unique(y)).astype(np.float64)
 
-    def _judge(self, estimator: Any, y: Array, held_out: HeldOut, found: Found | None) -> Score:
+    def _judge(self, estimator: Any, y: Array, held_out: HeldOut, found: Found | None) -> scores.Score:
         classes, weights = np.unique(estimator.y_train_) if found else estimator.classes_, held_out.weights
         members = y[:, None] == classes
         if found:
-            estimator.sharpness_ = best_sharpness(held_out.outputs, members, weights)
+            estimator.sharpness_ = scores.best_sharpness(held_out.outputs, members, weights)
         restored = np.maximum(held_out.flatness, _evenness(members.sum(axis=0)))[:, None] * held_out.shifts
         predicted = classes[(held_out.outputs + restored).argmax(axis=1)]
-        score = of_leave_one_out(accuracy_score(y, predicted, weights))
+        score = scores.of_leave_one_out(scores.accuracy_score(y, predicted, weights))
         commonest = classes[np.argmax(weights @ members)]
-        if not beats_guessing(1.0 * (predicted == y) - (y == commonest), weights, score["standard_error"] or 0):
+        if not scores.beats_guessing(1.0 * (predicted == y) - (y == commonest), weights, score["standard_error"] or 0):
             _log.warning(_GUESSING, f"the commonest class, {listed([commonest])}")
         return score
 

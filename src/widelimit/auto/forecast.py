@@ -5,7 +5,7 @@ import pickle
 from dataclasses import replace
 from typing import NamedTuple
 
-from widelimit._util.checks import Array
+from widelimit._util.checks import Array, samples
 from widelimit._util.errors import ResourceError
 from widelimit._util.memory import budget, require
 from widelimit.auto.base import Prepared
@@ -13,14 +13,15 @@ from widelimit.auto.table_search import SEARCHED_ROWS
 from widelimit.data.preprocessing import ZCA
 from widelimit.engines.evaluator import TILE_BYTES
 from widelimit.estimators.base import KernelModel
-from widelimit.estimators.training_set import TrainingSet
-from widelimit.kernels.base import BaseKernel
+from widelimit.kernels.algebra import CompoundKernel
+from widelimit.kernels.base import BaseKernel, LearningKernel
 from widelimit.kernels.flips import Flips
 from widelimit.kernels.users import as_kernel
 from widelimit.matrices.fitting import fitted_kernel, fitted_step
 from widelimit.matrices.samples import Samples
 from widelimit.matrices.store import store_root
 from widelimit.planning.fit import FitPlan, leave_one_out_bytes
+from widelimit.planning.gram import Matrix
 from widelimit.solvers.flow import GradientFlow
 from widelimit.solvers.spectrum import eigh_flops
 
@@ -54,50 +55,61 @@ def _forecast(job: Prepared, given: KernelModel) -> Forecast:
     x, allowed, limited = job.x, budget(given.memory), len(job.chosen) < len(job.x)
     flips, values = Flips.asked(given._flips, x), x[0].size
     step = fitted_step(given.preprocess, Samples(flips.all_views(x[:256])), None, budget(None))
-    kernel = fitted_kernel(as_kernel(given.kernel), Samples(x[:: max(1, len(x) // 16)], step), None, allowed)
+    kernel = fitted_kernel(as_kernel(given.kernel), Samples(x[:: max(1, len(x) // 16)], step), None, budget(None))
     model = copy.copy(given).set_params(kernel=kernel, preprocess=step, store=None, client=None, memory=allowed)
     if job.searched_rows and model.ridge == "auto" and not isinstance(model.solver, GradientFlow):
         model.ridge = 1.0  # the search gives one
-    task = model._shaped_like(x)._task(x[job.chosen] if limited else x, job.y[job.chosen], None)
-    assert isinstance(task.training, TrainingSet)
-    training = replace(task.training, store=None if given.store is None else store_root(given.store))
+    chosen = x[job.chosen] if limited else x
+    unstored, distinct = model._shaped_like(x)._task(chosen, job.y[job.chosen], None)
+    assert isinstance(unstored, Matrix)
+    work = replace(unstored, root=None if given.store is None else store_root(given.store))
 
     seen = len(x) * flips.views
     directions = min(seen, values) * isinstance(step, ZCA)
     whitening, learning = 8 * values * directions, step._fit_bytes(flips.all_views(x)) if isinstance(step, ZCA) else 0
     require(learning * (not limited), allowed, f"Fitting {step}", "Allow more memory, or fit it beforehand.")
-    plan = task._replace(training=training).planned()[0]
-    matrix, placement, rows = plan.sizes.matrix, plan.placement, len(training.solved_samples)
+    filtering = _learning_bytes(as_kernel(given.kernel), chosen)
+    require(filtering, allowed, "Learning the filters", "Allow more memory, or use smaller images or fewer filters.")
+    plan, targets = model._plan(work, distinct), distinct.targets.shape[1]
+    matrix, placement, rows = plan.matrix, plan.placement, plan.matrix.shape[0]
 
     evaluations: float
     if matrix.features:  # features that are lost are needed again for the weights
-        evaluations = rows * (1 if placement.holds[1] or training.store else 2)
+        evaluations = rows * (1 if placement.holds[1] or work.root else 2)
     else:
-        evaluations = len(job.chosen) * flips.views * (rows + 1) // 2
+        evaluations = len(chosen) * flips.views * (rows + 1) // 2
     evaluations *= max(1, plan.passes * placement.lost_share)
-    evaluations += _LEARNING_SAMPLES * (kernel is not given.kernel)
+    evaluations += _LEARNING_SAMPLES * bool(filtering)
     flops = plan.flops + (seen + 4 * rows) * values * directions + eigh_flops(directions)
     flops += eigh_flops(job.searched_rows) + _SEARCHED_MATRICES * eigh_flops(min(job.searched_rows, SEARCHED_ROWS))
 
     learned = whitening + len(pickle.dumps(kernel))  # a kernel's size is that of its filters
-    file = training.samples.raw.nbytes + 8 * _NUMBERS_PER_SAMPLE * len(job.chosen) + 8 * rows * plan.sizes.targets
-    file += learned + (placement.held_bytes if matrix.finished else 8 * matrix.features * plan.sizes.targets)
+    file = chosen.nbytes + 8 * _NUMBERS_PER_SAMPLE * len(chosen) + 8 * rows * targets
+    file += learned + (placement.held_bytes if matrix.finished else 8 * matrix.features * targets)
     # A store keeps what was learned too. A whitening that was fitted beforehand is then in the model twice.
-    disk = file + (plan.disk_bytes + learned + whitening * limited) * bool(training.store)
+    disk = file + (plan.disk_bytes + learned + whitening * limited) * bool(work.root)
     # A table is held as it was read, as numbers, and with its columns weighted.
-    data = x.nbytes * (3 if job.encoding else 1) + training.samples.raw.nbytes * limited
+    data = x.nbytes * (3 if job.encoding else 1) + chosen.nbytes * limited
     search = leave_one_out_bytes(job.searched_rows)
-    phases = learning, search + min(2 * search, TILE_BYTES), allowed - training.memory + plan.memory_bytes, 2 * file
+    copies = allowed - work.memory  # of the samples
+    phases = search + min(2 * search, TILE_BYTES), copies + max(learning, filtering, plan.memory_bytes), 2 * file
     memory = data + learned + max(phases) + _PROGRAM_BYTES
-    return Forecast(kernel, training.samples, len(job.chosen), evaluations, flops, memory, disk, plan)
+    return Forecast(kernel, work.source.rows, len(chosen), evaluations, flops, memory, disk, plan)
+
+
+def _learning_bytes(kernel: BaseKernel, x: Array) -> int:
+    if isinstance(kernel, CompoundKernel):
+        return max(_learning_bytes(part, x) for part in kernel._parts)
+    return kernel._learning_bytes(x) if isinstance(kernel, LearningKernel) else 0
 
 
 def forecast_prediction(model: KernelModel, x: Array) -> Forecast:
-    new, train, kernel = Samples(model._matching(x), model.preprocess_), model.x_train_, as_kernel(model.kernel_)
+    kernel, train = as_kernel(model.kernel_), samples("X", model.x_train_)
+    new = Samples(model._matching(x), model.preprocess_)
     width = new.feature_blocks(form)[-1].stop if (form := kernel._feature_form) else 0
-    entries = len(new) * train.shape[0] * Flips(model.flips_).views * (model.feature_weights_ is None)
+    entries = len(new) * len(train) * Flips(model.flips_).views * (model.feature_weights_ is None)
     memory = new.raw.nbytes + train.nbytes + min(8 * (new.raw.size + train.size) + TILE_BYTES, budget(model.memory))
-    memory += 4 * width * (len(new) + train.shape[0]) * (entries > 0)
+    memory += 4 * width * (len(new) + len(train)) * (entries > 0)
     disk = (8 * entries + 4 * width * len(new)) * (model.store is not None)
     timed = new if width else Samples(train, new.step)
     return Forecast(kernel, timed, len(new), len(new) if width else entries, entries * width, memory, disk)

@@ -1,6 +1,7 @@
-"""The small search for a table's kernel, and an estimate of its error from rows that the search never saw."""
+"""What leave-one-out tells of a table: its kernel, the error on rows that the search never saw, and stray targets."""
 
 import itertools
+import logging
 import math
 from dataclasses import dataclass, replace
 from typing import NamedTuple
@@ -10,6 +11,8 @@ import numpy as np
 from widelimit._util.checks import Array
 from widelimit._util.progress import Progress, tracked
 from widelimit.auto.relevance import column_weights, even_weights
+from widelimit.data.request import listed
+from widelimit.data.tables.strays import pulled_in, stray_remedy, usual_ranges
 from widelimit.estimators.leave_one_out import HeldOut, LeaveOneOut
 from widelimit.estimators.regression import Distinct, Regression
 from widelimit.kernels.neural import Kernel
@@ -19,11 +22,13 @@ from widelimit.networks.activations import Erf, Relu, Rff
 from widelimit.networks.layers import Layer
 from widelimit.networks.presets import mlp
 
+_log = logging.getLogger(__name__)
 SEARCHED_ROWS, _FEWEST_ROWS = 800, 10
 _FEWEST_UNSEEN_ROWS = 300
 _FOLDS = 3
 _ACTIVATIONS, _DEPTHS = (Relu(), Erf(), Rff()), (1, 3)
 _STANDARD_ERRORS = 2
+_MOST_ERRORS, _ROWS_PER_ERROR = 3, 500  # more different strays are a tail, such as large claims, and belong in the mean
 
 
 class Tuning(NamedTuple):
@@ -84,7 +89,7 @@ class TableSearch:
         """
         distinct = Distinct.of(Samples(self.x).numbers, self.targets, self.weights)
         discrete = np.all((self.x == self.x.min(axis=0)) | (self.x == self.x.max(axis=0)))
-        if distinct.disagree(self.targets) or distinct.abound or discrete:
+        if distinct.disagree or distinct.abound or discrete:
             return np.arange(len(self.x)), self.weights
         return distinct.firsts, distinct.weights[distinct.groups]
 
@@ -104,7 +109,7 @@ class TableSearch:
         return search.held_out(self._ridge(search))
 
     def _leave_one_out(self, tuning: Tuning, rows: Array) -> LeaveOneOut:
-        return leave_one_out(tuning.kernel, self.x[rows] * tuning.weights, self.targets[rows], self.weights[rows])
+        return _leave_one_out(tuning.kernel, self.x[rows] * tuning.weights, self.targets[rows], self.weights[rows])
 
     def _tuned(self, rows: Array) -> Tuning:
         few = len(rows) < _FEWEST_ROWS
@@ -113,7 +118,7 @@ class TableSearch:
         weights = weights * math.sqrt(len(weights))  # a network's first layer divides by that
         activations = [self.activation] if self.activation else _ACTIVATIONS
         candidates = [
-            Tuning(weights, Kernel(network(depth, activation), kind=kind), f"mlp({depth}) {activation!r} {kind}")
+            Tuning(weights, Kernel(_network(depth, activation), kind=kind), f"mlp({depth}) {activation!r} {kind}")
             for activation, depth, kind in itertools.product(
                 activations, _DEPTHS, [self.kind] if self.kind else ["nngp", "ntk"]
             )
@@ -128,12 +133,40 @@ class TableSearch:
         return candidates[best if means[usual] - means[best] > doubt else usual]
 
 
-def leave_one_out(kernel: Kernel, x: Array, targets: Array, weights: Array) -> LeaveOneOut:
+def _leave_one_out(kernel: Kernel, x: Array, targets: Array, weights: Array) -> LeaveOneOut:
     """Of each row by itself, in memory."""
     kernel = replace(kernel, engine="reference")  # compiling a dozen kernels would take longer than NumPy does
     regression = Regression(ArrayGram(kernel(x), kernel.precision, 1 << 62), weights, 1e-10, centred=True)
     return LeaveOneOut(regression, Distinct.of(np.arange(len(x)), targets, weights), True, len(x))
 
 
-def network(depth: int, activation: Layer) -> Layer:
+def _network(depth: int, activation: Layer) -> Layer:
     return mlp(depth, activation=activation, w_std=math.sqrt(2) if isinstance(activation, Relu) else 1.0, b_std=0.5)
+
+
+def believable_targets(x: Array, targets: Array, weights: Array) -> Array:
+    """Stray ones are pulled in, or one typing error would ruin the fit.
+
+    A stray target stays if the other rows predict it: half of the way to it, or most of the way to its range's end.
+    The first is for a rare kind of row, whose members bear each other out, and the second for the end of a steep slope.
+    """
+    tame = pulled_in(targets, usual_ranges(targets))
+    suspect = np.any(tame != targets, axis=1)
+    if not suspect.any():
+        return targets
+    rows = np.random.default_rng(0).permutation(len(x))
+    rows = rows[np.argsort(~suspect[rows], kind="stable")][:SEARCHED_ROWS]
+    kernel, centre, doubted = Kernel(_network(1, Relu())), np.median(targets, axis=0), tame[rows] != targets[rows]
+    for values, share in ((targets[rows] - centre, 0.5), (tame[rows] - centre, 0.75)):
+        search = _leave_one_out(kernel, x[rows], values, weights[rows])
+        doubted &= search.predictions(search.best_ridge()) * np.sign(values) < share * np.abs(values)
+    if not len(values := np.unique(targets[rows][doubted])):
+        return targets
+    numbers = listed([f"{number:g}" for number in values], 3)
+    if len(values) > max(_MOST_ERRORS, len(targets) // _ROWS_PER_ERROR):
+        _log.warning("Some targets are far from all the others, and decide much of the fit: %s. Check them.", numbers)
+        return targets
+    _log.warning("Targets far from all the others are fitted as the nearest usual one: %s. %s", numbers, stray_remedy())
+    believed = targets.copy()
+    believed[rows] = np.where(doubted, tame[rows], targets[rows])
+    return believed

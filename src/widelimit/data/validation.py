@@ -12,8 +12,8 @@ from sklearn.utils.validation import validate_data
 
 from widelimit._util.checks import Array, real_array, samples
 from widelimit._util.errors import WidelimitError
+from widelimit._util.memory import Memory
 from widelimit._util.rows import Rows, dense, is_sparse, plain
-from widelimit.kernels.base import takes_any_inputs
 
 
 @contextmanager
@@ -28,46 +28,35 @@ def as_widelimit_errors() -> Iterator[None]:
 
 
 @contextmanager
-def fitting_samples(estimator: BaseEstimator, X: ArrayLike) -> Iterator[Array]:
+def fitting_samples(estimator: BaseEstimator, X: Any, memory: Memory = None) -> Iterator[Array]:
     """Yield the checked samples and record their shape. If the fit fails, the estimator stays as it was."""
     before = dict(vars(estimator))
     try:
-        x: Any = estimator.kernel._bundled("X", X) if _keeps_gradient_flag(estimator, X) else X
-        if isinstance(x, Rows) and not is_sparse(x.plain):  # a module's inputs, which only it can judge
+        if isinstance(X, Rows) and not is_sparse(X.plain):  # a module's inputs, which only it can judge
             for name in ("n_features_in_", "feature_names_in_"):
                 vars(estimator).pop(name, None)
             estimator.input_shape_ = ()
         else:
-            x = _checked(estimator, _detached(X), reset=True)
-            estimator.input_shape_ = x.shape[1:]
-        yield x
+            X = _checked(estimator, _detached(X), memory, reset=True)
+            estimator.input_shape_ = X.shape[1:]
+        yield X
     except BaseException:
         estimator.__dict__ = before
         raise
 
 
-def matching_samples(estimator: BaseEstimator, X: ArrayLike) -> Array:
-    if _keeps_gradient_flag(estimator, X):
-        matching_samples(estimator, _detached(X))
-        return estimator.kernel._bundled("X", X)
-    shape, X = getattr(X, "shape", ()), _detached(X)
-    if len(shape) <= 2 and len(estimator.input_shape_) == 1:  # scikit-learn's messages suit tables
-        return same_shape(estimator, _checked(estimator, X, reset=False))
-    return same_shape(estimator, samples("X", X))
+def matching_samples(estimator: BaseEstimator, X: ArrayLike, memory: Memory = None) -> Array:
+    if len(getattr(X, "shape", ())) <= 2 and len(estimator.input_shape_) == 1:  # scikit-learn's messages suit tables
+        return same_shape(estimator, _checked(estimator, _detached(X), memory, reset=False))
+    return same_shape(estimator, samples("X", _detached(X)))
 
 
-def _keeps_gradient_flag(estimator: BaseEstimator, X: object) -> bool:
-    """A module may act on whether its input requires a gradient, so it gets such a tensor as it is."""
-    as_it_is = getattr(estimator, "preprocess", None) is None and not getattr(estimator, "flips", False)
-    return _requires_grad(X) and as_it_is and takes_any_inputs(getattr(estimator, "kernel", None))
-
-
-def _requires_grad(X: object) -> bool:
+def requires_grad(X: object) -> bool:
     return getattr(X, "requires_grad", None) is True  # a data frame may have such a column
 
 
 def _detached(X: Any) -> Any:
-    return X.detach() if _requires_grad(X) else X
+    return X.detach() if requires_grad(X) else X
 
 
 def same_shape(estimator: BaseEstimator, x: Array) -> Array:
@@ -79,7 +68,7 @@ def same_shape(estimator: BaseEstimator, x: Array) -> Array:
     return x
 
 
-def _checked(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
+def _checked(estimator: BaseEstimator, X: Any, memory: Memory, *, reset: bool) -> Array:
     if np.ma.is_masked(X):
         real_array("X", X)  # refuses it, with the remedy
     if isinstance(X, Mapping) and not is_sparse(X):  # one sparse format is a dict
@@ -90,7 +79,7 @@ def _checked(estimator: BaseEstimator, X: Any, *, reset: bool) -> Array:
     if hasattr(X, "columns") and hasattr(X, "sparse") and any(kind.fill_value != 0 for kind in X.dtypes):
         X = X.sparse.to_dense()  # pandas can leave out any one value, and SciPy only 0
     if is_sparse(values := plain(X)) and values.ndim != 2:
-        values = dense(values, "A kernel of images or sequences", getattr(estimator, "memory", None))
+        values = dense(values, "A kernel of images or sequences", memory)
     sparse = get_tags(estimator).input_tags.sparse
     with as_widelimit_errors():
         checked = validate_data(

@@ -3,7 +3,6 @@
 import os
 import warnings
 from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -19,11 +18,11 @@ from widelimit._util.progress import Progress, forwarding, tracked
 from widelimit._util.rows import is_sparse, plain
 from widelimit.cluster.connection import cluster_of
 from widelimit.data.preprocessing import ZCA, Standardize
-from widelimit.data.validation import fitting_samples, matching_samples
+from widelimit.data.validation import fitting_samples, matching_samples, requires_grad
 from widelimit.estimators.leave_one_out import HeldOut, LeaveOneOut
 from widelimit.estimators.regression import Distinct, Regression, sample_weights
 from widelimit.estimators.settings import EstimatorWithParts
-from widelimit.estimators.training_set import PrecomputedSet, TrainingSet
+from widelimit.estimators.training_set import GivenMatrix, TrainingSet
 from widelimit.kernels.base import KernelLike, takes_any_inputs
 from widelimit.kernels.flips import Flips
 from widelimit.kernels.neural import Kernel
@@ -33,28 +32,13 @@ from widelimit.matrices.fitting import fitted_kernel, fitted_step, is_fitted
 from widelimit.matrices.samples import Samples, Step
 from widelimit.matrices.store import store_root
 from widelimit.networks.presets import mlp
-from widelimit.planning.fit import FitOptions, FitPlan, FitSizes, plan_fit, target_bytes
+from widelimit.planning.fit import FitPlan, plan_fit, target_bytes
 from widelimit.planning.gram import Matrix
 from widelimit.solvers.flow import GradientFlow
 from widelimit.solvers.interface import Solution, check_solver, solve_system
 from widelimit.solvers.system import Solver
 
 _OUTPUT_COPIES = 4  # of a batch of outputs, while they are summed and finished
-
-
-class Task(NamedTuple):
-    """A fit, up to where the kernel's cost begins."""
-
-    training: TrainingSet | PrecomputedSet
-    targets: Array
-    distinct: Distinct
-    observations: Distinct
-    options: FitOptions
-
-    def planned(self) -> tuple[FitPlan, Matrix | PrecomputedSet]:
-        matrix = self.training.matrix()
-        sizes = FitSizes(matrix.sizes, self.targets.shape[1], len(self.observations.firsts))
-        return plan_fit(sizes, matrix.memory, self.options), matrix
 
 
 class Fit(NamedTuple):
@@ -72,6 +56,18 @@ def _are_several_inputs(X: object, y: ArrayLike) -> bool:
     if isinstance(X, tuple | list):
         return len(X) not in np.shape(y)[:1] and any(hasattr(part, "shape") for part in X)
     return isinstance(X, Mapping) and not is_sparse(X)
+
+
+def given_target(estimator: object, y: ArrayLike | None) -> ArrayLike:
+    if y is None:
+        raise WidelimitError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
+    return y
+
+
+def given_ridge(ridge: float | str) -> float | None:
+    if isinstance(ridge, str) and ridge != "auto":
+        raise WidelimitError(f'ridge must be "auto" or a number of at least 0, not {ridge!r}.')
+    return None if ridge == "auto" else real_number("ridge", ridge, minimum=0)
 
 
 def _copied_bytes(x: Array, memory: int) -> int:
@@ -125,6 +121,14 @@ class KernelModel(EstimatorWithParts):
         tags.input_tags.pairwise, tags.input_tags.sparse = self._precomputed, True
         return tags
 
+    def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None, *, progress: Progress = None) -> Self:
+        """A regressor's `y` has shape (n,) or (n, c). A classifier's has one class for each sample: numbers or text."""
+        if self._keeps_gradient_flag(X) or (takes_any_inputs(self.kernel) and _are_several_inputs(X, y)):
+            X = as_kernel(self.kernel)._bundled("X", X)
+        with fitting_samples(self, X, self.memory) as x:
+            self._fit(*self._task(x, given_target(self, y), sample_weight), progress)
+        return self
+
     def most_similar(self, X: ArrayLike, count: int = 5, *, progress: Progress = None) -> tuple[Array, Array]:
         """For each sample, `count` rows of `x_train_`, most similar first, and their k(x, z) / √(k(x, x) k(z, z))."""
         check_is_fitted(self)
@@ -140,18 +144,18 @@ class KernelModel(EstimatorWithParts):
     def _precomputed(self) -> bool:
         return isinstance(self.kernel, str) and self.kernel == "precomputed"
 
-    def _fitting(self, X: Any, y: ArrayLike) -> AbstractContextManager[Array]:
-        if takes_any_inputs(self.kernel) and _are_several_inputs(X, y):
-            X = as_kernel(self.kernel)._bundled("X", X)
-        return fitting_samples(self, X)
-
     def _shaped_like(self, x: Array) -> Self:
-        """In place of `_fitting`, for samples that are checked already."""
+        """Record what `fit` does as it checks the samples, for those that are checked already."""
         self.input_shape_, self.n_features_in_ = x.shape[1:], x.shape[1]
         return self
 
     def _matching(self, X: ArrayLike) -> Array:
-        return matching_samples(self, X) if self.input_shape_ else self.kernel_._bundled("X", X)
+        x = matching_samples(self, X, self.memory) if self.input_shape_ else None
+        return self.kernel_._bundled("X", X) if x is None or self._keeps_gradient_flag(X) else x
+
+    def _keeps_gradient_flag(self, X: object) -> bool:
+        """A module may act on whether its input requires a gradient, so it gets such a tensor as it is."""
+        return requires_grad(X) and takes_any_inputs(self.kernel) and self.preprocess is None and not self._flips
 
     def _keep_targets(self, x: Array, y: ArrayLike, sample_weight: ArrayLike | None) -> Array:
         """What is regressed on, with a row for each of `support_`."""
@@ -172,23 +176,39 @@ class KernelModel(EstimatorWithParts):
         """Before they are made, which is before a plan can be."""
         target_bytes(rows, columns, self._classifies, budget(self.memory))
 
-    def _task(self, x: Array, y: ArrayLike, sample_weight: ArrayLike | None) -> Task:
+    def _task(self, x: Array, y: ArrayLike, sample_weight: ArrayLike | None) -> tuple[Matrix | GivenMatrix, Distinct]:
+        """A fit, up to where the kernel's cost begins."""
         targets = self._keep_targets(x, y, sample_weight)
         check_solver(self.solver)
-        if isinstance(self.ridge, str) and self.ridge != "auto":
-            raise WidelimitError(f'ridge must be "auto" or a number of at least 0, not {self.ridge!r}.')
-        ridge = None if self.ridge == "auto" else real_number("ridge", self.ridge, minimum=0)
+        given_ridge(self.ridge)
         self.centred_ = bool(self.fit_intercept) and not isinstance(self.solver, GradientFlow)
-        training = self._keep_samples(x)
-        distinct = Distinct.of(training.numbers, targets, self.weights_)
-        options = FitOptions(ridge, self.solver, self._classifies, self.centred_)
-        return Task(training, targets, distinct, distinct.observations(targets, self.weights_), options)
+        self.kernel_ = Kernel(mlp(3)) if self.kernel is None else self.kernel
+        self.borrowed_hash_ = self.feature_weights_ = self.features_ = self.target_name_ = None
+        if not self._precomputed:
+            training = self._keep_samples(x)
+            numbers = training.solved_samples.numbers[: len(targets)]
+            return training.matrix(), Distinct.of(numbers, targets, self.weights_)
+        if self._flips or any(setting is not None for setting in (self.preprocess, self.store, self.client)):
+            raise WidelimitError("A precomputed kernel takes no flips, preprocess or store, and no client.")
+        self.flips_, self.preprocess_, self.x_train_ = Flips().mode, None, np.empty(0)
+        distinct = Distinct.of(Samples(x).numbers[self.support_], targets, self.weights_)
+        return GivenMatrix(x, self.support_, budget(self.memory)), distinct
 
-    def _fit(self, x: Array, y: ArrayLike, sample_weight: ArrayLike | None, progress: Progress) -> None:
-        """`x` is checked, and its shape recorded."""
-        task = self._task(x, y, sample_weight)
-        (plan, matrix), distinct = task.planned(), task.distinct
-        regression = self._regression(matrix.gram(plan.placement), task.training.precision, progress)
+    def _plan(self, matrix: Matrix | GivenMatrix, distinct: Distinct) -> FitPlan:
+        return plan_fit(
+            matrix.sizes,
+            matrix.memory,
+            targets=distinct.targets.shape[1],
+            observations=len(distinct.observations.firsts),
+            classifies=self._classifies,
+            centred=self.centred_,
+            ridge=given_ridge(self.ridge),
+            solver=self.solver,
+        )
+
+    def _fit(self, matrix: Matrix | GivenMatrix, distinct: Distinct, progress: Progress) -> None:
+        plan = self._plan(matrix, distinct)
+        regression = self._regression(matrix.gram(plan.placement), progress)
         if len(distinct.firsts) > 1 and regression.sees_no_differences():
             scaling = f"Centre and scale the inputs, for example with {argument('preprocess', Standardize())}."
             warnings.warn(
@@ -199,13 +219,13 @@ class KernelModel(EstimatorWithParts):
             )
         self.ridge_, self.ridge_search_, search = plan.ridge or 0.0, None, None
         if plan.left_out:
-            search = LeaveOneOut(regression, task.observations, self.fit_intercept, plan.left_out)
+            search = LeaveOneOut(regression, distinct.observations, self.fit_intercept, plan.left_out)
             if plan.ridge is None:
                 self.ridge_, self.ridge_search_ = search.best_ridge(), search.curve
         self._held_out: HeldOut | None = search.held_out(self.ridge_) if search else None
 
         # Equal samples get their mean target. No prediction changes, and α loses a huge part that K only cancels.
-        spread = task.targets - distinct.targets[distinct.groups]
+        spread = distinct.given[0] - distinct.targets[distinct.groups]
         targets = distinct.targets[np.resize(distinct.groups, regression.gram.shape[0])]
         targets -= (offset := regression.mean(targets) * self.fit_intercept)
         system = regression.system(self.ridge_)
@@ -216,22 +236,15 @@ class KernelModel(EstimatorWithParts):
         self.residual_, self.converged_ = solution.residual, solution.converged
 
         # The primal weights, or else the features themselves, spare a prediction the training samples' features.
-        if plan.sizes.matrix.features and (table := regression.plain._features):
-            if plan.sizes.matrix.finished:
+        if plan.matrix.features and (table := regression.plain._features):
+            if plan.matrix.finished:
                 self.features_ = table.whole(plan.placement.spare_bytes)
             else:
                 self.feature_weights_ = table.transposed_times(self.dual_coef_, progress is True)
         self._finish(Fit(regression, targets, spread, search, solution))
 
-    def _keep_samples(self, x: Array) -> TrainingSet | PrecomputedSet:
+    def _keep_samples(self, x: Array) -> TrainingSet:
         """Fit the preprocessing and the kernel to them too."""
-        self.kernel_ = Kernel(mlp(3)) if self.kernel is None else self.kernel
-        self.borrowed_hash_ = self.feature_weights_ = self.features_ = self.target_name_ = None
-        self.flips_, self.preprocess_, self.x_train_ = "none", None, np.empty(0)
-        if self._precomputed:
-            if self._flips or any(setting is not None for setting in (self.preprocess, self.store, self.client)):
-                raise WidelimitError("A precomputed kernel takes no flips, preprocess or store, and no client.")
-            return PrecomputedSet(x, self.support_, budget(self.memory))
         kernel, flips, allowed = as_kernel(self.kernel_), Flips.asked(self._flips, x), budget(self.memory)
         cluster_of(self.client, self.memory)  # a wrong address should not wait for the preprocessing
         if not self.input_shape_ and self.preprocess is not None:
@@ -271,7 +284,8 @@ class KernelModel(EstimatorWithParts):
         root, cluster = None if self.store is None else store_root(self.store), cluster_of(self.client, self.memory)
         return TrainingSet(kernel, kept, flips.kernel(kernel), solved, root, cluster, left, self.features_)
 
-    def _regression(self, gram: Gram, precision: float, progress: Progress) -> Regression:
+    def _regression(self, gram: Gram, progress: Progress) -> Regression:
+        precision = 0 if isinstance(self.kernel_, str) else as_kernel(self.kernel_).precision
         weights = np.resize(self.weights_, gram.shape[0])
         return Regression(gram.compute(progress=progress), weights, precision, centred=self.centred_)
 
@@ -286,17 +300,19 @@ class KernelModel(EstimatorWithParts):
         result_bytes = len(x) * example.nbytes
         self._require_result(result_bytes + 2 * each, len(x))
         height = min(len(x), max(1, (budget(self.memory) - result_bytes) // (3 * each)))
-        reserved, several = result_bytes + height * each, height < len(x)
-        given = isinstance(self.kernel_, str)
-        training = PrecomputedSet(self.x_train_, self.support_, 0) if given else self._training_set(taken=reserved)
+        several, given = height < len(x), isinstance(self.kernel_, str)
+        training = None if given else self._training_set(taken=result_bytes + height * each)
         result = np.empty((len(x), *example.shape[1:]), example.dtype)
         with tracked(progress if several else None, len(x)) as advance:
             for rows in spans(len(x), height):
-                report = forwarding(advance, rows.stop - rows.start) if several else progress
-                if isinstance(training, TrainingSet) and self.feature_weights_ is not None:
-                    outputs = training.linear_outputs(x[rows], self.feature_weights_, report)
+                batch, report = x[rows], forwarding(advance, rows.stop - rows.start) if several else progress
+                if training is None:
+                    parts = (plain(batch[at])[:, self.support_] for at in spans(len(batch), 256))
+                    outputs = np.concatenate([part @ self.dual_coef_ for part in parts])
+                elif self.feature_weights_ is not None:
+                    outputs = training.linear_outputs(batch, self.feature_weights_, report)
                 else:
-                    outputs = training.outputs(x[rows], self.dual_coef_, report)
+                    outputs = training.outputs(batch, self.dual_coef_, report)
                 outputs += self.intercept_
                 result[rows] = finish(outputs)
         return result

@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Callable
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -18,20 +18,14 @@ from widelimit._util.memory import Memory
 from widelimit._util.progress import Progress
 from widelimit.data.validation import as_widelimit_errors
 from widelimit.estimators.base import Fit, KernelModel
-from widelimit.estimators.calibration import best_sharpness
 from widelimit.estimators.posterior import Posterior
+from widelimit.estimators.scores import best_sharpness
 from widelimit.estimators.training_set import TrainingSet
 from widelimit.kernels.base import KernelLike
 from widelimit.matrices.samples import Step
 from widelimit.solvers.flow import GradientFlow
 from widelimit.solvers.interface import LARGEST_AUTOMATIC_CHOLESKY
 from widelimit.solvers.system import Solver
-
-
-def given_target(estimator: object, y: ArrayLike | None) -> ArrayLike:
-    if y is None:
-        raise WidelimitError(f"{type(estimator).__name__} requires y to be passed, but the target y is None.")
-    return y
 
 
 class KernelRegressor(RegressorMixin, KernelModel):
@@ -60,16 +54,8 @@ class KernelRegressor(RegressorMixin, KernelModel):
         tags.target_tags.multi_output = True
         return tags
 
-    def fit(
-        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None, *, progress: Progress = None
-    ) -> Self:
-        """`y` has shape (n,) or (n, c)."""
-        with self._fitting(X, y) as x:
-            self._fit(x, y, sample_weight, progress)
-        return self
-
     def _keep_targets(self, x: Array, y: ArrayLike, sample_weight: ArrayLike | None) -> Array:
-        targets = real_array("y", given_target(self, y))
+        targets = real_array("y", y)
         if targets.ndim > 2:
             raise WidelimitError(f"y must have shape (n,) or (n, c), not {targets.shape}.")
         self._keep_support(x, targets, sample_weight)
@@ -135,7 +121,7 @@ class KernelRegressor(RegressorMixin, KernelModel):
             kept["client"] = self.client
         if "posterior" not in kept:
             regression = kept.pop("regression", None)
-            regression = regression or self._regression(training.matrix().gram(), training.precision, progress is True)
+            regression = regression or self._regression(training.matrix().gram(), progress is True)
             kept["posterior"] = Posterior(regression, self.noise_)
         return kept["posterior"]
 
@@ -174,16 +160,8 @@ class KernelClassifier(ClassifierMixin, KernelModel):
     def _flips(self) -> bool:
         return self.flips
 
-    def fit(
-        self, X: ArrayLike, y: ArrayLike, sample_weight: ArrayLike | None = None, *, progress: Progress = None
-    ) -> Self:
-        """`y` holds one class for each sample: numbers or text."""
-        with self._fitting(X, y) as x:
-            self._fit(x, y, sample_weight, progress)
-        return self
-
     def _keep_targets(self, x: Array, y: ArrayLike, sample_weight: ArrayLike | None) -> Array:
-        labels = class_labels(given_target(self, y))
+        labels = class_labels(y)
         self._keep_support(x, labels, sample_weight)
         self.classes_, numbers = np.unique(labels, return_inverse=True)
         if len(self.classes_) < 2:

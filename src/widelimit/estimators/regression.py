@@ -33,6 +33,7 @@ class Distinct(NamedTuple):
     groups: Array  # of each sample
     weights: Array
     targets: Array
+    given: tuple[Array, Array]  # each sample's own targets and weight
 
     @classmethod
     def of(cls, numbers: Array, y: Array, weights: Array) -> "Distinct":
@@ -40,23 +41,25 @@ class Distinct(NamedTuple):
         _, firsts, groups = np.unique(numbers, return_index=True, return_inverse=True)
         totals, means = np.bincount(groups, weights), y[firsts]
         np.add.at(means, groups, (weights / totals[groups])[:, None] * (y - means[groups]))
-        return cls(firsts, groups, totals, means)
+        return cls(firsts, groups, totals, means, (y, weights))
 
     @property
     def abound(self) -> bool:
         """Whether there are too many copies for an accident."""
         return len(self.groups) >= _USUAL_COPIES * len(self.firsts)
 
-    def disagree(self, y: Array) -> bool:
+    @property
+    def disagree(self) -> bool:
         """Whether copies of some sample have different targets."""
-        return bool(np.any(y != y[self.firsts][self.groups]))
+        return bool(np.any(self.given[0] != self.given[0][self.firsts][self.groups]))
 
-    def observations(self, y: Array, weights: Array) -> "Distinct":
+    @property
+    def observations(self) -> "Distinct":
         """What to leave out, one at a time. Each copy is its own where the inputs take few values, since new samples
         will take the same ones.
         """
-        repeated = self.abound and (len(self.firsts) <= _FEW_SAMPLES or self.disagree(y))
-        return Distinct.of(np.arange(len(y)), y, weights) if repeated else self
+        repeated = self.abound and (len(self.firsts) <= _FEW_SAMPLES or self.disagree)
+        return Distinct.of(np.arange(len(self.groups)), *self.given) if repeated else self
 
 
 class Regression:

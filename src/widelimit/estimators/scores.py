@@ -1,14 +1,18 @@
-"""How well predictions match the truth."""
+"""How well predictions match the truth, and how much confidence that supports."""
 
 import math
 
 import numpy as np
+from scipy.optimize import brentq
+from scipy.special import softmax
 from sklearn.metrics import r2_score
 
 from widelimit._util.checks import Array
 
 Score = dict[str, float | None]
 _DEPENDENCE = 1.3  # measured by `make bench-held-out`; if all errors came in pairs, it would be √2
+_LOG_SHARPNESS_RANGE = (-5, 12)
+_WIDEST_OUTPUTS = 3
 
 
 def _shares(truth: Array, weights: Array | None) -> Array:
@@ -58,3 +62,20 @@ def error_score(truth: Array, predicted: Array, weights: Array | None = None) ->
     varies = np.any(truth != truth[0], axis=0).all()  # otherwise R² is undefined
     r2 = float(r2_score(truth, predicted, sample_weight=weights)) if varies else None
     return {"rmse": math.sqrt(mean), "standard_error": error, "r2": r2, "n": len(truth)}
+
+
+def best_sharpness(outputs: Array, shares: Array, weights: Array) -> float:
+    """The likeliest for probabilities softmax(sharpness · outputs), given each sample's `shares` of the classes."""
+    # The targets span 1. Outputs that span far more are those of a stray sample, and would outweigh all the others.
+    outputs = outputs / np.maximum(np.ptp(outputs, axis=1, keepdims=True) / _WIDEST_OUTPUTS, 1)
+    # As if one more sample were labelled at random (Platt 1999), so that no mistakes does not mean certainty.
+    doubt = 1 / (len(shares) + 1)
+    targets = (weights / weights.sum())[:, None] * ((1 - doubt) * shares + doubt / shares.shape[1])
+
+    def slope(log_sharpness: float) -> float:
+        """Of the loss, which is convex. Its root is known to twice the digits of its minimum."""
+        probabilities = softmax(math.exp(log_sharpness) * outputs, axis=1)
+        return float(np.sum((targets.sum(axis=1, keepdims=True) * probabilities - targets) * outputs))
+
+    low, high = _LOG_SHARPNESS_RANGE
+    return math.exp(low if slope(low) >= 0 else high if slope(high) <= 0 else brentq(slope, low, high))

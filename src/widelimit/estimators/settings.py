@@ -23,7 +23,7 @@ class EstimatorWithClient(Saved, BaseEstimator):
     client: object = None
 
     def _keep_settings(self, arguments: dict[str, object]) -> None:
-        for name in self._get_param_names():
+        for name in (name for name in arguments if name != "self"):
             setattr(self, name, arguments[name])
 
     def __getstate__(self) -> dict[str, object]:

@@ -2,15 +2,14 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from widelimit._util.checks import Array, spans
-from widelimit._util.lazy import lazy_property
 from widelimit._util.memory import require
 from widelimit._util.progress import Progress, tracked
-from widelimit._util.rows import dense, plain
+from widelimit._util.rows import dense
 from widelimit.kernels.base import BaseKernel
 from widelimit.matrices.base import Gram
 from widelimit.matrices.feature_source import FeatureSource
@@ -36,14 +35,6 @@ class TrainingSet:
     cluster: "Cluster | None"
     memory: int
     features: Array | None  # of the solved samples, where a fit has kept them
-
-    @property
-    def precision(self) -> float:
-        return self.kernel.precision
-
-    @property
-    def numbers(self) -> Array:
-        return self.solved_samples.numbers[: len(self.samples)]
 
     def _new(self, x: Array) -> Samples:
         return Samples(x, self.samples.step)
@@ -106,39 +97,17 @@ class TrainingSet:
         return np.concatenate(best), np.concatenate(similarities)
 
 
-@dataclass(frozen=True)
-class PrecomputedSet:
-    """The user passes the entries: (n, n) to fit, and (m, n) to predict. It is its own `Matrix`."""
+class GivenMatrix:
+    """The user's own entries between the samples of `support`, in place of a `Matrix`."""
 
-    x: Array  # empty once the fit is over
-    support: Array  # the samples whose weight is not 0
-    memory: int
-    precision: float = 0.0  # the matrix states its own
-
-    @property
-    def numbers(self) -> Array:
-        return Samples(self.x).numbers[self.support]
-
-    def matrix(self) -> Self:
-        return self
-
-    @lazy_property
-    def _entries(self) -> tuple[Array, int]:
-        """And the bytes that they took to copy."""
-        matrix = dense(self.x, "A solver", max(self.memory, 1))
-        copied = (matrix is not self.x) * matrix.nbytes
-        if len(self.support) == len(matrix):
-            return matrix, copied
-        size, remedy = matrix.itemsize * len(self.support) ** 2, "Remove them from X, or allow more memory."
-        require(size, self.memory - copied, "Leaving out the samples of weight 0", remedy)
-        return matrix[np.ix_(self.support, self.support)], copied + size
-
-    @property
-    def sizes(self) -> MatrixSizes:
-        return MatrixSizes((len(self.support), len(self.support)), True, "caller", self._entries[1])
+    def __init__(self, x: Array, support: Array, memory: int) -> None:
+        self.memory, self._entries = memory, dense(x, "A solver", memory)
+        copied = (self._entries is not x) * self._entries.nbytes
+        if len(support) < len(x):
+            size, remedy = self._entries.itemsize * len(support) ** 2, "Remove them from X, or allow more memory."
+            require(size, memory - copied, "Leaving out the samples of weight 0", remedy)
+            self._entries, copied = self._entries[np.ix_(support, support)], copied + size
+        self.sizes = MatrixSizes(self._entries.shape, True, "caller", copied)
 
     def gram(self, placement: Placement) -> Gram:
-        return array_gram("X", self._entries[0], None, placement.spare_bytes)
-
-    def outputs(self, new: Array, coef: Array, progress: Progress) -> Array:
-        return np.concatenate([plain(new[rows])[:, self.support] @ coef for rows in spans(len(new), 256)])
+        return array_gram("X", self._entries, None, placement.spare_bytes)

@@ -17,21 +17,8 @@ _CALIBRATION_SAMPLES, _FEWEST_LEFT_OUT, _FEWEST_SEARCHED = 1500, 50, 10
 _TARGET_COPIES = 14  # arrays of the targets' size that a fit holds beside the solver's
 
 
-class FitSizes(NamedTuple):
-    matrix: MatrixSizes
-    targets: int  # or classes
-    observations: int  # that can be left out, one at a time
-
-
-class FitOptions(NamedTuple):
-    ridge: float | None  # None is "auto"
-    solver: Solver | None
-    classifies: bool
-    centred: bool
-
-
 class FitPlan(NamedTuple):
-    sizes: FitSizes
+    matrix: MatrixSizes
     placement: Placement
     ridge: float | None  # None takes the best one for the samples that are left out
     left_out: int  # samples: for the ridge, a classifier's probabilities and the held-out estimate
@@ -45,45 +32,51 @@ class FitPlan(NamedTuple):
     @property
     def matrix_bytes(self) -> int:
         """Of its entries, or of the features that stand for them."""
-        matrix, grid = self.sizes.matrix, self.placement.grid
-        return grid.bytes if grid else 4 * matrix.shape[0] * matrix.features
+        return self.placement.grid.bytes if self.placement.grid else 4 * self.matrix.samples * self.matrix.features
 
 
-def plan_fit(sizes: FitSizes, memory: int, options: FitOptions) -> FitPlan:
-    """It refuses a fit that cannot keep to `memory`."""
-    matrix, rows = sizes.matrix, sizes.matrix.shape[0]
-    reserved = target_bytes(rows, sizes.targets, options.classifies, memory)
-    reserved += weight_bytes(matrix, sizes.targets, memory - reserved)
+def plan_fit(
+    matrix: MatrixSizes,
+    memory: int,
+    *,
+    targets: int,
+    observations: int,
+    classifies: bool,
+    centred: bool,
+    ridge: float | None,
+    solver: Solver | None,
+) -> FitPlan:
+    """`observations` can be left out one at a time. It refuses a fit that cannot keep to `memory`."""
+    rows = matrix.shape[0]
+    reserved = target_bytes(rows, targets, classifies, memory)
+    reserved += weight_bytes(matrix, targets, memory - reserved)
     placement = place(matrix, memory - reserved)
-    spare = placement.spare_bytes
+    spare = max(placement.spare_bytes, 0)
 
-    ridge = 0.0 if options.ridge is None and isinstance(options.solver, GradientFlow) else options.ridge
-    left_out = min(sizes.observations, LARGEST_RIDGE_SEARCH if ridge is None else _CALIBRATION_SAMPLES)
-    left_out *= ridge is None or options.classifies
+    ridge = 0.0 if ridge is None and isinstance(solver, GradientFlow) else ridge
+    left_out = min(observations, LARGEST_RIDGE_SEARCH if ridge is None else _CALIBRATION_SAMPLES)
+    left_out *= ridge is None or classifies
     require(leave_one_out_bytes(min(left_out, _FEWEST_LEFT_OUT)), spare, "Choosing the ridge", "Allow more memory.")
     left_out = min(left_out, _most_left_out(spare))
 
-    width = 0 if placement.form == "entries" else (matrix.features or matrix.columns) + options.centred
+    width = 0 if placement.form == "entries" else (matrix.features or matrix.columns) + centred
     system = SystemSizes(rows, spare, width, placement.most_gathered, may_be_singular=ridge == 0)
     # A classifier's outputs are only compared with each other, on a scale of 1.
-    iterative = ConjugateGradient(tol=1e-3 if options.classifies else 1e-4)
-    solvers = chosen_solvers(options.solver, system, iterative)
-    if_singular = chosen_solvers(options.solver, system._replace(may_be_singular=True), iterative)
-    solving = solvers[0]._cost(system, sizes.targets)
-    solver_bytes = max(solver._cost(system, sizes.targets).bytes for solver in solvers)
+    iterative = ConjugateGradient(tol=1e-3 if classifies else 1e-4)
+    solvers = chosen_solvers(solver, system, iterative)
+    if_singular = chosen_solvers(solver, system._replace(may_be_singular=True), iterative)
+    costs = [each._cost(system, targets) for each in solvers]
 
-    flops = solving.flops + eigh_flops(left_out)
+    flops, passes = costs[0].flops + eigh_flops(left_out), costs[0].passes
     if placement.form == "entries":  # the features' products are in float32, which is twice as fast
         flops += rows * (rows + 1) // 2 * matrix.features
     tiles = (placement.readers + 1) * placement.grid.largest_tile_bytes if placement.grid else 0
     taken = reserved + matrix.input_bytes + placement.held_bytes + placement.kept_bytes + tiles
     # Entries that are kept are all computed before the solver starts.
-    phases = min(placement.working_bytes, TILE_BYTES), max(solver_bytes, leave_one_out_bytes(left_out))
+    phases = min(placement.working_bytes, TILE_BYTES), max(leave_one_out_bytes(left_out), *(c.bytes for c in costs))
     taken += max(phases) if placement.grid and not placement.lost_share else sum(phases)
     disk = 4 * rows * matrix.features + (placement.grid.bytes if placement.grid else 0) if matrix.home == "store" else 0
-    return FitPlan(
-        sizes, placement, ridge, left_out, solvers, if_singular, solving.passes, flops, min(taken, memory), disk
-    )
+    return FitPlan(matrix, placement, ridge, left_out, solvers, if_singular, passes, flops, min(taken, memory), disk)
 
 
 def plan_kernel_search(rows: int, memory: int) -> int:
@@ -113,4 +106,4 @@ def leave_one_out_bytes(count: int) -> int:
 
 
 def _most_left_out(memory: int) -> int:
-    return min(LARGEST_RIDGE_SEARCH, math.isqrt(max(memory, 0) // leave_one_out_bytes(1)))
+    return min(LARGEST_RIDGE_SEARCH, math.isqrt(memory // leave_one_out_bytes(1)))
