@@ -1,4 +1,4 @@
-"""The CPU engine against the processor's limits, its growth in threads, samples and pixels, and its start-up."""
+"""The CPU engine against the processor's limits, its growth in threads, samples and pixels, strides, and its start-up."""
 
 import os
 import subprocess
@@ -21,7 +21,15 @@ CIFAR, ROUNDS = (32, 32, 3), 3
 MYRTLE5 = wl.Kernel(wl.myrtle(5), kind="nngp")
 # For each pair of positions. A layer has 3.5 additions for its filter, and 10 operations and a root for its ReLU.
 PRODUCT, LAYER, SIGNED_INPUT, POOL = 3, 13.5, 2, 1
+FIRST_NETWORKS = {
+    "wl.mlp(3)": (784,),
+    "wl.mlp(200)": (784,),
+    "wl.myrtle(5)": CIFAR,
+    "wl.myrtle(10)": CIFAR,
+    "wl.Serial(*[wl.Conv(64, w_std=1.4), wl.Relu()] * 50, wl.Flatten())": CIFAR,
+}
 FIRST_RESULT = """
+from dataclasses import replace
 import time; start = time.perf_counter()
 import numpy as np, widelimit as wl
 wl.Kernel({}, kind="nngp")(np.random.default_rng(0).standard_normal((2, *{})))
@@ -86,16 +94,29 @@ def growth() -> None:
         print_row(name, f"{1e3 * per_pair:.3g}", f"{1e9 * per_pair / (height * width) ** 2:.2f}")
 
 
+def strides() -> None:
+    print_header("Two convolutions on 32×32 images, NTK", "Stride 1, µs per pair", "Stride 2", "Ratio")
+    for ending, side in ((wl.GlobalAvgPool(), 32), (wl.Flatten(), 512)):
+        nets = {str(s): wl.Serial(wl.Conv(64), wl.Relu(), wl.Conv(64, stride=s), wl.Relu(), ending) for s in (1, 2)}
+        calls = {name: on_new_samples(wl.Kernel(net), side, side, CIFAR, ROUNDS) for name, net in nets.items()}
+        plain, strided = (1e6 * seconds / side**2 for seconds in best_seconds(calls, ROUNDS).values())
+        print_row(f"`{ending}`", f"{plain:.3g}", f"{strided:.3g}", f"{strided / plain:.2f}")
+
+
 def first_result() -> None:
-    print_header("From `import` to the kernel of two samples", "Cold cache", "Warm cache")
-    for net, shape in (("wl.mlp(3)", (784,)), ("wl.myrtle(5)", CIFAR), ("wl.myrtle(10)", CIFAR)):
+    def seconds(net: str, shape: tuple[int, ...], cache: str) -> str:
+        command = [sys.executable, "-c", FIRST_RESULT.format(net, shape)]
+        return f"{float(subprocess.check_output(command, env=os.environ | {'WIDELIMIT_CACHE': cache})):.1f} s"
+
+    print_header("From `import` to the kernel of two samples", "Cold cache", "Warm cache", "Another `w_std`")
+    for net, shape in FIRST_NETWORKS.items():
         with tempfile.TemporaryDirectory() as cache:
-            command, settings = [sys.executable, "-c", FIRST_RESULT.format(net, shape)], {"WIDELIMIT_CACHE": cache}
-            times = [float(subprocess.check_output(command, env=os.environ | settings)) for _ in range(2)]
-        print_row(f"`{net}`", *(f"{seconds:.1f} s" for seconds in times))
+            other = f"wl.Serial(*(replace(x, w_std=1.3) if hasattr(x, 'w_std') else x for x in {net}.layers))"
+            print_row(f"`{net}`", *(seconds(one, shape, cache) for one in (net, net, other)))
 
 
 if __name__ == "__main__":
     arithmetic_limit()
     growth()
+    strides()
     first_result()

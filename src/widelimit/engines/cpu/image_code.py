@@ -96,7 +96,7 @@ class ImageCode:
             self._plane(plane, incoming, rows, columns)
             return
         displacement = rows.p + rows.q + columns.p + columns.q
-        for relation in ("eq", "ne"):
+        for relation in ("eq",) if self._schedule.planes.displacements[number] == ([0], [0]) else ("eq", "ne"):
             with self._code.when(self._code.compare(relation, displacement, 0)):
                 self._plane(replace(plane, recording=relation == "eq"), incoming, rows, columns)
 
