@@ -1,4 +1,4 @@
-"""The CPU engine against the processor's limits, its growth in threads, samples and pixels, strides, and its start-up."""
+"""The CPU engine against the processor's limits, its growth in threads, samples and pixels, strides and start-up."""
 
 import os
 import subprocess

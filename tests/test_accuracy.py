@@ -103,12 +103,15 @@ def test_float32_where_positions_cannot_average_their_errors(net, scale, kind, t
 @pytest.mark.parametrize(
     "shrink", [wl.Conv(4, 1, stride=400), wl.Serial(wl.Dense(4), wl.AvgPool(1, stride=400))], ids=repr
 )
-def test_float32_where_one_position_of_many_is_left(shrink):
-    rng, net = np.random.default_rng(0), wl.mlp(8, b_std=0)
-    x, angles = rng.standard_normal((200, 400, 2)), np.cumsum(rng.uniform(0.011, 0.02, 200))
+@pytest.mark.parametrize(
+    ("body", "head", "apart"), [(wl.mlp(8, b_std=0), wl.Serial(), 0.011), (wl.Erf(), wl.mlp(2, b_std=0), 0.003)]
+)
+def test_float32_where_one_position_of_many_is_left(shrink, body, head, apart):
+    rng = np.random.default_rng(0)
+    x, angles = rng.standard_normal((200, 400, 2)), np.cumsum(rng.uniform(apart, 1.5 * apart, 200))
     x[:, 0] = np.column_stack([np.cos(angles), np.sin(angles)])
-    expected = wl.Kernel(wl.Serial(wl.Dense(4), net), engine="reference")(x[:, 0])
-    assert worst_error(wl.Kernel(wl.Serial(shrink, net, wl.Flatten()))(x), expected) < 1e-5
+    expected = wl.Kernel(wl.Serial(wl.Dense(4), body, head), engine="reference")(x[:, 0])
+    assert worst_error(wl.Kernel(wl.Serial(shrink, body, wl.Flatten(), head))(x), expected) < 1e-5
 
 
 def test_ordinary_networks_state_a_fine_precision():

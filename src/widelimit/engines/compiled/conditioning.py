@@ -19,11 +19,12 @@ _LARGEST_NNGP_ERROR = 4e-6  # if all of the rounding had one sign
 _LARGEST_NTK_ERROR = 3e-5
 _AT_ONE_POSITION = 2  # times the above
 _KINK_ROUNDING = 4e-8  # the most that was measured at one position, rounded up
+_SMALLEST_HEAD_GAP = 4e-6  # its input is a mean, so its rounding error is far below that of one element
 _LARGEST_FIELD = 1e10  # float32 then holds a product of three with room to spare
 
 
-def safe_in_float32(body: Body, found: Sensitivity, precision: float, fields: Array, end: Array) -> Array:
-    """`end` is each image's variance at the end of the body."""
+def safe_in_float32(body: Body, found: Sensitivity, precision: float, fields: Array, end: Array) -> tuple[Array, Array]:
+    """Also the least gap that a kink in the head can take. `end` is each image's variance at the end of the body."""
     pixels, summaries, peaks = np.split(fields, [body.pixels, body.peaks.start], axis=1)
     sizes = np.column_stack([np.abs(pixels).max(axis=1), np.sqrt(peaks), np.sqrt(end)])
     in_range = _in_range(summaries) & _in_range(sizes) & _in_range(np.sqrt(np.abs(body.settings)))
@@ -31,7 +32,7 @@ def safe_in_float32(body: Body, found: Sensitivity, precision: float, fields: Ar
     rounding = _ROUNDING * np.maximum(_AT_ONE_POSITION * coherent, 1)
     smooth = (found.cov * rounding <= _LARGEST_NNGP_ERROR) & (found.ntk * rounding <= _LARGEST_NTK_ERROR)
     at_kinks = found.kinks * coherent * _KINK_ROUNDING / math.sqrt(2 * SMALLEST_FLOAT32_GAP)
-    return in_range & smooth & (at_kinks <= precision)
+    return in_range & smooth & (at_kinks <= precision), np.maximum(coherent * SMALLEST_FLOAT32_GAP, _SMALLEST_HEAD_GAP)
 
 
 def _coherent_share(body: Body, images: Array) -> Array:

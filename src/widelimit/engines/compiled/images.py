@@ -23,9 +23,6 @@ from widelimit.engines.reference import ReferenceEvaluator
 from widelimit.networks.maths import NUMPY
 from widelimit.networks.plan import Plan, is_kinked
 
-# The head's input is a mean over many positions, so its rounding error is far below that of one element.
-_SMALLEST_HEAD_GAP = 4e-6
-
 Place: TypeAlias = tuple[Array | slice, Array | slice]  # of some pairs in a tile
 
 
@@ -51,7 +48,7 @@ class Images(NamedTuple):
     fields: dict[int, Array]  # (samples, fields), by bits
     safe: Array  # in float32
     fragile: Array  # even in float64
-    inverse_norms: Array  # at the end of the body
+    inverse_norms: Array  # at the end of the body, each raised by half of its least gap there
     head: Array  # its fields
     diagonal: Array
 
@@ -72,10 +69,11 @@ class ImageEvaluator(Evaluator[Images]):
         own, guard = self.head.own(np.maximum(ends[0], 0), ends[1]), self._reference.guard
         pixels, peaks = fields[:, : body.pixels], [*fields[:, body.peaks].T, *own.variances]
         found = guard.sensitivity(np.abs(pixels).max(axis=1) ** 2 / body.channels, peaks, own.end)
-        safe = safe_in_float32(body, found, guard.precision, fields, own.end)
+        safe, gaps = safe_in_float32(body, found, guard.precision, fields, own.end)
         if (fragile := guard.safe_gaps(found) > 0).any():
             own.diagonal[fragile] = self._in_reference(pixels[fragile]).diagonal
-        head, inverse_norms = self.head.fields(own.variances, 0 * own.end), NUMPY.reciprocal(np.sqrt(own.end))
+        head = self.head.fields(own.variances, 0 * own.end)
+        inverse_norms = NUMPY.reciprocal(np.sqrt(own.end)) * (1 + gaps / 2)
         return Images({64: fields, 32: fields.astype(np.float32)}, safe, fragile, inverse_norms, head, own.diagonal)
 
     def _in_reference(self, pixels: Array) -> Checked:
@@ -92,7 +90,7 @@ class ImageEvaluator(Evaluator[Images]):
             cov, ntk, gap = ends[:, *place]
             accurate = tried[place] & (gap >= SMALLEST_FLOAT32_GAP) & np.isfinite(cov) & np.isfinite(ntk)
             if self._watch_head:
-                accurate &= 1 - np.abs(cov * inverse_norms[place]) >= _SMALLEST_HEAD_GAP
+                accurate &= np.abs(cov * inverse_norms[place]) <= 1
             trusted[place] = accurate
             advance(int(np.count_nonzero(accurate)))
 

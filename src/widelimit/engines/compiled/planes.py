@@ -5,7 +5,6 @@ of fixed d can pass through a whole stage on its own. Only the pool that ends th
 separates by axis: a plane is a displacement of rows and one of columns.
 """
 
-import itertools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -101,8 +100,8 @@ class Planes:
                 reached[: 1 if not stage.end.all_pairs else length if halved else None] = True
             if stage.axes[at].cyclic:
                 reached[1:length] = reached[length:] = reached[1:length] | reached[length:]
-            nearest_first = itertools.chain([0], *((-d, d) for d in range(1, length)))
-            needed.insert(0, [d for d in nearest_first if reached[d]])
+            signed = np.flatnonzero(np.roll(reached, length - 1)) - (length - 1)
+            needed.insert(0, sorted(signed.tolist(), key=abs))
         return needed
 
 
