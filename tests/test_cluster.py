@@ -124,7 +124,7 @@ def test_a_million_samples_make_few_tasks_that_cover_every_entry(shape):
     assert 400 < len(panels) <= 4096
     assert len(strips) <= 4096
     assert sorted(region for panel in panels for region in panel.regions) == list(grid)
-    assert sum(strip.units for strip in strips) == shape[1] * 800_000
+    assert layout.units(strips) == shape[1] * 800_000
 
 
 def test_a_task_takes_one_thread(client):

@@ -18,7 +18,7 @@ from distributed import Client, Future, KilledWorker, rejoin, secede
 from widelimit._util.errors import ResourceError, WidelimitError
 from widelimit._util.lazy import lazy_property
 from widelimit._util.memory import budget
-from widelimit._util.progress import Advance
+from widelimit._util.progress import Advance, forwarding
 from widelimit.cluster.version import code_version, mismatch
 from widelimit.cluster.worker import TOPIC, perform
 
@@ -64,27 +64,23 @@ def _thread_lent() -> Iterator[None]:
 
 
 @contextmanager
-def _listening(client: Client, advance: Advance | None) -> Iterator[tuple[str | None, Callable[[], None]]]:
+def _listening(
+    client: Client, advance: Advance | None, units: int
+) -> Iterator[tuple[str | None, Callable[[], object]]]:
     """Yield a channel for tasks, and a function that passes on their reports in the caller's thread."""
-    if advance is None:
+    if advance is None or not units:
         yield None, lambda: None
         return
     if client not in _subscribed:
         client.subscribe_topic(TOPIC, _hear)
         _subscribed.add(client)
-    channel, counted = uuid.uuid4().hex, 0
-
-    def report() -> None:
-        nonlocal counted
-        total = sum(_done[channel].copy().values())
-        advance(total - counted)
-        counted = total
-
+    channel, report = uuid.uuid4().hex, forwarding(advance, units)
     _done[channel] = {}
     try:
-        yield channel, report
+        yield channel, lambda: report(min(sum(_done[channel].copy().values()), units), units)
     finally:
         del _done[channel]
+    report(units, units)  # whatever the workers reported
 
 
 def _hear(event: tuple[float, tuple[str, int, int]]) -> None:
@@ -106,7 +102,9 @@ class Cluster:
     def workers(self) -> dict[str, Worker]:
         """As they were at the last `refresh`."""
         while not (found := self._worker_info()):
-            _log.warning("Waiting for a worker to join %s.", self._address)
+            _log.warning(
+                "Waiting for a worker to join %s.", getattr(self._client.scheduler, "address", "the scheduler")
+            )
             with suppress(_Lost):  # a task, since a cluster that scales on demand waits for one
                 self._wait([self._client.submit(int, pure=False)], lambda result: None, lambda: None)
         return {
@@ -195,11 +193,12 @@ class Cluster:
     def run(
         self,
         submit: Callable[[], list[Future]],
-        use: Callable[[Any], object] | None = None,
-        advance: Advance | None = None,
+        use: Callable[[Any], object] | None,
+        advance: Advance | None,
+        units: int,
     ) -> None:
         """Wait for the tasks that `submit` makes. After a loss it is called again, so `use` may see a result twice."""
-        with _listening(self._client, advance) as (self._channel, report):
+        with _listening(self._client, advance, units) as (self._channel, report):
             for attempt in range(_ATTEMPTS):
                 self._check_running()
                 try:
@@ -214,7 +213,7 @@ class Cluster:
         raise ResourceError(f"The cluster lost this job's data {_ATTEMPTS} times. The workers' logs may say why.")
 
     @_thread_lent()
-    def _wait(self, futures: list[Future], use: Callable[[Any], object] | None, report: Callable[[], None]) -> None:
+    def _wait(self, futures: list[Future], use: Callable[[Any], object] | None, report: Callable[[], object]) -> None:
         start = time.monotonic()
         while futures:
             time.sleep(min(0.1, 0.001 + (time.monotonic() - start) / 30))
@@ -244,10 +243,6 @@ class Cluster:
             ) from None
         if isinstance(error, Exception) and not isinstance(error, WidelimitError) and self._worker_info():
             self.check_versions()  # a worker that joined late may be unable to read its task at all
-
-    @property
-    def _address(self) -> str:
-        return getattr(self._client.scheduler, "address", "the scheduler")
 
     def _check_running(self) -> None:
         if self._client.status != "running":

@@ -1,6 +1,7 @@
 """Gram matrices and tables of features whose values stay on the workers, or in a store that they share."""
 
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Self
 
 import numpy as np
@@ -8,14 +9,13 @@ from distributed import Future
 
 from widelimit._util.checks import Array, spans
 from widelimit._util.progress import Progress, tracked
-from widelimit.cluster import layout
-from widelimit.cluster.dispatch import Cluster
-from widelimit.cluster.shards import Sent, Shards
+from widelimit.cluster.layout import units
+from widelimit.cluster.shards import Shards
 from widelimit.cluster.tasks import Blocks, Diagonal, Operation, Product, Rows, SquaredNorms, Times, TransposedTimes
 from widelimit.matrices.feature_source import FeatureGram
 from widelimit.matrices.feature_table import FeatureTable, Recipe
 from widelimit.matrices.grid import Grid, Region
-from widelimit.matrices.indexing import BlockPlaces, Cut
+from widelimit.matrices.indexing import BlockPlaces
 from widelimit.matrices.on_disk import OnDisk
 from widelimit.matrices.source import Source, SourceGram
 
@@ -33,7 +33,7 @@ class ClusterGram(SourceGram):
         self._shards.claim_room()
         if not (shards := self._shards.unfinished(self._shards.all)):
             return super().compute(progress=progress)
-        with self._source.tracked(progress, sum(shard.units for shard in shards)) as advance:
+        with self._source.tracked(progress, units(shards)) as advance:
             self._shards.compute(shards, advance if progress else None)
         return self
 
@@ -53,14 +53,11 @@ class ClusterGram(SourceGram):
     def _blocks(self, requests: Sequence[tuple[Array, Array]]) -> list[Array]:
         blocks = [np.empty((len(rows), len(columns))) for rows, columns in requests]
         places = BlockPlaces(requests, self._grid)
-        cuts: dict[Region, list[Cut]] = {}
+        cuts = lru_cache(1)(lambda region: list(places.cuts(region)))  # a tile's results arrive together
 
         def paste(key: tuple[Region, int], values: Array) -> None:
             region, number = key
-            if region not in cuts:  # a tile's results arrive together
-                cuts.clear()
-                cuts[region] = list(places.cuts(region))
-            cuts[region][number].paste(values, blocks)
+            cuts(region)[number].paste(values, blocks)
 
         self._prepare_features()
         self._shards.apply(Blocks(places), paste)
@@ -68,15 +65,13 @@ class ClusterGram(SourceGram):
 
 
 class ClusterTable(FeatureTable):
-    def __init__(self, cluster: Cluster, job: Sent, side: int, recipe: Recipe, *, keeps: bool) -> None:
+    def __init__(self, recipe: Recipe, shards: Shards) -> None:
         super().__init__(recipe, holds=False)
-        multiple = recipe.folder.height if recipe.folder else 1
-        strips = layout.strips(self.shape, side, cluster.threads, cluster.task_bytes, multiple)
-        self.shards = Shards(cluster, strips, job, keeps=keeps, stores=recipe.folder is not None)
+        self.shards = shards
 
     @property
     def pending(self) -> int:
-        return sum(shard.units for shard in self.shards.unfinished(self.shards.all))
+        return units(self.shards.unfinished(self.shards.all))
 
     def prepare(self, progress: Progress = None) -> None:
         if pending := self.pending:
@@ -88,7 +83,7 @@ class ClusterTable(FeatureTable):
         return self.shards.futures(self.shards.all[top // height : -(-bottom // height)])
 
     def whole(self, memory: int) -> Array | None:
-        available = len(self.shards.kept) == len(self.shards.all) or (self.recipe and self.recipe.folder)
+        available = len(self.shards.kept) == len(self.shards.all) or self.shards.stores
         fits = 8 * self.shape[0] * self.shape[1] <= memory
         return self.take(slice(None), slice(0, self.shape[1])) if available and fits else None
 

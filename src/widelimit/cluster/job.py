@@ -5,7 +5,6 @@ import os
 import pickle
 from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any, Self
 
 import cloudpickle
@@ -52,7 +51,6 @@ class Job:
     feature_folders: list[FeatureFolder | None] = field(default_factory=lambda: [None, None])
     folder: MatrixFolder | None = None
     hashes: list[Array] | None = None  # of the samples, when the folder was named after them
-    landmarks: list[Path] = field(default_factory=list)  # folders that the client has made in the store
     entries_per_second: float = 0.0  # as this worker has measured it
 
     @classmethod
@@ -70,8 +68,8 @@ class Job:
         return vars(self) | {"entries_per_second": 0.0}
 
     def source(self, strips: Sequence[Arrays] = ()) -> "WorkerSource":
-        for path in self.landmarks:
-            # Listing the parent makes a network file system look again.
+        for path in (folder.path for folder in (*self.feature_folders, self.folder) if folder):
+            # The client has made it. Listing the parent makes a network file system look again.
             if not (path.parent.is_dir() and path.name in os.listdir(path.parent)):
                 raise ResourceError(f"The worker {get_worker().address} cannot see {path}. {SHARE_THE_STORE}")
         try:
@@ -96,13 +94,11 @@ class WorkerSource(Source):
         return self.block(np.arange(region.top, region.bottom), np.arange(region.left, region.right), progress)
 
     def block(self, rows: Array, columns: Array, progress: Progress = None) -> Array:
-        same = self.symmetric and np.array_equal(rows, columns)
         if not self.kernel._feature_form:
-            return super().block(rows, rows if same else columns, progress)
-        first, top = self.table(0, slice(rows.min(), rows.max() + 1))
-        second, left = (
-            (first, top) if same else self.table(len(self.sides) - 1, slice(columns.min(), columns.max() + 1))
-        )
+            return super().block(rows, columns, progress)
+        first, top = second, left = self.table(0, slice(rows.min(), rows.max() + 1))
+        if not self._same(rows, columns):
+            second, left = self.table(len(self.sides) - 1, slice(columns.min(), columns.max() + 1))
         tables = FeatureSource.of_tables(self, [first, second])
         tables.allow(self.working_bytes)
         return tables.block(rows - top, columns - left, progress)

@@ -2,6 +2,7 @@
 
 import itertools
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from widelimit._util.checks import spans
@@ -23,12 +24,13 @@ class Shard:
     side: int | None = None  # of features: 0 for the rows' samples, 1 for the columns'
 
     @property
-    def units(self) -> int:
-        return sum(region.entries for region in self.regions)
-
-    @property
     def bytes(self) -> int:
         return sum(region.bytes for region in self.regions) // (1 if self.side is None else 2)
+
+
+def units(shards: Iterable[Shard]) -> int:
+    """Of progress."""
+    return sum(region.entries for shard in shards for region in shard.regions)
 
 
 def tile_grid(shape: tuple[int, int], symmetric: bool, threads: int, largest_side: int, *, fine: bool) -> Grid:

@@ -1,9 +1,11 @@
 """Where the shards of one matrix or table are, and getting an operation to them."""
 
 import itertools
+import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -11,43 +13,40 @@ import numpy as np
 from distributed import Future
 
 from widelimit._util.checks import Array, spans
+from widelimit._util.memory import format_bytes
 from widelimit._util.progress import Advance
 from widelimit.cluster import tasks
 from widelimit.cluster.dispatch import Cluster, Task, usable
 from widelimit.cluster.job import Arrays
-from widelimit.cluster.layout import Shard
+from widelimit.cluster.layout import Shard, units
 from widelimit.cluster.tasks import Operation
 from widelimit.matrices.store import MatrixFolder
 
+_log = logging.getLogger(__name__)
 _SUMMED_TOGETHER = 8
 Use = Callable[[Any, Array], object]
-Sent = Callable[[str | None], Future]  # the job, for any worker or for this one
-Strips = Callable[[Shard], list[Future]]
 
 
+@dataclass(eq=False)
 class Shards:
-    """If it `keeps`, the workers hold as many as they have room for. The others are made for each use."""
+    cluster: Cluster
+    job: Callable[[str | None], Future]  # for any worker, or for this one
+    all: list[Shard]
+    strips: Callable[[Shard], list[Future]] = lambda shard: []  # the features that a panel's task is given
+    keeps: bool = False  # the workers hold as many as they have room for; the others are made for each use
+    stores: bool = False
+    known: Array | None = None  # the values of all strips, if the client has them
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        shards: list[Shard],
-        job: Sent,
-        strips: Strips = lambda shard: [],
-        *,
-        keeps: bool,
-        stores: bool,
-    ) -> None:
-        self.cluster, self.all, self._job, self._strips, self._keeps = cluster, shards, job, strips, keeps
+    def __post_init__(self) -> None:
         self.kept: dict[Shard, Future | None] = {}
-        self.known: Array | None = None  # the values of all strips, if the client has them
-        self._unstored = set(shards if stores else ())
-        self._name = "tiles" if shards[0].side is None else "features"
-        self._largest_bytes = max(shard.bytes for shard in shards)
+        self._unstored = set(self.all if self.stores else ())
+        self._name = "tiles" if self.all[0].side is None else "features"
+        self._largest_bytes = max(shard.bytes for shard in self.all)
+        self.claim_room()
 
     def claim_room(self) -> None:
         """Workers may have joined since the last time."""
-        if not self._keeps or len(self.kept) == len(self.all):
+        if not self.keeps or len(self.kept) == len(self.all):
             return
         room = self.cluster.room()
         for shard in self.all[len(self.kept) :]:
@@ -55,6 +54,15 @@ class Shards:
                 break
             self.kept[shard] = None
         self.cluster.claims[self] = sum(shard.bytes for shard in self.kept)
+
+    def mention_recomputing(self, what: str) -> None:
+        if self.keeps and not self.stores and len(self.kept) < len(self.all):
+            _log.info(
+                "%s takes %s, and the workers have room for %s: the rest is computed again each time, until more of "
+                "them join. A store avoids that.",
+                what,
+                *(format_bytes(sum(shard.bytes for shard in part)) for part in (self.all, self.kept)),
+            )
 
     def unfinished(self, shards: Sequence[Shard]) -> list[Shard]:
         """Of those that are to be kept or stored."""
@@ -76,15 +84,14 @@ class Shards:
             return self.futures(wanted) + self._submit("store", tasks.store, [s for s in wanted if s not in self.kept])
 
         if wanted := self.unfinished(shards):
-            self._run(submit, None, advance, wanted)
+            self.cluster.run(submit, None, advance, units(wanted))
             self._unstored -= set(wanted)
 
     def apply(self, operation: Operation, use: Use, advance: Advance | None = None) -> None:
         """Call `use` with each key and result. `advance` counts the units of the shards that it needs."""
         self.claim_room()
         shards = [shard for shard in self.all if any(map(operation.needs, shard.regions))]
-        counted = set(fresh := self.unfinished(shards))
-        self.compute(fresh, advance)
+        self.compute(fresh := self.unfinished(shards), advance)
 
         def submit() -> list[Future]:
             futures = self._uses(shards, self.cluster.send(operation))
@@ -97,7 +104,7 @@ class Shards:
             for key, values in result.parts.items():
                 use(key, values)
 
-        self._run(submit, use_all, advance, [shard for shard in shards if shard not in counted])
+        self.cluster.run(submit, use_all, advance, units(shards) - units(fresh))
 
     def stacked(self, operation: Operation, shape: tuple[int, ...], advance: Advance | None) -> Array:
         """The results of an operation whose keys are first rows."""
@@ -107,7 +114,7 @@ class Shards:
 
     def _uses(self, shards: list[Shard], operation: Future) -> list[Future]:
         others = [shard for shard in shards if shard not in self.kept]
-        afresh = self._submit("recompute", tasks.use_afresh, others, operation, repeated=self._keeps)
+        afresh = self._submit("recompute", tasks.use_afresh, others, operation, repeated=self.keeps)
         return self.cluster.submit(f"use-{self._name}", list(self._beside_kept(shards, operation))) + afresh
 
     def _beside_kept(self, shards: list[Shard], operation: Future) -> Iterator[Task]:
@@ -129,46 +136,19 @@ class Shards:
         """Work that is `repeated` is dealt out to the workers, so that each can use its own copy of the samples."""
         places = itertools.cycle(self.cluster.slots if repeated else [None])
         batch = [
-            Task(partial(work, shard), [*first, self._job(place), *self._strips(shard)], shard.number, place)
+            Task(partial(work, shard), [*first, self.job(place), *self.strips(shard)], shard.number, place)
             for shard, place in zip(shards, places, strict=False)
         ]
         return self.cluster.submit(f"{verb}-{self._name}", batch)
 
-    def _run(
-        self,
-        submit: Callable[[], list[Future]],
-        use: Callable[[Arrays], None] | None,
-        advance: Advance | None,
-        shards: Sequence[Shard],
-    ) -> None:
-        """By the end, `advance` has counted these shards' units, whatever the workers reported."""
-        left = sum(shard.units for shard in shards) if advance else 0
 
-        def count(units: int) -> None:
-            nonlocal left
-            assert advance
-            advance(min(units, left))
-            left -= min(units, left)
-
-        self.cluster.run(submit, use, count if left else None)
-        if left:
-            count(left)
-
-
+@dataclass(eq=False, kw_only=True)
 class StoredShards(Shards):
     """Tiles in a store that every worker sees."""
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        shards: list[Shard],
-        job: Sent,
-        strips: Strips,
-        folder: MatrixFolder,
-        precision: float,
-    ) -> None:
-        super().__init__(cluster, shards, job, strips, keeps=False, stores=True)
-        self._folder, self._precision = folder, precision
+    folder: MatrixFolder
+    precision: float
+    stores: bool = True
 
     def apply(self, operation: Operation, use: Use, advance: Advance | None = None) -> None:
         with suppress(tasks.MissingTile):
@@ -179,5 +159,5 @@ class StoredShards(Shards):
     def _uses(self, shards: list[Shard], operation: Future) -> list[Future]:
         self.cluster.refresh()
         groups = spans(len(shards), -(-len(shards) // self.cluster.threads))
-        reads = (partial(tasks.use_stored, shards[group], self._folder, self._precision) for group in groups)
+        reads = (partial(tasks.use_stored, shards[group], self.folder, self.precision) for group in groups)
         return self.cluster.submit("read-tiles", [Task(read, [operation]) for read in reads])

@@ -150,7 +150,7 @@ def keep(shard: Shard, advance: Advance, job: Job, *strips: Arrays) -> Arrays:
     if shard.side is None:
         return Arrays({region: source.tile(region, advance) for region in shard.regions})
     (region,) = shard.regions
-    values = source.table(shard.side, region.rows)[0].gathered(np.float32, forwarding(advance, shard.units))
+    values = source.table(shard.side, region.rows)[0].gathered(np.float32, forwarding(advance, region.entries))
     return Arrays({region: values}, shard.side)
 
 
@@ -159,7 +159,7 @@ def store(shard: Shard, advance: Advance, job: Job, *strips: Arrays) -> None:
     if shard.side is None:
         source.store(shard.regions, advance)
     else:
-        source.table(shard.side, shard.regions[0].rows)[0].store(forwarding(advance, shard.units))
+        source.table(shard.side, shard.regions[0].rows)[0].store(forwarding(advance, shard.regions[0].entries))
 
 
 def use_kept(advance: Advance, operation: Operation, *kept: Arrays) -> Arrays:

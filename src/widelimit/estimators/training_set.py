@@ -59,9 +59,9 @@ class TrainingSet:
         """φ(new) θ, which needs no training sample."""
         source = Source(self.solved_kernel, self._new(new))
         if self.cluster:
-            from widelimit.cluster.factory import linear_outputs
+            from widelimit.cluster.launch import Launch
 
-            return linear_outputs(self.cluster, source, self.store, weights, progress)
+            return Launch(self.cluster, source, self.store).table(0, keeps=False).times(weights, progress)
         tables = FeatureSource.of_features(source, self.store, holds=(False, False))
         tables.allow(self.memory - source.input_bytes)
         return tables.first.times(weights, progress)
@@ -69,9 +69,9 @@ class TrainingSet:
     def diagonal(self, x: Array) -> Array:
         new = self._new(x)
         if self.cluster:
-            from widelimit.cluster.factory import kernel_diagonal
+            from widelimit.cluster.launch import Launch
 
-            return kernel_diagonal(self.cluster, Source(self.kernel, new))
+            return Launch(self.cluster, Source(self.kernel, new), None).diagonal()
         height = max(1, min(1024, self.memory // (4 * (new.preprocessed_bytes // len(x)) + 1)))
         return np.concatenate([self.kernel._diagonal(new.part(at), None, self.memory) for at in spans(len(x), height)])
 

@@ -141,7 +141,7 @@ class FeatureSource(Source):
         finish, split = (self.form.finish, self.form.split) if self.form else (None, None)
         sums = [tiles] if split is None else [tiles, {region: np.zeros(region.shape) for region in tiles}]
         norms = np.zeros((len(sums), len(rows))), np.zeros((len(sums), len(columns)))
-        leader = max(self._tables, key=lambda table: table.widest_block)
+        leader = max(self._tables, key=lambda table: table.widest_block)  # one that is held can give any span
         same, most = self._same(rows, columns), self.working_bytes // (24 * (len(rows) + len(columns)))
         with tracked(progress, leader.shape[1]) as advance, np.errstate(over="ignore", invalid="ignore"):
             for span in leader.column_spans(most):

@@ -42,6 +42,10 @@ class Recipe:
     def blocks(self) -> list[slice]:
         return self.map._column_blocks(self.samples.example.shape[1:])
 
+    @property
+    def shape(self) -> tuple[int, int]:
+        return len(self.samples), self.blocks[-1].stop
+
     @lazy_property
     def widest_block(self) -> int:
         return max(block.stop - block.start for block in self.blocks)
@@ -91,8 +95,7 @@ class FeatureTable:
     def __init__(self, source: Recipe | Array, *, holds: bool = True) -> None:
         self.recipe: Recipe | None = source if isinstance(source, Recipe) else None
         self.held: Array | None = None if isinstance(source, Recipe) else source
-        self.shape = (len(source.samples), source.blocks[-1].stop) if isinstance(source, Recipe) else source.shape
-        self.holds, self._prepared = holds, self.held is not None
+        self.shape, self.holds, self._prepared = source.shape, holds, self.held is not None
 
     @property
     def pending(self) -> int:
@@ -148,7 +151,7 @@ class FeatureTable:
         return merged
 
     def take(self, rows: slice | Array, columns: slice) -> Array:
-        """The caller must not change it."""
+        """`columns` are all of them, or one of `column_spans`. The caller must not change the result."""
         self.prepare()
         if self.held is not None:
             return self.held[rows, columns]
@@ -156,13 +159,8 @@ class FeatureTable:
         numbers = np.arange(*rows.indices(self.shape[0])) if isinstance(rows, slice) else rows
         result = np.empty((len(numbers), columns.stop - columns.start), np.float32)
         for block in self.recipe.blocks:
-            if columns.start < block.stop and block.start < columns.stop:
-                start, stop = max(block.start, columns.start), min(block.stop, columns.stop)
-                target = result[:, start - columns.start : stop - columns.start]
-                if (start, stop) == (block.start, block.stop):
-                    self.recipe.fill(target, numbers, block)
-                else:  # the other table is held, and chose the span
-                    target[:] = self.take(rows, block)[:, start - block.start : stop - block.start]
+            if columns.start <= block.start < columns.stop:
+                self.recipe.fill(result[:, block.start - columns.start : block.stop - columns.start], numbers, block)
         return result
 
     def _in_float64(self, progress: Progress) -> Iterator[tuple[slice, slice, Array]]:

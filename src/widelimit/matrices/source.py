@@ -5,6 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from widelimit._util.checks import Array
 from widelimit._util.progress import Advance, Progress, forwarding, tracked
 from widelimit.kernels.base import BaseKernel
@@ -100,7 +102,10 @@ class Source:
 
     def block(self, rows: Array, columns: Array, progress: Progress = None) -> Array:
         memory = self.working_bytes + 8 * len(rows) * len(columns)
-        return self._entries(rows, None if self.symmetric and rows is columns else columns, progress, memory)
+        return self._entries(rows, None if self._same(rows, columns) else columns, progress, memory)
+
+    def _same(self, rows: Array, columns: Array) -> bool:
+        return self.symmetric and np.array_equal(rows, columns)
 
     def _entries(self, rows: slice | Array, columns: slice | Array | None, progress: Progress, memory: int) -> Array:
         self.prepare()

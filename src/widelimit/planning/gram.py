@@ -135,17 +135,16 @@ class Matrix:
         return TiledGram(source, plan.grid, keeper, plan.spare_bytes)
 
     def _on_cluster(self, cluster: "Cluster", plan: Placement) -> Gram:
-        from widelimit.cluster.factory import cluster_gram
+        from widelimit.cluster.gram import ClusterFeatureGram
+        from widelimit.cluster.launch import Launch
 
-        gram = cluster_gram(
-            cluster,
-            self.source,
-            self.root,
-            as_features=plan.form == "features",
-            working_bytes=plan.working_bytes,
-            spare_bytes=plan.spare_bytes,
-            reused=self.reused,
-            known=self.known,
-        )
+        launch = Launch(cluster, self.source, self.root)
+        tables = launch.features(self.known) if self.sizes.features else None
+        if tables and plan.form == "features":
+            tables.in_float64 = not self.reused
+            tables.allow(plan.working_bytes)
+            gram: Gram = ClusterFeatureGram(tables, plan.spare_bytes)
+        else:
+            gram = launch.entries(tables or self.source, plan.spare_bytes, reused=self.reused)
         gram._most_gathered = plan.most_gathered
         return gram

@@ -1,6 +1,5 @@
 """Putting a job on a cluster."""
 
-import logging
 import math
 from functools import partial
 from pathlib import Path
@@ -8,11 +7,10 @@ from pathlib import Path
 from distributed import Future
 
 from widelimit._util.checks import Array
-from widelimit._util.memory import format_bytes, require
-from widelimit._util.progress import Progress
+from widelimit._util.memory import require
 from widelimit.cluster import layout
 from widelimit.cluster.dispatch import Cluster, Task, usable
-from widelimit.cluster.gram import ClusterFeatureGram, ClusterGram, ClusterTable
+from widelimit.cluster.gram import ClusterGram, ClusterTable
 from widelimit.cluster.job import Job
 from widelimit.cluster.layout import Shard
 from widelimit.cluster.shards import Shards, StoredShards
@@ -25,10 +23,8 @@ from widelimit.matrices.on_disk import OnDisk, folder_for
 from widelimit.matrices.source import Source
 from widelimit.matrices.store import make_folder
 
-_log = logging.getLogger(__name__)
 
-
-class _Launch:
+class Launch:
     """One job. Its samples are sent when the first task needs them."""
 
     def __init__(self, cluster: Cluster, source: Source, root: Path | None) -> None:
@@ -53,16 +49,16 @@ class _Launch:
         form = self.source.kernel._feature_form
         assert form
         recipe = Recipe.of(form.map, self.source.sides[side], self.root if known is None else None)
-        if recipe.folder:
-            self.job.feature_folders[side] = recipe.folder
-            self.job.landmarks.append(make_folder(recipe.folder.path))
-            recipe.folder.make_room()
-        table = ClusterTable(self.cluster, self.sent, side, recipe, keeps=keeps)
-        table.shards.known = known
-        table.shards.claim_room()
-        if keeps and not recipe.folder:
-            _mention_recomputing("The table of features", table.shards)
-        return table
+        if folder := recipe.folder:
+            self.job.feature_folders[side] = folder
+            make_folder(folder.path)
+            folder.make_room()
+        strips = layout.strips(
+            recipe.shape, side, self.cluster.threads, self.job.task_bytes, folder.height if folder else 1
+        )
+        shards = Shards(self.cluster, self.sent, strips, keeps=keeps, stores=folder is not None, known=known)
+        shards.mention_recomputing("The table of features")
+        return ClusterTable(recipe, shards)
 
     def features(self, known: Array | None) -> FeatureSource:
         second = self.table(len(self.source.sides) - 1, keeps=True, known=known)
@@ -81,48 +77,20 @@ class _Launch:
         )
         inputs = partial(_strips_of, source, room)
         if self.root is None:
-            shards = Shards(cluster, layout.panels(grid), self.sent, inputs, keeps=reused, stores=False)
-            shards.claim_room()
-            if reused:
-                _mention_recomputing(job, shards)
+            shards = Shards(cluster, self.sent, layout.panels(grid), inputs, keeps=reused)
+            shards.mention_recomputing(job)
             return ClusterGram(source, grid, shards, None, spare_bytes)
         folder = folder_for(source, self.root, grid)
-        stored = OnDisk(source, folder, 1)
+        stored, panels = OnDisk(source, folder, 1), layout.panels(folder.grid)
         self.job.folder, self.job.hashes = folder, stored.hashes
-        self.job.landmarks.append(make_folder(folder.path))
-        shards = StoredShards(cluster, layout.panels(folder.grid), self.sent, inputs, folder, source.kernel.precision)
+        make_folder(folder.path)
+        shards = StoredShards(cluster, self.sent, panels, inputs, folder=folder, precision=source.kernel.precision)
         return ClusterGram(source, folder.grid, shards, stored, spare_bytes)
 
-
-def cluster_gram(
-    cluster: Cluster,
-    source: Source,
-    root: Path | None,
-    *,
-    as_features: bool,
-    working_bytes: int,
-    spare_bytes: int,
-    reused: bool,
-    known: Array | None,
-) -> Gram:
-    launch = _Launch(cluster, source, root)
-    tables = launch.features(known) if source.kernel._feature_form else None
-    if not (tables and as_features):
-        return launch.entries(tables or source, spare_bytes, reused=reused)
-    tables.in_float64 = not reused
-    tables.allow(working_bytes)
-    return ClusterFeatureGram(tables, spare_bytes)
-
-
-def linear_outputs(cluster: Cluster, source: Source, root: Path | None, weights: Array, progress: Progress) -> Array:
-    return _Launch(cluster, source, root).table(0, keeps=False).times(weights, progress)
-
-
-def kernel_diagonal(cluster: Cluster, source: Source) -> Array:
-    sent = _Launch(cluster, source, None).sent
-    strips = layout.strips((len(source.rows), 4 * source.rows.raw[0].size), 0, cluster.threads, cluster.task_bytes)
-    shards = Shards(cluster, strips, sent, keeps=False, stores=False)
-    return shards.stacked(KernelDiagonal(), source.shape[:1], None)
+    def diagonal(self) -> Array:
+        x = self.source.rows.raw
+        strips = layout.strips((len(x), 4 * x[0].size), 0, self.cluster.threads, self.job.task_bytes)
+        return Shards(self.cluster, self.sent, strips).stacked(KernelDiagonal(), (len(x),), None)
 
 
 def _strips_of(source: Source, task_bytes: int, panel: Shard) -> list[Future]:
@@ -136,13 +104,3 @@ def _strips_of(source: Source, task_bytes: int, panel: Shard) -> list[Future]:
     assert isinstance(source.second, ClusterTable)
     strips = [*source.first.kept_between(first.top, last.bottom), *source.second.kept_between(first.left, last.right)]
     return list({future.key: future for future in strips}.values())
-
-
-def _mention_recomputing(what: str, shards: Shards) -> None:
-    if len(shards.kept) < len(shards.all):
-        _log.info(
-            "%s takes %s, and the workers have room for %s: the rest is computed again each time, until more of them "
-            "join. A store avoids that.",
-            what,
-            *(format_bytes(sum(shard.bytes for shard in part)) for part in (shards.all, shards.kept)),
-        )
