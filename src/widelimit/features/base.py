@@ -8,7 +8,7 @@ from widelimit._util.memory import Memory, budget, require
 from widelimit._util.progress import Progress
 from widelimit.kernels.algebra import PublicKernel
 from widelimit.kernels.base import FLOAT32_PRECISION, BaseKernel
-from widelimit.kernels.feature_form import FeatureForm
+from widelimit.kernels.feature_form import FeatureForm, FeatureMap
 from widelimit.matrices.feature_source import FeatureSource
 from widelimit.matrices.feature_table import FeatureTable, Recipe
 from widelimit.matrices.samples import Samples
@@ -28,8 +28,8 @@ def _feature_matrix(kernel: BaseKernel, x1: Array, x2: Array | None, progress: P
     return source.block(np.arange(height), np.arange(width), progress)
 
 
-class FeatureKernel(PublicKernel):
-    """k(x, x') = φ(x)·φ(x'). It is its own `FeatureMap`."""
+class FeatureKernel(PublicKernel, FeatureMap):
+    """k(x, x') = φ(x)·φ(x')."""
 
     @property
     def precision(self) -> float:
@@ -46,12 +46,6 @@ class FeatureKernel(PublicKernel):
     @property
     def _feature_form(self) -> FeatureForm:
         return FeatureForm(self, _feature_matrix)
-
-    def _column_blocks(self, input_shape: tuple[int, ...]) -> list[slice]:
-        raise NotImplementedError
-
-    def _columns(self, x: Array, block: slice, memory: int) -> Array:
-        raise NotImplementedError
 
     _compute_matrix = _feature_matrix
 

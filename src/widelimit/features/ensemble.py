@@ -41,10 +41,6 @@ class Ensemble:
     parameters: int  # of one copy
     largest_values: int  # in any layer, for one sample
 
-    @property
-    def copies(self) -> int:
-        return -(-self.columns // self.columns_per_copy)
-
 
 def _flat(layer: Layer) -> list[Layer]:
     return [leaf for inner in layer.layers for leaf in _flat(inner)] if isinstance(layer, Serial) else [layer]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import NamedTuple, Protocol, TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,15 +15,18 @@ Finish: TypeAlias = Callable[..., object]
 _LARGEST_GAIN = 1e12  # of an entry, which leaves the range of float32 room for the features' own size
 
 
-class FeatureMap(Protocol):
+class FeatureMap:
     @property
-    def fingerprint(self) -> str: ...
+    def fingerprint(self) -> str:
+        raise NotImplementedError
 
     def _column_blocks(self, input_shape: tuple[int, ...]) -> list[slice]:
         """The runs of columns that can be computed on their own."""
+        raise NotImplementedError
 
     def _columns(self, x: Array, block: slice, memory: int) -> Array:
         """One block, in float32. `memory` is for the work, beyond the result."""
+        raise NotImplementedError
 
 
 class FeatureForm(NamedTuple):
@@ -63,7 +66,7 @@ def _multiply(factor: float, cov: Array, var1: Array, var2: Array) -> None:
 
 
 @dataclass(frozen=True)
-class ScaledMap:
+class ScaledMap(FeatureMap):
     """Columns whose inner product is `factor` times that of the first `count`, or of all, of another map's."""
 
     whole: FeatureMap
