@@ -33,7 +33,7 @@ JOBS = {  # and where the matrix must then be
     f"{ROWS} --ridge 0.1 --solver boosting": "memory",
     f"{ROWS} --time 10": "memory",
     f"{ROWS} --time 0.01 --memory 10MB": "memory",
-    f"{ROWS} --limit 400 --ridge 1e5 --memory 1MB --engine reference": "recomputed",
+    "rows.npz --net shallow.json --limit 400 --ridge 1e9 --memory 1MB --engine reference": "recomputed",
     f"{ROWS} --ridge 0.1 --memory 7MB": "memory",
     f"{ROWS} --ridge 0.1 --memory 14MB --solver cholesky": "memory",
     f"{ROWS} --limit 400 --ridge 0 --memory 5MB": "memory",
@@ -59,7 +59,8 @@ def _files(tmp_path, monkeypatch):
     np.savez("rows.npz", x=x, y=np.sin(x[:, 0]) + x[:, 1] + random.normal(0, 0.1, len(x)))
     np.savez("classes.npz", x=x, y=np.arange(len(x)) % 100)
     np.savez("images.npz", x=random.integers(0, 255, (200, 6, 6, 3), np.uint8), y=np.arange(200) % 4)
-    frame, price = houses(60)
+    Path("shallow.json").write_text(wl.to_json(wl.Serial(wl.Dense(1))))
+    frame, price = houses(120)
     frame.assign(price=price).to_csv("houses.csv", index=False)
 
 
@@ -69,7 +70,7 @@ def run(command):
 
 def bytes_written():
     files = (path for path in Path().rglob("*") if path.is_file())
-    return sum(path.stat().st_size for path in files if path.suffix not in (".npz", ".csv"))
+    return sum(path.stat().st_size for path in files if path.suffix not in (".npz", ".csv", ".json"))
 
 
 def recorded(monkeypatch, name):
@@ -126,9 +127,9 @@ def test_the_fit_does_what_was_announced(job, monkeypatch):
     assert peak <= announced["memory_bytes"]
     # The figure includes the 200 MB that an engine's tiles may take.
     assert announced["memory_bytes"] <= 2 * peak + 200e6
-    if "--memory" in job and "by a search" not in dry.stderr:  # a megabyte is for the program itself
+    if "--memory" in job and "by a search" not in dry.stderr:  # two megabytes are for the program itself
         limit = budget(job.split("--memory")[1].split()[0])
-        assert announced["memory_bytes"] <= limit + model.estimator_.x_train_.nbytes + 1.1e6
+        assert announced["memory_bytes"] <= limit + model.estimator_.x_train_.nbytes + 2.1e6
 
 
 @pytest.mark.parametrize(

@@ -163,7 +163,7 @@ class AutoModel(EstimatorWithClient):
 
     def most_similar(self, X: object, count: int = 5, *, progress: Progress = None) -> tuple[Array, Array]:
         """As `KernelRegressor.most_similar`. After a `limit`, `training_rows_[rows]` are their places in X."""
-        return self._placed.most_similar(self._inputs(X), count, progress=progress)
+        return self._placed().most_similar(self._inputs(X), count, progress=progress)
 
     @property
     def _recipe(self) -> KernelRecipe:
@@ -256,7 +256,6 @@ class AutoModel(EstimatorWithClient):
     def _placement(self) -> dict[str, Any]:
         return {"store": self.store, "client": self.client, "memory": self.memory}
 
-    @property
     def _placed(self) -> Any:
         """The fitted estimator, set to run where this one's settings now say."""
         check_is_fitted(self, "estimator_")

@@ -44,7 +44,7 @@ class AutoRegressor(RegressorMixin, AutoModel):
         self, X: object, return_std: bool = False, *, noise: bool = True, progress: Progress = None
     ) -> Array | tuple[Array, Array]:
         """As `KernelRegressor.predict`."""
-        return self._placed.predict(self._inputs(X), return_std, noise=noise, progress=progress)
+        return self._placed().predict(self._inputs(X), return_std, noise=noise, progress=progress)
 
     def _targets(self, y: ArrayLike) -> Array:
         return real_array("The target of a regression", y).astype(np.float64)
@@ -95,14 +95,14 @@ class AutoClassifier(ClassifierMixin, AutoModel):
         self._keep_settings(locals())
 
     def predict(self, X: object, *, progress: Progress = None) -> Array:
-        return self._placed.predict(self._inputs(X), progress=progress)
+        return self._placed().predict(self._inputs(X), progress=progress)
 
     def predict_proba(self, X: object, *, progress: Progress = None) -> Array:
         """One column for each of `classes_`."""
-        return self._placed.predict_proba(self._inputs(X), progress=progress)
+        return self._placed().predict_proba(self._inputs(X), progress=progress)
 
     def decision_function(self, X: object, *, progress: Progress = None) -> Array:
-        return self._placed.decision_function(self._inputs(X), progress=progress)
+        return self._placed().decision_function(self._inputs(X), progress=progress)
 
     def _targets(self, y: ArrayLike) -> Array:
         labels = class_labels(plain_labels(y))

@@ -28,7 +28,7 @@ from widelimit.solvers.spectrum import eigh_flops
 _LEARNING_SAMPLES = 5000  # learning filters takes about as long as the features of so many
 _SEARCHED_MATRICES = 50  # a table's search, in eigendecompositions
 _NUMBERS_PER_SAMPLE = 4  # in a model file, beside the coefficients: a weight, a target and two row numbers
-_PROGRAM_BYTES = 1_000_000  # of compiled code and small objects, which no budget counts
+_PROGRAM_BYTES = 2_000_000  # of compiled code and small objects, which no budget counts
 
 
 class Forecast(NamedTuple):

@@ -72,9 +72,9 @@ def plan_fit(
         flops += rows * (rows + 1) // 2 * matrix.features
     tiles = (placement.readers + 1) * placement.grid.largest_tile_bytes if placement.grid else 0
     taken = reserved + matrix.input_bytes + placement.held_bytes + placement.kept_bytes + tiles
-    # Entries that are kept are all computed before the solver starts.
+    # What is kept is computed before the solver starts, but the allocator holds on to some of what that freed.
     phases = min(placement.working_bytes, TILE_BYTES), max(leave_one_out_bytes(left_out), *(c.bytes for c in costs))
-    taken += max(phases) if placement.grid and not placement.lost_share else sum(phases)
+    taken += sum(phases) if placement.lost_share else max(phases) + min(phases) // 2
     disk = 4 * rows * matrix.features + (placement.grid.bytes if placement.grid else 0) if matrix.home == "store" else 0
     return FitPlan(matrix, placement, ridge, left_out, solvers, if_singular, passes, flops, min(taken, memory), disk)
 

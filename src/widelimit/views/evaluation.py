@@ -52,7 +52,7 @@ class Fitted:
             )
         if "input_shape_" not in vars(last):
             raise WidelimitError(f"This {type(last).__name__} is not fitted. Call fit first.")
-        return cls(steps, last, last._placed if isinstance(last, AutoModel) else last)
+        return cls(steps, last, last._placed() if isinstance(last, AutoModel) else last)
 
     @property
     def first(self) -> BaseEstimator:
