@@ -99,7 +99,7 @@ class Benchmark:
             "pairs": lambda: evaluator.tile(*blocks, np.ones(out.shape, bool), lambda entries: None, out),
             "prepare": lambda: evaluator.prepare(np.random.default_rng().standard_normal(self.x1.shape)),  # new to it
         }
-        seconds = best_seconds(calls, rounds=2)
+        seconds = best_seconds(calls, rounds=1 if card.simulated() else 2)  # the simulator's times mean nothing
         return {
             "error": error,
             "first_call_seconds": first_call,
