@@ -1,10 +1,12 @@
-"""Containers' limits, old cards, and saves that are killed."""
+"""Containers' limits, old cards, saves that are killed, and fits in threads."""
 
 import os
 import signal
 import subprocess
 import sys
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -13,6 +15,7 @@ import pytest
 
 import widelimit as wl
 from widelimit._util import gpu, memory
+from widelimit._util.lazy import lazy_property
 
 MB = 10**6
 V1_UNLIMITED = 9223372036854771712
@@ -135,6 +138,20 @@ def test_a_later_save_clears_away_a_killed_one_and_nothing_else(tmp_path):
     make_old(tmp_path)
     wl.save(step, path)
     assert set(tmp_path.iterdir()) == before
+
+
+def test_lazy_values_of_two_objects_do_not_wait_for_each_other():
+    both_inside = threading.Barrier(2, timeout=30)
+
+    class Job:
+        @lazy_property
+        def place(self):
+            return both_inside.wait()
+
+    jobs = [Job(), Job()]
+    with ThreadPoolExecutor(2) as pool:
+        assert set(pool.map(lambda job: job.place, jobs)) == {0, 1}
+    assert {job.place for job in jobs} == {0, 1}
 
 
 def test_every_folder_of_a_store_is_cleared(tmp_path):

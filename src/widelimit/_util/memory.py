@@ -3,7 +3,6 @@
 import math
 import numbers
 import re
-from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
 from pathlib import Path, PurePosixPath
@@ -73,21 +72,21 @@ def _free_bytes() -> float:
 
 @cache
 def _limited_groups() -> list[tuple[Path, _Version]]:
-    """They are found once, since even a small kernel asks for its budget."""
-    return [group for group in _groups() if _limit(*group) < _UNLIMITED]
+    """Among this process's groups and their parents. They are found once, since even a small kernel asks for a budget.
 
-
-def _groups() -> Iterator[tuple[Path, _Version]]:
-    """This process's groups and their parents. A container may see its own group as the root, under another name."""
+    A container may see its own group as the root, under another name.
+    """
     places = {_V1: "/", _V2: "/"}
     with suppress(OSError, ValueError):
         for line in _MEMBERSHIPS.read_text().splitlines():
             _, controllers, place = line.split(":", 2)
             if not controllers or "memory" in controllers.split(","):
                 places[_V1 if controllers else _V2] = place
+    groups = []
     for version, place in places.items():
         own = PurePosixPath(place.lstrip("/"))
-        yield from ((_MOUNT / version.folder / group, version) for group in (own, *own.parents))
+        groups += [(_MOUNT / version.folder / group, version) for group in (own, *own.parents)]
+    return [group for group in groups if _limit(*group) < _UNLIMITED]
 
 
 def _limit(group: Path, version: _Version) -> float:

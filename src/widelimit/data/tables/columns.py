@@ -71,9 +71,9 @@ class _Column:
         self._readings *= self.kind != "category"
         if kind is None and self.kind == "category":
             self._warn_of_hidden_numbers()
-        if kind is None and self.kind == "date" and not dates_given:
-            self._check_year_is_last()
-        if kind is None and self.kind == "date":
+        elif kind is None and self.kind == "date":
+            if not dates_given:
+                self._check_year_is_last()
             self._warn_of_short_years()
         self.evidence = {
             option
@@ -172,14 +172,11 @@ class _Column:
 
     def values(self, given: str | None, nearby: set[str], usual: str | None, points: bool) -> Array:
         if self.kind == "category":
-            return self._categories()
+            texts = self._unified() if self._inferred else self._texts
+            return np.array([text or None for text in texts], object)[self._codes]
         side = self._side(given, nearby, usual, points)
         values = [pair[1 - side] if pair[side] is None else pair[side] for pair in self._readings]
         return np.array(values, float if self.kind == "number" else "datetime64[us]")[self._codes]
-
-    def _categories(self) -> Array:
-        texts = self._unified() if self._inferred else self._texts
-        return np.array([text or None for text in texts], object)[self._codes]
 
     def _unified(self) -> list[str]:
         """Each category in its commonest spelling. Case matters in short codes, such as the genotypes AA and Aa."""
