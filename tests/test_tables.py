@@ -403,6 +403,14 @@ def test_workbooks(tmp_path):
         wl.read(path)
 
 
+@pytest.mark.parametrize("suffix", ["csv", "parquet"])
+def test_a_file_holds_the_split_that_it_is_named_after(tmp_path, suffix):
+    getattr(pd.DataFrame({"a": [3, 4]}), f"to_{suffix}")(path := tmp_path / f"train.{suffix}", index=False)
+    assert wl.read(path, split="training")[0]["a"].tolist() == [3, 4]
+    with pytest.raises(wl.FileFormatError, match=r"no split called 'test'\. Choose one of train"):
+        wl.read(path, split="test")
+
+
 def test_parquet_tables_and_folders_of_splits(tmp_path):
     EXPECTED.assign(price=[1200.5, 7, 30]).set_axis([5, 3, 9]).to_parquet(tmp_path / "table.parquet")
     assert_clean(wl.read(tmp_path / "table.parquet", target="price"))

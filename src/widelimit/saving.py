@@ -11,37 +11,27 @@ import numpy as np
 from scipy.sparse import csr_array
 from sklearn.pipeline import Pipeline
 
+import widelimit as wl
 from widelimit._util.array_files import read_arrays, write_arrays
 from widelimit._util.atomic import replacing
 from widelimit._util.checks import Array, file_path
-from widelimit._util.errors import FileFormatError, ResourceError, WidelimitError
+from widelimit._util.errors import FileFormatError, ResourceError, WidelimitError, explained
 from widelimit._util.memory import budget, require
 from widelimit._util.rows import SparseRows, is_sparse
 from widelimit._util.saved import Saved, fitted_fields, fitted_state, migrated
-from widelimit.auto.estimators import AutoClassifier, AutoRegressor
 from widelimit.data.limits import at_most
-from widelimit.data.preprocessing import ZCA, Standardize
 from widelimit.data.tables.encoding import TableEncoding
-from widelimit.estimators.kernel_models import KernelClassifier, KernelRegressor
-from widelimit.features.patch_features import PatchFeatures
-from widelimit.features.random_features import RandomFeatures
 from widelimit.kernels.algebra import KernelProduct, KernelSum, ScaledKernel
-from widelimit.kernels.classic import Linear, Rbf
-from widelimit.kernels.composed import Composed
-from widelimit.kernels.neural import Kernel
 from widelimit.matrices.fitting import unfrozen
 from widelimit.networks.layers import Layer
-from widelimit.networks.serialization import from_json, to_json
-from widelimit.solvers.boosting import Boosting
-from widelimit.solvers.cholesky import Cholesky
-from widelimit.solvers.conjugate_gradient import ConjugateGradient
-from widelimit.solvers.flow import GradientFlow
 
 _FORMAT, _VERSION = "widelimit-model", 2
-_KERNELS = (Kernel, Linear, Rbf, RandomFeatures, PatchFeatures, Composed, KernelSum, KernelProduct, ScaledKernel)
-_SOLVERS = (Cholesky, ConjugateGradient, Boosting, GradientFlow)
-_ESTIMATORS = (KernelRegressor, KernelClassifier, AutoRegressor, AutoClassifier, ZCA, Standardize)
-_TYPES: dict[str, type] = {kind.__name__: kind for kind in (*_KERNELS, *_SOLVERS, *_ESTIMATORS, TableEncoding)}
+_KERNELS = (wl.Kernel, wl.Linear, wl.Rbf, wl.RandomFeatures, wl.PatchFeatures, wl.Composed)
+_ALGEBRA = (KernelSum, KernelProduct, ScaledKernel)
+_SOLVERS = (wl.Cholesky, wl.ConjugateGradient, wl.Boosting, wl.GradientFlow)
+_ESTIMATORS = (wl.KernelRegressor, wl.KernelClassifier, wl.AutoRegressor, wl.AutoClassifier, wl.ZCA, wl.Standardize)
+_PARTS = (*_KERNELS, *_ALGEBRA, *_SOLVERS, *_ESTIMATORS, TableEncoding)
+_TYPES: dict[str, type] = {kind.__name__: kind for kind in _PARTS}
 _MEMBERS, _PLACE = ("settings", "fitted"), "This model file"
 _SPARSE_PARTS = ("data", "indices", "indptr")  # of compressed rows, the form in which models keep them
 _MOST_LABEL_BYTES = 10**9
@@ -73,10 +63,9 @@ def load(path: str | os.PathLike[str]) -> Any:
         raise FileFormatError(f"{path}: there is no such model file. Check the path.")
     require(path.stat().st_size, budget(None), f"Loading {path}", "Use a machine with more memory.")
     description, arrays = read_arrays(path, _FORMAT, _VERSION)
-    try:
+    cause = f"{path} holds a part that this widelimit does not know"
+    with explained(cause, "Upgrade it.", LookupError, TypeError, RecursionError):
         return _rebuild(description, arrays)
-    except (LookupError, TypeError, RecursionError) as error:
-        raise FileFormatError(f"{path} holds a part that this widelimit does not know ({error}). Upgrade it.") from None
 
 
 def _settings(kind: type) -> list[str]:
@@ -119,7 +108,7 @@ def _describe(model: object) -> tuple[object, dict[str, Array]]:
         if isinstance(value, dict) and all(isinstance(name, str) for name in value):
             return {"type": "dict", "items": encode(list(value.items()))}
         if isinstance(value, Layer):
-            return {"type": "network", "json": json.loads(to_json(value))}
+            return {"type": "network", "json": json.loads(wl.to_json(value))}
         if type(value) is Pipeline:
             return {"type": "Pipeline", "steps": encode(value.steps)}
         if _TYPES.get(kind) is type(value):
@@ -161,7 +150,7 @@ def _rebuild(entry: Any, arrays: dict[str, Array]) -> Any:
             at_most(_MOST_LABEL_BYTES, size, "bytes of names", "This model file", "It is probably damaged.")
             return np.array(entry["items"], entry["dtype"])
         case "network":
-            return from_json(json.dumps(entry["json"]))
+            return wl.from_json(json.dumps(entry["json"]))
         case "Pipeline":
             return Pipeline(list(_rebuild(entry["steps"], arrays)))
     kind = _TYPES[entry["type"]]

@@ -12,9 +12,10 @@ import xxhash
 
 from widelimit._util.atomic import scratch_folder
 from widelimit._util.checks import Array, check_format
-from widelimit._util.errors import DamagedFileError, FileFormatError
+from widelimit._util.errors import DamagedFileError, explained
 
 _HEADER_KEY = "widelimit"
+_DAMAGE = (safetensors.SafetensorError, ValueError, LookupError, TypeError, RecursionError)
 
 
 def write_arrays(path: Path, name: str, version: int, content: object, arrays: dict[str, Array]) -> None:
@@ -32,7 +33,8 @@ def write_arrays(path: Path, name: str, version: int, content: object, arrays: d
 
 
 def read_arrays(path: Path, name: str, newest: int) -> tuple[Any, dict[str, Array]]:
-    try:
+    cause = f"{path} is cut short, damaged or not a {name} file"
+    with explained(cause, "Copy it again, or make it again.", *_DAMAGE, kind=DamagedFileError):
         with safetensors.safe_open(path, "numpy") as file:
             header = json.loads((file.metadata() or {}).get(_HEADER_KEY, "{}"))
             if header["format"] != name:
@@ -41,12 +43,6 @@ def read_arrays(path: Path, name: str, newest: int) -> tuple[Any, dict[str, Arra
             arrays = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118
         if header["checksum"] != _checksum(header["content"], arrays):
             raise ValueError("its checksum does not match")
-    except FileFormatError:
-        raise
-    except (safetensors.SafetensorError, ValueError, LookupError, TypeError, RecursionError) as error:
-        raise DamagedFileError(
-            f"{path} is cut short, damaged or not a {name} file ({error}). Copy it again, or make it again."
-        ) from None
     return header["content"], arrays
 
 

@@ -1,5 +1,8 @@
 """The errors and warnings that users see."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 
 class WidelimitError(ValueError):
     """A bad value or an impossible request. The message names the cause and the remedy."""
@@ -31,3 +34,16 @@ class MissingExtraError(WidelimitError, ImportError):
 
 class SingularMatrixWarning(UserWarning):
     """The kernel matrix is singular at its precision, so the pseudo-inverse was used."""
+
+
+@contextmanager
+def explained(
+    cause: str, remedy: str, *errors: type[Exception], kind: type[WidelimitError] = FileFormatError
+) -> Iterator[None]:
+    """Raise a library's `errors` as "cause (its own words). remedy". Ours pass, although they are ValueErrors."""
+    try:
+        yield
+    except WidelimitError:
+        raise
+    except errors as error:
+        raise kind(f"{cause} ({error}). {remedy}") from None

@@ -37,8 +37,7 @@ def read_npz(request: Request) -> Data:
 
 def read_npy_folder(request: Request, files: Sequence[Path]) -> Data:
     paths = {path.stem: path for path in files}
-    with _explained(request):
-        return _named_arrays(request, list(paths), lambda key: _npy(request.at(paths[key])))
+    return _named_arrays(request, list(paths), lambda key: _npy(request.at(paths[key])))
 
 
 def read_npy(request: Request) -> Data:

@@ -27,12 +27,13 @@ _OTHER_COLUMNS = "its files do not all have the same columns. Keep one data set 
 _log = logging.getLogger(__name__)
 _PARTITION = re.compile(r"([^=]+)=(.*)")
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_BAD_METADATA = (ValueError, AttributeError, TypeError)
 
 
 def read_parquet(request: Request, files: Sequence[Path] = ()) -> Data:
     """`files` are the Parquet files in the request's folder, if it names one."""
     shards, count, size = [], 0, 0
-    for shard in (request.at(path) for path in _shard_paths(request, files)):
+    for shard in (request.at(path) for path in (_shard_paths(request, files) if files else [request.path])):
         with _opened(shard) as file:
             at_most(MOST_COLUMNS, file.metadata.num_columns, "columns", shard.path, "Samples must be rows.")
             shards += [shard] if file.metadata.num_rows else []
@@ -78,7 +79,9 @@ def _table(request: Request, shards: list[Request]) -> Data:
             for name, classes in _class_names(shard, file.schema_arrow).items():
                 if name in frame and frame[name].dtype.kind in "if":
                     frame[name] = frame[name].map(dict(enumerate(classes))).astype("category")
-            index |= _index_names(shard, file.schema_arrow)
+            with shard.explained("pandas' metadata in it is damaged", "Save it again.", *_BAD_METADATA):
+                labels = (file.schema_arrow.pandas_metadata or {}).get("index_columns", ())
+                index |= {name for name in labels if isinstance(name, str)}  # a range is stored without a column
         for name, value in _partitions(request, shard.path).items():
             if name not in frame:
                 frame[name] = pd.Series(value, frame.index, object)
@@ -90,11 +93,9 @@ def _table(request: Request, shards: list[Request]) -> Data:
 
 @contextmanager
 def _opened(shard: Request) -> Iterator[pq.ParquetFile]:
-    try:
-        with pq.ParquetFile(shard.path) as file:
-            yield file
-    except (pa.ArrowException, OSError) as error:
-        raise shard.problem(f"it cannot be read as Parquet ({error}). Copy or download it again.") from None
+    damage = shard.explained("it cannot be read as Parquet", "Copy or download it again.", pa.ArrowException, OSError)
+    with damage, pq.ParquetFile(shard.path) as file:
+        yield file
 
 
 def _image_column(shard: Request, file: pq.ParquetFile) -> str | None:
@@ -115,20 +116,10 @@ def _image_column(shard: Request, file: pq.ParquetFile) -> str | None:
     return columns[0] if columns else None
 
 
-def _index_names(shard: Request, schema: pa.Schema) -> set[str]:
-    """The columns in which pandas, or a tool like it, stored its rows' labels. A range is stored without a column."""
-    try:
-        return {name for name in (schema.pandas_metadata or {}).get("index_columns", ()) if isinstance(name, str)}
-    except (ValueError, AttributeError, TypeError) as error:
-        raise shard.problem(f"pandas' metadata in it is damaged ({error}). Save it again.") from None
-
-
 def _class_names(shard: Request, schema: pa.Schema) -> dict[str, list[str]]:
-    try:
+    with shard.explained("the class names in its metadata are damaged", "Download it again.", *_BAD_METADATA):
         features = json.loads((schema.metadata or {}).get(b"huggingface", "{}")).get("info", {}).get("features", {})
         return {name: f["names"] for name, f in features.items() if isinstance(f, dict) and f.get("names")}
-    except (ValueError, AttributeError) as error:
-        raise shard.problem(f"the class names in its metadata are damaged ({error}). Download it again.") from None
 
 
 def _targets(shard: Request, file: pq.ParquetFile, image_column: str, folders: dict[str, str | None]) -> Array | None:
@@ -172,11 +163,6 @@ def _partitions(request: Request, path: Path) -> dict[str, str | None]:
 
 
 def _shard_paths(request: Request, files: Sequence[Path]) -> list[Path]:
-    if not request.path.is_dir():
-        request.choose_split(
-            [request.split.lower()] if request.split and split_of(request.path) == request.split.lower() else []
-        )
-        return [request.path]
     plain = {path: name for path, name in _without_partitions(request, files).items() if len(name.parts) <= 3}
     by_split: dict[str | None, list[Path]] = {}
     for path, name in plain.items():

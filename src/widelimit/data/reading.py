@@ -82,7 +82,7 @@ def _read(request: Request) -> Data:
         raise request.problem("there is no such file or folder. Check the path.")
     if path.is_dir():
         return _read_folder(request)
-    if suffix in _TABLE_READERS or suffix == ".npy":
+    if suffix in _TABLE_READERS or suffix in (".npy", ".parquet", ".pq"):
         request.choose_split([split] if request.split and (split := split_of(path)) else [])
     if suffix in _READERS:
         return _READERS[suffix](request)

@@ -2,13 +2,14 @@
 
 import re
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self, TypeAlias
 
 from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, one_of, whole_number
-from widelimit._util.errors import FileFormatError, WidelimitError
+from widelimit._util.errors import FileFormatError, WidelimitError, explained
 from widelimit._util.memory import budget, require
 
 if TYPE_CHECKING:
@@ -106,6 +107,9 @@ class Request:
 
     def problem(self, cause: str) -> FileFormatError:
         return FileFormatError(f"{self.path}: {cause}")
+
+    def explained(self, cause: str, remedy: str, *errors: type[Exception]) -> AbstractContextManager[None]:
+        return explained(f"{self.path}: {cause}", remedy, *errors)
 
     def choose_split(self, available: Collection[str]) -> str | None:
         """None if the data has no splits."""

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 
 from widelimit._util.checks import Array
-from widelimit._util.errors import ResourceError
 from widelimit._util.memory import budget, require
 from widelimit.data.request import Data, Request, listed
 
@@ -19,6 +18,7 @@ PICKLED_CIFAR_NAME = re.compile(r"data_batch_\d+|test_batch")
 _CIFAR_VALUES = 3 * 32 * 32
 IDX_NAME = re.compile(r"(.*?)[-_.]?(images|labels)?[-_.]idx\d?([-_.]ubyte)?(\.gz)?$", re.IGNORECASE)
 _IDX_DTYPES = {8: "u1", 9: "i1", 11: ">i2", 12: ">i4", 13: ">f4", 14: ">f8"}
+_DAMAGE = (ValueError, EOFError, gzip.BadGzipFile, zlib.error)
 
 
 def read_cifar(request: Request, files: Sequence[Path]) -> Data:
@@ -83,19 +83,13 @@ def _stem(path: Path) -> str:
 
 
 def _idx_array(request: Request) -> Array:
-    try:
-        with (gzip.open if request.path.suffix.lower() == ".gz" else open)(request.path, "rb") as file:
-            magic = file.read(4)
-            if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_DTYPES or not 1 <= magic[3] <= 4:
-                raise ValueError("it does not begin like one")
-            dtype, shape = (
-                np.dtype(_IDX_DTYPES[magic[2]]),
-                np.frombuffer(file.read(4 * magic[3]), ">u4", magic[3]).tolist(),
-            )
-            size = math.prod(shape) * dtype.itemsize
-            require(2 * size, budget(None), f"Reading {request.path}, of shape {tuple(shape)},", "Is it damaged?")
-            return np.frombuffer(file.read(size + 1), dtype).reshape(shape).astype(dtype.newbyteorder("="))
-    except ResourceError:
-        raise
-    except (ValueError, EOFError, gzip.BadGzipFile, zlib.error) as error:
-        raise request.problem(f"it is cut short or is not an IDX file ({error}). Download it again.") from None
+    opened = (gzip.open if request.path.suffix.lower() == ".gz" else open)(request.path, "rb")
+    with opened as file, request.explained("it is cut short or is not an IDX file", "Download it again.", *_DAMAGE):
+        magic = file.read(4)
+        if len(magic) < 4 or magic[:2] != b"\0\0" or magic[2] not in _IDX_DTYPES or not 1 <= magic[3] <= 4:
+            raise ValueError("it does not begin like one")
+        dtype = np.dtype(_IDX_DTYPES[magic[2]])
+        shape = np.frombuffer(file.read(4 * magic[3]), ">u4", magic[3]).tolist()
+        size = math.prod(shape) * dtype.itemsize
+        require(2 * size, budget(None), f"Reading {request.path}, of shape {tuple(shape)},", "Is it damaged?")
+        return np.frombuffer(file.read(size + 1), dtype).reshape(shape).astype(dtype.newbyteorder("="))

@@ -7,7 +7,7 @@ import re
 import zipfile
 from collections.abc import Iterator
 from contextlib import ExitStack
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 from xml.etree.ElementTree import Element, ParseError, fromstring, iterparse
 
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
@@ -20,49 +20,50 @@ from widelimit.data.tables.spellings import NO_VALUE, caseless, cell_text, posit
 
 _log = logging.getLogger(__name__)
 Cell: TypeAlias = tuple[int, int]  # row and column, from 0
+Faults: TypeAlias = dict[Cell, str]  # what each cell with no value holds, and the remedy
+Merged: TypeAlias = list[tuple[Cell, Cell]]  # the first and last cells
 
 _UNCOMPUTED = "a formula with no stored value. Open the workbook in a spreadsheet program, recalculate it and save it."
 _UNCOMPUTED_TOTAL = f"a total, {_UNCOMPUTED}"
 _SPILL = "#SPILL!, as its formula has no room for its results. Clear the cells in its way."
 _UNFINISHED = {"#CALC!", "#BLOCKED!", "#BUSY!", "#CONNECT!", "#FIELD!", "#GETTING_DATA", "#PYTHON!", "#UNKNOWN!"}
+_DAMAGE = (CalamineError, zipfile.BadZipFile, ParseError)
 
 
 def read_rows(request: Request) -> tuple[list[Row], dict[str, str]]:
     """The rows, and a message for each text that stands in for a cell with no value. Only a cell in use is an error."""
-    try:
-        with request.path.open("rb") as file, ExitStack() as stack:
-            archive = stack.enter_context(zipfile.ZipFile(request.path)) if zipfile.is_zipfile(request.path) else None
-            size = sum(member.file_size for member in archive.infolist()) if archive else 0
-            request.require_memory(5 * size, "Use Parquet.")
-            workbook = stack.enter_context(CalamineWorkbook.from_filelike(file))
-            name = _sheet_name(request, workbook)
-            markup = _markup_of(archive, name) if archive else _Markup({}, [])
-            sheet = workbook.get_sheet_by_name(name)
-    except (CalamineError, zipfile.BadZipFile, ParseError) as error:
-        raise request.problem(f"it cannot be read as a workbook ({error}). Save it again, with no password.") from None
+    damage = request.explained("it cannot be read as a workbook", "Save it again, with no password.", *_DAMAGE)
+    with damage, request.path.open("rb") as file, ExitStack() as stack:
+        archive = stack.enter_context(zipfile.ZipFile(request.path)) if zipfile.is_zipfile(request.path) else None
+        size = sum(member.file_size for member in archive.infolist()) if archive else 0
+        request.require_memory(5 * size, "Use Parquet.")
+        workbook = stack.enter_context(CalamineWorkbook.from_filelike(file))
+        name = _sheet_name(request, workbook)
+        faults, merged = _markup(archive, name) if archive else ({}, [])
+        sheet = workbook.get_sheet_by_name(name)
     top, left = sheet.start or (0, 0)
-    first = min([left, *(column for _, column in markup.faults)])
-    width = max([left + sheet.width, *(column + 1 for _, column in markup.faults)]) - first
+    first = min([left, *(column for _, column in faults)])
+    width = max([left + sheet.width, *(column + 1 for _, column in faults)]) - first
     before, after = [""] * (left - first), [""] * (first + width - left - sheet.width)
     rows = {number: [*before, *map(cell_text, row), *after] for number, row in enumerate(sheet.to_python(), top)}
     for row, cells in rows.items():
         if "#SPILL!" in cells:  # as text
-            markup.faults.update({(row, first + at): _SPILL for at, cell in enumerate(cells) if cell == "#SPILL!"})
-    faults = {}
-    for (row, column), fault in markup.faults.items():
+            faults.update({(row, first + at): _SPILL for at, cell in enumerate(cells) if cell == "#SPILL!"})
+    messages = {}
+    for (row, column), fault in faults.items():
         rows.setdefault(row, [""] * width)[column - first] = text = f"{NO_VALUE}{xl_rowcol_to_cell(row, column)}>"
-        faults[text] = f"the cell {xl_rowcol_to_cell(row, column)} holds {fault}"
-    for row in sorted({row for (row, _), fault in markup.faults.items() if fault == _UNCOMPUTED_TOTAL}):
-        rest = (cell for at, cell in enumerate(rows[row], first) if markup.faults.get((row, at)) != _UNCOMPUTED_TOTAL)
+        messages[text] = f"the cell {xl_rowcol_to_cell(row, column)} holds {fault}"
+    for row in sorted({row for (row, _), fault in faults.items() if fault == _UNCOMPUTED_TOTAL}):
+        rest = (cell for at, cell in enumerate(rows[row], first) if faults.get((row, at)) != _UNCOMPUTED_TOTAL)
         if all(map(names_a_summary, filter(None, rest))):
             _log.warning("Skipping row %d, whose formulas sum up their columns.", row + 1)
             rows[row] = [""] * width
     end = max(rows, default=0)
-    for (row, column), (last, _) in sheet.merged_cell_ranges or markup.merged:
+    for (row, column), (last, _) in sheet.merged_cell_ranges or merged:
         if row in rows and 0 <= (at := column - first) < width:
             for cells in filter(None, map(rows.get, range(row + 1, min(last, end) + 1))):
                 cells[at] = rows[row][at] if any(cells) else ""  # a merged cell holds for each row that it spans
-    return [Row(number + 1, rows[number]) for number in sorted(rows)], faults
+    return [Row(number + 1, rows[number]) for number in sorted(rows)], messages
 
 
 def _sheet_name(request: Request, workbook: CalamineWorkbook) -> str:
@@ -81,25 +82,16 @@ def _sheet_name(request: Request, workbook: CalamineWorkbook) -> str:
     return tables[0]
 
 
-class _Markup(NamedTuple):
+def _markup(archive: zipfile.ZipFile, sheet: str) -> tuple[Faults, Merged]:
     """What calamine leaves out of a sheet: the cells that lack a value, and OpenDocument's merged cells."""
-
-    faults: dict[Cell, str]  # what each holds, and the remedy
-    merged: list[tuple[Cell, Cell]]  # the first and last cells
-
-
-def _markup_of(archive: zipfile.ZipFile, sheet: str) -> _Markup:
     if "content.xml" in (parts := archive.namelist()):
         return _open_document(archive, sheet)
-    return _Markup(_excel_faults(archive, sheet) if "xl/workbook.xml" in parts else {}, [])
-
-
-def _bare(name: str) -> str:
-    return name.rpartition("}")[2]
+    return _excel_faults(archive, sheet) if "xl/workbook.xml" in parts else {}, []
 
 
 def _attributes(element: Element) -> dict[str, str]:
-    return {_bare(name): value for name, value in element.items()}
+    """Without their namespaces."""
+    return {name.rpartition("}")[2]: value for name, value in element.items()}
 
 
 def _uncomputed(formula: str, column: int) -> str:
@@ -108,13 +100,13 @@ def _uncomputed(formula: str, column: int) -> str:
     return _UNCOMPUTED_TOTAL if total else _UNCOMPUTED
 
 
-def _excel_faults(archive: zipfile.ZipFile, sheet: str) -> dict[Cell, str]:
+def _excel_faults(archive: zipfile.ZipFile, sheet: str) -> Faults:
     workbook, links = (fromstring(archive.read(f"xl/{part}")) for part in ("workbook.xml", "_rels/workbook.xml.rels"))
     link = next(_attributes(one)["id"] for one in workbook.iterfind(".//{*}sheet") if one.get("name") == sheet)
     part = posixpath.normpath(
         posixpath.join("/xl", next(one.attrib["Target"] for one in links if one.get("Id") == link))
     )
-    faults: dict[Cell, str] = {}
+    faults: Faults = {}
     zeros, computed = {}, set()
     for cell, element in _formulas_and_errors(archive, part[1:]):
         value, kind = element.findtext("{*}v"), element.get("t")
@@ -151,30 +143,34 @@ def _formulas_and_errors(archive: zipfile.ZipFile, part: str) -> Iterator[tuple[
             element.clear()
 
 
-def _open_document(archive: zipfile.ZipFile, sheet: str) -> _Markup:
-    markup, row, wanted = _Markup({}, []), 0, False
+def _open_document(archive: zipfile.ZipFile, sheet: str) -> tuple[Faults, Merged]:
+    faults: Faults = {}
+    merged: Merged = []
+    row = 0
+    for cells in _open_document_rows(archive, sheet):
+        column = 0
+        for cell in cells:
+            facts = _attributes(cell)
+            if (rows := int(facts.get("number-rows-spanned", 1))) > 1:
+                merged.append(((row, column), (row + rows - 1, column)))
+            if "formula" in facts and "".join(cell.itertext()).strip() == "#SPILL!":
+                faults[row, column] = _SPILL
+            elif "formula" in facts and not len(cell) and not any(name.endswith("value") for name in facts):
+                faults[row, column] = _uncomputed(facts["formula"], column)
+            column += int(facts.get("number-columns-repeated", 1))
+        row += int(_attributes(cells).get("number-rows-repeated", 1))
+    return faults, merged
+
+
+def _open_document_rows(archive: zipfile.ZipFile, sheet: str) -> Iterator[Element]:
+    wanted = False
     with archive.open("content.xml") as file:
         for event, element in iterparse(file, ("start", "end")):
             if element.tag.endswith("}table"):
                 if wanted:
-                    break
+                    return
                 wanted = event == "start" and _attributes(element).get("name") == sheet
             elif event == "end" and element.tag.endswith("}table-row"):
                 if wanted:
-                    _add_row(markup, row, element)
-                    row += int(_attributes(element).get("number-rows-repeated", 1))
+                    yield element
                 element.clear()
-    return markup
-
-
-def _add_row(markup: _Markup, row: int, cells: Element) -> None:
-    column = 0
-    for cell in cells:
-        facts = _attributes(cell)
-        if (rows := int(facts.get("number-rows-spanned", 1))) > 1:
-            markup.merged.append(((row, column), (row + rows - 1, column)))
-        if "formula" in facts and "".join(cell.itertext()).strip() == "#SPILL!":
-            markup.faults[row, column] = _SPILL
-        elif "formula" in facts and not len(cell) and not any(name.endswith("value") for name in facts):
-            markup.faults[row, column] = _uncomputed(facts["formula"], column)
-        column += int(facts.get("number-columns-repeated", 1))
