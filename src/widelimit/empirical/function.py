@@ -80,10 +80,10 @@ class ModuleFunction:
     def raw(self, weights: Mapping[str, Tensor], args: Args, kwargs: Kwargs) -> object:
         """What the module returns in evaluation mode, with `weights` in place of those of its own."""
         assert self.working
-        # The plain form of attention is the only one with batched and forward derivatives.
-        with self.snapshot.installed({**self.state, **weights}, self.working), sdpa_kernel(SDPBackend.MATH):
+        with self.snapshot.installed({**self.state, **weights}) as stand_ins, self.working.substituting(stand_ins):
             try:
-                with disable_saved_tensors_hooks(_NO_CHECKPOINTS):
+                # The plain form of attention is the only one with batched and forward derivatives.
+                with sdpa_kernel(SDPBackend.MATH), disable_saved_tensors_hooks(_NO_CHECKPOINTS):
                     result = self.module(*args, **kwargs)
             except Exception as error:
                 raise ModuleError(f"The module, in {self.like.dtype}, fails on these inputs: {error}") from error

@@ -1,7 +1,7 @@
 """The derivatives of some outputs of some samples, each weight in the cheaper of two forms, and their products."""
 
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from widelimit._util.checks import spans
-from widelimit.empirical.batches import Batch, ModuleInputs
+from widelimit.empirical.batches import Batch
 from widelimit.empirical.function import ModuleFunction, going_backward
 from widelimit.empirical.survey import Survey, Use
 from widelimit.empirical.working_copy import Args, Kwargs, TorchCall
@@ -29,7 +29,8 @@ class Jacobians(NamedTuple):
     inputs: dict[str, Tensor]  # of a factored weight: (samples, positions, width)
     signals: dict[str, Tensor]  # (samples, positions, outputs, width)
 
-    def of(self, rows: slice) -> "Jacobians":
+    def of(self, rows: slice | None) -> "Jacobians":
+        """None gives one sample's the axis of samples."""
         return Jacobians(*({name: values[rows] for name, values in part.items()} for part in self))
 
 
@@ -85,57 +86,39 @@ class Differentiator:
             del found
         return block
 
-    def _forward(
-        self, weights: dict[str, Tensor], x: ModuleInputs, probe: Callable[[Tensor], Tensor]
-    ) -> tuple[Tensor, "_Prober"]:
-        with _Prober({id(self.function.state[name]): name for name in self.factored}, probe) as prober:
-            return self.function(weights, x).flatten(), prober
-
     def _alone(self, batch: Batch, tensors: list[Tensor], outputs: slice) -> Jacobians:
         """One sample through plain autograd, which runs any module."""
         weights = {name: weight.detach().requires_grad_() for name, weight in self._plain_weights().items()}
-        probes: list[Tensor] = []
-
-        def probe(result: Tensor) -> Tensor:
-            probes.append(torch.zeros_like(result, requires_grad=True))
-            return probes[-1]
-
-        with self.function.one_run():
-            values, prober = self._forward(weights, batch.filled(tensors), probe)
-        leaves = [*weights.values(), *probes]
+        with self.function.one_run(), _Prober(self, requires_grad=True) as prober:
+            values = self.function(weights, batch.filled(tensors)).flatten()
+        leaves = [*weights.values(), *prober.probes]
         gradients = [leaf.new_zeros(outputs.stop - outputs.start, *leaf.shape) for leaf in leaves]
         for at, value in enumerate(values[outputs] if values.requires_grad else ()):
             with going_backward():
                 found = torch.autograd.grad(value, leaves, retain_graph=True, allow_unused=True)
             for gradient, part in zip(gradients, found, strict=True):
                 gradient[at] = 0 if part is None else part.to_dense()
-        found_alone = prober.jacobians(dict(zip(weights, gradients, strict=False)), gradients[len(weights) :])
-        return Jacobians(*({name: values[None] for name, values in part.items()} for part in found_alone))
+        return prober.jacobians(dict(zip(weights, gradients, strict=False)), gradients[len(weights) :]).of(None)
 
     def _together(self, batch: Batch, tensors: list[Tensor], outputs: slice) -> Jacobians:
         """Every sample as a batch of one, and every output, in one vectorized pass."""
-        zeros: list[Tensor] = []
-        probers: list[_Prober] = []
-
-        def note(result: Tensor) -> Tensor:
-            zeros.append(torch.zeros_like(result))
-            return zeros[-1]
+        first = batch.filled(part[:1].clone() for part in tensors)
+        with self.function.one_run(), _Prober(self) as trial:  # jacrev needs the probes beforehand
+            self.function({}, first)
+        prober = _Prober(self)
 
         def forward(
             weights: dict[str, Tensor], probes: list[Tensor], sample: list[Tensor]
         ) -> tuple[Tensor, list[Tensor]]:
-            remaining = iter(probes)
-            values, prober = self._forward(weights, batch.filled(sample), lambda _: next(remaining))
-            probers.append(prober)
-            return values[outputs], prober.inputs
+            prober.probes += probes
+            with prober:
+                return self.function(weights, batch.filled(sample)).flatten()[outputs], prober.inputs
 
         def differentiate(sample: list[Tensor]) -> Jacobians:
             backward = torch.func.jacrev(forward, argnums=(0, 1), has_aux=True)
-            gradients, probers[0].inputs = backward(self._plain_weights(), zeros, sample)
-            return probers[0].jacobians(*gradients)
+            gradients, prober.inputs = backward(self._plain_weights(), trial.probes, sample)
+            return prober.jacobians(*gradients)
 
-        with self.function.one_run():
-            self._forward({}, batch.filled(part[:1].clone() for part in tensors), note)
         try:
             with self.function.one_run(transformed=True), warnings.catch_warnings():
                 warnings.filterwarnings("ignore", "There is a performance drop")  # PyTorch's note to its developers
@@ -147,11 +130,13 @@ class Differentiator:
 class _Prober(TorchFunctionMode):
     """Keeps the input of each use of a factored weight, and adds zeros to its result. Their gradient is the signal."""
 
-    def __init__(self, names: dict[int, str], probe: Callable[[Tensor], Tensor]) -> None:
+    def __init__(self, owner: Differentiator, *, requires_grad: bool = False) -> None:
         super().__init__()
-        self._names, self._probe = names, probe
+        self._names = {id(owner.function.state[name]): name for name in owner.factored}
+        self._requires_grad = requires_grad
         self._uses: list[tuple[str, Use]] = []
         self.inputs: list[Tensor] = []
+        self.probes: list[Tensor] = []  # the zeros, which it makes unless they are here already
 
     def __torch_function__(
         self, func: TorchCall, types: object, args: Args = (), kwargs: Kwargs | None = None
@@ -161,7 +146,9 @@ class _Prober(TorchFunctionMode):
             return result
         self._uses.append((self._names[id(use.weight)], Use(use.kind, {"weight": use.weight})))
         self.inputs.append(use.inputs())
-        return result + self._probe(result)
+        if len(self.probes) < len(self.inputs):
+            self.probes.append(torch.zeros_like(result, requires_grad=self._requires_grad))
+        return result + self.probes[len(self.inputs) - 1]
 
     def jacobians(self, by_weights: dict[str, Tensor], by_probes: list[Tensor]) -> Jacobians:
         """One sample's. A shared weight's uses count as further positions."""

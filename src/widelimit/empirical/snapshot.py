@@ -3,14 +3,12 @@
 import copy
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from typing import Any
 
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from widelimit._util.forking import fork_safe_lock
-from widelimit.empirical.working_copy import Args, Kwargs, TorchCall, WorkingCopy, same_view, storage_address, unwatched
 
 _ONE_CALL_AT_A_TIME = fork_safe_lock()
 _DICTS, _LISTS = (dict, OrderedDict, defaultdict), (list, deque)  # a subclass may be frozen
@@ -51,8 +49,8 @@ class Snapshot:
         return {id(value): value for value in held if id(value) not in registered}
 
     @contextmanager
-    def installed(self, state: Mapping[str, Tensor], working: WorkingCopy | None = None) -> Iterator[None]:
-        """In evaluation mode, with `state` in place of the parameters and buffers. To run it takes `working`."""
+    def installed(self, state: Mapping[str, Tensor]) -> Iterator[dict[int, Tensor]]:
+        """In evaluation mode, with `state` in place of the parameters and buffers. It gives those stand-ins by id."""
         stand_ins = {id(value): state[name] for name, value in self.originals.items()}
         with _ONE_CALL_AT_A_TIME:
             present = [(layer, type(layer), vars(layer)) for layer, _, _ in self._layers]
@@ -62,8 +60,7 @@ class Snapshot:
                     for group in ("_parameters", "_buffers"):
                         attributes[group] = {key: stand_ins.get(id(old), old) for key, old in recorded[group].items()}
                     _become(layer, kind, attributes)
-                with _Substituting(stand_ins, working) if working else nullcontext():
-                    yield
+                yield stand_ins
             finally:
                 for before in present:
                     _become(*before)
@@ -72,28 +69,3 @@ class Snapshot:
 def _become(layer: nn.Module, kind: type, attributes: dict[str, object]) -> None:
     object.__setattr__(layer, "__class__", kind)  # a parametrization changes it
     object.__setattr__(layer, "__dict__", attributes)
-
-
-class _Substituting(TorchFunctionMode):
-    """Reaches the loose tensors, and the parameters that a module also keeps in a list or a closure, or as a view."""
-
-    def __init__(self, stand_ins: dict[int, Tensor], working: WorkingCopy) -> None:
-        super().__init__()
-        self._stand_ins, self._working = stand_ins, working
-
-    def _swapped(self, value: object) -> object:
-        if type(value) is list or type(value) is tuple:
-            return type(value)(map(self._swapped, value))
-        if id(value) in self._stand_ins or not isinstance(value, Tensor):
-            return self._stand_ins.get(id(value), value)
-        with unwatched():
-            base = value._base if value.grad_fn else None
-            if base is None or id(base) not in self._stand_ins or storage_address(base) != storage_address(value):
-                return self._working.stand_in(value)
-        return same_view(value, base, self._stand_ins[id(base)])  # such as a kept weight.T, which passes gradients on
-
-    def __torch_function__(
-        self, func: TorchCall, types: object, args: Args = (), kwargs: Kwargs | None = None
-    ) -> object:
-        self._working.notice(func)
-        return func(*map(self._swapped, args), **{key: self._swapped(value) for key, value in (kwargs or {}).items()})
