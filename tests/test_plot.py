@@ -12,7 +12,8 @@ from PIL import Image
 from sklearn.metrics import confusion_matrix
 
 import widelimit as wl
-from widelimit.views.numbers import number_text, similarity_text
+from widelimit.views.theme import number_text
+from widelimit.views.worst import similarity_text
 
 X, Y = wl.datasets.noisy_sine(20)
 LINE = wl.KernelRegressor(wl.Linear(), ridge=0.1).fit(X, Y)

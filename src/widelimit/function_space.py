@@ -83,8 +83,8 @@ def loss_surface(
 
     plain = theta is None and directions is None and not hasattr(model, "named_parameters")
     landscape = Landscape(model, (0, 0) if plain else theta)
-    grid = (real_array(name, values).ravel() for name, values in (("first", first), ("second", second)))
-    return landscape.surface(landscape.loss_on(x, y, loss), next(grid), next(grid), directions)
+    across, up = real_array("first", first).ravel(), real_array("second", second).ravel()
+    return landscape.surface(landscape.loss_on(x, y, loss), across, up, directions)
 
 
 def hessian(

@@ -140,15 +140,11 @@ class Classified:
     def score(self) -> Score:
         return accuracy_score(self.truth, self.predicted)
 
-    @property
-    def probability_of_truth(self) -> Array:
-        count, known = self.probabilities.shape
-        return self.probabilities[np.arange(count), np.minimum(self.truth, known - 1)] * (self.truth < known)
-
     def worst(self, count: int) -> Array:
         """The mistakes in which the prediction's probability leads the true class's by most."""
-        wrong = np.flatnonzero(self.predicted != self.truth)
-        leads = self.probabilities.max(axis=1) - self.probability_of_truth
+        wrong, (rows, known) = np.flatnonzero(self.predicted != self.truth), self.probabilities.shape
+        of_truth = self.probabilities[np.arange(rows), np.minimum(self.truth, known - 1)] * (self.truth < known)
+        leads = self.probabilities.max(axis=1) - of_truth
         return wrong[np.argsort(-leads[wrong], kind="stable")[:count]]
 
 

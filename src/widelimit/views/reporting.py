@@ -23,7 +23,7 @@ from widelimit.views import theme
 from widelimit.views.evaluation import Classified, Evaluation, Fitted, Model, Regressed, evaluate
 from widelimit.views.figures.convergence import convergence, ridge_search
 from widelimit.views.figures.scores import DEVIATIONS_IN_95_PERCENT, numbered_confusion, predicted_against_true
-from widelimit.views.numbers import number_text
+from widelimit.views.theme import number_text
 from widelimit.views.worst import worst_mistakes
 
 _MISTAKES = 12

@@ -1,5 +1,6 @@
-"""The look that all figures share, and users' text made safe for them."""
+"""The look that all views share, and how they write numbers and users' text."""
 
+import math
 import re
 from collections.abc import Mapping
 from importlib.resources import files
@@ -43,7 +44,7 @@ _LEGEND = {"orientation": "h", "x": 0, "xref": "container", "y": 0, "yref": "con
 
 
 def figure(
-    traces: list[Trace], x_axis: Settings, y_axis: Settings, note: str | None = None, **layout: object
+    traces: list[Trace], x_axis: Settings = HIDDEN, y_axis: Settings = HIDDEN, note: str | None = None, **layout: object
 ) -> "Figure":
     """`note` is a small title."""
     require_extra("plot", "plotly")
@@ -88,3 +89,10 @@ def shortened(value: object, most: int) -> str:
 def literal(value: object, most: int = 80) -> str:
     """Text in which Plotly finds no tag, entity, template or TeX."""
     return re.sub(r"[&<>%$]", lambda found: f"&#{ord(found[0])};", shortened(value, most))
+
+
+def number_text(value: float, detail: float = 0) -> str:
+    """Four digits, or as many more as it takes to show a difference of `detail` to two."""
+    digits = math.ceil(math.log10(abs(value)) - math.log10(detail)) + 2 if value and detail else 0
+    whole = len(f"{abs(value):.0f}")
+    return f"{value:,.{min(max(4, digits, whole if whole < 13 else 0), 15)}g}".replace("-", "−")

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -17,7 +18,7 @@ from widelimit._util.rows import SparseRows, is_sparse, plain
 from widelimit.auto.recipes import SMALLEST_IMAGE
 from widelimit.data.request import Inputs
 from widelimit.views.evaluation import Classified, Evaluation, Label, Regressed
-from widelimit.views.numbers import number_text, similarity_text, value_text
+from widelimit.views.theme import number_text
 
 _SIMILAR_PICTURES, _SIMILAR_ROWS = 5, 3
 _MOST_COLUMNS = 8
@@ -119,7 +120,7 @@ def _cells(samples: Inputs, row: int, identifiers: tuple[str, ...]) -> list[tupl
     else:
         cells = [(f"x[{at}]", value) for at, value in enumerate(np.asarray(samples[row], object).ravel())]
     cells.sort(key=lambda cell: cell[0] not in identifiers)
-    shown = [(name, value_text(value)) for name, value in cells[:_MOST_COLUMNS]]
+    shown = [(name, _value_text(value)) for name, value in cells[:_MOST_COLUMNS]]
     return shown + [("…", f"{len(cells) - len(shown):,} more")] * (len(cells) > len(shown))
 
 
@@ -143,3 +144,17 @@ def _painter(*batches: Array) -> Callable[[Array], str]:
         return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
     return paint
+
+
+def similarity_text(similarity: float) -> str:
+    """A smooth kernel finds all samples alike to several digits, so the decimals go on until they differ from 1."""
+    decimals = 1 - math.floor(math.log10(1 - similarity)) if similarity < 1 - 1e-9 else 0
+    return f"{similarity:.{min(max(3, decimals), 7)}f}"
+
+
+def _value_text(value: object) -> str:
+    if pd.isna(value) is True:
+        return "missing"
+    if isinstance(value, float | np.floating):
+        return f"{value:.0f}" if float(value).is_integer() and abs(float(value)) < 1e15 else f"{value:.6g}"
+    return str(value).removesuffix(" 00:00:00") if isinstance(value, pd.Timestamp) else str(value)

@@ -78,7 +78,7 @@ def _plot(name: str, heading: str) -> Component:
 def _control(page: Page, control: Slider | Choice) -> Component:
     name = f"{page.path}-{control.name}"
     if isinstance(control, Choice):
-        labels = list(control.options)
+        labels = list(control.values)
         buttons = dcc.RadioItems(labels, labels[0], inline=True, id=name)
         return html.Fieldset([html.Legend(control.label), buttons], className="choice")
     # The slider holds a position in `values`, so that they can be spaced by any rule.
@@ -110,10 +110,7 @@ def _connect(app: Dash, page: Page) -> None:
         running=[(Output(f"{page.path}-waiting", "className"), "waiting busy", "waiting")],
     )
     def redraw(settings: list[Any], calls: int | None) -> dict[str, object]:
-        values = {
-            control.name: control.values[setting] if isinstance(control, Slider) else control.options[setting]
-            for control, setting in zip(page.controls, settings, strict=True)
-        }
+        values = {one.name: one.values[setting] for one, setting in zip(page.controls, settings, strict=True)}
         with _drawing:
             result = page.draw(**values)
         labels = [_value_text(cast(float, values[name])) for name in sliders]

@@ -19,7 +19,7 @@ class Slider:
 class Choice:
     name: str
     label: str
-    options: Mapping[str, object]  # what `draw` gets, by what the reader sees. The first is the start.
+    values: Mapping[str, object]  # what `draw` gets, by what the reader sees. The first is the start.
 
 
 class Drawing(NamedTuple):

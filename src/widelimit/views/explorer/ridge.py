@@ -14,7 +14,7 @@ def _kernel(kind: str, sigma: float) -> wl.Kernel | wl.Rbf:
     if kind == "rbf":
         return wl.Rbf(sigma)
     net = wl.Serial(wl.Dense(512, w_std=1 / sigma, b_std=2.0), wl.Erf(), wl.Dense(1))
-    return wl.Kernel(net, kind=kind, engine="reference")  # compiling for each σ would take longer than computing
+    return wl.Kernel(net, kind=kind, engine="reference")  # compiling would take longer than computing
 
 
 def _truth(x: Array) -> Array:

@@ -34,9 +34,10 @@ class _Ensemble:
     would diverge, so they take the same share of their own largest stable rate.
     """
 
-    def __init__(self, net: Layer, parametrization: str, x: Array, y: Array) -> None:
+    def __init__(self, net: Layer, parametrization: str) -> None:
         from widelimit._util.pytorch import torch
 
+        x, y = wl.datasets.noisy_sine(_SAMPLES)
         self._modules = [wl.to_torch(net, 1, parametrization=parametrization, seed=seed) for seed in range(_NETWORKS)]
         self._x, self._y = (torch.tensor(values, dtype=torch.float32).reshape(-1, 1) for values in (x, y))
         self._grid = plotted_grid(x)
@@ -68,9 +69,7 @@ class _Ensemble:
         return _Moment({seed: outputs[seed] for seed in alive}, kernel)
 
 
-@lru_cache(maxsize=8)
-def _ensemble(net: Layer, parametrization: str) -> _Ensemble:
-    return _Ensemble(net, parametrization, *wl.datasets.noisy_sine(_SAMPLES))
+_ensemble = lru_cache(maxsize=8)(_Ensemble)
 
 
 def _distance(kernel: Array, reference: Array) -> str:
@@ -92,7 +91,7 @@ def draw(width: int, steps: int, depth: int, activation: Layer, parametrization:
         findings.append(f"{_NETWORKS - len(outputs)} of the {_NETWORKS} networks diverged, and are not drawn.")
     limits = None
     if empirical is None:
-        finite = theme.figure([], theme.HIDDEN, theme.HIDDEN)
+        finite = theme.figure([])
     else:
         if parametrization == "ntk":
             limits = (min(limit.min(), empirical.min()), max(limit.max(), empirical.max()))
@@ -115,10 +114,9 @@ PAGE = Page(
     title="Finite against infinite",
     text=(
         f"Here {_NETWORKS} networks are really trained, by t steps of gradient descent at rate η on ½‖f(X) − y‖². "
-        "The mean and "
-        "the band come from the infinite network's kernels alone, with no training. As the width grows, the empirical "
-        "NTK approaches its limit Θ and stops moving, and the networks become draws from the band. Only the "
-        "parametrization “ntk” converges to that limit."
+        "The mean and the band come from the infinite network's kernels alone, with no training. As the width grows, "
+        "the empirical NTK approaches its limit Θ and stops moving, and the networks become draws from the band. Only "
+        "the parametrization “ntk” converges to that limit."
     ),
     formulas=[
         r"\bar f_t(z) = \Theta(z, X)\, \Theta^{-1} (I - e^{-\eta t \Theta})\, y",

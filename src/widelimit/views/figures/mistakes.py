@@ -11,6 +11,8 @@ from widelimit.views import theme
 from widelimit.views.evaluation import Model, evaluate
 from widelimit.views.worst import Mistake, Neighbour, worst_mistakes
 
+_MARGIN = {"l": 4, "r": 4, "t": 28, "b": 4}
+
 
 def mistakes(
     model: Model | Pipeline, x: Inputs, y: ArrayLike, *, count: int = 8, progress: Progress = None
@@ -23,7 +25,7 @@ def mistakes(
     count = whole_number("count", count)
     worst = worst_mistakes(evaluate(model, x, y, progress), count, progress)
     if not worst:
-        return theme.figure([], theme.HIDDEN, theme.HIDDEN, "No mistakes", height=80)
+        return theme.figure([], note="No mistakes", height=80)
     return _gallery(worst) if worst[0].picture else _table(worst)
 
 
@@ -45,7 +47,7 @@ def _gallery(worst: list[Mistake]) -> "theme.Figure":
         images=images,
         annotations=captions,
         height=40 + 140 * len(worst),
-        margin={"l": 4, "r": 4, "t": 28, "b": 4},
+        margin=_MARGIN,
     )
 
 
@@ -67,9 +69,7 @@ def _table(worst: list[Mistake]) -> "theme.Figure":
         "header": {"values": [f"<b>{name}</b>" for name in header], **style},
         "cells": {"values": [list(cells) for cells in zip(*rows, strict=True)], **style},
     }
-    return theme.figure(
-        [trace], theme.HIDDEN, theme.HIDDEN, height=80 + 68 * len(worst), margin={"l": 4, "r": 4, "t": 28, "b": 4}
-    )
+    return theme.figure([trace], height=80 + 68 * len(worst), margin=_MARGIN)
 
 
 def _neighbour_text(neighbour: Neighbour, separator: str) -> str:
