@@ -16,7 +16,6 @@ from widelimit.engines.gpu import card
 from widelimit.networks.activations import Activation
 from widelimit.networks.layers import Layer
 from widelimit.networks.lowering import lower
-from widelimit.networks.plan import Scale
 
 X = np.random.default_rng(0).standard_normal((3, 1, 5, 2))
 
@@ -90,7 +89,7 @@ def test_repeated_convolutions_share_their_code(engine, texts, residual):  # noq
 
 class Halve(Layer):
     def _lower(self, signal):
-        signal.add(Scale(0.25))
+        signal.multiply(0.5)
 
     def _value(self, xp, z):
         return z / 2
@@ -103,7 +102,7 @@ class Cube(Activation):
         return self.gain * z**3
 
     def _expectations(self, xp, cov, first, second):
-        both, square = first[0] * second[0], self.gain * self.gain
+        both, square = first[0] * second[0], self.gain**2
         return square * cov * (9 * both + 6 * cov * cov), square * (9 * both + 18 * cov * cov)
 
 
@@ -118,6 +117,21 @@ def test_one_class_is_a_layer_or_an_activation_everywhere(engine):  # noqa: F811
     assert relative_error(wl.Kernel(net).torch(X).numpy(), expected) < 1e-6
     torch.testing.assert_close(*(wl.to_torch(one, X.shape[1:])(X) for one in (net, plain)))
     assert relative_error(*(wl.RandomFeatures(one, 1000).transform(X) for one in (net, plain))) < 1e-5
+
+
+def test_a_whole_number_is_code_and_a_float_is_data():
+    net = wl.Serial(
+        wl.Flatten(), wl.Dense(1), Cube(0), wl.Dense(1, b_std=1), Cube(0), wl.Dense(1, b_std=1), Cube(0.5), wl.Dense(1)
+    )
+    assert relative_error(wl.Kernel(net)(X), wl.Kernel(net, engine="reference")(X)) < 1e-13
+
+
+def test_a_kink_that_is_not_stated_is_refused():
+    class Ramp(wl.Relu):
+        _kinked, _slopes = False, Activation._slopes
+
+    with pytest.raises(wl.ArchitectureError, match="_kinked"):
+        wl.Kernel(wl.mlp(1, activation=Ramp()))(X[:, 0, 0])
 
 
 @dataclass(frozen=True)

@@ -110,7 +110,7 @@ def test_images_that_come_again_get_the_same_bits_for_less_work(kind, monkeypatc
     monkeypatch.setattr(recording, "_ELEMENTS_WORTH_COMPILING", 0)
     x, kernel = np.random.default_rng(1).standard_normal((14, 12, 9, 2)), wl.Kernel(wl.myrtle(5), kind=kind)
     first, work, run = kernel(x[:9], x[9:]), [], Variant.run
-    monkeypatch.setattr(Variant, "run", lambda it, *rest: work.append(it.schedule.planes.elements) or run(it, *rest))
+    monkeypatch.setattr(Variant, "run", lambda it, *rest: work.append(it.elements) or run(it, *rest))
     assert np.array_equal(kernel(x[:9], x[9:]), first)
     assert min(work) < max(work) / 2
     assert_engines_agree(kernel.net, kind, np.concatenate([x[:3], x[:3] + 1, x[3:5]]))

@@ -45,6 +45,10 @@ def test_sum_pools_add_up_their_windows(engine):
         assert relative_error(wl.Kernel(net, kind="nngp", engine=engine)(x), sums @ sums.T / 2) < 1e-6
 
 
+def test_any_number_of_leading_pools_act_on_the_inputs():
+    assert "matrix product" in wl.Kernel(Serial(*[wl.SumPool(2, stride=1)] * 30, Flatten())).path((40, 1))
+
+
 def test_network_json_of_version_1_still_opens():
     text = (Path(__file__).parent / "fixtures/network_v1.json").read_text()
     for saved in (text, "\ufeff" + text.replace("\n", "\r\n"), text.encode("utf-16")):

@@ -15,7 +15,8 @@ from typing import TypeAlias
 
 ENTRY_POINT = "run"
 
-_NAME = re.compile(r"%[a-z]+\d*|^[a-z]+\d+", re.MULTILINE)  # of a value or a label
+_NAME = re.compile(r"(?<=%)[a-z]+\d*|^[a-z]+\d+", re.MULTILINE)  # of a value or a label
+_DEFINED = re.compile(r"^%?(\w+)(?: =|:)", re.MULTILINE)
 _MOST_COPIES = 2  # of a shared block that are compiled in place, where they run fastest
 
 
@@ -153,17 +154,23 @@ class Code:
     @contextmanager
     def shared(self) -> Iterator[None]:
         """A block that is compiled once, however often it is written. It may read outer integers and pointers."""
-        outer, self._lines, self._variables, self._given = (self._lines, self._variables), [], [], {}
+        outer = self._lines, self._variables
+        self._lines, self._variables, self._given = [], [], {}
         yield
-        body, literals = "\n".join(self._variables + self._lines), {x.name: n for n, x in self._given.items()}
+        body, numbers = "\n".join(self._variables + self._lines), {x.name: n for n, x in self._given.items()}
         (self._lines, self._variables), self._given = outer, None
-        names = {name: f"n{at}" for at, name in enumerate(dict.fromkeys(x.lstrip("%") for x in _NAME.findall(body)))}
-        own = set(re.findall(r"^%?(\w+)(?: =|:)", body, re.MULTILINE))
-        kinds = {name: "ptr noalias" if f"%{name}" in self._pointers else "i64" for name in names if name not in own}
-        body = _NAME.sub(lambda found: "%" * found[0].startswith("%") + names[found[0].lstrip("%")], body)
-        self._shared.append(text := f"({', '.join(f'{kind} %{names[x]}' for x, kind in kinds.items())}) #0 {{\n{body}")
-        arguments = ", ".join(f"{kind} {literals.get(f'%{name}', f'%{name}')}" for name, kind in kinds.items())
-        self.do(f"call void @block{self._shared.index(text)}({arguments})")
+
+        # Names that it uses and does not define become its parameters.
+        used = dict.fromkeys(_NAME.findall(body))
+        defined = set(_DEFINED.findall(body))
+        kinds = {name: "ptr noalias" if f"%{name}" in self._pointers else "i64" for name in used if name not in defined}
+        function = f"({', '.join(f'{kind} %{name}' for name, kind in kinds.items())}) #0 {{\n{body}"
+
+        # Numbered in the order of their appearance, the names of equal blocks are equal.
+        renamed = {name: f"n{at}" for at, name in enumerate(used)}
+        self._shared.append(function := _NAME.sub(lambda name: renamed[name[0]], function))
+        arguments = (f"{kind} {numbers.get(f'%{name}', f'%{name}')}" for name, kind in kinds.items())
+        self.do(f"call void @block{self._shared.index(function)}({', '.join(arguments)})")
 
     def given(self, number: int) -> Index:
         """A number in which the uses of a shared block differ."""

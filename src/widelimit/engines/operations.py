@@ -8,6 +8,8 @@ from typing import TypeAlias, assert_never
 from widelimit.networks.maths import Maths, Summary, Term
 from widelimit.networks.plan import Affine, Average, Collapse, Nonlinear, Normalize, Pointwise, Scale, Step, Sum
 
+_ANY_SETTING = 0.3  # no whole number equals it, and no formula minds it
+
 
 class Branch(Enum):
     FORK = "fork"
@@ -50,7 +52,7 @@ def with_settings(operation: Operation, values: Iterable[Term]) -> Operation:
 
 def without_settings(operation: Operation) -> Operation:
     """It is equal for operations that share their code."""
-    return with_settings(operation, [0.0] * len(settings_of(operation)))
+    return with_settings(operation, [_ANY_SETTING] * len(settings_of(operation)))
 
 
 def applied(

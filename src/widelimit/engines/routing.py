@@ -13,7 +13,7 @@ from widelimit.engines.compiled.body import Body
 from widelimit.engines.compiled.head import Head
 from widelimit.engines.compiled.images import ImageEvaluator
 from widelimit.engines.compiled.limits import check_depth, check_size, too_long_to_compile
-from widelimit.engines.compiled.rewriting import after_input_steps, rewritten
+from widelimit.engines.compiled.rewriting import rewritten
 from widelimit.engines.compiled.vectors import VectorEvaluator
 from widelimit.engines.cpu.head import CpuHead
 from widelimit.engines.cpu.pairs import CpuPairs
@@ -42,7 +42,7 @@ def evaluator(plan: Plan, tangent: bool, engine: str) -> Evaluator:
 
 
 def describe_path(plan: Plan, engine: str) -> str:
-    on_card, rest = _on_card(plan, engine), after_input_steps(rewritten(plan))
+    on_card, (_, rest) = _on_card(plan, engine), rewritten(plan)
     if engine == "reference":
         return "reference: slow NumPy in float64"
     if cause := _obstacle(plan):
@@ -62,7 +62,7 @@ def _on_card(plan: Plan, engine: str) -> bool:
         card.require_card()
         return True
     # For vectors, the copies to the card cost about as much as the CPU's entries.
-    return engine == "auto" and card.auto_may_use_card() and bool(after_input_steps(rewritten(plan)).body)
+    return engine == "auto" and card.auto_may_use_card() and bool(rewritten(plan)[1].body)
 
 
 def _obstacle(plan: Plan) -> str | None:
@@ -78,7 +78,7 @@ def compiled_evaluator(
     plan: Plan, tangent: bool, vector_bits: int, launch: card.Launch | None = None, *, insist: bool = True
 ) -> Evaluator:
     """With a `launch` the pairs go to the card. Each sample's variances, and an image's head, stay with the CPU."""
-    rest = after_input_steps(plan := rewritten(plan))
+    leading, rest = rewritten(plan)
     scale = 1.0 if rest.body else 1 / rest.channels
     head = CpuHead(rest.head, vector_bits, tangent=tangent, carries_ntk=tangent and bool(rest.body), scale=scale)
     inner: Evaluator
@@ -93,7 +93,7 @@ def compiled_evaluator(
         inner = VectorEvaluator(rest, tangent, head)
         if launch:
             inner = CheckedEvaluator(GpuVectorEvaluator(rest, tangent, head, launch), inner, 0, insist)
-    return inner if rest == plan else _WithInputSteps(inner, plan, plan.body[: len(plan.body) - len(rest.body)])
+    return _WithInputSteps(inner, plan, leading) if leading else inner
 
 
 if hasattr(os, "register_at_fork"):  # an evaluator's lock may be held by a thread that the child does not have
@@ -109,7 +109,7 @@ def head_on_cpu(steps: tuple[Step, ...], tangent: bool) -> tuple[Head, Guard]:
 
 
 class _WithInputSteps(Wrapping[Ready]):
-    def __init__(self, inner: Evaluator[Ready], plan: Plan, steps: tuple[Step, ...]) -> None:
+    def __init__(self, inner: Evaluator[Ready], plan: Plan, steps: tuple[Average | Collapse, ...]) -> None:
         super().__init__(inner)
         self._shape, self._steps = (*plan.image, plan.channels), steps
 
@@ -122,7 +122,6 @@ class _WithInputSteps(Wrapping[Ready]):
         for step in self._steps:
             if isinstance(step, Average):
                 x = window_mean(NUMPY, window_mean(NUMPY, x, step.windows[0], [1]), step.windows[1], [2])
-            elif step != Collapse(all_pairs=False):
-                assert step == Collapse(all_pairs=True)
+            elif step.all_pairs:
                 x = x.mean(axis=(1, 2))
         return self.inner.prepare(x)

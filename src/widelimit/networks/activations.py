@@ -15,11 +15,18 @@ from widelimit._util.checks import Array, real_number
 from widelimit._util.errors import ArchitectureError, WidelimitError
 from widelimit.networks.layers import Layer, leaves
 from widelimit.networks.lowering import Signal
-from widelimit.networks.maths import NUMPY, FiniteMaths, Maths, Summary, Term
+from widelimit.networks.maths import NUMPY, FiniteMaths, Maths, NumpyMaths, Summary, Term
 from widelimit.networks.plan import Pointwise, Slopes
 from widelimit.networks.quadrature import gaussian_expectation
 
 _NUDGE = 1e-3  # far above the rounding error of any expectation
+
+
+class _SmoothMaths(NumpyMaths):
+    def arc_cosine(self, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
+        raise ArchitectureError(
+            "An activation that uses arc_cosine has a kink, so it must state `_kinked` and `_slopes`."
+        )
 
 
 class Activation(Layer):
@@ -42,7 +49,7 @@ class Activation(Layer):
 
     def _slopes(self, var: Array) -> Slopes:
         summary, nudged = self._summarize(NUMPY, var), self._summarize(NUMPY, larger := var * (1 + _NUDGE))
-        value, derivative = self._expectations(NUMPY, var, summary, summary)
+        value, derivative = self._expectations(_SmoothMaths(), var, summary, summary)
         inverse = NUMPY.reciprocal(value)
         change = np.abs(self._covariance(NUMPY, larger, nudged, nudged) - value) * inverse
         return Slopes(value, derivative * var * inverse, np.log1p(change) / math.log1p(_NUDGE), self._bend(var))

@@ -12,7 +12,7 @@ from widelimit._util.checks import one_of, real_number, whole_number
 from widelimit._util.errors import ArchitectureError, WidelimitError
 from widelimit.networks.lowering import Signal, Size, count_parameters
 from widelimit.networks.maths import FiniteMaths, Term
-from widelimit.networks.plan import Normalize, Scale
+from widelimit.networks.plan import Normalize
 
 DEEPEST_NESTING = 50  # deeper ones would exhaust Python's stack when they are copied or saved
 
@@ -128,7 +128,8 @@ class SumPool(_Pool):
     """The sum over each window, with the arguments of `AvgPool`."""
 
     def _lower(self, signal: Signal) -> None:
-        signal.add(Scale(signal.average(self.size, self.stride or self.size) ** 2.0))
+        signal.average(self.size, self.stride or self.size)
+        signal.multiply(math.prod(window.size for window in signal.windows))
 
     def _value(self, xp: FiniteMaths, z: Term) -> Term:
         area = math.prod(self.size) if isinstance(self.size, tuple) else self.size ** (z.ndim - 2)
@@ -149,7 +150,9 @@ class GlobalSumPool(Layer):
     """The sum over all positions, which leaves a vector of channels."""
 
     def _lower(self, signal: Signal) -> None:
-        signal.add(Scale(signal.average_all() ** 2.0))
+        positions = math.prod(signal.spatial)
+        signal.average_all()
+        signal.multiply(positions)
 
     def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return z.flatten(1, -2).sum(1)

@@ -7,7 +7,19 @@ from typing import Protocol, Self, TypeAlias
 
 from widelimit._util.checks import whole_number
 from widelimit._util.errors import ArchitectureError, WidelimitError
-from widelimit.networks.plan import Affine, Average, Collapse, Nonlinear, Normalize, Plan, Step, Sum, Window, Windows
+from widelimit.networks.plan import (
+    Affine,
+    Average,
+    Collapse,
+    Nonlinear,
+    Normalize,
+    Plan,
+    Scale,
+    Step,
+    Sum,
+    Window,
+    Windows,
+)
 
 Size: TypeAlias = int | tuple[int, ...]
 
@@ -19,16 +31,15 @@ class Lowerable(Protocol):
 
 
 def lower(net: Lowerable, input_shape: int | Sequence[int]) -> Plan:
-    *spatial, channels = sample_shape(input_shape)
-    signal = Signal(tuple(spatial), channels).through(net)
+    signal = _entering(shape := sample_shape(input_shape)).through(net)
     if signal.spatial:
         raise ArchitectureError(
             f"The network still has spatial axes {signal.spatial} after {signal.source}, but a kernel needs it to end "
             "in a vector. Add GlobalAvgPool() or Flatten(), or reshape the inputs to (n, d)."
         )
-    steps, (height, width) = tuple(signal.steps), (1, 1, *spatial)[-2:]
+    steps, (height, width) = tuple(signal.steps), (1, 1, *shape)[-3:-1]
     end = next((at + 1 for at, step in enumerate(steps) if isinstance(step, Collapse)), 0)
-    return Plan((height, width), channels, steps[:end], steps[end:])
+    return Plan((height, width), shape[-1], steps[:end], steps[end:])
 
 
 def lower_head(net: Lowerable) -> tuple[Step, ...]:
@@ -47,8 +58,11 @@ def after(layer: Lowerable, shape: tuple[int, ...]) -> "Signal":
 
 
 def count_parameters(net: Lowerable, input_shape: int | Sequence[int]) -> int:
-    *spatial, channels = sample_shape(input_shape)
-    return Signal(tuple(spatial), channels).through(net).parameters
+    return _entering(sample_shape(input_shape)).through(net).parameters
+
+
+def _entering(shape: tuple[int, ...]) -> "Signal":
+    return Signal(shape[:-1], shape[-1])
 
 
 def sample_shape(input_shape: int | Sequence[int]) -> tuple[int, ...]:
@@ -129,18 +143,17 @@ class Signal:
         self.add(step)
         self.not_gaussian_since = None if isinstance(step, Normalize) else self.source
 
-    def average(self, size: Size, stride: Size) -> int:
-        """Returns the number of positions in a window."""
+    def average(self, size: Size, stride: Size) -> None:
         windows = self.slide(size, stride, "valid")
         self.add(*[Average(windows)] if windows else [])
-        return math.prod(window.size for window in self.windows)
 
-    def average_all(self) -> int:
-        """Returns the number of positions."""
+    def average_all(self) -> None:
         self._need_spatial_axes()
-        positions, self.spatial = math.prod(self.spatial), ()
+        self.spatial = ()
         self.add(Collapse(all_pairs=True))
-        return positions
+
+    def multiply(self, factor: float) -> None:
+        self.add(Scale(float(factor) ** 2), fresh=self.fresh)
 
     def flatten(self) -> None:
         self.add(*[Collapse(all_pairs=False)] if self.spatial or not self.checked else [])

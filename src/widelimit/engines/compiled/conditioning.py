@@ -6,6 +6,7 @@ different positions mostly average out, but not in a tiny image or a flat region
 """
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -17,31 +18,42 @@ from widelimit.networks.plan import nonlinear_steps
 _ROUNDING = float(np.finfo(np.float32).eps)
 _LARGEST_NNGP_ERROR = 4e-6  # if all of the rounding had one sign
 _LARGEST_NTK_ERROR = 3e-5
-_AT_ONE_POSITION = 2  # times the above
+_IN_A_FLAT_REGION, _AT_ONE_POSITION = 2, 4  # times the above
 _KINK_ROUNDING = 4e-8  # the most that was measured at one position, rounded up
 _SMALLEST_HEAD_GAP = 4e-6  # its input is a mean, so its rounding error is far below that of one element
 _LARGEST_FIELD = 1e10  # float32 then holds a product of three with room to spare
 
 
-def safe_in_float32(body: Body, found: Sensitivity, precision: float, fields: Array, end: Array) -> tuple[Array, Array]:
-    """Also the least gap that a kink in the head can take. `end` is each image's variance at the end of the body."""
+class Conditioning(NamedTuple):
+    safe: Array
+    body_gaps: Array  # the least that a kink can take, in any pair of the image
+    head_gaps: Array
+
+
+def conditioning(body: Body, found: Sensitivity, precision: float, fields: Array, end: Array) -> Conditioning:
+    """`end` is each image's variance at the end of the body."""
     pixels, summaries, peaks = np.split(fields, [body.pixels, body.peaks.start], axis=1)
     sizes = np.column_stack([np.abs(pixels).max(axis=1), np.sqrt(peaks), np.sqrt(end)])
     in_range = _in_range(summaries) & _in_range(sizes) & _in_range(np.sqrt(np.abs(body.settings)))
-    coherent = _coherent_share(body, pixels.reshape(len(pixels), -1, body.channels))
-    rounding = _ROUNDING * np.maximum(_AT_ONE_POSITION * coherent, 1)
-    smooth = (found.cov * rounding <= _LARGEST_NNGP_ERROR) & (found.ntk * rounding <= _LARGEST_NTK_ERROR)
-    at_kinks = found.kinks * coherent * _KINK_ROUNDING / math.sqrt(2 * SMALLEST_FLOAT32_GAP)
-    return in_range & smooth & (at_kinks <= precision), np.maximum(coherent * SMALLEST_FLOAT32_GAP, _SMALLEST_HEAD_GAP)
 
-
-def _coherent_share(body: Body, images: Array) -> Array:
-    """How much of one position's error is left in the mean over positions. `images` are (n, positions, channels)."""
+    # How much of one position's error is left in the mean, at the first step and at the last.
+    images, terms = pixels.reshape(len(pixels), -1, body.channels), _last_terms(body)
     repeated = np.count_nonzero((images[:, 1:] == images[:, :-1]).all(axis=2), axis=1) / images.shape[1]
+    first, last = (np.minimum(repeated + count**-0.5, 1) for count in (images.shape[1], min(images.shape[1], terms)))
+
+    rounding = _ROUNDING * np.maximum(_IN_A_FLAT_REGION * last, max(1, _AT_ONE_POSITION / math.sqrt(terms)))
+    smooth = (found.cov * rounding <= _LARGEST_NNGP_ERROR) & (found.ntk * rounding <= _LARGEST_NTK_ERROR)
+    usual, worst = ((found.kinks * share * _KINK_ROUNDING / precision) ** 2 / 2 for share in (first, last))
+    head_gaps = np.maximum(worst, np.maximum(last * SMALLEST_FLOAT32_GAP, _SMALLEST_HEAD_GAP))
+    safe = in_range & smooth & (usual <= SMALLEST_FLOAT32_GAP)
+    return Conditioning(safe, np.maximum(worst, SMALLEST_FLOAT32_GAP), head_gaps)
+
+
+def _last_terms(body: Body) -> int:
+    """Of the mean that follows the body's last nonlinear step. Pools and strides leave few."""
     stages = body.planes.stages
     last = max((at for at, stage in enumerate(stages) if nonlinear_steps(stage.steps)), default=0)
-    terms = min(images.shape[1], math.prod(stage.terms for stage in stages[last:]))  # pools and strides leave fewer
-    return np.minimum(repeated + terms**-0.5, 1)
+    return min(math.prod(stage.terms for stage in stages[last:]), body.pixels**2)
 
 
 def _in_range(values: Array) -> Array:

@@ -15,8 +15,8 @@ from widelimit._util.memory import budget, require
 from widelimit._util.progress import Advance
 from widelimit._util.threads import thread_count
 from widelimit.engines.accuracy.guard import Checked
-from widelimit.engines.compiled.body import SMALLEST_FLOAT32_GAP, Body
-from widelimit.engines.compiled.conditioning import safe_in_float32
+from widelimit.engines.compiled.body import Body
+from widelimit.engines.compiled.conditioning import conditioning
 from widelimit.engines.compiled.head import WIDEST_BLOCK, Head
 from widelimit.engines.evaluator import Evaluator
 from widelimit.engines.reference import ReferenceEvaluator
@@ -47,6 +47,7 @@ class Recorder(Protocol):
 class Images(NamedTuple):
     fields: dict[int, Array]  # (samples, fields), by bits
     safe: Array  # in float32
+    gaps: Array  # the least that a kink in the body can take in float32
     fragile: Array  # even in float64
     inverse_norms: Array  # at the end of the body, each raised by half of its least gap there
     head: Array  # its fields
@@ -61,7 +62,7 @@ class ImageEvaluator(Evaluator[Images]):
         self.largest_tile = pairs.largest_tile
 
     def working_bytes(self, side: int, values: float | None = None) -> int:
-        per_sample = 40 * self.body.size + 56 * (side + WIDEST_BLOCK)
+        per_sample = 40 * self.body.size + 64 * (side + WIDEST_BLOCK)
         return self.recorder.working_bytes() + self.pairs.working_bytes(side) + side * per_sample
 
     def prepare(self, x: Array) -> Images:
@@ -69,12 +70,13 @@ class ImageEvaluator(Evaluator[Images]):
         own, guard = self.head.own(np.maximum(ends[0], 0), ends[1]), self._reference.guard
         pixels, peaks = fields[:, : body.pixels], [*fields[:, body.peaks].T, *own.variances]
         found = guard.sensitivity(np.abs(pixels).max(axis=1) ** 2 / body.channels, peaks, own.end)
-        safe, gaps = safe_in_float32(body, found, guard.precision, fields, own.end)
+        safe, gaps, head_gaps = conditioning(body, found, guard.precision, fields, own.end)
         if (fragile := guard.safe_gaps(found) > 0).any():
             own.diagonal[fragile] = self._in_reference(pixels[fragile]).diagonal
         head = self.head.fields(own.variances, 0 * own.end)
-        inverse_norms = NUMPY.reciprocal(np.sqrt(own.end)) * (1 + gaps / 2)
-        return Images({64: fields, 32: fields.astype(np.float32)}, safe, fragile, inverse_norms, head, own.diagonal)
+        inverse_norms = NUMPY.reciprocal(np.sqrt(own.end)) * (1 + head_gaps / 2)
+        by_bits = {64: fields, 32: fields.astype(np.float32)}
+        return Images(by_bits, safe, gaps, fragile, inverse_norms, head, own.diagonal)
 
     def _in_reference(self, pixels: Array) -> Checked:
         job = "The network magnifies the rounding error of these images, and checking that"
@@ -85,10 +87,11 @@ class ImageEvaluator(Evaluator[Images]):
         """Returns which entries each of the two generated programs made."""
         ends, tried = np.zeros((3, *wanted.shape)), wanted & first.safe[:, None] & second.safe
         trusted, inverse_norms = np.zeros_like(tried), np.outer(first.inverse_norms, second.inverse_norms)
+        least_gaps = np.maximum.outer(first.gaps, second.gaps)
 
         def judge(place: Place) -> None:
             cov, ntk, gap = ends[:, *place]
-            accurate = tried[place] & (gap >= SMALLEST_FLOAT32_GAP) & np.isfinite(cov) & np.isfinite(ntk)
+            accurate = tried[place] & (gap >= least_gaps[place]) & np.isfinite(cov) & np.isfinite(ntk)
             if self._watch_head:
                 accurate &= np.abs(cov * inverse_norms[place]) <= 1
             trusted[place] = accurate

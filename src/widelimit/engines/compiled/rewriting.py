@@ -23,20 +23,20 @@ from widelimit.networks.plan import (
 _MOST_LATE_FACTORS, _MOST_LATE_DIGITS = 10, 30
 
 
-def rewritten(plan: Plan) -> Plan:
-    body = tuple(_with_late_factors(plan.body))
-    end = len(body) - (bool(body) and isinstance(body[-1], Scale))
-    return replace(plan, body=body[:end], head=body[end:] + plan.head)
-
-
-def after_input_steps(plan: Plan) -> Plan:
-    """The plan without its leading pools and flattening, which are far cheaper on the inputs than on their pairs."""
-    match plan.body[:1]:
-        case [Average(windows=(rows, columns))]:
-            return after_input_steps(replace(plan, image=(rows.outputs, columns.outputs), body=plan.body[1:]))
-        case [Collapse(all_pairs=all_pairs)]:
-            return Plan((1, 1), plan.channels * (1 if all_pairs else math.prod(plan.image)), (), plan.head)
-    return plan
+def rewritten(plan: Plan) -> tuple[tuple[Average | Collapse, ...], Plan]:
+    """Its leading pools and flattening, which are far cheaper on the inputs than on their pairs, and the rest."""
+    body, head, leading = list(_with_late_factors(plan.body)), plan.head, list[Average | Collapse]()
+    if body and isinstance(body[-1], Scale):
+        head = (body.pop(), *head)
+    image, channels = plan.image, plan.channels
+    while body and isinstance(step := body[0], Average | Collapse):
+        leading.append(step)
+        del body[0]
+        if isinstance(step, Average):
+            image = step.windows[0].outputs, step.windows[1].outputs
+        else:
+            image, channels = (1, 1), channels * (1 if step.all_pairs else math.prod(image))
+    return tuple(leading), Plan(image, channels, tuple(body), head)
 
 
 def _with_late_factors(steps: Iterable[Step]) -> Iterator[Step]:
@@ -53,12 +53,14 @@ def _with_late_factors(steps: Iterable[Step]) -> Iterator[Step]:
 
     for step in steps:
         match step:
-            case Scale(factor=factor) | Affine(w_var=factor, b_var=0):
-                digits = sum(abs(math.log10(one)) for one in (*waiting, factor) if one)
-                if len(waiting) == _MOST_LATE_FACTORS or digits > _MOST_LATE_DIGITS:
+            case Scale():
+                waiting.append(step.factor)
+            case Affine(b_var=0):
+                digits = sum(abs(math.log10(factor)) for factor in (*waiting, step.w_var) if factor)
+                if len(waiting) >= _MOST_LATE_FACTORS or digits > _MOST_LATE_DIGITS:
                     yield from due()
-                waiting.append(factor)
-                yield from _unstrided(Affine(1, 0, step.windows)) if isinstance(step, Affine) else ()
+                waiting.append(step.w_var)
+                yield from _unstrided(Affine(1, 0, step.windows))
             case Affine():
                 yield from _unstrided(replace(step, w_var=math.prod(waiting) * step.w_var))
                 waiting.clear()

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Generic, Protocol, Self, TypeAlias, TypeVar
@@ -92,6 +94,9 @@ class Traced(Generic[Raw]):
 
     def __rtruediv__(self, other: float) -> Traced[Raw]:
         return Traced(self.raw.constant(1), nonnegative=True) / self * other
+
+    def __pow__(self, exponent: int) -> Traced[Raw]:
+        return functools.reduce(operator.mul, [self] * exponent)
 
     __radd__ = __add__
     __rmul__ = __mul__

@@ -30,12 +30,12 @@ class _Pass:
         covs, ntks, self._first, self._second, marks, self._settings = (
             code.pointer_argument(name, "double") for name in ("cov", "ntk", "first", "second", "marks", "settings")
         )
-        start, stop, columns, stride, self._n1, self._n2, self._turns = map(
+        start, stop, end, stride, self._n1, self._n2, self._turns = map(
             code.integer_argument, ("start", "stop", "end", "stride", "n1", "n2", "turns")
         )
         self._script, self._turn = code.pointer_argument("script", "i32"), list[Index]([0, 0, 0])
         block = len(self._together) * form.lanes
-        with code.loop(start, stop) as self._row, code.loop(0, columns, block) as self._column:
+        with code.loop(start, stop) as self._row, code.loop(0, end, block) as self._column:
             entries, carried = ((array + (self._row * stride + self._column)).to(form.type) for array in (covs, ntks))
             ntk = Vec.load(carried, form, self._together) if head.carries_ntk else None
             result, self.script = head.traced(self, Vec.load(entries, form, self._together), ntk, watched)

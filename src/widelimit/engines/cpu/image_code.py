@@ -55,7 +55,7 @@ class ImageCode:
         self.text, self.workspace_bytes = code.text(form.bits * form.lanes), self._workspace.bytes
 
     def _results(self, stop: Pointer) -> list[Vec]:
-        code, form, stages, halved = self._code, self._format, self._schedule.stages, self._schedule.planes.halved
+        code, form, stages, halved = self._code, self._format, self._schedule.stages, self._schedule.halved
         self._totals = [Variable(Vec.of(code, 0, form.wide)) for _ in range(2)]
         self._least_gap = Variable(Vec.of(code, 1, form))
         self._pooled: State[Vec] = []  # what the last stage that was written added to its bands or to the totals
@@ -96,7 +96,7 @@ class ImageCode:
             self._plane(plane, incoming, rows, columns)
             return
         displacement = rows.p + rows.q + columns.p + columns.q
-        for relation in ("eq",) if self._schedule.planes.displacements[number] == ([0], [0]) else ("eq", "ne"):
+        for relation in ("eq",) if self._schedule.displacements[number] == ([0], [0]) else ("eq", "ne"):
             with self._code.when(self._code.compare(relation, displacement, 0)):
                 self._plane(replace(plane, recording=relation == "eq"), incoming, rows, columns)
 
@@ -120,7 +120,7 @@ class ImageCode:
         start, lead = rows.source + columns.source, self._leading_rows(plane, sweeps)
         source = self._bands.source(stage, incoming, start) if stage else self._pair.products(plane)
         state = sweep(plane, plane.rows.length.at_most(lead) if lead else plane.rows.length, source, 0, [])
-        for at, windows in enumerate(convolutions(self._schedule.stages[stage].steps), 1):
+        for at, windows in enumerate(convolutions(self._body.planes.stages[stage].steps), 1):
             after = replace(plane, rows=plane.rows.filtered(windows[0]), columns=plane.columns.filtered(windows[1]))
             with self._code.shared():
                 source = self._convolution(plane, windows, state)
@@ -199,7 +199,7 @@ class ImageCode:
 
     def _buffer_sink(self, plane: Plane, before: State[Vec], windows: Windows | None) -> Sink:
         """Write the values that are in registers over the planes that were filtered, which keeps them in cache."""
-        frame, form = Frame.around(self._schedule.stages[plane.stage]), self._format
+        frame, form = Frame.around(self._body.planes.stages[plane.stage]), self._format
         busy, spent = {buffer.number for buffer in self._buffers(before)}, []
         # A looped filter reads its columns again, so it cannot write over them.
         if windows and max(window.size for window in windows) <= LARGEST_UNROLLED_WINDOW:

@@ -12,9 +12,10 @@ from widelimit._util.forking import unforked
 from widelimit._util.threads import run_all, thread_count
 from widelimit.engines.compiled.body import Body
 from widelimit.engines.compiled.images import Place
+from widelimit.engines.compiled.planes import Planes
 from widelimit.engines.cpu.image_code import ImageCode
 from widelimit.engines.cpu.pair_code import Role
-from widelimit.engines.cpu.schedule import Schedule
+from widelimit.engines.cpu.schedule import schedule_of
 
 _ELEMENTS_PER_TASK = 50_000_000  # about a tenth of a second
 
@@ -22,9 +23,9 @@ _ELEMENTS_PER_TASK = 50_000_000  # about a tenth of a second
 class Variant:
     """The body in one format, compiled when it is first needed."""
 
-    def __init__(self, body: Body, schedule: Schedule, form: Format, role: Role) -> None:
-        self.format, self.schedule, self.code = form, schedule, ImageCode(body, schedule, form, role)
-        self._settings = body.settings.astype(form.dtype)
+    def __init__(self, body: Body, planes: Planes, form: Format, role: Role) -> None:
+        self.format, self.elements, self.schedule = form, planes.elements, schedule_of(planes)
+        self.code, self._settings = ImageCode(body, self.schedule, form, role), body.settings.astype(form.dtype)
         self._program: Program | None = None
 
     def run(self, job: "Job", samples: Array, pack: Array, rows: Array) -> Array:
@@ -58,13 +59,13 @@ class CpuPairs:
     largest_tile = 1024
 
     def __init__(self, body: Body, vector_bits: int) -> None:
-        self._body, self._schedule, self._vector_bits = body, Schedule(body.planes), vector_bits
+        self._body, self._schedule, self._vector_bits = body, schedule_of(body.planes), vector_bits
         self._variants: dict[tuple[int, Role], Variant] = {}
 
     def variant(self, bits: int, role: Role) -> Variant:
         if (bits, role) not in self._variants:
             form = Format(bits, self._vector_bits // bits)
-            self._variants[bits, role] = Variant(self._body, self._schedule, form, role)
+            self._variants[bits, role] = Variant(self._body, self._body.planes, form, role)
         return self._variants[bits, role]
 
     def working_bytes(self, side: int) -> int:

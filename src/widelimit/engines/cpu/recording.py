@@ -13,7 +13,6 @@ from widelimit._util.threads import run_all, thread_count
 from widelimit.engines.compiled.body import Body
 from widelimit.engines.compiled.planes import Planes
 from widelimit.engines.cpu.pairs import Job, Variant
-from widelimit.engines.cpu.schedule import Schedule
 from widelimit.networks.plan import Collapse
 
 _ELEMENTS_PER_TASK = 25_000_000
@@ -28,14 +27,14 @@ class CpuRecorder:
 
     def __init__(self, body: Body, vector_bits: int) -> None:
         self._body, self._stages = body, body.planes.stages
-        self.whole = Variant(body, Schedule(Planes(self._stages, itself=True)), Format(64, vector_bits // 64), "both")
+        self.whole = Variant(body, Planes(self._stages, itself=True), Format(64, vector_bits // 64), "both")
         self._ends: dict[bytes, list[float]] = {}
         self._repeated_elements = 0
 
     @lazy_property
     def _variances_only(self) -> Variant:
         stages = [*self._stages[:-1], replace(self._stages[-1], end=Collapse(all_pairs=False))]
-        return Variant(self._body, Schedule(Planes(stages)), self.whole.format, "both")
+        return Variant(self._body, Planes(stages), self.whole.format, "both")
 
     def working_bytes(self) -> int:
         # It covers the pairs too, which may keep float32's bands in float64, and have more of them alive at once.
@@ -52,7 +51,7 @@ class CpuRecorder:
         keys = [hashlib.sha1(image, usedforsecurity=False).digest() for image in pixels]
         remembered = [self._ends.get(key) for key in keys]
         known = np.array([pair is not None for pair in remembered])
-        self._repeated_elements += int(known.sum()) * self.whole.schedule.planes.elements
+        self._repeated_elements += int(known.sum()) * self.whole.elements
         known &= self._repeated_elements >= _ELEMENTS_WORTH_COMPILING
         self._run(self.whole, fields, ends, np.flatnonzero(~known))
         if known.any():
@@ -74,7 +73,5 @@ class CpuRecorder:
             results = variant.run(job, job.stop, packs, np.arange(len(packs)))
             ends[:, rows], fields[rows] = results[:2].reshape(2, -1)[:, : len(rows)], by_sample[places]
 
-        packs_per_task = max(
-            1, min(_ELEMENTS_PER_TASK // variant.schedule.planes.elements, len(chosen) // (4 * threads * lanes))
-        )
+        packs_per_task = max(1, min(_ELEMENTS_PER_TASK // variant.elements, len(chosen) // (4 * threads * lanes)))
         run_all(record, spans(len(chosen), lanes * packs_per_task), threads=threads, cancel=job.cancel)

@@ -7,13 +7,15 @@ is complete.
 
 import itertools
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
 from typing import Generic, NamedTuple, TypeVar
 
 import numpy as np
 
 from widelimit._util.checks import Array
 from widelimit._util.memory import budget, require
-from widelimit.engines.compiled.planes import Axis, Planes
+from widelimit.engines.compiled.planes import Axis, Planes, Stage
 from widelimit.networks.plan import Average, Window
 
 _SMALL_TABLES = 10_000_000  # bytes
@@ -107,6 +109,16 @@ class Line(NamedTuple, Generic[Number]):
     fan_out: Number
 
 
+def schedule_of(planes: Planes) -> "Schedule":
+    """Long sequences take seconds to schedule, so plans that differ only in their steps share one."""
+    return _schedule(tuple(replace(stage, steps=()) for stage in planes.stages), planes.halved)
+
+
+@lru_cache(maxsize=8)
+def _schedule(stages: tuple[Stage, ...], halved: bool) -> "Schedule":
+    return Schedule(Planes(list(stages), itself=halved))
+
+
 class Schedule:
     """The row lines in running order, each stage's column lines, and the memory of the bands between stages.
 
@@ -114,7 +126,7 @@ class Schedule:
     """
 
     def __init__(self, planes: Planes) -> None:
-        self.planes, self.stages = planes, planes.stages
+        self.stages, self.halved, self.displacements = planes.stages, planes.halved, planes.displacements
         self.columns: list[range] = []  # each stage's records
         self.row_sizes: list[int] = []  # elements in one row of each stage's input bands
         self.band_sizes = [0] * len(self.stages)  # elements in all of each stage's input bands that are live at once

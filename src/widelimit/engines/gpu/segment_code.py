@@ -2,7 +2,7 @@
 
 `first` and `second` hold the images' fields, interleaved by PACK images, and `pairs` the start of each pair's two in
 them. A warp is one task for LANES pairs, and tensors interleave those pairs. `ends` receives each pair's Σ and Θ, and
-a gap that was too small for float32. Offsets count from the segment's first, so repeated layers share a kernel.
+its least gap at a kink. Offsets count from the segment's first, so repeated layers share a kernel.
 """
 
 import math
@@ -11,12 +11,12 @@ from functools import reduce
 from operator import add
 from typing import NamedTuple, TypeAlias
 
-from widelimit.engines.compiled.body import SMALLEST_FLOAT32_GAP, Body, Placed
+from widelimit.engines.compiled.body import Body, Placed
 from widelimit.engines.compiled.maths import TracedMaths
 from widelimit.engines.compiled.planes import MOST_FLOAT32_CHANNELS, area
 from widelimit.engines.compiled.tracing import State, Traced, mapped, registers
 from widelimit.engines.gpu.segments import Segment, Size, outputs
-from widelimit.engines.gpu.source import Source, Value, constant
+from widelimit.engines.gpu.source import Source, Value
 from widelimit.engines.operations import applied, settings_of
 from widelimit.networks.plan import Affine, Average, Collapse, Nonlinear, Window, Windows
 
@@ -275,5 +275,4 @@ class SegmentCode:
         for k in range((1 + self._body.tangent) * isinstance(self._segment.end, Collapse)):
             self._source.line(f"cuda.atomic.add(ends, (pair, {k}), total{k})")
         if self._body.watches_gaps(self._source.bits):
-            with self._source.block(f"if gap < {constant(SMALLEST_FLOAT32_GAP)}"):
-                self._source.line("ends[pair, 2] = gap")
+            self._source.line("cuda.atomic.min(ends, (pair, 2), wide(gap))")
