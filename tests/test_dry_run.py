@@ -133,6 +133,20 @@ def test_the_fit_does_what_was_announced(job, monkeypatch):
 
 
 @pytest.mark.parametrize(
+    "job", ["many.npz --flips --limit 20", "many.npz --limit 20", "long.csv --target d --limit 20"]
+)
+def test_the_memory_covers_reading_and_preprocessing_all_the_samples(job):
+    random = np.random.default_rng(0)
+    np.savez("many.npz", x=random.integers(0, 255, (4000, 16, 16, 3), np.uint8), y=np.arange(4000) % 4)
+    np.savetxt("long.csv", random.standard_normal((15_000, 4)), "%.4f", ",", header="a,b,c,d", comments="")
+    command = f"fit {job} --net mlp --memory 2MB -o model.wl --json"
+    announced = json.loads(run(f"{command} --dry-run").stdout)["memory_bytes"]
+    real, peak = with_peak(lambda: run(command))
+    assert real.exit_code == 0
+    assert peak <= announced <= 2 * peak
+
+
+@pytest.mark.parametrize(
     "job",
     [
         f"{ROWS} --ridge 0.1 --solver cholesky --memory 5MB",

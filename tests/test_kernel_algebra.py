@@ -292,3 +292,52 @@ def test_what_a_subclass_overrides_is_used_everywhere():
     kernel, expected = Doubled(5) * B, 2 * gaussian(x, x) * linear(x, x)
     assert_close(np.asarray(wl.gram(kernel, X, preprocess=Shifted())), expected, kernel)
     assert_close(kernel.diag(x), expected.diagonal(), kernel)
+
+
+def test_a_subclass_gets_floats_and_keeps_what_it_returns():
+    kept = np.ones((30, 30), np.float32)
+
+    class Constant(wl.Rbf):
+        def __call__(self, x1, x2=None, **options):
+            return kept
+
+        def diag(self, x, scale=1, *, progress=None):
+            return list((x * x).sum(axis=1))
+
+    assert [(2 * Constant(1))(X).dtype, kept.max()] == [np.float64, 1]
+    assert (2 * Constant(1)).diag(np.array([[200]], np.uint8)) == 80_000
+
+
+def test_columns_that_a_subclass_adds_are_used():
+    class Doubled(wl.Rbf):
+        def __call__(self, x1, x2=None, **options):
+            return 4 * B(x1, x2)
+
+        def transform(self, x):
+            return 2 * x
+
+    x = X[:, 0, :2, 0]
+    weights = wl.solve(wl.gram(Doubled(1), x), Y, ridge=1).weights
+    np.testing.assert_allclose(weights, np.linalg.solve(4 * x.T @ x + np.eye(2), 2 * x.T @ Y))
+
+
+class Proxy:
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __call__(self, x1, x2=None):
+        return self.kernel(x1, x2)
+
+    def __getattr__(self, name):
+        return getattr(object.__getattribute__(self, "kernel"), name)
+
+
+@pytest.mark.parametrize(
+    "kernel", [NEURAL, RANDOM, PATCHES, wl.EmpiricalKernel(MODULE)], ids=lambda k: type(k).__name__
+)
+def test_a_proxy_has_the_capabilities_of_its_kernel(kernel, tmp_path):
+    plain = wl.KernelClassifier(kernel, flips=True, store=tmp_path).fit(X, Y)
+    stored = set(tmp_path.rglob("*"))
+    model = wl.KernelClassifier(Proxy(kernel), flips=True, store=tmp_path).fit(X, Y)
+    assert (model.flips_, set(tmp_path.rglob("*"))) == (plain.flips_, stored)
+    np.testing.assert_allclose(model.decision_function(NEW), plain.decision_function(NEW), atol=1e-6)

@@ -93,15 +93,16 @@ def test_a_field_that_is_missing_or_unknown_is_refused(tmp_path, change, message
         wl.load(path)
 
 
-def test_a_programs_own_field_is_kept_and_a_missing_one_is_named(tmp_path):
+def test_a_programs_own_field_is_kept_and_a_file_lacks_none(tmp_path):
     step = wl.Standardize().fit(TABLE)
     step.note_ = "mine"
     assert pickle.loads(pickle.dumps(step)).note_ == "mine"
     wl.save(step, tmp_path / "step.wl")
     assert wl.load(tmp_path / "step.wl").note_ == "mine"
     del step.scale_
-    with pytest.raises(wl.FileFormatError, match="pickle has a Standardize that lacks scale_"):
-        pickle.loads(pickle.dumps(step))
+    assert not hasattr(pickle.loads(pickle.dumps(step)), "scale_")
+    with pytest.raises(wl.FileFormatError, match="Standardize that lacks scale_"):
+        wl.save(step, tmp_path / "step.wl")
 
 
 def test_where_work_runs_is_not_saved(tmp_path):

@@ -23,13 +23,10 @@ class Saved:
         return _kept(type(self), vars(self))
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        """Unlike a file, a pickle may hold more: the attributes of a user's subclass, or a program's notes."""
-        kind = type(self)
-        settings = {name: value for name, value in _added(kind).items() if not name.endswith("_")}
-        vars(self).update(settings | _kept(kind, state))
-        if "input_shape_" in state:  # it is fitted
-            found = {name: state[name] for name in fitted_fields(kind) & state.keys()}
-            vars(self).update(migrated(kind, fitted_fields(kind), found, "This pickle"))
+        """Unlike a file, a pickle or a copy may hold more or less, as a user's subclass or program sees fit."""
+        fitted = "input_shape_" in state
+        added = {name: value for name, value in _added(type(self)).items() if fitted or not _is_fitted(name)}
+        vars(self).update(added | _kept(type(self), state))
 
 
 def _is_fitted(name: str) -> bool:

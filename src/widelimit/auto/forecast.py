@@ -10,7 +10,7 @@ from widelimit._util.errors import ResourceError
 from widelimit._util.memory import budget, require
 from widelimit.auto.base import Prepared
 from widelimit.auto.table_search import SEARCHED_ROWS
-from widelimit.data.preprocessing import ZCA
+from widelimit.data.preprocessing import ZCA, chunk_bytes
 from widelimit.engines.evaluator import TILE_BYTES
 from widelimit.estimators.base import KernelModel
 from widelimit.kernels.algebra import CompoundKernel
@@ -92,6 +92,8 @@ def _forecast(job: Prepared, given: KernelModel) -> Forecast:
     data = x.nbytes * (3 if job.encoding else 1) + chosen.nbytes * limited
     search = leave_one_out_bytes(job.searched_rows)
     copies = allowed - work.memory  # of the samples
+    # The step learns from all the samples and their views, a chunk at a time.
+    learning += (x.nbytes * flips.views * (flips.views > 1) * limited + chunk_bytes(seen * values)) * (step is not None)
     phases = search + min(2 * search, TILE_BYTES), copies + max(learning, filtering, plan.memory_bytes), 2 * file
     memory = data + learned + max(phases) + _PROGRAM_BYTES
     return Forecast(kernel, work.source.rows, len(chosen), evaluations, flops, memory, disk, plan)

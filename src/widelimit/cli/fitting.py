@@ -29,6 +29,7 @@ from widelimit.networks.serialization import LAYER_TYPES
 from widelimit.solvers.system import Solver
 
 _PASSED_ON = ("kind", "features", "width", "patches", "preprocess", "limit", "seed")
+_READER_BYTES, _BYTES_PER_CELL, _FILE_COPIES = 4_000_000, 140, 6  # measured on narrow and wide tables, rounded up
 _MOST_NUMERIC_CLASSES = 20
 
 
@@ -52,7 +53,8 @@ def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Pl
     elif recipe.flips:
         raise WidelimitError("--flips is for classifying images. Leave it out.")
     if placement.dry_run or not output:
-        return dry_run(forecast_fit(model._prepared(data.x, y)))
+        forecast = forecast_fit(model._prepared(data.x, y))
+        return dry_run(forecast._replace(memory_bytes=max(forecast.memory_bytes, _reading_bytes(request.path, data))))
 
     model.fit(data.x, y, progress=True)
     model.target_name_, model.conventions_ = data.target, tuple(data.conventions)
@@ -66,6 +68,13 @@ def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Pl
     figures = {"n": count, "task": task, "kernel": model.kernel_name_, "held_out": model.held_out_}
     figures |= {"ridge": model.ridge_, "solver": solver, "residual": model.residual_, "converged": model.converged_}
     return Outcome(lines, {**figures, "model": str(output)})
+
+
+def _reading_bytes(path: Path, data: Data) -> int:
+    """Each cell of a text file or a workbook is a Python object for a while. A row costs about two more."""
+    if not isinstance(data.x, pd.DataFrame) or not path.is_file() or path.suffix in (".parquet", ".pq"):
+        return 0
+    return _READER_BYTES + _BYTES_PER_CELL * (data.x.size + 2 * len(data.x)) + _FILE_COPIES * path.stat().st_size
 
 
 def read_labelled(request: Request) -> tuple[Data, Array]:

@@ -27,8 +27,17 @@ _VALUES_PER_CHUNK = 1 << 22
 _MOST_LEVERAGE, _RUINOUS_LEVERAGE = 0.15, 0.5
 
 
+def _chunk_size(values: int) -> int:
+    return min(_VALUES_PER_CHUNK, max(values // 8, 1 << 14))
+
+
+def chunk_bytes(values: int) -> int:
+    """What a step needs to pass over so many values: a chunk in float64, and two temporaries."""
+    return 24 * _chunk_size(values)
+
+
 def _chunks(x: Array) -> Iterator[slice]:
-    return spans(len(x), max(1, min(_VALUES_PER_CHUNK, max(x.size // 8, 1 << 14)) // x[0].size))
+    return spans(len(x), max(1, _chunk_size(x.size) // x[0].size))
 
 
 class Preprocessor(OwnStep, OneToOneFeatureMixin, TransformerMixin, BaseEstimator):

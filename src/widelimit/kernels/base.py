@@ -5,6 +5,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, Self, TypeAlias
 
+import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit._util.checks import Array, sample_pair, samples
@@ -57,17 +58,19 @@ class BaseKernel:
 
     def _matrix(self, x1: Array, x2: Array | None, progress: Progress, memory: int) -> Array:
         """The call, for checked samples. A subclass that has replaced the public call still gets to answer."""
-        if type(self).__call__ is not BaseKernel.__call__:
-            return self(x1, x2, progress=progress, memory=max(memory, 1))
-        return self._compute_matrix(x1, x2, progress, max(memory, 1))
+        if type(self).__call__ is BaseKernel.__call__:
+            return self._compute_matrix(x1, x2, progress, max(memory, 1))
+        return np.array(self(x1, x2, progress=progress, memory=max(memory, 1)), np.float64)  # ours to overwrite
 
     def _diagonal(self, x: Array, progress: Progress, memory: int) -> Array:
         """`diag`, for checked samples."""
-        if type(self).diag is not BaseKernel.diag:
-            # An override that only a model's error bars ever called need not take the options.
-            plain = len(inspect.signature(self.diag).parameters) == 1
-            return self.diag(x) if plain else self.diag(x, progress=progress, memory=max(memory, 1))
-        return self._compute_diagonal(x, progress, max(memory, 1))
+        if type(self).diag is BaseKernel.diag:
+            return self._compute_diagonal(x, progress, max(memory, 1))
+        # An override need not take the options, and byte images would overflow in its arithmetic.
+        taken = inspect.signature(self.diag).parameters
+        options: dict[str, Any] = {"progress": progress, "memory": max(memory, 1)}
+        x = x if isinstance(x, Rows) or self._takes_any_inputs else np.asarray(x, np.float64)
+        return np.array(self.diag(x, **{name: options[name] for name in options.keys() & taken}), np.float64)
 
     # Capabilities. A kernel overrides those that it has, or lacks.
 

@@ -37,7 +37,7 @@ class Linear(_FlatKernel):
         return _flat(samples("x", x))
 
     def _column_groups(self, x: Array, memory: int) -> list[Array]:
-        return [_flat(x) if type(self).transform is Linear.transform else self.transform(x)]
+        return [_flat(x)] if type(self).transform is Linear.transform else super()._column_groups(x, memory)
 
     def _evaluator(self, input_shape: tuple[int, ...]) -> Evaluator:
         return _Products(math.prod(input_shape))

@@ -1,6 +1,7 @@
 """A user's function of (x1, x2), wrapped once, at the boundary."""
 
 import itertools
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +13,7 @@ from widelimit._util.memory import require
 from widelimit._util.progress import Progress, tracked
 from widelimit._util.rows import SparseRows, dense
 from widelimit.kernels.base import FLOAT64_PRECISION, BaseKernel, KernelLike
+from widelimit.kernels.feature_form import FeatureForm
 
 _DENSE_BLOCK_BYTES = 1_000_000_000
 
@@ -24,7 +26,8 @@ def as_kernel(value: object) -> BaseKernel:
         raise WidelimitError(
             f"kernel must be a kernel, such as Kernel(net), Rbf(1.0) or a function of (x1, x2), not {value!r:.80}."
         )
-    return _UsersKernel(value)
+    behind = getattr(getattr(value, "_matrix", None), "__self__", None)
+    return _Proxy(value, behind) if isinstance(behind, BaseKernel) else _UsersKernel(value)
 
 
 @dataclass(frozen=True)
@@ -88,6 +91,28 @@ class _UsersKernel(BaseKernel):
         if not hasattr(self.function, "transform"):
             return []
         return [real_array("The kernel's features", self.function.transform(dense(x, "Your kernel", memory)))]
+
+
+@dataclass(frozen=True)
+class _Proxy(_UsersKernel):
+    """An object that passes the attributes that it lacks to one of our kernels, and so has that one's capabilities."""
+
+    behind: BaseKernel
+
+    @property
+    def _feature_form(self) -> FeatureForm | None:
+        return self.behind._feature_form
+
+    def _fingerprint_on(self, example: Array) -> str:
+        own = self.fingerprint
+        return self.behind._fingerprint_on(example) if own == self.behind.fingerprint else own
+
+    def _ignores_mirroring(self, input_shape: tuple[int, ...]) -> bool:
+        return self.behind._ignores_mirroring(input_shape)
+
+    def _with_leaves(self, change: Callable[[BaseKernel], BaseKernel]) -> BaseKernel:
+        changed = self.behind._with_leaves(change)
+        return self if changed is self.behind else changed
 
 
 def _dense_spans(x: Array, memory: int) -> list[slice]:
