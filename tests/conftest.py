@@ -1,7 +1,6 @@
 import gc
 import os
 import signal
-import sys
 import warnings
 
 import pytest
@@ -50,7 +49,8 @@ def _share_of_the_cores():
 @pytest.fixture(autouse=True, scope="session")
 def _private_code_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("WIDELIMIT_CACHE", str(tmp_path_factory.mktemp("compiled")))
+        run = tmp_path_factory.getbasetemp()  # under xdist, each process has a folder in that of the run
+        patch.setenv("WIDELIMIT_CACHE", str((run.parent if "PYTEST_XDIST_WORKER" in os.environ else run) / "compiled"))
         yield
 
 
@@ -59,12 +59,11 @@ def gpu(monkeypatch):
     """The real card, or else the simulator."""
     if not has_card():
         monkeypatch.setenv("NUMBA_ENABLE_CUDASIM", "1")
-    interval = sys.getswitchinterval()
-    sys.setswitchinterval(1e-4)  # the simulator polls its threads
+        # The simulator polls its threads, which slows them. Our kernels have no barriers, so it may wait instead.
+        monkeypatch.setattr("numba.cuda.simulator.kernel.BlockThread.is_alive", lambda thread: thread.join())
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", RuntimeWarning)  # from the discarded elements beyond a plane's edge
         yield
-    sys.setswitchinterval(interval)
 
 
 @pytest.fixture(scope="session")

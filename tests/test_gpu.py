@@ -175,7 +175,9 @@ def test_the_benchmark_runs_with_only_the_scientific_stack(gpu, tmp_path):
         "typer",
         "xxhash",
     ]
-    prologue = f"import sys; sys.modules.update(dict.fromkeys({absent})); sys.setswitchinterval(1e-4); "
+    prologue = f"import sys; sys.modules.update(dict.fromkeys({absent})); "
+    if card.simulated():  # as in the fixture
+        prologue += "from numba.cuda.simulator.kernel import BlockThread; BlockThread.is_alive = BlockThread.join; "
     flags = "--side", 4, "--images", 2, "--sweep", 2, "--output", tmp_path / "out.json"
     results = run_benchmark("gpu_speed", *flags, prologue=prologue)
     assert (len(results["rows"]), len(results["sweep"]), results["skipped"] + results["failed"]) == (6, 2, [])

@@ -85,7 +85,7 @@ def _written(path: Path, text: str) -> Path:
 
 def launch(kernel: Any, work: int, settings: Launch, *arguments: CardArray | int) -> None:
     """Every kernel strides over its `work` items, so any number of threads covers them."""
-    blocks = min(-(-work // settings.threads), 2 if simulated() else settings.most_blocks)  # its threads are costly
+    threads, most_blocks = (4, 2) if simulated() else (settings.threads, settings.most_blocks)  # its threads are costly
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "(?s).*Grid size")  # small tiles are expected
-        kernel[blocks, settings.threads](*arguments)
+        kernel[min(-(-work // threads), most_blocks), threads](*arguments)
