@@ -202,7 +202,8 @@ def test_a_search_runs_on_the_cluster_that_its_fits_use(cluster):
         grid = {"kernel": [wl.Rbf(2), wl.RandomFeatures(wl.mlp(1), 8)], "ridge": [0.1, 10]}
         model, jobs = wl.KernelRegressor(client=client), -1 if client else 1
         search = GridSearchCV(model, grid, cv=2, n_jobs=jobs, refit=False, error_score="raise")
-        return search.fit(X[:60], X[:60, 0]).cv_results_["mean_test_score"]
+        # As a list, since joblib would scatter an array, and the scheduler now and then forgets its tasks.
+        return search.fit(X[:60].tolist(), X[:60, 0]).cv_results_["mean_test_score"]
 
     cluster.add_worker(threads=2)  # fewer threads than there are fits
     cluster.client.wait_for_workers(1)
