@@ -6,12 +6,12 @@ from pathlib import Path
 
 import numpy as np
 from measuring import print_header, print_row
-from published.rows import LAST_WIDTH, equally_costly_width
+from published.rows import equally_costly_width, multiplications_per_feature
 
 import widelimit as wl
 
 SIZES = (3200, 12_800, 51_200, 204_800, 800_000)
-WIDTH, TRAIN, TEST = 16, 1280, 1000
+WIDTH, LAST_WIDTH, TRAIN, TEST = 16, 256, 1280, 1000
 DOCS = Path(__file__).parent.parent / "docs"
 
 
@@ -28,8 +28,9 @@ def run(cifar: Path) -> list[tuple[float, float]]:
     print_header("Features", "Accuracy", "Width of one network of that cost", "Its accuracy")
     rows = []
     for size in SIZES:
-        width = equally_costly_width(5, WIDTH, size)
-        many = measure(wl.RandomFeatures(wl.myrtle(5, width=WIDTH), size, last_width=LAST_WIDTH), x, y)
+        narrow = wl.RandomFeatures(wl.myrtle(5, width=WIDTH), size, last_width=LAST_WIDTH)
+        width = equally_costly_width(5, size * multiplications_per_feature(narrow._ensemble(x.shape[1:]).body))
+        many = measure(narrow, x, y)
         one = measure(wl.RandomFeatures(wl.myrtle(5, width=width), width, last_width=1), x, y)
         rows.append((many, one))
         print_row(f"{size:,}", f"{many:.1%}", f"{width:,}", f"{one:.1%}")

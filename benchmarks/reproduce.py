@@ -1,6 +1,7 @@
 """Repeat the published CIFAR-10 tables. The same command resumes, and skips the rows that it has finished."""
 
 import argparse
+import itertools
 import json
 import platform
 import time
@@ -53,7 +54,7 @@ class Clock:
 
 def measure(key: Result, draw: Draw, new: np.ndarray, truth: np.ndarray, flags: argparse.Namespace) -> Result:
     row = ROWS[key["row"]]
-    kernel, detail = kernel_of(row, flags.features, flags.engine, draw.seed)
+    kernel, detail = kernel_of(row, key["features"], flags.engine, draw.seed)
     placement = {"store": flags.store, "client": flags.scheduler, "memory": flags.memory}
     model = wl.KernelClassifier(kernel, preprocess=draw.whitening(row), flips=row.flips, **placement)
     clock = Clock(flags.store / "seconds" / f"{'-'.join(map(str, key.values()))}.json")
@@ -61,7 +62,12 @@ def measure(key: Result, draw: Draw, new: np.ndarray, truth: np.ndarray, flags: 
         if row.method == "boosting":
             detail = boosted(model, draw, clock)
         else:
-            model.fit(draw.x[draw.train], draw.y[draw.train], progress=clock)
+            x = draw.x[draw.train]
+            if row.method == "small" and key["features"] >= len(x):  # one pass over the features serves both matrices
+                train, test = (wl.gram(kernel, rows, x, preprocess=model.preprocess, **placement) for rows in (x, new))
+                train.compute(test, progress=clock)
+                del train, test
+            model.fit(x, draw.y[draw.train], progress=clock)
         accuracy = float(np.mean(model.predict(new, progress=clock) == truth))
     finally:
         clock.save()
@@ -84,12 +90,12 @@ def run(flags: argparse.Namespace) -> None:
     data = {"data": json_hash([data_hash(x), y.tolist(), data_hash(new), truth.tolist()]), "test_split": len(truth)}
     if any(result.get("data", data["data"]) != data["data"] for result in read_results(flags.results)):
         raise wl.WidelimitError(f"{flags.results} holds results on other images or labels. Give another --results.")
-    whitenings: dict[bool, wl.ZCA] = {}
+    whitenings: dict[tuple[bool, bool], wl.ZCA] = {}
     for seed in range(flags.repeats):
         train, test = wl.subsample(y, flags.train, seed=seed), wl.subsample(truth, flags.test, seed=seed)
         draw = Draw(x, y, train, seed, whitenings)
-        for name in flags.rows:
-            features = flags.features if ROWS[name].method in ("small", "wide") else None
+        for name, size in itertools.product(flags.rows, sorted(flags.features)):
+            features = size if ROWS[name].method in ("small", "wide") else None
             key = {"row": name, "train": len(train), "test": len(test), "features": features, "seed": seed}
             if not any(key.items() <= result.items() for result in read_results(flags.results)):
                 result = measure(key, draw, new[test], truth[test], flags) | data
@@ -103,7 +109,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     parser.add_argument("--train", type=int, default=1280, help="training images")
     parser.add_argument("--test", type=int, default=1000, help="test images")
     parser.add_argument("--repeats", type=int, default=1, help="draws of both, with the seeds 0, 1, ...")
-    parser.add_argument("--features", type=int, default=102_400, help="of the small networks")
+    parser.add_argument("--features", type=int, nargs="+", default=[400_000], help="of the small networks")
     parser.add_argument("--store", type=Path, default=Path("build/published"))
     parser.add_argument("--results", type=Path, default=Path("build/published.json"))
     parser.add_argument("--manual", action="store_true", help="add to the manual's results, and write its tables")
@@ -114,7 +120,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     flags = parser.parse_args(arguments)
     flags.results = RESULTS if flags.manual else flags.results
     for name, least in (("train", 2 * BLOCKS), ("test", 1), ("repeats", 1), ("features", 1)):
-        if getattr(flags, name) < least:
+        if np.min(getattr(flags, name)) < least:
             parser.error(f"--{name} must be at least {least}.")
     try:
         results = read_results(flags.results)

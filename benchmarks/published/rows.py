@@ -1,6 +1,7 @@
 """The rows of the published CIFAR-10 tables, and how each is fitted."""
 
 import itertools
+import math
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -10,11 +11,11 @@ import numpy as np
 from sklearn.exceptions import ConvergenceWarning
 
 import widelimit as wl
+from widelimit.features.ensemble import plain_copies
 from widelimit.kernels.flips import Flips, mirror
 
-WIDTH, LAST_WIDTH = 32, 256  # of a small network, as in `widelimit fit --features`
 BLOCKS, RATE, MOST_STEPS = 8, 1.0, 8192
-CONVOLUTIONS = {5: (2, 1, 1), 7: (2, 2, 2), 10: (3, 3, 3)}
+SMALL_NETWORKS_EPS = 1e-4
 
 
 class Row(NamedTuple):
@@ -37,9 +38,9 @@ ROWS = {
     "flips-boosting": Row(
         "Myrtle10, `NormalizedRff`, flips, boosting", 10, {50_000: "89.5"}, "boosting", RFF, flips=True
     ),
-    "small5": Row("Small Myrtle5 networks", 5, {1280: "64.2 ± 0.3"}, "small"),
-    "small7": Row("Small Myrtle7 networks", 7, {1280: "65.3 ± 0.8", 50_000: "85.1"}, "small"),
-    "small10": Row("Small Myrtle10 networks", 10, {1280: "66.6 ± 0.8", 50_000: "86.1"}, "small"),
+    "small5": Row("Small `pyramid(5)` networks", 5, {1280: "64.2 ± 0.3"}, "small"),
+    "small7": Row("Small `pyramid(7)` networks", 7, {1280: "65.3 ± 0.8", 50_000: "85.1"}, "small"),
+    "small10": Row("Small `pyramid(10)` networks", 10, {1280: "66.6 ± 0.8", 50_000: "86.1"}, "small"),
     "wide10": Row("One wide Myrtle10 of the same cost", 10, {50_000: "at most 80"}, "wide"),
 }
 
@@ -52,34 +53,38 @@ class Draw:
     y: np.ndarray
     train: np.ndarray
     seed: int
-    whitenings: dict[bool, wl.ZCA] = field(default_factory=dict)
+    whitenings: dict[tuple[bool, bool], wl.ZCA] = field(default_factory=dict)
 
     def whitening(self, row: Row) -> wl.ZCA:
         """It needs no labels, so it sees the whole training split. Rows with and without flips share one."""
-        if (mirrors := row.activation == RFF) not in self.whitenings:
-            self.whitenings[mirrors] = wl.ZCA().fit(np.concatenate([self.x, mirror(self.x)]) if mirrors else self.x)
-        return self.whitenings[mirrors]
+        key = mirrors, finite = row.activation == RFF, row.method in ("small", "wide")
+        if key not in self.whitenings:
+            step = wl.ZCA(eps=SMALL_NETWORKS_EPS) if finite else wl.ZCA()
+            self.whitenings[key] = step.fit(np.concatenate([self.x, mirror(self.x)]) if mirrors else self.x)
+        return self.whitenings[key]
 
 
-def multiplications(depth: int, width: int, last_width: int) -> int:
-    """Of one copy on one 32×32 image, whose last convolution has `last_width` channels."""
-    positions = [1024 >> 2 * stage for stage, count in enumerate(CONVOLUTIONS[depth]) for _ in range(count)]
-    channels = itertools.pairwise([3, *[width] * (len(positions) - 1), last_width])
-    return 9 * sum(size * a * b for size, (a, b) in zip(positions, channels, strict=True)) + last_width**2
+def multiplications_per_feature(net: wl.Serial) -> float:
+    """On one 32×32 image, with every convolution summed directly."""
+    copies = plain_copies(net, (32, 32, 3), 0)
+    sizes = (math.prod(window.size * window.outputs for window in spec.windows) for spec in copies.weighted)
+    total = sum(size * spec.channels * spec.layer.width for size, spec in zip(sizes, copies.weighted, strict=True))
+    return total / copies.columns_per_copy
 
 
-def equally_costly_width(depth: int, width: int, features: int) -> int:
-    cost = features / LAST_WIDTH * multiplications(depth, width, LAST_WIDTH)
-    return next(wide for wide in itertools.count(2, 2) if multiplications(depth, wide, wide) >= cost)
+def equally_costly_width(depth: int, multiplications: float) -> int:
+    def cost(width: int) -> float:
+        return width * multiplications_per_feature(wl.Serial(*wl.myrtle(depth, width=width).layers[:-1]))
+
+    return next(width for width in itertools.count(2, 2) if cost(width) >= multiplications)
 
 
 def kernel_of(row: Row, features: int, engine: str, seed: int) -> tuple[Any, str]:
     """The kernel, and what the row's title leaves out."""
     if row.method == "small":
-        net = wl.myrtle(row.depth, width=WIDTH)
-        return wl.RandomFeatures(net, features, seed=seed, last_width=LAST_WIDTH), f"{features:,} features"
+        return wl.SmallNetworks(wl.pyramid(row.depth), features, seed=seed), f"{features:,} features"
     if row.method == "wide":
-        wide = equally_costly_width(row.depth, WIDTH, features)
+        wide = equally_costly_width(row.depth, features * multiplications_per_feature(wl.pyramid(row.depth)))
         return wl.RandomFeatures(wl.myrtle(row.depth, width=wide), wide, seed=seed, last_width=1), f"width {wide:,}"
     return wl.Kernel(wl.myrtle(row.depth, activation=row.activation), kind="nngp", engine=engine), ""
 

@@ -23,6 +23,7 @@ from .estimators.kernel_models import KernelClassifier as KernelClassifier, Kern
 from .kernels.composed import Composed as Composed
 from .features.patch_features import PatchFeatures as PatchFeatures
 from .features.random_features import RandomFeatures as RandomFeatures
+from .features.small_networks import SmallNetworks as SmallNetworks
 from .kernels.classic import Linear as Linear, Rbf as Rbf
 from .kernels.neural import Kernel as Kernel
 from .matrices.base import Gram as Gram
@@ -52,7 +53,7 @@ from .networks.layers import (
     Serial as Serial,
     SumPool as SumPool,
 )
-from .networks.presets import mlp as mlp, myrtle as myrtle
+from .networks.presets import mlp as mlp, myrtle as myrtle, pyramid as pyramid
 from .networks.serialization import from_json as from_json, to_json as to_json
 from .planning.gram import gram as gram
 from .saving import load as load, save as save

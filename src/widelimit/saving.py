@@ -13,7 +13,7 @@ from sklearn.pipeline import Pipeline
 
 import widelimit as wl
 from widelimit._util.array_files import read_arrays, write_arrays
-from widelimit._util.atomic import replacing
+from widelimit._util.atomic import check_writable, replacing
 from widelimit._util.checks import Array, file_path
 from widelimit._util.errors import FileFormatError, ResourceError, WidelimitError, explained
 from widelimit._util.memory import budget, require
@@ -21,12 +21,13 @@ from widelimit._util.rows import SparseRows, is_sparse
 from widelimit._util.saved import Saved, fitted_fields, fitted_state, migrated
 from widelimit.data.limits import at_most
 from widelimit.data.tables.encoding import TableEncoding
+from widelimit.estimators.base import KernelModel
 from widelimit.kernels.algebra import KernelProduct, KernelSum, ScaledKernel
 from widelimit.matrices.fitting import unfrozen
 from widelimit.networks.layers import Layer
 
 _FORMAT, _VERSION = "widelimit-model", 2
-_KERNELS = (wl.Kernel, wl.Linear, wl.Rbf, wl.RandomFeatures, wl.PatchFeatures, wl.Composed)
+_KERNELS = (wl.Kernel, wl.Linear, wl.Rbf, wl.RandomFeatures, wl.SmallNetworks, wl.PatchFeatures, wl.Composed)
 _ALGEBRA = (KernelSum, KernelProduct, ScaledKernel)
 _SOLVERS = (wl.Cholesky, wl.ConjugateGradient, wl.Boosting, wl.GradientFlow)
 _ESTIMATORS = (wl.KernelRegressor, wl.KernelClassifier, wl.AutoRegressor, wl.AutoClassifier, wl.ZCA, wl.Standardize)
@@ -45,8 +46,8 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
     for step in [step for _, step in model.steps] if isinstance(model, Pipeline) else [model]:
         if type(step) in _ESTIMATORS and not fitted_state(step):
             raise WidelimitError(f"This {type(step).__name__} is not fitted. Call fit before save.")
+    check_writable(path := file_path("path", path))  # describing a model may take a pass over its features
     description, arrays = _describe(model)
-    path = file_path("path", path)
     try:
         with replacing(path) as temporary:
             write_arrays(temporary, _FORMAT, _VERSION, description, arrays)
@@ -112,6 +113,8 @@ def _describe(model: object) -> tuple[object, dict[str, Array]]:
         if type(value) is Pipeline:
             return {"type": "Pipeline", "steps": encode(value.steps)}
         if _TYPES.get(kind) is type(value):
+            if isinstance(value, KernelModel) and fitted_state(value):
+                value._add_weights()
             settings = {name: getattr(value, name) for name in _settings(type(value))}
             learned = {name: getattr(value, name) for name in _learned(type(value))}
             fitted = fitted_state(value) if isinstance(value, Saved) else learned

@@ -75,6 +75,16 @@ class Vec:
             .each(f"shufflevector {{type}} {{0}}, {{type}} poison, <{form.lanes} x i32> zeroinitializer")
         )
 
+    @classmethod
+    def gather(cls, arrays: Sequence[Pointer], form: Format, index: Index) -> Vec:
+        """A scalar of each array, in its own lane."""
+        code, register = arrays[0].code, "poison"
+        for lane, array in enumerate(arrays):
+            register = code.value(
+                f"insertelement {form.type} {register}, {form.scalar} {array.read(index)}, i32 {lane}"
+            )
+        return cls(code, form, (register,))
+
     def store(self, array: Pointer, indices: Iterable[Index]) -> None:
         for register, index in zip(self.registers, indices, strict=True):
             array.write(register, index)
@@ -129,6 +139,9 @@ class Vec:
 
     def __mul__(self, other: Vec | float) -> Vec:
         return self.each("fmul contract {type} {0}, {1}", other)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
 
     def __truediv__(self, other: Vec | float) -> Vec:
         return self.each("fdiv {type} {0}, {1}", other)

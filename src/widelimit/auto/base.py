@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import fields, replace
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -21,11 +21,11 @@ from widelimit._util.progress import Progress
 from widelimit._util.rows import SparseRows, dense
 from widelimit._util.saved import migrated
 from widelimit.auto.inputs import array_like_training, gathered, training_array
-from widelimit.auto.recipes import KernelRecipe, on_engine
+from widelimit.auto.recipes import STEPS, KernelRecipe, on_engine
 from widelimit.auto.table_search import Found, TableSearch, believable_targets
 from widelimit.cluster.connection import cluster_of
 from widelimit.data.images.shaping import checked_size
-from widelimit.data.preprocessing import ZCA, Standardize
+from widelimit.data.preprocessing import ZCA
 from widelimit.data.sampling import subsample
 from widelimit.data.tables.encoding import TableEncoding
 from widelimit.estimators.base import given_ridge, given_target
@@ -45,7 +45,6 @@ from widelimit.solvers.interface import check_solver
 from widelimit.solvers.system import Solver
 
 _log = logging.getLogger(__name__)
-_STEPS: dict[str, Callable[[], Step | None]] = {"zca": ZCA, "standard": Standardize, "none": lambda: None}
 _OF_THE_ESTIMATOR = (
     *("kernel_", "ridge_", "solver_", "preprocess_", "classes_", "flips_", "dual_coef_", "intercept_"),
     *("residual_", "converged_", "history_", "ridge_search_", "y_train_"),
@@ -171,7 +170,7 @@ class AutoModel(EstimatorWithClient):
 
     def _check_settings(self) -> None:
         self._recipe  # noqa: B018
-        one_of("preprocess", self.preprocess, ("auto", *_STEPS))
+        one_of("preprocess", self.preprocess, ("auto", *STEPS))
         check_solver(self.solver)
         cluster_of(self.client, self.memory)
         given_ridge(self.ridge)
@@ -210,7 +209,7 @@ class AutoModel(EstimatorWithClient):
         if not encoding or step != "none":
             _log.info("Preprocessing: %s.", step)
         settings = {"ridge": self.ridge, "solver": self.solver, **self._placement}
-        settings |= {"preprocess": _STEPS[step]()} | ({"flips": self.flips} if self._classifies else {})
+        settings |= {"preprocess": recipe.step(step)} | ({"flips": self.flips} if self._classifies else {})
         estimator = (KernelClassifier if self._classifies else KernelRegressor)(kernel, **settings)
         searched_rows = plan_kernel_search(len(chosen), budget(self.memory)) * searches
         return Prepared(x, targets, weights, chosen, encoding, estimator, name, searched_rows)

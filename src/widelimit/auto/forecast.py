@@ -75,7 +75,7 @@ def _forecast(job: Prepared, given: KernelModel) -> Forecast:
 
     evaluations: float
     if matrix.features:  # features that are lost are needed again for the weights
-        evaluations = rows * (1 if placement.holds[1] or work.root else 2)
+        evaluations = rows * (1 if placement.holds[1] or (work.root and not matrix.grows) else 2)
     else:
         evaluations = len(chosen) * flips.views * (rows + 1) // 2
     evaluations *= max(1, plan.passes * placement.lost_share)
@@ -112,6 +112,6 @@ def forecast_prediction(model: KernelModel, x: Array) -> Forecast:
     entries = len(new) * len(train) * Flips(model.flips_).views * (model.feature_weights_ is None)
     memory = new.raw.nbytes + train.nbytes + min(8 * (new.raw.size + train.size) + TILE_BYTES, budget(model.memory))
     memory += 4 * width * (len(new) + len(train)) * (entries > 0)
-    disk = (8 * entries + 4 * width * len(new)) * (model.store is not None)
+    disk = (8 * entries + 4 * width * len(new) * (not (form and form.series))) * (model.store is not None)
     timed = new if width else Samples(train, new.step)
     return Forecast(kernel, timed, len(new), len(new) if width else entries, entries * width, memory, disk)

@@ -1,25 +1,33 @@
 """Which kernel and preprocessing suit the data, given what the user has settled."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from widelimit._util.arguments import argument
 from widelimit._util.checks import one_of, whole_number
 from widelimit._util.errors import WidelimitError
+from widelimit.data.preprocessing import ZCA, Standardize
 from widelimit.features.patch_features import PatchFeatures
 from widelimit.features.random_features import RandomFeatures
+from widelimit.features.small_networks import SmallNetworks
 from widelimit.kernels.base import BaseKernel, KernelLike
 from widelimit.kernels.composed import Composed
 from widelimit.kernels.neural import Kernel
 from widelimit.kernels.users import as_kernel
+from widelimit.matrices.samples import Step
 from widelimit.networks.activations import NormalizedRff, Relu
 from widelimit.networks.layers import Dense, Flatten, Layer, LayerNorm, Serial, check_layer
 from widelimit.networks.lowering import lower
-from widelimit.networks.presets import mlp, myrtle
+from widelimit.networks.presets import mlp, myrtle, pyramid
 
 MYRTLES = {"myrtle5": 5, "myrtle7": 7, "myrtle10": 10}
-PRESETS = (*MYRTLES, "mlp")
+PYRAMIDS = {"pyramid5": 5, "pyramid7": 7, "pyramid10": 10}
+_FOR_IMAGES = (*MYRTLES, *PYRAMIDS)
+PRESETS = (*_FOR_IMAGES, "mlp")
+_PYRAMID_ZCA_EPS = 1e-4  # the published recipe's
+STEPS: dict[str, Callable[[], Step | None]] = {"zca": ZCA, "standard": Standardize, "none": lambda: None}
 SMALLEST_IMAGE = 4  # pixels on a side, for a Myrtle network's two pools
 
 _MOST_PIXEL_PAIRS = 1e12  # of an exact Myrtle5 kernel: about ten minutes on two cores
@@ -75,6 +83,8 @@ class KernelRecipe:
             raise WidelimitError(f"{features} estimates the NNGP, not the NTK. Leave out {kind} or {features}.")
         if self.patches and (self.width or 0) % 2:
             raise WidelimitError(f"The filters of {patches} come in mirror pairs, so {width} must be even.")
+        if self.width and self.net in PYRAMIDS:
+            raise WidelimitError(f"A pyramid's widths are fixed. Leave out {width}.")
         if self.width and not (self.features or self.patches):
             raise WidelimitError(f"An exact kernel's width is infinite. {width} needs {features} or {patches}.")
 
@@ -85,7 +95,12 @@ class KernelRecipe:
     @property
     def convolves(self) -> bool:
         """Whether images get one of our convolutional models, which take any size at a cost."""
-        return self.net is None or self.net in MYRTLES
+        return self.net is None or self.net in _FOR_IMAGES
+
+    def step(self, name: str) -> Step | None:
+        if name == "zca" and self.net in PYRAMIDS:
+            return ZCA(eps=_PYRAMID_ZCA_EPS)
+        return STEPS[name]()
 
     def choose(self, shape: tuple[int, ...], count: int, views: int) -> Choice:
         """For `count` samples that each stand for so many `views`."""
@@ -116,14 +131,21 @@ class KernelRecipe:
             name, net = "your network", self.net
         elif (name := self.net or ("myrtle5" if images else "mlp")) in MYRTLES:
             net = myrtle(MYRTLES[name], activation=activation, width=_MYRTLE_COPY_WIDTH if features else 64)
+        elif name in PYRAMIDS:
+            net = pyramid(PYRAMIDS[name], activation=activation)
         else:
             net = Serial(*[Flatten()] * (len(shape) > 1), *mlp(3, activation=activation).layers)
-        step = "zca" if name in MYRTLES else "standard"
+        step = "zca" if name in _FOR_IMAGES else "standard"
+        if features and name in PYRAMIDS:
+            lower(net, shape)
+            return Choice(
+                SmallNetworks(net, features, seed=self.seed), f"{features:,} features of {name} networks", step
+            )
         if features:
             net = Serial(net).with_width(self.width).layers[0] if self.width else net
             estimate = RandomFeatures(net, features, seed=self.seed)
             estimate._ensemble(shape)
             return Choice(estimate, f"{features:,} random features of {name}", step)
-        kernel = Kernel(net, kind=self.kind or ("nngp" if name in MYRTLES else "ntk"), engine=self.engine)
+        kernel = Kernel(net, kind=self.kind or ("nngp" if name in _FOR_IMAGES else "ntk"), engine=self.engine)
         lower(net, shape)  # refuses a network that does not suit the samples
         return Choice(kernel, f"{name} {kernel.kind}, exact", step)

@@ -61,6 +61,7 @@ def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Pl
     model.data_name_ = request.path.resolve().name
     if data.rows is not None:
         model.training_rows_ = data.rows[model.training_rows_]
+    model.estimator_._add_weights(progress=True)
     wl.save(model, output)
     count, solver = min(len(y), recipe.limit or len(y)), type(model.solver_).__name__
     text = f"Saved {output}: {count:,} samples, ridge {model.ridge_:.3g}, {solver} (residual {model.residual_:.1e})."

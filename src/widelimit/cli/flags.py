@@ -29,17 +29,24 @@ class Recipe:
     ] = 0
     net: Annotated[
         str | None,
-        Option(metavar="myrtle5|myrtle7|myrtle10|mlp|FILE.json", help="Default: chosen for the data."),
+        Option(
+            metavar="NAME|FILE.json",
+            help="myrtle5, myrtle7, myrtle10, pyramid5, pyramid7, pyramid10 or mlp. Default: chosen for the data.",
+        ),
     ] = None
     activation: Annotated[str | None, Option(metavar="NAME", help="A preset's activation. Default: relu.")] = None
-    kind: Annotated[str | None, Option(metavar="ntk|nngp", help="Default: nngp for Myrtle, otherwise ntk.")] = None
+    kind: Annotated[str | None, Option(metavar="ntk|nngp", help="Default: nngp for image presets, else ntk.")] = None
     features: Annotated[
-        int | None, Option(min=1, metavar="N", help="Estimate the NNGP from this many features of small networks.")
+        int | None, Option(min=1, metavar="N", help="Use this many features of small networks, not the exact kernel.")
     ] = None
     width: Annotated[int | None, Option(min=1, metavar="N", help="Their width, or the filters of --patches.")] = None
     patches: Annotated[bool, Option("--patches", help="Use filters taken from the training images.")] = False
     preprocess: Annotated[
-        str, Option(metavar="auto|zca|standard|none", help="auto is zca for Myrtle, none for patches, else standard.")
+        str,
+        Option(
+            metavar="auto|zca|standard|none",
+            help="auto: zca for image presets, none for patches, else standard.",
+        ),
     ] = "auto"
     ridge: Annotated[str, Option(metavar="auto|NUMBER", help="auto chooses it on the training data.")] = "auto"
     flips: Annotated[bool, Option("--flips", help="Also train on each image's mirror.")] = False

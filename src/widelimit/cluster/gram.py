@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
-from typing import Self
 
 import numpy as np
 from distributed import Future
@@ -12,6 +11,7 @@ from widelimit._util.progress import Progress, tracked
 from widelimit.cluster.layout import units
 from widelimit.cluster.shards import Shards
 from widelimit.cluster.tasks import Blocks, Diagonal, Operation, Product, Rows, SquaredNorms, Times, TransposedTimes
+from widelimit.matrices.base import Gram
 from widelimit.matrices.feature_source import FeatureGram
 from widelimit.matrices.feature_table import FeatureTable, Recipe
 from widelimit.matrices.grid import Grid, Region
@@ -29,13 +29,13 @@ class ClusterGram(SourceGram):
     def precision(self) -> float:
         return self._stored.precision if self._stored else super().precision
 
-    def compute(self, *, progress: Progress = None) -> Self:
+    def _compute(self, progress: Progress, others: Sequence[Gram] = ()) -> None:
         self._shards.claim_room()
         if not (shards := self._shards.unfinished(self._shards.all)):
-            return super().compute(progress=progress)
+            super()._compute(progress)
+            return
         with self._source.tracked(progress, units(shards)) as advance:
             self._shards.compute(shards, advance if progress else None)
-        return self
 
     def _prepare_features(self) -> None:
         if self._source.unprepared:  # plain samples are preprocessed on the workers

@@ -243,6 +243,13 @@ class KernelModel(EstimatorWithParts):
                 self.feature_weights_ = table.transposed_times(self.dual_coef_, progress is True)
         self._finish(Fit(regression, targets, spread, search, solution))
 
+    def _add_weights(self, progress: Progress = None) -> None:
+        """For a model file. A fit that adds features to a stored matrix has not seen them all."""
+        form = None if isinstance(self.kernel_, str) else as_kernel(self.kernel_)._feature_form
+        if form and form.series and self.feature_weights_ is None:
+            taken = 16 * self._restored_samples().feature_blocks(form)[-1].stop * len(self.intercept_)
+            self.feature_weights_ = self._training_set(taken=taken).primal_weights(self.dual_coef_, progress)
+
     def _keep_samples(self, x: Array) -> TrainingSet:
         """Fit the preprocessing and the kernel to them too."""
         kernel, flips, allowed = as_kernel(self.kernel_), Flips.asked(self._flips, x), budget(self.memory)

@@ -58,13 +58,22 @@ class TrainingSet:
     def linear_outputs(self, new: Array, weights: Array, progress: Progress) -> Array:
         """φ(new) θ, which needs no training sample."""
         source = Source(self.solved_kernel, self._new(new))
+        return self._streamed(source).times(weights, progress)
+
+    def primal_weights(self, coef: Array, progress: Progress) -> Array:
+        """θ, in one pass over the features."""
+        return self._streamed(Source(self.solved_kernel, self.solved_samples)).transposed_times(coef, progress)
+
+    def _streamed(self, source: Source) -> FeatureTable:
+        form = source.kernel._feature_form
+        store = None if form and form.series else self.store  # it would grow with the features
         if self.cluster:
             from widelimit.cluster.launch import Launch
 
-            return Launch(self.cluster, source, self.store).table(0, keeps=False).times(weights, progress)
-        tables = FeatureSource.of_features(source, self.store, holds=(False, False))
+            return Launch(self.cluster, source, store).table(0, keeps=False)
+        tables = FeatureSource.of_features(source, store, holds=(False, False))
         tables.allow(self.memory - source.input_bytes)
-        return tables.first.times(weights, progress)
+        return tables.first
 
     def diagonal(self, x: Array) -> Array:
         new = self._new(x)

@@ -11,14 +11,16 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
-from widelimit._util.checks import Array
+from widelimit._util.checks import Array, whole_number
 from widelimit._util.errors import WidelimitError
-from widelimit.networks.activations import Relu
-from widelimit.networks.layers import Conv, Dense, Layer, LayerNorm, Residual, Serial
+from widelimit.networks.activations import Relu, refuse_own_activations
+from widelimit.networks.layers import Conv, Dense, Layer, LayerNorm, Residual, Serial, check_layer
 from widelimit.networks.lowering import after, lower
 from widelimit.networks.plan import Window
 
 SCHEME = 1
+_MOST_FEATURES = 10**9
+_DRAWS_PER_STEP = 16  # of Philox's counter
 
 
 class Weighted(NamedTuple):
@@ -30,20 +32,74 @@ class Weighted(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Ensemble:
+class Copies:
     seed: int
     body: Serial  # one copy, up to its features
+    input_shape: tuple[int, ...]
     weighted: tuple[Weighted, ...]
     columns_per_copy: int
+    parameters: int  # of one copy
+    largest_values: int  # in any layer, for one sample
+
+    def weights(self, spec: Weighted, numbers: range) -> tuple[Array, Array]:
+        """Of one layer, scaled: (copies, drawn channels, fan_in), by tap and then by input channel, and the biases."""
+        layer, fan_in = spec.layer, math.prod(window.size for window in spec.windows) * spec.channels
+        drawn = layer.width // (1 + spec.paired)
+        draws = self._draws(spec.number, numbers, drawn * (fan_in + 1)).reshape(len(numbers), drawn, -1)
+        with np.errstate(over="ignore", invalid="ignore"):
+            return draws[..., 1:] * (layer.w_std / math.sqrt(fan_in)), draws[..., 0] * layer.b_std
+
+    def _draws(self, layer: int, numbers: range, count: int) -> Array:
+        """A layer's copies follow each other in one stream, since starting one costs more than a small layer's bits."""
+        steps = -(-count // _DRAWS_PER_STEP)
+        draws = normal_draws(self.seed, layer << 128 | numbers.start * steps, len(numbers) * steps * _DRAWS_PER_STEP)
+        return draws.reshape(len(numbers), -1)[:, :count]
+
+
+@dataclass(frozen=True)
+class Ensemble(Copies):
+    """Copies that estimate the NNGP."""
+
     columns: int  # that come from copies. Any others are 0, but for the last, which holds the bias.
     scale: float
     bias: float
-    parameters: int  # of one copy
-    largest_values: int  # in any layer, for one sample
+
+    def _draws(self, layer: int, numbers: range, count: int) -> Array:
+        return np.stack([normal_draws(self.seed, copy << 192 | layer << 128, count) for copy in numbers])
+
+
+def checked_draw(owner: str, net: Layer, n_features: int, seed: int) -> dict[str, int]:
+    check_layer("net", net)
+    refuse_own_activations(net, owner)
+    n_features, seed = whole_number("n_features", n_features), whole_number("seed", seed, minimum=0)
+    if n_features > _MOST_FEATURES or seed >= 1 << 128:
+        raise WidelimitError(f"n_features must be at most {_MOST_FEATURES:,}, and seed below 2**128.")
+    return {"n_features": n_features, "seed": seed}
+
+
+def check_finite(features: Array) -> Array:
+    if not np.isfinite(features).all():
+        raise WidelimitError("The features overflow float32. Scale the inputs down, or lower w_std or the depth.")
+    return features
 
 
 def _flat(layer: Layer) -> list[Layer]:
     return [leaf for inner in layer.layers for leaf in _flat(inner)] if isinstance(layer, Serial) else [layer]
+
+
+def plain_copies(net: Layer, input_shape: tuple[int, ...], seed: int) -> Copies:
+    """Of `net` exactly as it is."""
+    lower(net, input_shape)
+    return _copies(_flat(net), input_shape, seed, pairs=False)
+
+
+def _copies(layers: list[Layer], input_shape: tuple[int, ...], seed: int, *, pairs: bool) -> Copies:
+    weighted: list[Weighted] = []
+    shapes, body = [input_shape], Serial(*layers)
+    _follow(layers, shapes, weighted)
+    specs = tuple(spec._replace(paired=spec.paired and pairs) for spec in weighted)
+    parameters, largest = body.parameter_count(input_shape), max(map(math.prod, shapes))
+    return Copies(seed, body, input_shape, specs, shapes[-1][0], parameters, largest)
 
 
 def build_ensemble(net: Layer, input_shape: tuple[int, ...], count: int, last_width: int, seed: int) -> Ensemble:
@@ -63,21 +119,16 @@ def build_ensemble(net: Layer, input_shape: tuple[int, ...], count: int, last_wi
         if at >= last_convolution and not tied and isinstance(layer, Dense | Conv):
             layers[at] = replace(layer, width=max(layer.width, last_width))
 
-    weighted: list[Weighted] = []
-    shapes = [input_shape]
-    _follow(layers, shapes, weighted)
-    per_copy, body = shapes[-1][0], Serial(*layers)
+    copies = _copies(layers, input_shape, seed, pairs=True)
+    per_copy, width = copies.columns_per_copy, copies.weighted[-1].layer.width
     # A copy can be cut short only between channels, which hold several columns each after a Flatten.
-    per_channel = per_copy if per_copy % weighted[-1].layer.width else per_copy // weighted[-1].layer.width
+    per_channel = per_copy if per_copy % width else per_copy // width
     columns = (count - (head.b_std > 0)) // per_channel * per_channel
     if not columns:
         raise WidelimitError(
             f"n_features must be at least {per_channel + (head.b_std > 0):,} for this network and input."
         )
-    scale, largest = head.w_std / math.sqrt(columns), max(map(math.prod, shapes))
-    return Ensemble(
-        seed, body, tuple(weighted), per_copy, columns, scale, head.b_std, body.parameter_count(input_shape), largest
-    )
+    return Ensemble(**vars(copies), columns=columns, scale=head.w_std / math.sqrt(columns), bias=head.b_std)
 
 
 def _follow(layers: list[Layer], shapes: list[tuple[int, ...]], weighted: list[Weighted]) -> None:
@@ -93,10 +144,10 @@ def _follow(layers: list[Layer], shapes: list[tuple[int, ...]], weighted: list[W
         shapes.append(signal.shape)
 
 
-def normal_draws(seed: int, copy: int, layer: int, rows: int, columns: int) -> Array:
+def normal_draws(seed: int, counter: int, count: int) -> Array:
     """Sixteen bits of Philox-4×64 choose each value. The counter, and no state, says where they come from."""
-    bits = np.random.Philox(key=seed, counter=copy << 192 | layer << 128).random_raw(-(-rows * columns // 4))
-    return _quantiles()[bits.astype("<u8", copy=False).view("<u2")[: rows * columns]].reshape(rows, columns)
+    bits = np.random.Philox(key=seed, counter=counter).random_raw(-(-count // 4))
+    return _quantiles()[bits.astype("<u8", copy=False).view("<u2")[:count]]
 
 
 @cache

@@ -11,15 +11,13 @@ from widelimit._util.checks import Array, sample_pair, spans, whole_number
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory, budget, require
 from widelimit.features.base import FeatureKernel
-from widelimit.features.ensemble import SCHEME, Ensemble, build_ensemble
+from widelimit.features.ensemble import SCHEME, Ensemble, build_ensemble, checked_draw
 from widelimit.matrices.feature_table import Recipe
 from widelimit.matrices.samples import Samples
-from widelimit.networks.activations import refuse_own_activations
-from widelimit.networks.layers import Layer, check_layer
+from widelimit.networks.layers import Layer
 
 _COLUMNS_PER_BLOCK = 2048
 _MOST_CONVOLUTIONAL_COPIES = 16  # in a block, so that a store saves often
-_MOST_FEATURES = 10**9
 
 _ensemble_of = lru_cache(16)(build_ensemble)
 
@@ -46,12 +44,8 @@ class RandomFeatures(FeatureKernel):
     scheme: int = 1
 
     def __post_init__(self) -> None:
-        check_layer("net", self.net)
-        refuse_own_activations(self.net, "RandomFeatures")
-        for name, minimum in (("n_features", 1), ("seed", 0), ("last_width", 1), ("scheme", 1)):
-            object.__setattr__(self, name, whole_number(name, getattr(self, name), minimum=minimum))
-        if self.n_features > _MOST_FEATURES or self.seed >= 1 << 128:
-            raise WidelimitError(f"n_features must be at most {_MOST_FEATURES:,}, and seed below 2**128.")
+        vars(self).update(checked_draw("RandomFeatures", self.net, self.n_features, self.seed))
+        vars(self).update({name: whole_number(name, getattr(self, name)) for name in ("last_width", "scheme")})
         if self.scheme > SCHEME:
             raise WidelimitError(f"This widelimit knows random features up to scheme {SCHEME}. Upgrade it.")
 

@@ -17,6 +17,14 @@ _LARGEST_GAIN = 1e12  # of an entry, which leaves the range of float32 room for 
 
 class FeatureMap:
     @property
+    def _series(self) -> str | None:
+        """A name for the maps whose columns are the first of one endless row, over the square root of their number.
+
+        They can compute any run of columns.
+        """
+        return None
+
+    @property
     def fingerprint(self) -> str:
         raise NotImplementedError
 
@@ -40,6 +48,11 @@ class FeatureForm(NamedTuple):
     # If set, the products of the columns from this one on are summed apart, and `finish` gets them as well.
     split: int | None = None
     odd_from: int | None = None  # if mirroring an image negates its columns from this one on, and keeps the others
+
+    @property
+    def series(self) -> str | None:
+        """That of the map, if the kernel is then a mean over its columns."""
+        return None if self.finish else self.map._series
 
     def then(self, finish: Finish, diagonal: Callable[[Array], Array]) -> "FeatureForm":
         """The form of a function of this kernel's entry and its two diagonal entries."""
@@ -77,6 +90,10 @@ class ScaledMap(FeatureMap):
     @property
     def fingerprint(self) -> str:
         return f"{self.name} {self.whole.fingerprint}"
+
+    @property
+    def _series(self) -> str | None:
+        return self.whole._series and f"{self.name} {self.whole._series}"
 
     def _column_blocks(self, input_shape: tuple[int, ...]) -> list[slice]:
         return self.whole._column_blocks(input_shape) if self.count is None else [slice(0, self.count)]

@@ -41,10 +41,16 @@ class Gram:
         """The rounding error of its coarsest entries, as a share of the largest entry."""
         raise NotImplementedError
 
-    def compute(self, *, progress: Progress = None) -> Self:
-        """Compute now every entry that will be kept, in memory or in the store."""
-        with tracked(progress, 1) as advance:
-            advance(1)
+    def compute(self, *others: "Gram", progress: Progress = None) -> Self:
+        """Compute now every entry that will be kept, in memory or in the store, and those of the `others` too.
+
+        Stored matrices of one `SmallNetworks` then share the features of their common samples.
+        """
+        if not all(isinstance(other, Gram) for other in others):
+            raise WidelimitError("compute takes other matrices from gram. Pass progress by its name.")
+        self._compute(progress, others)
+        for at, other in enumerate(others, 1):
+            other._compute(progress, others[at:])
         return self
 
     def diagonal(self) -> Array:
@@ -78,6 +84,11 @@ class Gram:
     @property
     def _root(self) -> Root | None:
         return None
+
+    def _compute(self, progress: Progress, others: Sequence["Gram"] = ()) -> None:
+        """It may do some of the work of the `others` on the way."""
+        with tracked(progress, 1) as advance:
+            advance(1)
 
     def _diagonal(self) -> Array:
         if self._known_diagonal is None:

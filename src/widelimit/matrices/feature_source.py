@@ -16,7 +16,7 @@ from widelimit._util.rows import dense
 from widelimit.engines.tiling import copy_lower_triangle
 from widelimit.kernels.classic import check_underflow
 from widelimit.kernels.feature_form import FeatureForm
-from widelimit.matrices.base import Root
+from widelimit.matrices.base import Gram, Root
 from widelimit.matrices.feature_table import FeatureTable, Recipe
 from widelimit.matrices.grid import LARGEST_SIDE, Grid, Region
 from widelimit.matrices.indexing import as_slice
@@ -151,7 +151,7 @@ class FeatureSource(Source):
                     left, right = np.asarray(left, np.float64), np.asarray(right, np.float64)
                 cut = None if split is None else max(split - span.start, 0)
                 for group, (at, totals) in enumerate(zip((slice(cut), slice(cut, None)), sums, strict=False)):
-                    for total, side in zip(norms, (left[:, at], right[:, at]), strict=True):
+                    for total, side in zip(norms, (left[:, at], right[:, at]), strict=True) if finish or same else ():
                         total[group] += np.einsum("ij,ij->i", side, side, dtype=np.float64)
                     for region, total in totals.items():
                         total += left[region.rows, at] @ right[region.columns, at].T
@@ -189,11 +189,11 @@ class FeatureGram(SourceGram):
         table, width = self._source.first, self._source.first.shape[1]
         return Root(width, lambda rows: np.array(table.take(rows, slice(0, width)), np.float64))
 
-    def compute(self, *, progress: Progress = None) -> Self:
+    def _compute(self, progress: Progress, others: Sequence[Gram] = ()) -> None:
         if not self._source.unprepared:
-            return super().compute(progress=progress)
+            super()._compute(progress)
+            return
         self._source.prepare(progress)
-        return self
 
     def _compute_diagonal(self) -> Array:
         return self._source.first.squared_norms()

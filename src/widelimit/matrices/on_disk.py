@@ -20,9 +20,10 @@ _SECONDS_PER_SAVE = 20.0  # well under a minute, since some inputs are three tim
 _SHORTEST_TIMING = 0.25  # a shorter call measures its overhead more than its speed
 
 
-def folder_for(source: Source, root: Path, grid: Grid) -> MatrixFolder:
+def folder_for(source: Source, root: Path, grid: Grid, series: str | None = None) -> MatrixFolder:
+    """The kernels of a `series` share one."""
     matrix = {
-        "kernel": source.kernel._fingerprint_on(source.rows.example),
+        "kernel": f"series {series}" if series else source.kernel._fingerprint_on(source.rows.example),
         "shape": list(source.shape),
         "rows": source.rows.hash,
         "columns": source.columns and source.columns.hash,

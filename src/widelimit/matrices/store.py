@@ -30,7 +30,7 @@ _VERSION = 1  # of every format in a store
 _MOST_FEATURE_ROWS = 1024
 _HEADER = struct.Struct("<8sd16s")  # magic, precision, checksum
 _MAGIC = b"WLTILE01"
-_TILE_NAME = re.compile(r"(\d+)-(\d+)_(\d+)-(\d+)\.tile")
+_TILE_NAME = re.compile(r"(\d+)-(\d+)_(\d+)-(\d+)(?:_(\d+))?\.tile")
 
 
 def store_root(store: object) -> Path:
@@ -68,6 +68,8 @@ def _explaining(folder: Path) -> Iterator[None]:
 class MatrixFolder:
     """One matrix: a manifest, whole tiles, and the parts of tiles that are under way."""
 
+    _label = ""  # in the names and checksums of tiles that are means over so many features
+
     def __init__(self, root: Path, identity: dict[str, Any], grid: Grid) -> None:
         """`grid` applies to a new matrix. One that exists keeps its own."""
         self._key, self._identity = json_hash(identity), identity
@@ -97,11 +99,26 @@ class MatrixFolder:
         self._described = True
 
     def _file(self, region: Region, part: bool) -> Path:
-        return self.path / ("parts" if part else "") / f"{region.top}-{region.bottom}_{region.left}-{region.right}.tile"
+        name = f"{region.top}-{region.bottom}_{region.left}-{region.right}{self._label}.tile"
+        return self.path / ("parts" if part else "") / name
+
+    def over(self, features: int) -> Self:
+        """The same folder, for its tiles that are means over so many features."""
+        view = copy.copy(self)
+        view._described = self._described or self._manifest.exists()
+        view._label = f"_{features}"
+        return view
+
+    def features_by_tile(self, *, most: int) -> dict[Region, int]:
+        """The most that each has, up to a limit."""
+        names = filter(None, (_TILE_NAME.fullmatch(path.name) for path in self.path.glob("*.tile")))
+        found = sorted((int(name[5]), tuple(map(int, name.groups()[:4]))) for name in names if name[5])
+        counts = {edges: count for count, edges in found if count <= most}
+        return {region: counts[region[:4]] for region in self.grid if region[:4] in counts}
 
     def _checksum(self, region: Region, precision: float, values: Array) -> bytes:
         """It covers the matrix and the place too, so that a tile copied elsewhere is refused."""
-        digest = xxhash.xxh3_128(self._key.encode() + struct.pack("<4qd", *region[:4], precision))
+        digest = xxhash.xxh3_128(f"{self._key}{self._label}".encode() + struct.pack("<4qd", *region[:4], precision))
         digest.update(values.data)
         return digest.digest()
 
@@ -153,6 +170,10 @@ class MatrixFolder:
     def drop_parts(self, region: Region) -> None:
         for part in self.parts_of(region):
             self._file(part, part=True).unlink(missing_ok=True)
+
+    def drop(self, region: Region) -> None:
+        with _explaining(self.path):
+            self._file(region, part=False).unlink(missing_ok=True)
 
     def make_room(self) -> None:
         _make_room(self.path, "*.tile", self.grid.bytes)

@@ -1,7 +1,7 @@
 """A Gram matrix as tiles, which a keeper holds in memory, holds on disk, or computes again."""
 
 from collections.abc import Callable, Sequence
-from typing import Protocol, Self, TypeVar
+from typing import Protocol, TypeVar
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from widelimit._util.checks import Array
 from widelimit._util.progress import Advance, Progress
 from widelimit._util.threads import run_all, thread_count
 from widelimit.matrices import on_card
+from widelimit.matrices.base import Gram
 from widelimit.matrices.grid import Grid, Region
 from widelimit.matrices.indexing import BlockPlaces
 from widelimit.matrices.on_card import CardTiles
@@ -78,14 +79,14 @@ class TiledGram(SourceGram):
     def precision(self) -> float:
         return self._keeper.precision
 
-    def compute(self, *, progress: Progress = None) -> Self:
+    def _compute(self, progress: Progress, others: Sequence[Gram] = ()) -> None:
         kept = [region for region in self._grid if self._keeper.keeps(region)]
         if not kept:
-            return super().compute(progress=progress)
+            super()._compute(progress)
+            return
         with self._source.tracked(progress, sum(region.entries for region in kept)) as advance:
             for region in kept:
                 self._keeper.tile(region, advance)
-        return self
 
     def _compute_diagonal(self) -> Array:
         tiles = (self._keeper.tile(region) for region in self._grid if region.triangular)

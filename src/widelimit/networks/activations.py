@@ -33,6 +33,7 @@ class Activation(Layer):
     _kinked: ClassVar[bool] = False  # its derivative jumps, so E σ'σ' has infinite slope at parallel inputs
     _homogeneous: ClassVar[bool] = False  # σ(cz) = c σ(z) for c > 0
     _integrated: ClassVar[bool] = False  # its expectations have no formula
+    _mixes_channels: ClassVar[bool] = False  # its value uses `root_mean_square`
 
     def _lower(self, signal: Signal) -> None:
         signal.bend(Pointwise(self))
@@ -264,12 +265,13 @@ class NormalizedRff(_Homogeneous):
     """σ(z) = r · Rff(z / r), with r the RMS over channels: the Gaussian kernel of Shankar et al. (2020)."""
 
     gamma: float = 1.0
+    _mixes_channels = True
 
     def __post_init__(self) -> None:
         self._set(gamma=real_number("NormalizedRff's gamma", self.gamma, positive=True))
 
     def _value(self, xp: FiniteMaths, z: Term) -> Term:
-        rms = xp.sqrt((z * z).mean(-1)[..., None])
+        rms = xp.root_mean_square(z)
         return rms * Rff(self.gamma)._value(xp, z * xp.reciprocal(rms))
 
     def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:

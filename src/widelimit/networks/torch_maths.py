@@ -58,6 +58,9 @@ class TorchMaths(Maths):
         rest = torch.where(parallel, cosine > 0, (-inside).arccos() / math.pi)
         return norm1 * norm2 * sine / math.pi + rest * cov, rest
 
+    def root_mean_square(self, x: Tensor) -> Tensor:
+        return self.sqrt((x * x).mean(-1)[..., None])
+
     def window_means(self, x: Tensor, size: int | tuple[int, ...], stride: int | tuple[int, ...]) -> Tensor:
         pool = functional.avg_pool1d if x.ndim == 3 else functional.avg_pool2d
         return pool(x.movedim(-1, 1), size, stride).movedim(1, -1)

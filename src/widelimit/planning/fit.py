@@ -73,9 +73,11 @@ def plan_fit(
     tiles = (placement.readers + 1) * placement.grid.largest_tile_bytes if placement.grid else 0
     taken = reserved + matrix.input_bytes + placement.held_bytes + placement.kept_bytes + tiles
     # What is kept is computed before the solver starts, but the allocator holds on to some of what that freed.
-    phases = min(placement.working_bytes, TILE_BYTES), max(leave_one_out_bytes(left_out), *(c.bytes for c in costs))
+    computing = min(placement.working_bytes, TILE_BYTES) + 4 * rows * placement.step
+    phases = computing, max(leave_one_out_bytes(left_out), *(c.bytes for c in costs))
     taken += sum(phases) if placement.lost_share else max(phases) + min(phases) // 2
-    disk = 4 * rows * matrix.features + (placement.grid.bytes if placement.grid else 0) if matrix.home == "store" else 0
+    disk = 4 * rows * matrix.features * (not matrix.grows) + (placement.grid.bytes if placement.grid else 0)
+    disk *= matrix.home == "store"
     return FitPlan(matrix, placement, ridge, left_out, solvers, if_singular, passes, flops, min(taken, memory), disk)
 
 

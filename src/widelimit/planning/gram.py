@@ -20,6 +20,7 @@ from widelimit.matrices.base import Gram
 from widelimit.matrices.feature_source import FeatureGram, FeatureSource
 from widelimit.matrices.fitting import fitted_kernel, fitted_step
 from widelimit.matrices.grid import LARGEST_SIDE, Grid
+from widelimit.matrices.growing import GrowingGram, Means
 from widelimit.matrices.on_disk import OnDisk, folder_for, using_stored_term
 from widelimit.matrices.samples import Samples, Step
 from widelimit.matrices.source import Source
@@ -78,11 +79,18 @@ class Matrix:
     known: Array | None = None  # the features of the columns' samples
 
     @lazy_property
+    def _series(self) -> str | None:
+        """If the matrix grows in a store. Features that are fewer than the samples are worth keeping instead."""
+        form, source = self.source.kernel._feature_form, self.source
+        local = self.root and not self.cluster
+        return form.series if form and local and source.rows.feature_blocks(form)[-1].stop >= source.shape[1] else None
+
+    @lazy_property
     def _folder(self) -> MatrixFolder | None:
         if self.root is None or self.cluster:
             return None
         grid = Grid.even(self.source.shape, self.source.symmetric, LARGEST_SIDE, fine=True)
-        return folder_for(self.source, self.root, grid)
+        return folder_for(self.source, self.root, grid, self._series)
 
     @lazy_property
     def sizes(self) -> MatrixSizes:
@@ -96,6 +104,7 @@ class Matrix:
             self.reused,
             features=source.rows.feature_blocks(form)[-1].stop if form else 0,
             finished=bool(form and form.finish),
+            grows=self._series is not None,
             known=self.known is not None,
             columns=sum(group.shape[1] for group in groups),
             whole_squares=not source.kernel._computes_triangle,
@@ -106,6 +115,10 @@ class Matrix:
     def gram(self, placement: Placement | None = None) -> Gram:
         """`placement` is that of a plan, which has set part of the memory aside."""
         source, plan = self.source, placement or place(self.sizes, self.memory)
+        if plan.step and plan.grid and self._folder:
+            source.allow(plan.working_bytes)
+            means = Means(source, self._folder, plan.readers, plan.step)
+            return GrowingGram(source, plan.grid, means, plan.spare_bytes)
         if plan.form == "columns":
             source = FeatureSource.of_columns(source, self.memory - source.input_bytes)
         elif self.cluster:

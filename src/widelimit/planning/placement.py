@@ -9,6 +9,8 @@ from widelimit.matrices.grid import LARGEST_SIDE, Grid, smallest_side
 _KEPT_SHARE = 0.7  # of the memory; a solver needs the rest
 _HELD_SHARE_BESIDE_ENTRIES = 0.5  # for features that cannot stand for their matrix
 _GATHERED_PER_SAMPLE, _GATHERED_ANYWAY = 12_000, 40_000_000  # bytes: a preconditioner of rank 1,000
+_TILES_WHILE_GROWING = 3  # the old one, the new one, and the old one scaled
+_SHORTEST_STEP, _FEWEST_STEPS = 2048, 16
 
 Home = Literal["memory", "store", "cluster", "caller"]
 
@@ -21,6 +23,7 @@ class MatrixSizes(NamedTuple):
     reused: bool = True  # otherwise no entry is kept in memory
     features: int = 0  # in float32, if the entries come from them
     finished: bool = False  # the entries are a function of the features' inner products, and not those themselves
+    grows: bool = False  # features are added to stored entries, and dropped
     known: bool = False  # the features of the columns' samples are in memory already
     columns: int = 0  # in float64, if the kernel can also give its entries as their inner products
     whole_squares: bool = False  # the kernel cannot compute just a triangle
@@ -46,6 +49,7 @@ class Placement(NamedTuple):
     kept_bytes: int = 0  # of the entries, in memory
     in_float32: bool = False  # those entries
     readers: int = 0  # the threads that each hold a tile in float64, from a store or from float32
+    step: int = 0  # the features that are added to a stored matrix at a time
     lost_share: float = 0  # of the matrix, which every pass computes again
     most_gathered: int | None = None  # on a cluster: the bytes of entries that a solver may hold here unasked
 
@@ -59,6 +63,9 @@ def place(sizes: MatrixSizes, memory: int) -> Placement:
         return _as_columns(sizes, free) or _on_cluster(sizes, memory)
     if sizes.features:
         _require(sizes, 0, memory)
+    if sizes.grows and sizes.stored_grid:
+        _require(sizes, _TILES_WHILE_GROWING * sizes.stored_grid.largest_tile_bytes + 8 * sizes.samples, memory)
+        return _growing(sizes, sizes.stored_grid, free)
     holds, held = _held_features(sizes, free)
     placement = _as_features(sizes, all(holds), free - held)
     if placement is None and sizes.stored_grid:
@@ -120,6 +127,14 @@ def _in_store(grid: Grid, free: int, threads: int) -> Placement:
     readers = max(1, min(threads, free // (6 * tile)))
     working, spare = min(free // 2, free - 2 * tile), free - (readers + 1) * tile
     return Placement("entries", working, spare, grid=grid, readers=readers)
+
+
+def _growing(sizes: MatrixSizes, grid: Grid, free: int) -> Placement:
+    """Each step writes every tile, so it should be long. But a crash loses its features."""
+    room = (free - _TILES_WHILE_GROWING * grid.largest_tile_bytes) // 2
+    wanted = min(sizes.features, max(_SHORTEST_STEP, max(sizes.shape) // 2, sizes.features // _FEWEST_STEPS))
+    step = max(1, min(wanted, room // (4 * sizes.samples)))
+    return _in_store(grid, free, sizes.threads)._replace(working_bytes=room, step=step)
 
 
 def _in_memory(sizes: MatrixSizes, free: int) -> Placement:

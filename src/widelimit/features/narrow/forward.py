@@ -1,0 +1,188 @@
+"""From a network's plan to the code that runs many copies of it, one after the other, on packs of samples."""
+
+import math
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import NamedTuple, assert_never, cast
+
+from widelimit._llvm.machine import host
+from widelimit._llvm.vectors import Format, Vec
+from widelimit._llvm.writer import Code, Index, Pointer
+from widelimit.features.ensemble import Copies, Weighted
+from widelimit.features.narrow.convolutions import Convolution, pointwise_windows, quickest
+from widelimit.features.narrow.maths import VectorMaths, reciprocal
+from widelimit.features.narrow.values import Buffer, Scratch, Values
+from widelimit.networks.activations import Activation
+from widelimit.networks.lowering import lower
+from widelimit.networks.maths import FiniteMaths
+from widelimit.networks.plan import (
+    Affine,
+    Average,
+    Collapse,
+    Normalize,
+    Plan,
+    Pointwise,
+    Scale,
+    Step,
+    Sum,
+    Window,
+    Windows,
+    walk,
+)
+
+_NEVER_ALL_DEAD = 8  # channels
+
+
+class Placed(NamedTuple):
+    """A layer's weights, and then its biases, in a copy's row of numbers."""
+
+    spec: Weighted
+    convolution: Convolution
+    start: int
+
+    @property
+    def biases(self) -> slice:
+        first = self.start + self.convolution.weight_count
+        return slice(first, first + self.convolution.outputs)
+
+
+@dataclass(frozen=True)
+class Forward:
+    """It takes (scratch, slot_size, samples, their count, weights, the count of copies, outputs).
+
+    The outputs have the shape (packs, copies, columns, lanes).
+    """
+
+    text: str
+    form: Format
+    layers: tuple[Placed, ...]
+    slots: int
+    slot_size: int
+
+    @property
+    def weight_count(self) -> int:
+        return self.layers[-1].biases.stop
+
+
+@lru_cache(16)
+def forward_pass(copies: Copies) -> Forward:
+    plan, bits, code = lower(copies.body, copies.input_shape), host().vector_bits, Code()
+    scratch = Scratch(code, form := Format(32, bits // 32))
+    samples, count = code.pointer_argument("samples", form.scalar), code.integer_argument("count")
+    weights, copy_count = code.pointer_argument("weights", form.scalar), code.integer_argument("copies")
+    row_length, outputs = code.integer_argument("length"), code.pointer_argument("outputs", form.type)
+    writer = _Writer(scratch, plan, copies.weighted, sums=16 if bits == 512 else 8)
+    with code.loop(0, count, form.lanes) as first:
+        size = math.prod(copies.input_shape)
+        # The lanes beyond the last sample repeat it.
+        lanes = [samples + (first + lane).at_most(count - 1) * size for lane in range(form.lanes)]
+        inputs = writer.inputs(lanes)
+        with scratch.holding(inputs), code.loop(0, copy_count) as copy:
+            result = writer.through(plan.steps, inputs, weights + copy * row_length)
+            start = (outputs.to(form.scalar) + first * copy_count * result.shape[0]).to(form.type)
+            target = Buffer(start + copy * result.shape[0], form, result.shape, frozenset())
+            scratch.fill(target, result.shape, result.read)
+    return Forward(code.text(bits), form, tuple(writer.layers), scratch.slots, scratch.slot_size)
+
+
+class _Writer:
+    def __init__(self, scratch: Scratch, plan: Plan, weighted: tuple[Weighted, ...], sums: int) -> None:
+        self._scratch, self._plan, self._weighted, self._sums = scratch, plan, weighted, sums
+        self.layers: list[Placed] = []
+        self._first_padded: Buffer | None = None
+
+    def inputs(self, lanes: list[Pointer]) -> Values:
+        """What all copies share. That includes the padding, if they begin with a convolution."""
+        (height, width), channels, scratch = self._plan.image, self._plan.channels, self._scratch
+
+        def read(c: Index, y: Index, x: Index) -> Vec:
+            return Vec.gather(lanes, scratch.form, (y * width + x) * channels + c)
+
+        values = Values((channels, height, width), read)
+        if not isinstance(first := self._plan.steps[0], Affine):
+            return self._stored(values)
+        self._first_padded = self._convolution(first, values).padded(scratch, values)
+        return replace(values, slots=self._first_padded.slots)
+
+    def through(self, steps: Iterable[Step], values: Values, weights: Pointer) -> Values:
+        for step in steps:
+            values = self._after(step, values, weights)
+        return values
+
+    def _after(self, step: Step, values: Values, weights: Pointer) -> Values:
+        channels, height, width = values.shape
+        match step:
+            case Affine():
+                return self._weighed(step, values, weights)
+            case Scale(factor):
+                return values.mapped(lambda z: z * math.sqrt(factor))
+            case Pointwise(activation):
+                assert isinstance(activation, Activation)
+                if not activation._mixes_channels:
+                    return values.mapped(lambda z: _value(activation, z, None))
+                return values.combined(self._root_mean_square(values), lambda z, spread: _value(activation, z, spread))
+            case Normalize():
+                centred = values.combined(self._channel_mean(values), lambda z, mean: z - mean)
+                return self._stored(centred.combined(self._root_mean_square(centred), lambda z, s: z * reciprocal(s)))
+            case Average(windows):
+                return self._pooled(values, windows)
+            case Collapse(all_pairs=True):
+                return self._pooled(values, (Window(height, 1, 0, height, 1), Window(width, 1, 0, width, 1)))
+            case Collapse():
+                flat = (channels * height * width, 1, 1)
+                return self._scratch.stored(values)._replace(shape=flat).values(flat)
+            case Sum(branch):
+                with self._scratch.holding(values):
+                    added = self.through(branch, values, weights)
+                return self._stored(values.combined(added, lambda z, other: z + other))
+            case _:
+                assert_never(step)
+
+    def _stored(self, values: Values) -> Values:
+        return self._scratch.stored(values).values(values.shape)
+
+    def _convolution(self, step: Affine, values: Values) -> Convolution:
+        """For the next layer with weights."""
+        later = self._weighted[len(self.layers) :]
+        windows = step.windows or pointwise_windows(*values.shape[1:])
+        direct = Convolution(values.shape[0], later[0].layer.width, windows, self._sums)
+        # Where all else is 0, normalizing a position or a dead copy would blow rounding error up to full size.
+        may_die = any(spec.layer.width < _NEVER_ALL_DEAD for spec in later)
+        return quickest(direct, exact_zeros=may_die or Normalize() in walk(self._plan.body))
+
+    def _weighed(self, step: Affine, values: Values, weights: Pointer) -> Values:
+        scratch, convolution = self._scratch, self._convolution(step, values)
+        padded, self._first_padded = self._first_padded or convolution.padded(scratch, values), None
+        start = self.layers[-1].biases.stop if self.layers else 0
+        self.layers.append(placed := Placed(self._weighted[len(self.layers)], convolution, start))
+        sums, biases = convolution.applied(scratch, padded, weights + start), weights + placed.biases.start
+        if not step.b_var:
+            return sums
+        return replace(sums, read=lambda c, y, x: sums.read(c, y, x) + Vec.broadcast(biases, scratch.form, [c]))
+
+    def _pooled(self, values: Values, windows: Windows) -> Values:
+        (rows, columns), total = windows, self._scratch.total
+
+        def read(c: Index, y: Index, x: Index) -> Vec:
+            def line(down: Index) -> Vec:
+                top, left = y * rows.stride + down, x * columns.stride
+                return total(columns.size, lambda across: values.read(c, top, left + across))
+
+            return total(rows.size, line) * (1 / (rows.size * columns.size))
+
+        return self._stored(Values((values.shape[0], rows.outputs, columns.outputs), read, values.slots))
+
+    def _channel_mean(self, values: Values) -> Values:
+        def read(_: Index, y: Index, x: Index) -> Vec:
+            return self._scratch.total(values.shape[0], lambda c: values.read(c, y, x)) / values.shape[0]
+
+        return self._stored(Values((1, *values.shape[1:]), read, values.slots))
+
+    def _root_mean_square(self, values: Values) -> Values:
+        return self._channel_mean(values.mapped(lambda z: z * z)).mapped(Vec.sqrt)
+
+
+def _value(activation: Activation, z: Vec, spread: Vec | None) -> Vec:
+    value: Vec = activation._value(cast(FiniteMaths, VectorMaths(spread)), z)
+    return value

@@ -1,0 +1,77 @@
+"""A kernel of its own: many small networks, each with its output scaled to unit length."""
+
+import math
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import lru_cache
+
+import numpy as np
+
+from widelimit._util import gpu
+from widelimit._util.checks import Array, spans
+from widelimit._util.errors import ArchitectureError
+from widelimit.features.base import FeatureKernel
+from widelimit.features.ensemble import Copies, check_finite, checked_draw, plain_copies
+from widelimit.features.narrow.running import run_compiled
+from widelimit.networks.layers import Conv, Dense, Layer, leaves
+
+_COLUMNS_PER_BLOCK = 2048
+
+_copies_of = lru_cache(16)(plain_copies)
+
+
+@dataclass(frozen=True)
+class SmallNetworks(FeatureKernel):
+    """The outputs of many independent, untrained copies of `net`, each scaled to unit length (Vinnichenko 2020).
+
+    The columns go copy by copy, divided by √copies. A copy whose output is 0 gives zeros, and the last is cut short
+    if `n_features` is no multiple of its outputs. More features add copies, so a store extends its matrices.
+
+    >>> from widelimit import pyramid
+    >>> images = np.random.default_rng(0).standard_normal((2, 8, 8, 3))
+    >>> SmallNetworks(pyramid(5), 800).transform(images).shape
+    (2, 800)
+    """
+
+    net: Layer
+    n_features: int
+    _: KW_ONLY
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        vars(self).update(checked_draw("SmallNetworks", self.net, self.n_features, self.seed))
+        if not any(isinstance(layer, Dense | Conv) for layer in leaves(self.net)):
+            raise ArchitectureError("The network has no weights, so all its copies are equal. Add a Dense or Conv.")
+
+    @property
+    def _series(self) -> str:
+        return replace(self, n_features=1).fingerprint
+
+    def _copies(self, input_shape: tuple[int, ...]) -> Copies:
+        return _copies_of(self.net, input_shape, self.seed)
+
+    def _column_blocks(self, input_shape: tuple[int, ...]) -> list[slice]:
+        each = self._copies(input_shape).columns_per_copy
+        return list(spans(self.n_features, each * max(1, _COLUMNS_PER_BLOCK // each)))
+
+    def _columns(self, x: Array, block: slice, memory: int) -> Array:
+        copies = self._copies(x.shape[1:])
+        each = copies.columns_per_copy
+        numbers, length = range(block.start // each, -(-block.stop // each)), math.sqrt(each / self.n_features)
+
+        def scaled(outputs: Array) -> Array:
+            norms = np.sqrt(check_finite(np.einsum("...i,...i", outputs, outputs, dtype=np.float64)))[..., None]
+            return np.multiply(outputs, length / np.where(norms > 0, norms, 1), out=outputs, casting="same_kind")
+
+        def compute(x: Array, device: str) -> Array:
+            if device == "cpu":
+                return run_compiled(copies, numbers, x, memory, scaled)
+            return scaled(run_in_pytorch(copies, numbers, memory, x, device))
+
+        if gpu.torch_card():
+            from widelimit.features.copies import run_in_pytorch
+            from widelimit.features.devices import on_best_device
+
+            columns = on_best_device(copies, compute, x)
+        else:
+            columns = compute(x, "cpu")
+        return columns.reshape(len(x), -1)[:, block.start % each :][:, : block.stop - block.start]
