@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 QUIET_THREADS := OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4
 PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-lowest lint bench bench-engine bench-solvers bench-finite bench-features bench-tables bench-held-out bench-cluster bench-explorer bench-gpu bench-gpu-build reproduce peer-values clean
+.PHONY: demo test test-lowest lint bench bench-engine bench-solvers bench-finite bench-features bench-small bench-tables bench-held-out bench-cluster bench-explorer bench-gpu bench-gpu-build reproduce peer-values clean
 
 demo: .venv/.base
 	$(BIN)/widelimit demo
@@ -40,6 +40,9 @@ bench-finite: .venv/.bench
 
 bench-features: .venv/.bench
 	$(BIN)/python benchmarks/random_features.py $(FLAGS)
+
+bench-small: .venv/.dev
+	$(BIN)/python benchmarks/small_networks.py $(FLAGS)
 
 bench-tables: .venv/.bench
 	$(BIN)/python benchmarks/tables.py $(FLAGS)

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from published.page import Result, tables, with_tables
+from published.page import Result, plot_curves, tables, with_tables
 from published.rows import BLOCKS, ROWS, Draw, boosted, kernel_of, leave_one_out
 
 import widelimit as wl
@@ -135,6 +135,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
     finally:
         if flags.manual:
             write_text(PAGE, with_tables(PAGE, read_results(RESULTS)))
+            plot_curves(read_results(RESULTS), PAGE.with_name("small-networks.svg"))
     print(tables(read_results(flags.results)))
 
 

@@ -94,6 +94,7 @@ def test_grey_images_without_a_channel_axis(flags):
 @pytest.mark.parametrize(
     ("flags", "kernel"),
     [
+        ("--net pyramid7 --features 900 --store kept", wl.SmallNetworks(wl.pyramid(7), 900)),
         ("--net myrtle7 --features 900 --width 8", wl.RandomFeatures(wl.myrtle(7, width=8), 900)),
         (
             "--patches --width 32 --features 200 --flips",
@@ -172,6 +173,7 @@ def test_dry_run_names_the_path_and_writes_nothing(tmp_path):
         ("fit table.npz -o m.wl --net myrtle5", "needs spatial axes"),
         ("fit digits -o m.wl --patches --net myrtle5", "no --net"),
         ("fit digits -o m.wl --features 99 --kind ntk", "NNGP"),
+        ("fit digits -o m.wl --net pyramid5 --features 8 --width 8", "Leave out --width"),
         ("fit digits -o m.wl --width 8", "--features"),
         ("fit table.npz -o m.wl --patches", "needs images"),
         ("fit table.npz -o m.wl --flips", "images"),

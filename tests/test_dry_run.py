@@ -45,6 +45,7 @@ JOBS = {  # and where the matrix must then be
     "images.npz --memory 3MB": "memory",
     "images.npz --flips --limit 100 --store kept": "store",
     "images.npz --flips --net mlp --store kept": "store",
+    "images.npz --net pyramid5 --features 3000 --store kept": "store",
     "images.npz --flips --features 64 --store kept": "features",
     "images.npz --patches --width 16 --features 200 --flips --store kept": "store",
 }

@@ -130,6 +130,14 @@ def test_features_go_to_a_card_only_if_a_sample_agrees(torch_card, caplog):
     assert "stay on the CPU" in caplog.text
 
 
+def test_small_networks_are_the_same_on_a_card(torch_card, monkeypatch):
+    kernel, x = wl.SmallNetworks(wl.pyramid(7), 100), RNG.standard_normal((5, 8, 8, 3))
+    on_a_card = kernel.transform(x)
+    assert list(devices._verdicts.values()) == [True]
+    monkeypatch.setattr(cards, "torch_card", lambda: None)
+    assert 0 < np.abs(on_a_card - kernel.transform(x)).max() < 1e-5
+
+
 def test_tf32_is_off_on_a_card_and_the_callers_setting_comes_back(request):
     owners = torch.backends.cuda.matmul, torch.backends.cudnn.conv
     for owner in owners:

@@ -20,6 +20,7 @@ X, NEW, Y = RNG.standard_normal((30, 6, 6, 1)), RNG.standard_normal((7, 6, 6, 1)
 A, B, C = wl.Rbf(5), wl.Linear(), wl.Rbf(9)
 NEURAL = wl.Kernel(wl.Serial(wl.Conv(4), wl.Relu(), wl.Flatten(), wl.Dense(1)), engine="reference")
 RANDOM = wl.RandomFeatures(wl.myrtle(5, width=2), 24, last_width=4)
+SMALL = wl.SmallNetworks(wl.pyramid(5), 44)
 PATCHES = wl.PatchFeatures(filters=4, size=3, n_features=12)
 FITTED = PATCHES.fit(X)
 MODULE = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(36, 1, bias=False)).double()
@@ -47,6 +48,7 @@ KINDS = {
     "rbf": (A, gaussian),
     "neural": (NEURAL, NEURAL),
     "random": (RANDOM, columns(RANDOM)),
+    "small": (SMALL, columns(SMALL)),
     "patches": (FITTED, columns(FITTED)),
     "empirical": (wl.EmpiricalKernel(MODULE), linear),
     "composed": (wl.Composed(A, wl.Rff()), under_rff(gaussian)),

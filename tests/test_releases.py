@@ -21,7 +21,9 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.Inconsistent
 FOLDERS = sorted(RECORDS.iterdir())
 EXPECTED = {folder: json.loads((folder / "expected.json").read_text()) for folder in FOLDERS}
 # Public names, members and flags that no record has yet.
-UNRELEASED = {"SumPool", "GlobalSumPool"}
+UNRELEASED = {"SumPool", "GlobalSumPool", "pyramid", "SmallNetworks"} | {
+    f"SmallNetworks.{name}" for name in ("diag", "fingerprint", "precision", "transform")
+}
 
 
 def each(pattern):

@@ -29,7 +29,7 @@ def test_rows_are_the_librarys_results_and_are_not_run_twice(tmp_path, monkeypat
     reproduce.main(f"{command} --rows exact5 --repeats 2".split())
     *again, last = json.loads((tmp_path / "build/published.json").read_text())
     assert again == first
-    assert len(list(tmp_path.glob("build/published/*/manifest.json"))) == 7  # choosing the steps needs no other
+    assert len(list(tmp_path.glob("build/published/*/manifest.json"))) == 8  # choosing the steps needs no other
     assert [result["row"] for result in first] == command.split()[-4:]
 
     train, test = wl.subsample(y[:300], 40, seed=1), 300 + wl.subsample(y[300:], 30, seed=1)

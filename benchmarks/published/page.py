@@ -9,6 +9,7 @@ from typing import Any
 from published.rows import ROWS
 
 Result = dict[str, Any]
+PUBLISHED_FEATURES = 800_000
 _TABLES = re.compile(r"(<!-- generated -->\n).*(<!-- end -->)", re.DOTALL)
 
 
@@ -49,3 +50,26 @@ def _line(title: str, published: str, draws: list[Result]) -> str:
 
 def with_tables(page: Path, results: list[Result]) -> str:
     return _TABLES.sub(lambda match: match[1] + tables(results) + match[2], page.read_text(encoding="utf-8"))
+
+
+def plot_curves(results: list[Result], path: Path) -> None:
+    """The small networks' accuracy on all images, against their features."""
+    from matplotlib import pyplot
+
+    pyplot.rcParams.update({"svg.fonttype": "none", "svg.hashsalt": "widelimit"})
+    figure, axes = pyplot.subplots(figsize=(6, 3.5), layout="constrained")
+    ticks = {PUBLISHED_FEATURES}
+    for name, row in ROWS.items():
+        runs = [run for run in results if (run["row"], run["train"], run["seed"]) == (name, 50_000, 0)]
+        if row.method == "small" and runs:
+            features, accuracies = zip(*sorted((run["features"], 100 * run["accuracy"]) for run in runs), strict=True)
+            (line,) = axes.semilogx(features, accuracies, "o-", label=f"pyramid({row.depth})")
+            published = float(row.published[50_000])
+            axes.axhline(published, color=line.get_color(), linestyle=":")
+            axes.plot(PUBLISHED_FEATURES, published, "*", color=line.get_color(), markersize=12, label="Published")
+            ticks.update(features)
+    axes.minorticks_off()
+    axes.set_xticks(sorted(ticks), [f"{tick:,}" for tick in sorted(ticks)])
+    axes.set(xlabel="Features", ylabel="Test accuracy, %")
+    axes.legend(loc="lower right")
+    figure.savefig(path, metadata={"Date": None, "Creator": None})

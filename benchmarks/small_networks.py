@@ -1,0 +1,80 @@
+"""The speed of the small networks' features and of their Gram, beside PyTorch and a large matrix product."""
+
+import argparse
+import itertools
+import tempfile
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+import torch
+from measuring import best_seconds, noise, print_header, print_row
+from published.rows import multiplications_per_feature
+from torch.nn import functional
+
+import widelimit as wl
+
+SHAPE, SIDE = (32, 32, 3), 4096
+
+
+def grouped(kernel: wl.SmallNetworks, copies: int, batch: int, layout: torch.memory_format) -> Callable:
+    """The kernel's first copies in grouped convolutions, for so many images at a time."""
+    drawn, filters = kernel._copies(SHAPE), []
+    for spec in drawn.weighted:
+        weights = torch.from_numpy(drawn.weights(spec, range(copies))[0]).reshape(-1, 3, 3, spec.channels)
+        filters.append(weights.movedim(-1, 1).contiguous(memory_format=layout))
+
+    def run(images: torch.Tensor) -> torch.Tensor:
+        z, remaining = images.movedim(-1, 1).contiguous(memory_format=layout), iter(filters)
+        for layer in kernel.net.layers[:-1]:
+            if isinstance(layer, wl.Conv):
+                z = functional.conv2d(z, weights := next(remaining), padding=1, groups=z.shape[1] // weights.shape[1])
+            else:
+                z = z.relu_() if isinstance(layer, wl.Relu) else functional.avg_pool2d(z, 2)
+        return functional.normalize(z.mean((2, 3)).unflatten(1, (copies, -1)), dim=2).flatten(1)
+
+    return lambda x: torch.cat([run(images) for images in torch.from_numpy(x).split(batch)]).numpy()
+
+
+def features(depth: int, product: Callable[[], object], images: int, rounds: int) -> None:
+    kernel, x, few = wl.SmallNetworks(wl.pyramid(depth), 4096), noise(images, SHAPE), noise(32, SHAPE)
+    each, calls, values = kernel._copies(SHAPE).columns_per_copy, {}, {}
+    expected = kernel.transform(few) * np.sqrt(kernel.n_features / each)
+    for setting in itertools.product((1, 16, 64), (4, 32), (torch.contiguous_format, torch.channels_last)):
+        found = (peer := grouped(kernel, *setting))(few)
+        np.testing.assert_allclose(found, expected[:, : found.shape[1]], atol=1e-4)
+        calls[str(setting)], values[str(setting)] = partial(peer, few), found.size
+    seconds = best_seconds({"ours": lambda: kernel.transform(x), "product": product, **calls}, rounds)
+    ours, theirs = seconds["ours"] / (images * kernel.n_features), min(seconds[name] / values[name] for name in values)
+    share = multiplications_per_feature(kernel.net) / ours / (SIDE**3 / seconds["product"])
+    print_row(
+        f"`pyramid({depth})`", f"{1e9 * ours:.0f}", f"{1e9 * theirs:,.0f}", f"{theirs / ours:.1f}×", f"{share:.0%}"
+    )
+
+
+def gram(product: Callable[[], object], samples: int, rounds: int) -> None:
+    """The networks are so small that the products are nearly all of the work."""
+    kernel, x = wl.SmallNetworks(wl.Dense(256), 2 * samples), noise(samples, (2,))
+
+    def stored() -> None:
+        with tempfile.TemporaryDirectory() as store:
+            wl.gram(kernel, x, store=store).compute()
+
+    calls = {"In memory": lambda: wl.gram(kernel, x).compute(), "In a store": stored}
+    seconds = best_seconds({"product": product, **calls}, rounds)
+    for name in calls:
+        rate = samples * (samples + 1) / 2 * kernel.n_features / seconds[name]
+        print_row(name, f"{seconds[name]:.1f}", f"{rate / (SIDE**3 / seconds['product']):.0%}")
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--rounds", type=int, default=3)
+    arguments = parser.parse_args()
+    matrix_product = partial(np.matmul, noise(SIDE, (SIDE,)), noise(SIDE, (SIDE,)).T)
+    print(f"The matrix product: {SIDE**3 / best_seconds({'': matrix_product}, 2)[''] / 1e9:.0f} billion a second.")
+    print_header("Networks", "Ours, ns", "PyTorch, ns", "Speed-up", "Of the product's rate")
+    for pyramid_depth in (5, 7, 10):
+        features(pyramid_depth, matrix_product, 512, arguments.rounds)
+    print_header("A Gram of 6,000 samples and 12,000 features", "Seconds", "Of the product's rate")
+    gram(matrix_product, 6000, arguments.rounds)
