@@ -1,5 +1,6 @@
 """Stored matrices of small networks, to which more features are added."""
 
+import itertools
 import shutil
 from pathlib import Path
 
@@ -9,7 +10,9 @@ from architectures import relative_error
 from peaks import with_peak
 
 import widelimit as wl
+from widelimit.matrices import growing
 from widelimit.matrices.store import MatrixFolder
+from widelimit.planning import placement
 
 RNG = np.random.default_rng(0)
 X, NEW, Y = RNG.standard_normal((60, 4, 4, 1)), RNG.standard_normal((9, 4, 4, 1)), np.arange(60) % 3
@@ -72,10 +75,38 @@ def test_a_model_is_extended_and_saving_it_takes_one_more_pass(tmp_path, compute
     assert max(relative_error(outputs, fresh), relative_error(loaded, fresh)) < 1e-4
 
 
-def test_error_bars_and_similar_samples(tmp_path):
-    stored, plain = (wl.KernelRegressor(small(500), ridge=0.01, store=at).fit(X, Y) for at in (tmp_path, None))
-    np.testing.assert_allclose(stored.predict(NEW, return_std=True), plain.predict(NEW, return_std=True), atol=1e-4)
-    np.testing.assert_array_equal(stored.most_similar(NEW)[0], plain.most_similar(NEW)[0])
+@pytest.mark.filterwarnings("ignore::widelimit.SingularMatrixWarning")
+def test_the_store_and_saving_change_no_prediction_even_at_a_small_ridge(tmp_path):
+    x, new = np.linspace(-2, 2, 100)[:, None], RNG.uniform(-2, 2, (9, 1))
+    kernel, y = wl.SmallNetworks(wl.Serial(wl.Dense(16, b_std=1), wl.Erf()), 500), RNG.standard_normal(100)
+    stored, plain = (wl.KernelRegressor(kernel, ridge=1e-4, store=at).fit(x, y) for at in (tmp_path, None))
+    means, (_, errors) = stored.predict(new), stored.predict(new, return_std=True, noise=False)
+    np.testing.assert_allclose(errors, plain.predict(new, return_std=True, noise=False)[1], rtol=0.02)
+    np.testing.assert_array_equal(stored.most_similar(new, 1)[0], plain.most_similar(new, 1)[0])
+    wl.save(stored, tmp_path / "m.wl")
+    np.testing.assert_allclose(stored.predict(new, return_std=True, noise=False), [means, errors], atol=1e-7)
+
+
+def test_a_process_that_is_always_behind_another_still_finishes(tmp_path, monkeypatch):
+    monkeypatch.setattr(placement, "_SHORTEST_STEP", 1)
+    kernel, add = small(12_000), growing._Pass._add
+    ahead = growing._Pass([wl.gram(kernel, X[:9], store=tmp_path)._keeper])
+    steps = iter(ahead._steps)
+
+    def overtaken(own, step, advance):
+        for other in itertools.islice(steps, bool(own._due(step))):
+            add(ahead, other, lambda work: None)
+        add(own, step, advance)
+
+    add(ahead, next(steps), lambda work: None)
+    monkeypatch.setattr(growing._Pass, "_add", overtaken)
+    assert_right(wl.gram(kernel, X[:9], store=tmp_path), kernel, X[:9], X[:9])
+
+
+def test_a_disk_that_damages_every_tile_is_named(tmp_path, monkeypatch):
+    monkeypatch.setattr(MatrixFolder, "_checksum", lambda *arguments: RNG.bytes(16))
+    with pytest.raises(wl.ResourceError, match="Check the disk"):
+        wl.gram(small(8), X[:2], store=tmp_path).compute()
 
 
 @pytest.mark.parametrize("method", ["write", "drop"])
@@ -96,9 +127,8 @@ def test_after_a_crash_nothing_is_added_twice(method, survived, tmp_path, monkey
     computed()
     # Other steps than before, since the goal is another.
     gram = wl.gram(small(7500), X, store=tmp_path).compute()
-    assert computed() <= len(X) * (
-        4500 if survived > 15 else 6500
-    )  # the matrix has 15 tiles, and a step 2,000 features
+    # The matrix has 15 tiles, and the first step ends at 4,096 features.
+    assert computed() <= len(X) * (7500 - (4096 if survived > 15 else 1000))
     assert_right(gram, small(7500))
     assert size(tmp_path) <= before + 8 * 12**2 + 32  # at most the tile that was not dropped
 
@@ -135,12 +165,16 @@ def test_other_kernels_and_samples_do_not_share_a_matrix(tmp_path):
 
 
 def test_memory_does_not_grow_with_the_features(tmp_path):
-    small(8)(X)
+    def peak(features, **options):
+        gram = wl.gram(wl.SmallNetworks(wl.Dense(64), features), X[:, 0, :, 0], store=tmp_path, **options)
+        return with_peak(lambda: gram.compute(progress=lambda *report: reports.append(report)))[1]
+
+    wl.SmallNetworks(wl.Dense(64), 64)(X[:, 0, :, 0])  # compiles
     reports = []
-    gram = wl.gram(small(20_000), X, store=tmp_path, memory="4MB")
-    assert with_peak(lambda: gram.compute(progress=lambda *report: reports.append(report)))[1] < 4e6 < 4 * len(X) * 20_000
+    assert peak(5000, memory="1.2MB") < 1.2e6
     assert reports == sorted(reports)
     assert reports[-1][0] == reports[-1][1]
+    assert peak(13_000) * 1.3 > peak(140_000)
 
 
 def test_a_stored_matrix_of_this_format_is_extended(tmp_path, computed):

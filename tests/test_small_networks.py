@@ -127,12 +127,25 @@ def test_winograd_at_every_vector_width(bits, padding, monkeypatch):
     assert compiled.form.lanes == bits // 32
 
 
-@pytest.mark.parametrize("ending", [[wl.Relu(), wl.Conv(1, 1), wl.Relu()], [wl.LayerNorm(), wl.Relu()]])
+@pytest.mark.parametrize(
+    "ending", [[wl.Relu(), wl.Conv(1, 1), wl.Relu()], [wl.LayerNorm(), wl.Relu()], [wl.Relu(), wl.AvgPool(3)]]
+)
 def test_rounding_in_blank_regions_is_never_scaled_up(ending):
-    x = np.zeros((8, 8, 8, 1))
-    x[:, 1, 2] = RNG.standard_normal((8, 1))
-    net = wl.Serial(wl.Conv(16, 1), wl.Relu(), wl.Conv(16), *ending, wl.GlobalAvgPool())
-    assert_as_alone(net, x, copies=200 // len(ending) ** 2 * 4)
+    x = np.zeros((2, 8, 8, 1))
+    x[:, 7, 7, 0] = 1, -1
+    assert_as_alone(wl.Serial(wl.Conv(16, 1), wl.Relu(), wl.Conv(16), *ending, wl.GlobalAvgPool()), x, copies=60)
+
+
+def test_normalizing_one_channel_and_extreme_values():
+    assert not wl.SmallNetworks(wl.Serial(wl.Conv(1), wl.SumPool(3), wl.LayerNorm(), wl.Flatten()), 64)(IMAGES).any()
+    net = wl.Serial(wl.Dense(8), wl.LayerNorm(), wl.Relu())
+    assert_as_alone(net, np.outer([1e-24, 1, 1e20], [1, 2]))
+
+
+def test_a_copy_with_many_more_outputs_than_the_features_keeps_to_the_memory():
+    kernel, x = wl.SmallNetworks(wl.Serial(wl.Dense(5000), wl.Relu()), 100), RNG.standard_normal((500, 2))
+    kernel.transform(x[:1])
+    assert with_peak(lambda: kernel.transform(x, memory="6MB"))[1] < 6e6
 
 
 def test_dead_copies_and_blank_images_give_zeros():

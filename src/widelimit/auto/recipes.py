@@ -80,7 +80,7 @@ class KernelRecipe:
         if self.patches and self.net is not None:
             raise WidelimitError(f"{patches} learns its own filters, so it takes no {net}. Leave one out.")
         if self.features and self.kind == "ntk" and not self.patches:
-            raise WidelimitError(f"{features} estimates the NNGP, not the NTK. Leave out {kind} or {features}.")
+            raise WidelimitError(f"{features} stands in for the NNGP, not the NTK. Leave out {kind} or {features}.")
         if self.patches and (self.width or 0) % 2:
             raise WidelimitError(f"The filters of {patches} come in mirror pairs, so {width} must be even.")
         if self.width and self.net in PYRAMIDS:

@@ -39,15 +39,15 @@ class Posterior:
         self, samples: TrainingSet, new: Array, coef: Array, weights: Array | None, progress: Progress
     ) -> tuple[Array, Array]:
         """k(Z, X) α, and the variance in units of the scale s². `weights` are the primal ones, if there are any."""
-        if weights is None:
+        if weights is None and not samples.is_series:
             return self._from_entries(samples.matrix(new).gram(), samples.diagonal(new), coef, progress)
         # Features that are computed again can differ in their last bit, and a small ridge would magnify that.
         if self._features is not None:
             samples = replace(samples, features=self._features, memory=samples.memory - self._features.nbytes)
-        cross = samples.matrix(new).gram().compute(progress=progress is True)
+        cross = samples.streaming.matrix(new).gram().compute(progress=progress is True)
         assert isinstance(cross, FeatureGram)
-        variances = self._from_entries(cross, cross._row_features.squared_norms(), coef, progress)[1]
-        return cross._row_features.times(weights), variances
+        outputs, variances = self._from_entries(cross, cross._row_features.squared_norms(), coef, progress)
+        return outputs if weights is None else cross._row_features.times(weights), variances
 
     def _from_entries(self, cross: Gram, diagonal: Array, coef: Array, progress: Progress) -> tuple[Array, Array]:
         outputs, variances, everything = np.empty((cross.shape[0], coef.shape[1])), [], np.arange(cross.shape[1])

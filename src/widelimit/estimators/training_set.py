@@ -36,6 +36,15 @@ class TrainingSet:
     memory: int
     features: Array | None  # of the solved samples, where a fit has kept them
 
+    @property
+    def is_series(self) -> bool:
+        return bool((form := self.solved_kernel._feature_form) and form.series)
+
+    @property
+    def streaming(self) -> "TrainingSet":
+        """For work that needs the features themselves. Those of a series would fill the store."""
+        return replace(self, store=None) if self.is_series else self
+
     def _new(self, x: Array) -> Samples:
         return Samples(x, self.samples.step)
 
@@ -65,8 +74,7 @@ class TrainingSet:
         return self._streamed(Source(self.solved_kernel, self.solved_samples)).transposed_times(coef, progress)
 
     def _streamed(self, source: Source) -> FeatureTable:
-        form = source.kernel._feature_form
-        store = None if form and form.series else self.store  # it would grow with the features
+        store = self.streaming.store
         if self.cluster:
             from widelimit.cluster.launch import Launch
 

@@ -58,20 +58,25 @@ class SmallNetworks(FeatureKernel):
         each = copies.columns_per_copy
         numbers, length = range(block.start // each, -(-block.stop // each)), math.sqrt(each / self.n_features)
 
-        def scaled(outputs: Array) -> Array:
-            norms = np.sqrt(check_finite(np.einsum("...i,...i", outputs, outputs, dtype=np.float64)))[..., None]
-            return np.multiply(outputs, length / np.where(norms > 0, norms, 1), out=outputs, casting="same_kind")
-
         def compute(x: Array, device: str) -> Array:
+            columns = np.empty((len(x), block.stop - block.start), np.float32)
+
+            def keep(rows: slice, group: range, outputs: Array) -> None:
+                norms = np.sqrt(check_finite(np.einsum("...i,...i", outputs, outputs, dtype=np.float64)))[..., None]
+                np.multiply(outputs, length / np.where(norms > 0, norms, 1), out=outputs, casting="same_kind")
+                start = group.start * each - block.start  # the block may begin or end inside a copy
+                inside = outputs.reshape(len(outputs), -1)[:, max(-start, 0) : columns.shape[1] - start]
+                columns[rows, max(start, 0) :][:, : inside.shape[1]] = inside
+
             if device == "cpu":
-                return run_compiled(copies, numbers, x, memory, scaled)
-            return scaled(run_in_pytorch(copies, numbers, memory, x, device))
+                run_compiled(copies, numbers, x, memory, keep)
+            else:
+                keep(slice(None), numbers, run_in_pytorch(copies, numbers, memory, x, device))
+            return columns
 
-        if gpu.torch_card():
-            from widelimit.features.copies import run_in_pytorch
-            from widelimit.features.devices import on_best_device
+        if not gpu.torch_card():
+            return compute(x, "cpu")
+        from widelimit.features.copies import run_in_pytorch
+        from widelimit.features.devices import on_best_device
 
-            columns = on_best_device(copies, compute, x)
-        else:
-            columns = compute(x, "cpu")
-        return columns.reshape(len(x), -1)[:, block.start % each :][:, : block.stop - block.start]
+        return on_best_device(copies, compute, x)

@@ -1,11 +1,11 @@
 """A stored matrix that is a mean over features. More features are added to its tiles, and none is kept."""
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from widelimit._util.checks import Array, spans
+from widelimit._util.checks import Array
 from widelimit._util.errors import ResourceError
 from widelimit._util.progress import Advance, Progress, forwarding, tracked
 from widelimit.matrices.base import Gram
@@ -17,7 +17,8 @@ from widelimit.matrices.source import Source
 from widelimit.matrices.store import MatrixFolder
 from widelimit.matrices.tiled import TiledGram
 
-_ATTEMPTS = 3  # damage to a tile shows only when it is read, and another process may take it meanwhile
+_MOST_DAMAGES = 3  # of one tile
+_MOST_ROWS_IN_FLOAT64 = 2000  # of a test matrix, whose products then still cost less than the features
 _ENTRIES_PER_FEATURE = 10_000  # that take about as long as computing it, for the progress reports
 
 
@@ -30,40 +31,55 @@ class Means(OnDisk):
         assert form
         self.recipes = [Recipe(form.map, side, None, room, room) for side in source.sides]
         self.features, self.kernel, self.step = self.recipes[0].shape[1], source.kernel.fingerprint, step
+        self._damages: Counter[Region] = Counter()
         super().__init__(source, folder.over(self.features), readers)
 
     def tile(self, region: Region, advance: Advance | None = None) -> Array:
-        for _ in range(_ATTEMPTS):
-            if stored := self._folder.read(region, part=False):
-                if advance:
-                    advance(region.entries)
-                return stored[0]
-            self._folder.drop(region)
+        # It may also have been damaged on the way, or taken by another process.
+        while (values := self._read(self._folder, region)) is None:
             _Pass([self]).run(None)
-        raise ResourceError(f"The tiles in {self._folder.path} do not read back as they were written. Check the disk.")
+        if advance:
+            advance(region.entries)
+        return values
+
+    def _read(self, folder: MatrixFolder, region: Region) -> Array | None:
+        existed = folder.has(region)
+        if stored := folder.read(region, part=False):
+            return stored[0]
+        if existed and folder.has(region):
+            folder.drop(region)
+            self._damages[region] += 1
+            if self._damages[region] > _MOST_DAMAGES:
+                raise ResourceError(
+                    f"The tiles in {folder.path} do not read back as they were written. Check the disk."
+                )
+        return None
 
     def unfinished(self) -> dict[Region, int]:
         """With the features that each has. A tile that has too many is left for the kernel that made it."""
         found = self._folder.features_by_tile(most=self.features)
-        if len(found) < sum(1 for _ in self._folder.grid):
-            self._folder.make_room()
-        return {region: found.get(region, 0) for region in self._folder.grid if found.get(region, 0) < self.features}
+        tiles = {region: found.get(region, 0) for region in self._folder.grid if found.get(region, 0) < self.features}
+        if tiles:
+            self._folder.make_room(sum(region.bytes for region, had in tiles.items() if not had))
+            self._folder.describe()
+        return tiles
 
     def extend(self, region: Region, columns: slice, rows: Array, others: Array) -> bool:
         """Add these columns of the two sides' features to a tile that has all earlier ones, if it is still there."""
         before, after = self._folder.over(columns.start), self._folder.over(columns.stop)
-        stored = before.read(region, part=False) if columns.start else (0.0, 0.0)
-        if stored:
-            tables = [FeatureTable(rows)] if region.triangular else [FeatureTable(rows), FeatureTable(others)]
-            products = FeatureSource.of_tables(self._source, tables)
-            products.allow(self._source.working_bytes)
-            values = products.block(np.arange(len(rows)), np.arange(len(others)))
-            values *= self.features / columns.stop
-            values += stored[0] * (columns.start / columns.stop)
-            self._check_unchanged(region)
-            after.write(region, values, self._precision, part=False)
+        if (earlier := self._read(before, region) if columns.start else 0.0) is None:
+            return False
+        tables = [FeatureTable(rows)] if region.triangular else [FeatureTable(rows), FeatureTable(others)]
+        products = FeatureSource.of_tables(self._source, tables)
+        products.allow(self._source.working_bytes)
+        products.in_float64 = not self._source.symmetric and min(self._source.shape) <= _MOST_ROWS_IN_FLOAT64
+        values = products.block(np.arange(len(rows)), np.arange(len(others)))
+        values *= self.features / columns.stop
+        values += earlier * (columns.start / columns.stop)
+        self._check_unchanged(region)
+        after.write(region, values, self._precision, part=False)
         before.drop(region)
-        return bool(stored)
+        return True
 
 
 class _Pass:
@@ -74,11 +90,10 @@ class _Pass:
         self._recipes = {_name(recipe): recipe for matrix in matrices for recipe in matrix.recipes}
         self._sides = {matrix: [_name(matrix.recipes[at]) for at in (0, -1)] for matrix in matrices}
         self._features = matrices[0].features
-        room = min(matrix.step * _samples(matrix.recipes) for matrix in matrices)
-        least, most = min(self._had.values(), default=self._features), max(1, room // _samples(self._recipes.values()))
-        steps = -(-(self._features - least) // most)
-        edges = [least + (self._features - least) * at // max(steps, 1) for at in range(steps + 1)]
-        self._steps = list(itertools.starmap(slice, itertools.pairwise(edges)))
+        room = max(matrix.step * _samples(matrix.recipes) for matrix in matrices)
+        most, block = max(1, room // _samples(self._recipes.values())), matrices[0].recipes[0].widest_block
+        least = min(self._had.values(), default=self._features)
+        self._steps = list(_runs(slice(least, self._features), most // block * block or most, block))
 
     def run(self, progress: Progress) -> None:
         values = sum(int(mask.sum()) * _width(step) for step in self._steps for mask in self._wanted(step).values())
@@ -126,14 +141,21 @@ def _width(columns: slice) -> int:
     return int(columns.stop - columns.start)
 
 
+def _runs(columns: slice, width: int, block: int) -> Iterator[slice]:
+    """Of at most `width`. They meet between blocks if that allows it, so that no copy of a network is run twice."""
+    first = columns.start - columns.start % min(block, width)
+    for start in range(first, columns.stop, width) if _width(columns) else ():
+        yield slice(max(start, columns.start), min(start + width, columns.stop))
+
+
 def _computed(recipe: Recipe, wanted: Array, columns: slice, advance: Advance) -> Array:
     """The rows that are not `wanted` stay unwritten, and so take no memory."""
     values = np.empty((len(wanted), _width(columns)), np.float32)
     for rows in recipe.row_spans:
         numbers = rows.start + np.flatnonzero(wanted[rows])
-        for at in spans(_width(columns), recipe.widest_block) if len(numbers) else ():
-            values[numbers, at] = recipe.computed(numbers, slice(columns.start + at.start, columns.start + at.stop))
-            advance(len(numbers) * _width(at) * _ENTRIES_PER_FEATURE)
+        for block in _runs(columns, recipe.widest_block, recipe.widest_block) if len(numbers) else ():
+            values[numbers, block.start - columns.start : block.stop - columns.start] = recipe.computed(numbers, block)
+            advance(len(numbers) * _width(block) * _ENTRIES_PER_FEATURE)
     return values
 
 

@@ -91,7 +91,9 @@ class MatrixFolder:
             pass
         return None  # it is written again; the tiles carry their own checks
 
-    def _describe(self) -> None:
+    def describe(self) -> None:
+        if self._described:
+            return
         edges = {"row_edges": self.grid.row_edges, "column_edges": self.grid.column_edges}
         manifest = {"format": _FORMAT, "version": _VERSION, "identity": self._identity, **edges}
         with _writing(self._manifest) as temporary:
@@ -105,7 +107,6 @@ class MatrixFolder:
     def over(self, features: int) -> Self:
         """The same folder, for its tiles that are means over so many features."""
         view = copy.copy(self)
-        view._described = self._described or self._manifest.exists()
         view._label = f"_{features}"
         return view
 
@@ -155,8 +156,7 @@ class MatrixFolder:
         return np.empty(self.grid.largest_tile_bytes // 8, "<f8")
 
     def write(self, region: Region, values: Array, precision: float, *, part: bool) -> None:
-        if not self._described:
-            self._describe()
+        self.describe()
         values = np.ascontiguousarray(values, "<f8")
         with _writing(self._file(region, part)) as temporary, temporary.open("wb") as file:
             file.write(_HEADER.pack(_MAGIC, precision, self._checksum(region, precision, values)))
@@ -175,8 +175,12 @@ class MatrixFolder:
         with _explaining(self.path):
             self._file(region, part=False).unlink(missing_ok=True)
 
-    def make_room(self) -> None:
-        _make_room(self.path, "*.tile", self.grid.bytes)
+    def has(self, region: Region) -> bool:
+        return self._file(region, part=False).exists()
+
+    def make_room(self, needed: int | None = None) -> None:
+        """For so many more bytes, or else for all the tiles."""
+        _make_room(self.path, self.grid.bytes - _size(self.path, "*.tile") if needed is None else needed)
 
 
 class FeatureFolder:
@@ -197,7 +201,7 @@ class FeatureFolder:
 
     def make_room(self) -> None:
         if self._unchecked_bytes:
-            _make_room(self.path, "*.safetensors", self._unchecked_bytes)
+            _make_room(self.path, self._unchecked_bytes - _size(self.path, "*.safetensors"))
             self._unchecked_bytes = 0
 
     def piece(self, rows: slice, columns: slice, compute: Callable[[slice, slice], Array]) -> Array:
@@ -235,11 +239,14 @@ def shared_fit(
     return read_arrays(path, name, _VERSION)
 
 
-def _make_room(folder: Path, finished: str, size: int) -> None:
-    """Clear away what killed runs were writing, and refuse `size` bytes of `finished` files if they cannot fit."""
+def _size(folder: Path, pattern: str) -> int:
+    return sum(path.stat().st_size for path in folder.glob(pattern))
+
+
+def _make_room(folder: Path, needed: int) -> None:
+    """Clear away what killed runs were writing, and refuse so many more bytes if they cannot fit."""
     clear_abandoned(folder)
     clear_abandoned(folder / "parts")
-    needed = size - sum(path.stat().st_size for path in folder.glob(finished))
     free = shutil.disk_usage(next(path for path in folder.absolute().parents if path.exists())).free
     if needed > free:
         raise ResourceError(

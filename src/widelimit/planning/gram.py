@@ -96,13 +96,15 @@ class Matrix:
     def sizes(self) -> MatrixSizes:
         source, form = self.source, self.source.kernel._feature_form
         groups = [] if form or self.root else source.kernel._column_groups(source.rows.example, self.memory)
+        blocks = source.rows.feature_blocks(form) if form else [slice(0)]
         return MatrixSizes(
             source.shape,
             source.symmetric,
             "cluster" if self.cluster else "store" if self.root else "memory",
             source.input_bytes,
             self.reused,
-            features=source.rows.feature_blocks(form)[-1].stop if form else 0,
+            features=blocks[-1].stop,
+            widest_block=blocks[0].stop,
             finished=bool(form and form.finish),
             grows=self._series is not None,
             known=self.known is not None,

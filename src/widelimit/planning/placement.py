@@ -10,7 +10,7 @@ _KEPT_SHARE = 0.7  # of the memory; a solver needs the rest
 _HELD_SHARE_BESIDE_ENTRIES = 0.5  # for features that cannot stand for their matrix
 _GATHERED_PER_SAMPLE, _GATHERED_ANYWAY = 12_000, 40_000_000  # bytes: a preconditioner of rank 1,000
 _TILES_WHILE_GROWING = 3  # the old one, the new one, and the old one scaled
-_SHORTEST_STEP, _FEWEST_STEPS = 2048, 16
+_SHORTEST_STEP = 4096
 
 Home = Literal["memory", "store", "cluster", "caller"]
 
@@ -22,6 +22,7 @@ class MatrixSizes(NamedTuple):
     input_bytes: int  # of the preprocessed samples, or of what is copied from the caller's matrix
     reused: bool = True  # otherwise no entry is kept in memory
     features: int = 0  # in float32, if the entries come from them
+    widest_block: int = 0  # of the features that are computed together
     finished: bool = False  # the entries are a function of the features' inner products, and not those themselves
     grows: bool = False  # features are added to stored entries, and dropped
     known: bool = False  # the features of the columns' samples are in memory already
@@ -132,8 +133,8 @@ def _in_store(grid: Grid, free: int, threads: int) -> Placement:
 def _growing(sizes: MatrixSizes, grid: Grid, free: int) -> Placement:
     """Each step writes every tile, so it should be long. But a crash loses its features."""
     room = (free - _TILES_WHILE_GROWING * grid.largest_tile_bytes) // 2
-    wanted = min(sizes.features, max(_SHORTEST_STEP, max(sizes.shape) // 2, sizes.features // _FEWEST_STEPS))
-    step = max(1, min(wanted, room // (4 * sizes.samples)))
+    wanted = math.ceil(max(_SHORTEST_STEP, max(sizes.shape) / 2) / sizes.widest_block) * sizes.widest_block
+    step = max(1, min(wanted, sizes.features, room // (4 * sizes.samples)))
     return _in_store(grid, free, sizes.threads)._replace(working_bytes=room, step=step)
 
 

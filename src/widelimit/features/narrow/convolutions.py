@@ -85,7 +85,9 @@ class Convolution:
         return target
 
     def applied(self, scratch: Scratch, padded: Buffer, weights: Pointer) -> Values:
-        self._write(scratch, padded, weights, target := scratch.buffer(self._computed, padded))
+        target = scratch.buffer(self._computed, padded)
+        with scratch.code.shared():
+            self._write(scratch, padded, weights, target)
         return target.values((self.outputs, self.windows[0].outputs, self.windows[1].outputs))
 
     def _write(self, scratch: Scratch, padded: Buffer, weights: Pointer, target: Buffer) -> None:

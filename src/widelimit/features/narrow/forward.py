@@ -1,7 +1,7 @@
 """From a network's plan to the code that runs many copies of it, one after the other, on packs of samples."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple, assert_never, cast
@@ -123,6 +123,7 @@ class _Writer:
                     return values.mapped(lambda z: _value(activation, z, None))
                 return values.combined(self._root_mean_square(values), lambda z, spread: _value(activation, z, spread))
             case Normalize():
+                values = self._stored(values)  # a product fused into the subtraction would leave its rounding
                 centred = values.combined(self._channel_mean(values), lambda z, mean: z - mean)
                 return self._stored(centred.combined(self._root_mean_square(centred), lambda z, s: z * reciprocal(s)))
             case Average(windows):
@@ -144,12 +145,18 @@ class _Writer:
 
     def _convolution(self, step: Affine, values: Values) -> Convolution:
         """For the next layer with weights."""
-        later = self._weighted[len(self.layers) :]
-        windows = step.windows or pointwise_windows(*values.shape[1:])
-        direct = Convolution(values.shape[0], later[0].layer.width, windows, self._sums)
-        # Where all else is 0, normalizing a position or a dead copy would blow rounding error up to full size.
-        may_die = any(spec.layer.width < _NEVER_ALL_DEAD for spec in later)
-        return quickest(direct, exact_zeros=may_die or Normalize() in walk(self._plan.body))
+        number, windows = len(self.layers), step.windows or pointwise_windows(*values.shape[1:])
+        direct = Convolution(values.shape[0], self._weighted[number].layer.width, windows, self._sums)
+        return quickest(direct, exact_zeros=self._may_leave_only_zeros(number))
+
+    def _may_leave_only_zeros(self, number: int) -> bool:
+        """From this layer with weights on. Scaling to unit length would then blow rounding error up to full size."""
+        steps = list(walk(self._plan.steps))
+        later = steps[[at for at, step in enumerate(steps) if isinstance(step, Affine)][number] :]
+        windows = [window for step in later if isinstance(step, Affine | Average) for window in step.windows or ()]
+        drops_positions = any(window.after < 0 or window.stride > window.size for window in windows)
+        may_die = any(spec.layer.width < _NEVER_ALL_DEAD for spec in self._weighted[number:])
+        return drops_positions or may_die or Normalize() in walk(self._plan.body)
 
     def _weighed(self, step: Affine, values: Values, weights: Pointer) -> Values:
         scratch, convolution = self._scratch, self._convolution(step, values)
@@ -173,14 +180,15 @@ class _Writer:
 
         return self._stored(Values((values.shape[0], rows.outputs, columns.outputs), read, values.slots))
 
-    def _channel_mean(self, values: Values) -> Values:
+    def _channel_mean(self, values: Values, finish: Callable[[Vec], Vec] = lambda mean: mean) -> Values:
         def read(_: Index, y: Index, x: Index) -> Vec:
-            return self._scratch.total(values.shape[0], lambda c: values.read(c, y, x)) / values.shape[0]
+            return finish(self._scratch.total(values.shape[0], lambda c: values.read(c, y, x)) / values.shape[0])
 
         return self._stored(Values((1, *values.shape[1:]), read, values.slots))
 
     def _root_mean_square(self, values: Values) -> Values:
-        return self._channel_mean(values.mapped(lambda z: z * z)).mapped(Vec.sqrt)
+        """The squares are in float64, where they neither overflow nor vanish."""
+        return self._channel_mean(values.mapped(Vec.widened).mapped(lambda z: z * z), Vec.sqrt)
 
 
 def _value(activation: Activation, z: Vec, spread: Vec | None) -> Vec:

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Callable
+from typing import TypeAlias
 
 import numpy as np
 
@@ -13,20 +14,21 @@ from widelimit._util.threads import interruptible, run_all, thread_count
 from widelimit.features.ensemble import Copies
 from widelimit.features.narrow.forward import Forward, forward_pass
 
+# It gets some samples' outputs of some copies, as (samples, copies, columns) in float32, while they are in cache.
+Keep: TypeAlias = Callable[[slice, range, Array], None]
+
 _WEIGHTS_PER_TASK = 1 << 19  # they are read again for every pack, so they should stay in the last cache
 _WEIGHT_COPIES, _OUTPUT_COPIES = 4, 3  # that exist while they are made
 _LONGEST_TASK = 10**10  # multiplications; Ctrl-C waits for no more
 _FEWEST_ROWS = 64  # for which a task draws its weights
 
 
-def run_compiled(copies: Copies, numbers: range, x: Array, memory: int, finish: Callable[[Array], Array]) -> Array:
-    """As (n, copies, columns), in float32. `finish` gets parts of that shape, while they are in cache."""
+def run_compiled(copies: Copies, numbers: range, x: Array, memory: int, keep: Keep) -> None:
     forward, each = forward_pass(copies), copies.columns_per_copy
     program, lanes = interruptible(lambda: compiled(forward.text)), forward.form.lanes
     threads, together, height = _task_sizes(forward, each, len(numbers), len(x), memory)
     with np.errstate(over="ignore"):
         samples = np.ascontiguousarray(x, np.float32)
-    result = np.empty((len(x), len(numbers), each), np.float32)
 
     def run(task: tuple[slice, slice]) -> None:
         group, rows = task
@@ -34,10 +36,9 @@ def run_compiled(copies: Copies, numbers: range, x: Array, memory: int, finish: 
         scratch = aligned_zeros((forward.slots, forward.slot_size, lanes), forward.form.dtype)
         outputs = np.empty((-(-count // lanes), len(weights), each, lanes), np.float32)
         program(scratch, forward.slot_size, samples[rows], count, weights, *weights.shape, outputs)
-        result[rows, group] = finish(np.moveaxis(outputs, 3, 1).reshape(-1, len(weights), each)[:count])
+        keep(rows, numbers[group], np.moveaxis(outputs, 3, 1).reshape(-1, len(weights), each)[:count])
 
     run_all(run, itertools.product(spans(len(numbers), together), spans(len(x), height)), threads=threads)
-    return result
 
 
 def _task_sizes(forward: Forward, each: int, count: int, rows: int, memory: int) -> tuple[int, int, int]:

@@ -95,17 +95,17 @@ class Scratch:
             for y in self.over(height):
                 for left in self.over(width, step):
                     for x, value in [(left + at, read(c, y, left + at)) for at in range(step)]:
-                        target.write(value, c, y, x)
+                        target.write(value.converted(self.form), c, y, x)
 
     def stored(self, values: Values) -> Buffer:
         self.fill(target := self.buffer(values.shape, values), values.shape, values.read)
         return target
 
     def total(self, count: int, term: Callable[[Index], Vec]) -> Vec:
+        """In float64 if it is long, since float32 would lose more than all the other steps together."""
         if count <= _MOST_UNROLLED_TERMS:
             return sum(map(term, range(1, count)), term(0))
-        # A long sum in float32 would lose more than all the other steps together.
         total = Variable(Vec.of(self.code, 0, self.form.wide))
         for at in self.over(count):
             total.set(total.get() + term(at).widened())
-        return total.get().converted(self.form)
+        return total.get()
