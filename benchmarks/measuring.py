@@ -24,11 +24,15 @@ def on_new_samples(
     return lambda: function(*inputs.pop())
 
 
-def best_seconds(calls: dict[str, Callable[[], object]], rounds: int) -> dict[str, float]:
-    """The best time of each call. They take turns, so that a busy spell of the machine hits all of them."""
+def best_seconds(calls: dict[str, Callable[[], object]], rounds: int, rest: float = 0) -> dict[str, float]:
+    """The best time of each call. They take turns, so that a busy spell of the machine hits all of them.
+
+    After a library's call its threads spin for a while. A `rest`, in seconds, keeps that out of the next call's time.
+    """
     best = dict.fromkeys(calls, float("inf"))
     for _ in range(rounds):
         for name, call in calls.items():
+            time.sleep(rest)
             start = time.perf_counter()
             call()
             best[name] = min(best[name], time.perf_counter() - start)

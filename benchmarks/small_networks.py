@@ -15,6 +15,7 @@ from torch.nn import functional
 import widelimit as wl
 
 SHAPE, SIDE = (32, 32, 3), 4096
+LAYOUTS = {"PyTorch": torch.contiguous_format, "PyTorch, channels last": torch.channels_last}
 
 
 def grouped(kernel: wl.SmallNetworks, copies: int, batch: int, layout: torch.memory_format) -> Callable:
@@ -36,19 +37,25 @@ def grouped(kernel: wl.SmallNetworks, copies: int, batch: int, layout: torch.mem
     return lambda x: torch.cat([run(images) for images in torch.from_numpy(x).split(batch)]).numpy()
 
 
-def features(depth: int, product: Callable[[], object], images: int, rounds: int) -> None:
-    kernel, x, few = wl.SmallNetworks(wl.pyramid(depth), 4096), noise(images, SHAPE), noise(32, SHAPE)
-    each, calls, values = kernel._copies(SHAPE).columns_per_copy, {}, {}
+def features(depth: int, product: Callable[[], object], rounds: int) -> None:
+    """PyTorch gets its quickest batch in each layout. Both sides draw their weights, and give float32 features."""
+    kernel, x = wl.SmallNetworks(wl.pyramid(depth), 2048), noise(1024, SHAPE)
+    few, each = x[:32], kernel._copies(SHAPE).columns_per_copy
     expected = kernel.transform(few) * np.sqrt(kernel.n_features / each)
-    for setting in itertools.product((1, 16, 64), (4, 32), (torch.contiguous_format, torch.channels_last)):
-        found = (peer := grouped(kernel, *setting))(few)
+    calls = {"ours": lambda: kernel._columns(x, slice(0, kernel.n_features), 10**9)}
+    for name, layout in LAYOUTS.items():
+        settings = {f"{sizes}": (*sizes, layout) for sizes in itertools.product((1, 16, 64), (4, 32))}
+        trial = best_seconds({key: partial(grouped(kernel, *setting), few) for key, setting in settings.items()}, 2)
+        setting = settings[min(settings, key=lambda key: trial[key] / settings[key][0])]
+        found = grouped(kernel, *setting)(few)
         np.testing.assert_allclose(found, expected[:, : found.shape[1]], atol=1e-4)
-        calls[str(setting)], values[str(setting)] = partial(peer, few), found.size
-    seconds = best_seconds({"ours": lambda: kernel.transform(x), "product": product, **calls}, rounds)
-    ours, theirs = seconds["ours"] / (images * kernel.n_features), min(seconds[name] / values[name] for name in values)
+        calls[name] = lambda setting=setting: grouped(kernel, *setting)(x[:256])
+    values = {name: call().size for name, call in calls.items()}
+    seconds = best_seconds({"product": product, **calls}, rounds, rest=0.2)
+    ours, *theirs = (seconds[name] / values[name] for name in calls)
     share = multiplications_per_feature(kernel.net) / ours / (SIDE**3 / seconds["product"])
     print_row(
-        f"`pyramid({depth})`", f"{1e9 * ours:.0f}", f"{1e9 * theirs:,.0f}", f"{theirs / ours:.1f}×", f"{share:.0%}"
+        f"`pyramid({depth})`", f"{1e9 * ours:.0f} ns", *(f"{peer / ours:.1f}×" for peer in theirs), f"{share:.0%}"
     )
 
 
@@ -61,7 +68,7 @@ def gram(product: Callable[[], object], samples: int, rounds: int) -> None:
             wl.gram(kernel, x, store=store).compute()
 
     calls = {"In memory": lambda: wl.gram(kernel, x).compute(), "In a store": stored}
-    seconds = best_seconds({"product": product, **calls}, rounds)
+    seconds = best_seconds({"product": product, **calls}, rounds, rest=0.2)
     for name in calls:
         rate = samples * (samples + 1) / 2 * kernel.n_features / seconds[name]
         print_row(name, f"{seconds[name]:.1f}", f"{rate / (SIDE**3 / seconds['product']):.0%}")
@@ -73,8 +80,8 @@ if __name__ == "__main__":
     arguments = parser.parse_args()
     matrix_product = partial(np.matmul, noise(SIDE, (SIDE,)), noise(SIDE, (SIDE,)).T)
     print(f"The matrix product: {SIDE**3 / best_seconds({'': matrix_product}, 2)[''] / 1e9:.0f} billion a second.")
-    print_header("Networks", "Ours, ns", "PyTorch, ns", "Speed-up", "Of the product's rate")
+    print_header("Networks", "A feature of an image", *(f"Against {name}" for name in LAYOUTS), "Of the product's rate")
     for pyramid_depth in (5, 7, 10):
-        features(pyramid_depth, matrix_product, 512, arguments.rounds)
+        features(pyramid_depth, matrix_product, arguments.rounds)
     print_header("A Gram of 6,000 samples and 12,000 features", "Seconds", "Of the product's rate")
     gram(matrix_product, 6000, arguments.rounds)

@@ -40,8 +40,9 @@ def _line(title: str, published: str, draws: list[Result]) -> str:
     error = max(math.sqrt(mean * (1 - mean) / different), spread)
     details = [title, *dict.fromkeys(draw["detail"] for draw in draws if draw["detail"])]
     tested = f"{test:,}" + (f", in {len(draws)} draws" if len(draws) > 1 else "")
-    minutes = statistics.fmean(draw["seconds"] for draw in draws) / 60
-    time = f"{minutes:.0f} min" if minutes >= 1 else f"{60 * minutes:.0f} s"
+    timed = [draw["seconds"] for draw in draws if draw["seconds"] is not None]  # not those that shared their cores
+    seconds = statistics.fmean(timed or [0])
+    time = "" if not timed else f"{seconds / 60:.0f} min" if seconds >= 60 else f"{seconds:.0f} s"
     accuracy = f"{100 * mean:.1f} ± {100 * error:.1f}"
     left_out = [draw.get("leave_one_out") for draw in draws]
     training = "" if None in left_out else f"{100 * statistics.fmean(left_out):.1f}"

@@ -10,7 +10,7 @@ import numpy as np
 from widelimit._llvm.vectors import Variable, Vec
 from widelimit._llvm.writer import Index, Pointer
 from widelimit._util.checks import Array
-from widelimit.features.narrow.values import Buffer, Scratch, Values
+from widelimit.features.narrow.values import Buffer, Scratch, Shape, Values
 from widelimit.networks.plan import Window, Windows
 
 _MOST_UNROLLED_TAPS = 9
@@ -41,9 +41,21 @@ class Convolution:
         return -(-self.outputs // -(-self.outputs // most)), positions
 
     @property
-    def _computed(self) -> tuple[int, int, int]:
+    def _computed(self) -> Shape:
         (rows, columns), (channels, positions) = self.windows, self._block
         return _rounded_up(self.outputs, channels), rows.outputs, _rounded_up(columns.outputs, positions)
+
+    @property
+    def shape(self) -> Shape:
+        return self.outputs, self.windows[0].outputs, self.windows[1].outputs
+
+    @property
+    def fits_exactly(self) -> bool:
+        return self._computed == self.shape
+
+    @property
+    def wraps(self) -> bool:
+        return any(window.circular for window in self.windows)
 
     @property
     def weight_count(self) -> int:
@@ -62,18 +74,22 @@ class Convolution:
         return blocks.transpose(0, 1, 4, 3, 2).reshape(len(filters), -1)
 
     def padded(self, scratch: Scratch, values: Values) -> Buffer:
+        (rows, columns), (whole, inside) = self.windows, self.frame(scratch, values)
+        if self.wraps:
+            scratch.fill(whole, whole.shape, lambda c, y, x: values.read(c, _wrapped(y, rows), _wrapped(x, columns)))
+        else:
+            scratch.fill(inside, values.shape, values.read)
+        return whole
+
+    def frame(self, scratch: Scratch, needed: Values | Buffer) -> tuple[Buffer, Buffer]:
+        """A buffer for its input with zeros all round, and the same from where the input begins."""
         rows, columns = self.windows
         height, width = (
             max((count - 1) * window.stride + window.size, window.before + window.inputs)
             for count, window in zip(self._computed[1:], self.windows, strict=True)
         )
-        target = scratch.buffer((self.inputs, height, width), values)
-        if rows.circular or columns.circular:
-            scratch.fill(target, target.shape, lambda c, y, x: values.read(c, _wrapped(y, rows), _wrapped(x, columns)))
-            return target
-        top, left = rows.before, columns.before
+        whole, top, left = scratch.buffer((self.inputs, height, width), needed), rows.before, columns.before
         bottom, right = top + rows.inputs, left + columns.inputs
-        scratch.fill(target.moved(0, top, left), values.shape, values.read)
         for y, x, *size in [
             (0, 0, top, width),
             (top, 0, rows.inputs, left),
@@ -81,14 +97,15 @@ class Convolution:
             (bottom, 0, height - bottom, width),
         ]:
             if all(size):
-                scratch.fill(target.moved(0, y, x), (self.inputs, size[0], size[1]), lambda *_: scratch.zero)
-        return target
+                scratch.fill(whole.moved(0, y, x), (self.inputs, size[0], size[1]), lambda *_: scratch.zero)
+        return whole, whole.moved(0, top, left)
 
-    def applied(self, scratch: Scratch, padded: Buffer, weights: Pointer) -> Values:
-        target = scratch.buffer(self._computed, padded)
+    def applied(self, scratch: Scratch, padded: Buffer, weights: Pointer, target: Buffer | None = None) -> Values:
+        """One that `fits_exactly` can write into the next layer's frame."""
+        target = target or scratch.buffer(self._computed, padded)
         with scratch.code.shared():
             self._write(scratch, padded, weights, target)
-        return target.values((self.outputs, self.windows[0].outputs, self.windows[1].outputs))
+        return target.values(self.shape)
 
     def _write(self, scratch: Scratch, padded: Buffer, weights: Pointer, target: Buffer) -> None:
         (rows, columns), (channels, positions) = self.windows, self._block
@@ -126,6 +143,7 @@ def _wrapped(index: Index, window: Window) -> Index:
 # Winograd's F(4×4, 3×3), as in Lavin and Gray (2016): polynomials are multiplied at 0, ±a, ±b and infinity. These two
 # values round several times less than the usual 1 and 2.
 _A, _B = 0.625, 1.5
+_BROUGHT = 1, _A, _A, _B**2, _B**2, 1  # a factor for each point, which saves multiplications later
 _TILE, _POINTS = 4, 6
 _TILES = 4  # 2 × 2 of them are multiplied together
 _TRANSFORM_COST = 180  # of one tile of one channel, in the time of a multiplication
@@ -140,7 +158,7 @@ class Winograd(Convolution):
         return Convolution(self.inputs, self.outputs, pointwise_windows(1, _TILES), self.sums)
 
     @property
-    def _computed(self) -> tuple[int, int, int]:
+    def _computed(self) -> Shape:
         height, width = (_rounded_up(window.outputs, 2 * _TILE) for window in self.windows)
         return self.outputs, height, width
 
@@ -161,39 +179,35 @@ class Winograd(Convolution):
 
     def _write(self, scratch: Scratch, padded: Buffer, weights: Pointer, target: Buffer) -> None:
         products = self._products
-        # A spare row for each point keeps the points out of each other's places in the cache.
-        taken, made = self.inputs + 1, products._computed[0] + 1
-        spectra = scratch.buffer((_POINTS**2 * taken, 1, _TILES), padded, target)
-        results = scratch.buffer((_POINTS**2 * made, 1, _TILES), padded, target, spectra)
+        spectra = scratch.buffer((self.inputs, _POINTS**2, _TILES), padded, target)
+        results = scratch.buffer((products._computed[0], _POINTS**2, _TILES), padded, target, spectra)
 
-        def places(channels: int) -> Iterator[tuple[Index, Index, Index]]:
+        def tiles(image: Buffer, points: Buffer, channels: int) -> Iterator[tuple[Buffer, Buffer]]:
             for c in scratch.over(channels):
                 for down in scratch.over(2):
                     for across in scratch.over(2):
-                        yield c, down, across
+                        yield image.moved(c, _TILE * down, _TILE * across), points.moved(c, 0, 2 * down + across)
 
         for y in scratch.over(self._computed[1], 2 * _TILE):
             for x in scratch.over(self._computed[2], 2 * _TILE):
-                for c, down, across in places(self.inputs):
-                    tile = padded.moved(c, y + _TILE * down, x + _TILE * across)
-                    _to_points(tile, spectra.moved(c, 0, 2 * down + across), taken)
+                for tile, spectrum in tiles(padded.moved(0, y, x), spectra, self.inputs):
+                    _to_points(tile, spectrum)
                 for point in scratch.over(_POINTS**2):
-                    source, own = spectra.moved(point * taken, 0, 0), weights + point * products.weight_count
-                    products._write(scratch, source, own, results.moved(point * made, 0, 0))
-                for c, down, across in places(self.outputs):
-                    tile = target.moved(c, y + _TILE * down, x + _TILE * across)
-                    _from_points(results.moved(c, 0, 2 * down + across), made, tile)
+                    own = weights + point * products.weight_count
+                    products._write(scratch, spectra.moved(0, point, 0), own, results.moved(0, point, 0))
+                for tile, spectrum in tiles(target.moved(0, y, x), results, self.outputs):
+                    _from_points(spectrum, tile)
 
 
-def _to_points(tile: Buffer, spectrum: Buffer, step: int) -> None:
+def _to_points(tile: Buffer, spectrum: Buffer) -> None:
     rows = [_evaluated([tile.read(0, y, x) for x in range(_POINTS)]) for y in range(_POINTS)]
     for x, column in enumerate(zip(*rows, strict=True)):
         for y, value in enumerate(_evaluated(column)):
-            spectrum.write(value, (y * _POINTS + x) * step, 0, 0)
+            spectrum.write(value, 0, y * _POINTS + x, 0)
 
 
-def _from_points(spectrum: Buffer, step: int, tile: Buffer) -> None:
-    rows = [_combined([spectrum.read((y * _POINTS + x) * step, 0, 0) for x in range(_POINTS)]) for y in range(_POINTS)]
+def _from_points(spectrum: Buffer, tile: Buffer) -> None:
+    rows = [_combined([spectrum.read(0, y * _POINTS + x, 0) for x in range(_POINTS)]) for y in range(_POINTS)]
     for x, column in enumerate(zip(*rows, strict=True)):
         for y, value in enumerate(_combined(column)):
             tile.write(value, 0, y, x)
@@ -210,13 +224,13 @@ def _evaluated(d: Sequence[Vec]) -> list[Vec]:
 
 
 def _combined(m: Sequence[Vec]) -> list[Vec]:
-    """Output k is the sum of the products, each times its point to the power k."""
+    """Output k sums the products, each times its point to the power k. The weights bring `_BROUGHT` with them."""
     even_a, odd_a, even_b, odd_b = m[1] + m[2], m[1] - m[2], m[3] + m[4], m[3] - m[4]
     return [
-        m[0] + even_a + even_b,
-        odd_a * _A + odd_b * _B,
-        even_a * _A**2 + even_b * _B**2,
-        m[5] + odd_a * _A**3 + odd_b * _B**3,
+        m[0] + even_a * (1 / _A) + even_b * _B**-2,
+        odd_a + odd_b * (1 / _B),
+        even_a * _A + even_b,
+        m[5] + odd_a * _A**2 + odd_b * _B,
     ]
 
 
@@ -225,7 +239,7 @@ def _filter_transform() -> Array:
     """From 9 taps to 36 points: the filter's polynomial at each, over Lagrange's denominator."""
     points = (0, _A, -_A, _B, -_B)
     rows = [np.power(p, range(3)) / math.prod(p - other for other in points if other != p) for p in points]
-    along_one_axis = np.array([*rows, (0, 0, 1)])
+    along_one_axis = np.array([*rows, (0, 0, 1)]) * np.array(_BROUGHT)[:, None]
     return np.kron(along_one_axis, along_one_axis).astype(np.float32)
 
 

@@ -1,7 +1,7 @@
 """From a network's plan to the code that runs many copies of it, one after the other, on packs of samples."""
 
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
 from typing import NamedTuple, assert_never, cast
@@ -12,8 +12,8 @@ from widelimit._llvm.writer import Code, Index, Pointer
 from widelimit.features.ensemble import Copies, Weighted
 from widelimit.features.narrow.convolutions import Convolution, pointwise_windows, quickest
 from widelimit.features.narrow.maths import VectorMaths, reciprocal
-from widelimit.features.narrow.values import Buffer, Scratch, Values
-from widelimit.networks.activations import Activation
+from widelimit.features.narrow.values import Buffer, Scratch, Shape, Values
+from widelimit.networks.activations import Activation, Relu
 from widelimit.networks.lowering import lower
 from widelimit.networks.maths import FiniteMaths
 from widelimit.networks.plan import (
@@ -90,7 +90,7 @@ class _Writer:
     def __init__(self, scratch: Scratch, plan: Plan, weighted: tuple[Weighted, ...], sums: int) -> None:
         self._scratch, self._plan, self._weighted, self._sums = scratch, plan, weighted, sums
         self.layers: list[Placed] = []
-        self._first_padded: Buffer | None = None
+        self._padded_ahead: Buffer | None = None  # the input of the next layer with weights, if it is written already
 
     def inputs(self, lanes: list[Pointer]) -> Values:
         """What all copies share. That includes the padding, if they begin with a convolution."""
@@ -102,19 +102,19 @@ class _Writer:
         values = Values((channels, height, width), read)
         if not isinstance(first := self._plan.steps[0], Affine):
             return self._stored(values)
-        self._first_padded = self._convolution(first, values).padded(scratch, values)
-        return replace(values, slots=self._first_padded.slots)
+        self._padded_ahead = self._convolution(first, values.shape).padded(scratch, values)
+        return replace(values, slots=self._padded_ahead.slots)
 
-    def through(self, steps: Iterable[Step], values: Values, weights: Pointer) -> Values:
-        for step in steps:
-            values = self._after(step, values, weights)
+    def through(self, steps: Sequence[Step], values: Values, weights: Pointer) -> Values:
+        for at, step in enumerate(steps):
+            values = self._after(step, values, weights, steps[at + 1 : at + 3])
         return values
 
-    def _after(self, step: Step, values: Values, weights: Pointer) -> Values:
+    def _after(self, step: Step, values: Values, weights: Pointer, following: Sequence[Step]) -> Values:
         channels, height, width = values.shape
         match step:
             case Affine():
-                return self._weighed(step, values, weights)
+                return self._weighed(step, values, weights, following)
             case Scale(factor):
                 return values.mapped(lambda z: z * math.sqrt(factor))
             case Pointwise(activation):
@@ -143,10 +143,10 @@ class _Writer:
     def _stored(self, values: Values) -> Values:
         return self._scratch.stored(values).values(values.shape)
 
-    def _convolution(self, step: Affine, values: Values) -> Convolution:
+    def _convolution(self, step: Affine, shape: Shape) -> Convolution:
         """For the next layer with weights."""
-        number, windows = len(self.layers), step.windows or pointwise_windows(*values.shape[1:])
-        direct = Convolution(values.shape[0], self._weighted[number].layer.width, windows, self._sums)
+        number, windows = len(self.layers), step.windows or pointwise_windows(*shape[1:])
+        direct = Convolution(shape[0], self._weighted[number].layer.width, windows, self._sums)
         return quickest(direct, exact_zeros=self._may_leave_only_zeros(number))
 
     def _may_leave_only_zeros(self, number: int) -> bool:
@@ -158,12 +158,18 @@ class _Writer:
         may_die = any(spec.layer.width < _NEVER_ALL_DEAD for spec in self._weighted[number:])
         return drops_positions or may_die or Normalize() in walk(self._plan.body)
 
-    def _weighed(self, step: Affine, values: Values, weights: Pointer) -> Values:
-        scratch, convolution = self._scratch, self._convolution(step, values)
-        padded, self._first_padded = self._first_padded or convolution.padded(scratch, values), None
+    def _weighed(self, step: Affine, values: Values, weights: Pointer, following: Sequence[Step]) -> Values:
+        scratch, convolution = self._scratch, self._convolution(step, values.shape)
+        padded, self._padded_ahead = self._padded_ahead or convolution.padded(scratch, values), None
         start = self.layers[-1].biases.stop if self.layers else 0
         self.layers.append(placed := Placed(self._weighted[len(self.layers)], convolution, start))
-        sums, biases = convolution.applied(scratch, padded, weights + start), weights + placed.biases.start
+        target = None
+        match following:
+            case [Pointwise(Relu() as relu), Affine() as later] if convolution.fits_exactly and not step.b_var:
+                if not (reader := self._convolution(later, convolution.shape)).wraps:  # it saves a pass
+                    self._padded_ahead, inside = reader.frame(scratch, padded)
+                    target = inside._replace(finish=lambda z: _value(relu, z, None))
+        sums, biases = convolution.applied(scratch, padded, weights + start, target), weights + placed.biases.start
         if not step.b_var:
             return sums
         return replace(sums, read=lambda c, y, x: sums.read(c, y, x) + Vec.broadcast(biases, scratch.form, [c]))

@@ -17,7 +17,7 @@ from widelimit.features.narrow.forward import Forward, forward_pass
 # It gets some samples' outputs of some copies, as (samples, copies, columns) in float32, while they are in cache.
 Keep: TypeAlias = Callable[[slice, range, Array], None]
 
-_WEIGHTS_PER_TASK = 1 << 19  # they are read again for every pack, so they should stay in the last cache
+_WEIGHTS_PER_TASK = 1 << 20  # they are read again for every pack, so they should stay in the last cache
 _WEIGHT_COPIES, _OUTPUT_COPIES = 4, 3  # that exist while they are made
 _LONGEST_TASK = 10**10  # multiplications; Ctrl-C waits for no more
 _FEWEST_ROWS = 64  # for which a task draws its weights

@@ -41,6 +41,7 @@ class Buffer(NamedTuple):
     form: Format
     shape: Shape
     slots: frozenset[int]
+    finish: Callable[[Vec], Vec] = lambda value: value  # what is written goes through it
 
     def _place(self, c: Index, y: Index, x: Index) -> Index:
         return (c * self.shape[1] + y) * self.shape[2] + x
@@ -53,7 +54,7 @@ class Buffer(NamedTuple):
         return Vec.load(self.start, self.form, [self._place(c, y, x)])
 
     def write(self, value: Vec, c: Index, y: Index, x: Index) -> None:
-        value.store(self.start, [self._place(c, y, x)])
+        self.finish(value).store(self.start, [self._place(c, y, x)])
 
     def values(self, shape: Shape) -> Values:
         return Values(shape, self.read, self.slots)
