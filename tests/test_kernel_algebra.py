@@ -134,7 +134,7 @@ def test_flips_and_the_store(name, tmp_path):
         assert relative_error(model.fit(X, Y).decision_function(NEW), expected) < 1e-4
         files.append({path: path.stat().st_mtime_ns for path in tmp_path.rglob("*.*")})
     assert files[0] == files[1] != {}
-    assert model.flips_ == ("doubled" if name in (*WITH_CODE, "random", "sum with features") else "folded")
+    assert model.flips_ == ("doubled" if name in (*WITH_CODE, "random", "small", "sum with features") else "folded")
 
 
 @every_kind

@@ -22,7 +22,7 @@ FOLDERS = sorted(RECORDS.iterdir())
 EXPECTED = {folder: json.loads((folder / "expected.json").read_text()) for folder in FOLDERS}
 # Public names, members and flags that no record has yet.
 UNRELEASED = {"SumPool", "GlobalSumPool", "pyramid", "SmallNetworks"} | {
-    f"SmallNetworks.{name}" for name in ("diag", "fingerprint", "precision", "transform")
+    f"SmallNetworks.{name}" for name in ("__call__", "diag", "fingerprint", "precision", "transform")
 }
 
 
