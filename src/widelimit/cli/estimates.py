@@ -19,7 +19,8 @@ _MOST_LANES = 16
 def dry_run(job: Forecast) -> Outcome:
     kernel, samples, plan = job.kernel, job.samples, job.plan
     if form := kernel._feature_form:
-        path, each = "features in float32", _seconds_per_sample(form, samples)
+        path = "features: compiled in float32" if form.map._series else "features: PyTorch in float32"
+        each = _seconds_per_sample(form, samples)
     else:
         path = kernel.path(samples.raw.shape[1:]) if isinstance(kernel, Kernel) else "NumPy in float64"
         each = _seconds_per_entry(kernel, samples, job.evaluations)

@@ -140,8 +140,7 @@ def _wrapped(index: Index, window: Window) -> Index:
     return shifted % window.inputs if isinstance(shifted, int) else shifted.remainder(window.inputs)
 
 
-# Winograd's F(4×4, 3×3), as in Lavin and Gray (2016): polynomials are multiplied at 0, ±a, ±b and infinity. These two
-# values round several times less than the usual 1 and 2.
+# Winograd's F(4×4, 3×3), as in Lavin and Gray (2016): polynomials are multiplied at 0, ±a, ±b and infinity.
 _A, _B = 0.625, 1.5
 _BROUGHT = 1, _A, _A, _B**2, _B**2, 1  # a factor for each point, which saves multiplications later
 _TILE, _POINTS = 4, 6
