@@ -10,13 +10,16 @@ from ._util.errors import (
     SingularMatrixWarning as SingularMatrixWarning,
     WidelimitError as WidelimitError,
 )
+from ._util.ragged import Graph as Graph
 from .analysis.dynamics import Dynamics as Dynamics, Prediction as Prediction
 from .auto.estimators import AutoClassifier as AutoClassifier, AutoRegressor as AutoRegressor
 from .data.preprocessing import ZCA as ZCA, Standardize as Standardize
 from .data.reading import read as read
 from .data.sampling import subsample as subsample
 from .empirical.kernel import EmpiricalKernel as EmpiricalKernel
-from .empirical.linearized import linearize as linearize
+from .empirical.linearized import linearize as linearize, taylor as taylor
+from .empirical.products import ntk_product as ntk_product
+from .empirical.reading.module import from_torch as from_torch
 from .empirical.matrices import empirical_nngp as empirical_nngp, empirical_ntk as empirical_ntk
 from .empirical.twin import to_torch as to_torch
 from .estimators.kernel_models import KernelClassifier as KernelClassifier, KernelRegressor as KernelRegressor
@@ -28,7 +31,9 @@ from .kernels.classic import Linear as Linear, Rbf as Rbf
 from .kernels.neural import Kernel as Kernel
 from .matrices.base import Gram as Gram
 from .networks.activations import (
+    ABRelu as ABRelu,
     Abs as Abs,
+    Activation as Activation,
     Cos as Cos,
     Elementwise as Elementwise,
     Erf as Erf,
@@ -41,6 +46,15 @@ from .networks.activations import (
     Sin as Sin,
     Tanh as Tanh,
 )
+from .networks.exponentials import Exp as Exp, Gabor as Gabor, Gaussian as Gaussian
+from .networks.powers import (
+    Hermite as Hermite,
+    Monomial as Monomial,
+    Polynomial as Polynomial,
+    RectifiedMonomial as RectifiedMonomial,
+    Sign as Sign,
+)
+from .networks.smooth import Elu as Elu, Sigmoid as Sigmoid, Silu as Silu, Softplus as Softplus
 from .networks.layers import (
     AvgPool as AvgPool,
     Conv as Conv,
