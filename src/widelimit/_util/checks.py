@@ -11,7 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from widelimit._util.errors import FileFormatError, WidelimitError
-from widelimit._util.rows import SparseRows, dense, is_sparse, plain
+from widelimit._util.ragged import MOST_AXES, Ragged, as_ragged_if_needed, open_shape
+from widelimit._util.rows import SparseRows, dense, is_sparse, not_finite, plain
 
 Array: TypeAlias = NDArray[Any]
 
@@ -88,14 +89,7 @@ def _check_finite(name: str, array: Array) -> None:
         finite = np.isfinite(array[span])
         if not finite.all():
             where = np.unravel_index(np.argmin(finite), finite.shape)
-            raise _not_finite(name, array[span][where], span.start + int(where[0]))
-
-
-def _not_finite(name: str, value: float, sample: int) -> WidelimitError:
-    return WidelimitError(
-        f"{name} contains {'NaN' if np.isnan(value) else 'infinity'}, first in sample {sample} (counting from 0). "
-        "Remove those samples or fill in the values."
-    )
+            raise not_finite(name, array[span][where], span.start + int(where[0]))
 
 
 def _sparse_rows(name: str, values: Array) -> Array:
@@ -103,34 +97,71 @@ def _sparse_rows(name: str, values: Array) -> Array:
     matrix = (rows := SparseRows.of(name, values)).matrix
     if not (finite := np.isfinite(matrix.data)).all():
         at = np.argmin(finite)
-        raise _not_finite(name, matrix.data[at], int(np.searchsorted(matrix.indptr, at, "right")) - 1)
+        raise not_finite(name, matrix.data[at], int(np.searchsorted(matrix.indptr, at, "right")) - 1)
     return cast(Array, rows)  # it has all of an array's interface that inner code uses
 
 
 def samples(name: str, values: object) -> Array:
-    """Inputs of a kernel: samples first, channels last. A sparse matrix gives `SparseRows`."""
+    """Inputs of a kernel: samples first, channels last.
+
+    A sparse matrix gives `SparseRows`. Graphs, or samples of unequal size, give `Ragged`.
+    """
     if is_sparse(matrix := plain(values)) and matrix.ndim == 2:
         return _sparse_rows(name, matrix)
+    if isinstance(values := as_ragged_if_needed(name, values), Ragged):
+        return cast(Array, values)
     array = real_array(name, values)
-    if not 2 <= array.ndim <= 4:
+    if not 2 <= array.ndim <= 1 + MOST_AXES:
         hint = f" For one value per sample use {name}.reshape(-1, 1); for one sample, {name}.reshape(1, -1)."
         raise WidelimitError(
-            f"{name} has shape {array.shape}, but must be (n, d), (n, length, channels) or (n, height, width, "
-            f"channels).{hint if array.ndim == 1 else ''}"
+            f"{name} has shape {array.shape}, but must be (n, d), (n, length, channels), (n, height, width, channels) "
+            f"or (n, depth, height, width, channels).{hint if array.ndim == 1 else ''}"
         )
     return array
 
 
-def sample_pair(x1: object, x2: object) -> tuple[Array, Array | None]:
-    first = samples("x1", x1)
-    if x2 is None:
-        return first, None
-    second = samples("x2", x2)
-    if first.shape[1:] != second.shape[1:]:
+def of_one_shape(name: str, x: Array, user: str) -> Array:
+    """Checked samples, for a `user` that cannot take `Ragged`."""
+    if not isinstance(x, Ragged):
+        return x
+    found, remedy = ("graphs", "Use") if x.has_edges else ("samples of unequal size", "Pad or resize them, or use")
+    raise WidelimitError(
+        f"{user} takes only arrays whose samples all have one shape, but {name} holds {found}. {remedy} the Kernel of "
+        f"a network that pools over all positions, such as {'gnn' if x.has_edges else 'transformer or wide_resnet'}."
+    )
+
+
+def has_edges(x: Array) -> bool:
+    return isinstance(x, Ragged) and x.has_edges
+
+
+def differ_only_in_size(first: Array, second: Array) -> bool:
+    """Whether all their samples could be in one `Ragged`."""
+    if isinstance(first, SparseRows) or isinstance(second, SparseRows):
+        return False
+    return open_shape(first.shape[1:]) == open_shape(second.shape[1:]) and has_edges(first) == has_edges(second)
+
+
+def check_pair(first: Array, second: Array, *, unequal: bool) -> None:
+    """With `unequal`, the samples of the two sets may differ in size."""
+    if has_edges(first) != has_edges(second):
+        raise WidelimitError("One of x1 and x2 holds graphs, and the other arrays. Pass graphs for both, or neither.")
+    if first.shape[1:] != second.shape[1:] and not (unequal and differ_only_in_size(first, second)):
         raise WidelimitError(
             f"The samples of x1 have shape {first.shape[1:]} and those of x2 {second.shape[1:]}. "
             "Reshape or resize them to match."
         )
+
+
+def sample_pair(x1: object, x2: object, *, unequal: bool = False) -> tuple[Array, Array | None]:
+    """With `unequal`, samples may be graphs, and may differ in size within each set and between them."""
+
+    def checked(name: str, values: object) -> Array:
+        return samples(name, values) if unequal else of_one_shape(name, samples(name, values), "This function")
+
+    first, second = checked("x1", x1), None if x2 is None else checked("x2", x2)
+    if second is not None:
+        check_pair(first, second, unequal=unequal)
     return first, second
 
 

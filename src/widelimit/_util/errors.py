@@ -47,3 +47,12 @@ def explained(
         raise
     except errors as error:
         raise kind(f"{cause} ({error}). {remedy}") from None
+
+
+@contextmanager
+def prefixed(context: str) -> Iterator[None]:
+    """Put a sentence before the message of any of our errors."""
+    try:
+        yield
+    except WidelimitError as error:
+        raise type(error)(f"{context} {error}") from None

@@ -28,7 +28,7 @@ class Rows:
         raise NotImplementedError
 
     @property
-    def shape(self) -> tuple[int, int]:
+    def shape(self) -> tuple[int, ...]:
         raise NotImplementedError
 
     @property
@@ -103,6 +103,13 @@ class SparseRows(Rows):
 
 def nonzero_content(columns: np.ndarray, values: np.ndarray) -> bytes:
     return columns.astype("<i8").tobytes() + values.tobytes()
+
+
+def not_finite(name: str, value: float, sample: int) -> WidelimitError:
+    return WidelimitError(
+        f"{name} contains {'NaN' if np.isnan(value) else 'infinity'}, first in sample {sample} (counting from 0). "
+        "Remove those samples or fill in the values."
+    )
 
 
 def is_sparse(values: object) -> bool:

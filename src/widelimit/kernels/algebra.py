@@ -60,6 +60,7 @@ class CompoundKernel(PublicKernel):
     _has_diagonal = _in_all_parts(lambda part: part._has_diagonal)
     _computes_triangle = _in_all_parts(lambda part: part._computes_triangle)
     _allows_card = _in_all_parts(lambda part: part._allows_card)
+    _takes_unequal_sizes = _in_all_parts(lambda part: part._takes_unequal_sizes)
 
     def fit(self, x: ArrayLike, *, memory: Memory = None) -> BaseKernel:
         """This kernel, with those of its parts that need data fitted to the samples."""
@@ -91,6 +92,14 @@ class CompoundKernel(PublicKernel):
 
     def _with_leaves(self, change: Callable[[BaseKernel], BaseKernel]) -> BaseKernel:
         return self._with_parts([part._with_leaves(change) for part in self._parts])
+
+    def _check_samples(self, name: str, x: Array) -> None:
+        for part in self._parts:
+            part._check_samples(name, x)
+
+    def _check_together(self, x1: Array, x2: Array) -> None:
+        for part in self._parts:
+            part._check_together(x1, x2)
 
     def _ignores_mirroring(self, input_shape: tuple[int, ...]) -> bool:
         return all(part._ignores_mirroring(input_shape) for part in self._parts)

@@ -8,9 +8,11 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._util.checks import Array, sample_pair, samples
+from widelimit._util.checks import Array, check_pair, of_one_shape, samples
+from widelimit._util.errors import prefixed
 from widelimit._util.memory import Memory, budget
 from widelimit._util.progress import Progress
+from widelimit._util.ragged import needs_groups, one_of_each_shape
 from widelimit._util.rows import Rows
 from widelimit.kernels.feature_form import FeatureForm
 
@@ -28,12 +30,13 @@ class BaseKernel:
     ) -> Array:
         """The float64 matrix k(x1[i], x2[j]). Without `x2` it is k(x1, x1), and one triangle is computed."""
         kernel, first, second = self._as_arrays(x1, x2)
-        return kernel._compute_matrix(*sample_pair(first, second), progress, budget(memory))
+        return kernel._compute_matrix(*kernel._sample_pair(first, second), progress, budget(memory))
 
     def diag(self, x: ArrayLike, *, progress: Progress = None, memory: Memory = None) -> Array:
         """The entries k(x[i], x[i]), which equal the diagonal of k(x)."""
         kernel, rows, _ = self._as_arrays(x, None)
-        return kernel._compute_diagonal(samples("x", rows), progress, budget(memory))
+        kernel._check_samples("x", checked := samples("x", rows))
+        return kernel._compute_diagonal(checked, progress, budget(memory))
 
     @property
     def fingerprint(self) -> str:
@@ -72,12 +75,34 @@ class BaseKernel:
         x = x if isinstance(x, Rows) or self._takes_any_inputs else np.asarray(x, np.float64)
         return np.array(self.diag(x, **{name: options[name] for name in options.keys() & taken}), np.float64)
 
+    def _sample_pair(self, x1: object, x2: object) -> tuple[Array, Array | None]:
+        """The two inputs of a call, checked."""
+        first, second = samples("x1", x1), None if x2 is None else samples("x2", x2)
+        self._check_samples("x1", first)
+        if second is not None:
+            self._check_samples("x2", second)
+            check_pair(first, second, unequal=self._takes_unequal_sizes)
+            if needs_groups(first, second):
+                with prefixed(f"The samples of x1 have shape {first.shape[1:]} and those of x2 {second.shape[1:]}."):
+                    self._check_together(first, second)
+        return first, second
+
     # Capabilities. A kernel overrides those that it has, or lacks.
 
     _has_diagonal = True
     _computes_triangle = True  # the matrix of one set of samples costs half of its entries
     _allows_card = True  # a solver may keep its entries on a GPU
     _takes_any_inputs = False  # its samples may be whatever a PyTorch module takes, and it defines `_bundled`
+    _takes_unequal_sizes = False  # its samples may be `Ragged`, and the two sets may differ in size
+
+    def _check_samples(self, name: str, x: Array) -> None:
+        """Refuse a whole set of checked samples before any work, while they have the user's own numbers."""
+        if not self._takes_unequal_sizes:
+            of_one_shape(name, x, type(self).__name__)
+
+    def _check_together(self, x1: Array, x2: Array) -> None:
+        """Refuse two sets that differ only in size, and of which each has passed alone."""
+        self._check_samples("the two sets together", one_of_each_shape(x1, x2))
 
     @property
     def _feature_form(self) -> FeatureForm | None:
@@ -129,7 +154,7 @@ class LearningKernel(BaseKernel):
 
     def fit(self, x: ArrayLike, *, memory: Memory = None) -> Self:
         """A new kernel, which has learned from a seeded sample of these inputs."""
-        checked = samples("x", x)
+        self._check_samples("x", checked := samples("x", x))
         return self._with(self._learn(checked[self._examples(checked)], budget(memory)))
 
     def _examples(self, x: Array) -> Array:

@@ -34,7 +34,8 @@ class Linear(_FlatKernel):
 
     def transform(self, x: ArrayLike) -> Array:
         """The columns whose inner product this kernel is: each sample as one float64 row, sparse if `x` is."""
-        return _flat(samples("x", x))
+        self._check_samples("x", checked := samples("x", x))
+        return _flat(checked)
 
     def _column_groups(self, x: Array, memory: int) -> list[Array]:
         return [_flat(x)] if type(self).transform is Linear.transform else super()._column_groups(x, memory)

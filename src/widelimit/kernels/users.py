@@ -11,7 +11,8 @@ from widelimit._util.checks import Array, real_array, real_number, spans
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import require
 from widelimit._util.progress import Progress, tracked
-from widelimit._util.rows import SparseRows, dense
+from widelimit._util.ragged import Graph, Ragged
+from widelimit._util.rows import SparseRows, dense, plain
 from widelimit.kernels.base import FLOAT64_PRECISION, BaseKernel, KernelLike
 from widelimit.kernels.feature_form import FeatureForm
 
@@ -36,6 +37,7 @@ class _UsersKernel(BaseKernel):
 
     function: Any
     _computes_triangle = False
+    _takes_unequal_sizes = True
 
     @property
     def _given(self) -> KernelLike:
@@ -55,6 +57,11 @@ class _UsersKernel(BaseKernel):
     def _has_diagonal(self) -> bool:  # type: ignore[override]
         return hasattr(self.function, "diag")
 
+    def _check_together(self, x1: Array, x2: Array) -> None:
+        """A function that was written for arrays of one shape might broadcast two shapes in silence."""
+        if not (isinstance(x1, Ragged) or isinstance(x2, Ragged)):
+            raise WidelimitError("Reshape or resize them to match.")
+
     def _compute_matrix(self, x1: Array, x2: Array | None, progress: Progress, memory: int) -> Array:
         others = x1 if x2 is None else x2
         down, across = _dense_spans(x1, memory), _dense_spans(others, memory)
@@ -69,8 +76,9 @@ class _UsersKernel(BaseKernel):
         return entries
 
     def _entries(self, x1: Array, x2: Array | None) -> Array:
-        first = _as_floats(x1)
-        second = first if x2 is None else _as_floats(x2)
+        as_lists = isinstance(x1, Ragged) or isinstance(x2, Ragged)
+        first = _as_floats(x1, as_lists)
+        second = first if x2 is None else _as_floats(x2, as_lists)
         entries = np.array(real_array("The kernel's result", self.function(first, second)), np.float64, order="C")
         if entries.shape != (len(first), len(second)):
             raise WidelimitError(f"The kernel must return the shape {len(first), len(second)}, not {entries.shape}.")
@@ -88,7 +96,7 @@ class _UsersKernel(BaseKernel):
         return values
 
     def _column_groups(self, x: Array, memory: int) -> list[Array]:
-        if not hasattr(self.function, "transform"):
+        if not hasattr(self.function, "transform") or isinstance(x, Ragged):
             return []
         return [real_array("The kernel's features", self.function.transform(dense(x, "Your kernel", memory)))]
 
@@ -102,6 +110,16 @@ class _Proxy(_UsersKernel):
     @property
     def _feature_form(self) -> FeatureForm | None:
         return self.behind._feature_form
+
+    @property
+    def _takes_unequal_sizes(self) -> bool:  # type: ignore[override]
+        return self.behind._takes_unequal_sizes
+
+    def _check_samples(self, name: str, x: Array) -> None:
+        self.behind._check_samples(name, x)
+
+    def _check_together(self, x1: Array, x2: Array) -> None:
+        self.behind._check_together(x1, x2)
 
     def _fingerprint_on(self, example: Array) -> str:
         own = self.fingerprint
@@ -124,6 +142,8 @@ def _dense_spans(x: Array, memory: int) -> list[slice]:
     return list(spans(len(x), min(memory, _DENSE_BLOCK_BYTES) // each or 1))
 
 
-def _as_floats(x: Array) -> Array:
+def _as_floats(x: Array, as_list: bool = False) -> Any:
     """Byte images would overflow in the user's own arithmetic."""
+    if as_list or isinstance(x, Ragged):
+        return [one if isinstance(one, Graph) else np.asarray(one, np.float64) for one in plain(x)]
     return np.asarray(dense(x, "Your kernel"), np.float64)
