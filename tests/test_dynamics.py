@@ -18,8 +18,8 @@ X, NEW, Y = RNG.standard_normal((6, 3)), RNG.standard_normal((4, 3)), RNG.standa
 LINEAR = wl.Serial(wl.Dense(1))
 
 
-def descend(module, cost, rate, steps):
-    optimizer = torch.optim.SGD(module.parameters(), rate)
+def descend(module, cost, rate, steps, momentum=0):
+    optimizer = torch.optim.SGD(module.parameters(), rate, momentum)
     for _ in range(steps):
         optimizer.zero_grad()
         cost(module(torch.tensor(X))).backward()
@@ -107,12 +107,13 @@ def test_one_modules_dynamics_is_the_training_of_its_linearization(loss, y, cost
     assert not prediction.std.any()
 
 
-def test_steps_diverge_just_above_the_largest_rate():
+@pytest.mark.parametrize("momentum", [0, 0.5])
+def test_steps_diverge_just_above_the_largest_rate(momentum):
     module, y = wl.to_torch(wl.mlp(1, width=8), 3, dtype=torch.float64), torch.tensor(Y[:, :1])
-    dynamics = wl.Dynamics.of_module(module, X, y, reduce="mean")
+    dynamics = wl.Dynamics.of_module(module, X, y, reduce="mean", momentum=momentum)
     for factor in (0.97, 1.03):
         linear = wl.linearize(module)
-        descend(linear, lambda f: (f - y).square().sum() / 2, factor * dynamics.max_rate, 150)
+        descend(linear, lambda f: (f - y).square().sum() / 2, factor * dynamics.max_rate, 150, momentum)
         assert ((linear(X) - y).square().sum() / 2 > dynamics.loss(0)) == (factor > 1)
 
 
@@ -130,6 +131,7 @@ def test_both_ode_solvers_agree_with_the_closed_form(count):
     [
         (lambda: wl.Dynamics(LINEAR, X, Y[:5]), "6 samples and y has 5"),
         (lambda: wl.Dynamics(LINEAR, X, Y, rate=0), "rate must be"),
+        (lambda: wl.Dynamics(LINEAR, X, Y, momentum=1), "momentum must be below 1"),
         (lambda: wl.Dynamics(LINEAR, X, Y, memory=100), "memory"),
         (lambda: wl.Dynamics(LINEAR, X, Y).predict(NEW, [1, -1]), "time must be"),
         (lambda: wl.Dynamics(LINEAR, X, Y).loss(math.nan), "time must be"),
@@ -216,3 +218,39 @@ def test_directions_that_float32_cannot_resolve_give_a_warning():
     dynamics = wl.Dynamics.of_module(wl.to_torch(wl.mlp(2, width=64), 1), *wl.datasets.noisy_sine())
     with pytest.warns(wl.SingularMatrixWarning, match="double"):
         dynamics.loss(math.inf)
+
+
+@pytest.mark.parametrize(("rate", "momentum"), [(0.01, 0.9), (0.001, 0.5), (0.25 / 12, 0.5)])
+def test_momentum_follows_its_equation_also_at_critical_damping_and_with_a_singular_kernel(rate, momentum):
+    x, y, new = np.array([[2.0, 0], [1, 0], [1, 0], [0, 1]]), Y[:4], NEW[:, :2]  # Θ's eigenvalues are 3, ½, 0 and 0
+    both, times = np.vstack([x, new]), [0, 1e-3, 7, 150]
+    sigma, dynamics = both @ both.T / 2, wl.Dynamics(LINEAR, x, y, rate=rate, momentum=momentum)
+    pull = np.hstack([rate * sigma[:, :4], np.zeros((8, 4))])
+    system = np.block([[np.zeros((8, 8)), np.eye(8)], [-pull, (momentum - 1) * np.eye(8)]])
+    prediction = dynamics.predict(new, times)
+    for at, time in enumerate(times):
+        flow = expm(time * system)[:8, :8]  # of f, less y on the training samples
+        np.testing.assert_allclose(prediction.mean[at], -flow[4:, :4] @ y, atol=1e-11)
+        np.testing.assert_allclose(prediction.cov[at], flow[4:] @ sigma @ flow[4:].T, atol=1e-11)
+        expected = np.sum((flow[:4, :4] @ y) ** 2) / 2 + np.trace(flow[:4] @ sigma @ flow[:4].T)
+        assert dynamics.loss(time) == pytest.approx(expected, rel=1e-10)
+    end = wl.Dynamics(LINEAR, x, y).predict(new).mean
+    np.testing.assert_allclose(dynamics.predict(new, [1e30, math.inf]).mean, [end, end], atol=1e-12)
+
+
+@pytest.mark.parametrize(
+    ("loss", "y", "cost"),
+    [
+        ("squared", Y, lambda f, y: (f - y).square().sum() / 2),
+        ("cross_entropy", np.arange(6) % 2, lambda f, y: functional.cross_entropy(f, y, reduction="sum")),
+    ],
+)
+def test_momentum_is_the_limit_of_sgd_as_its_steps_shrink(loss, y, cost):
+    """The error is of the first order in the step, so a quarter of the step must leave a quarter of it."""
+    module, errors = wl.to_torch(wl.mlp(1, width=8, outputs=2), 3, dtype=torch.float64), []
+    for steps in (40, 160):
+        rate, momentum, linear = 2 / steps**2, 1 - 1.5 / steps, wl.linearize(module)
+        descend(linear, lambda f: cost(f, torch.tensor(y)), rate, steps, momentum)
+        predicted = wl.Dynamics.of_module(module, X, y, rate=rate, momentum=momentum, loss=loss).predict(NEW, steps)
+        errors.append(relative_error(predicted.mean, linear(NEW).detach().numpy()))
+    assert errors[0] / errors[1] == pytest.approx(4, rel=0.1)

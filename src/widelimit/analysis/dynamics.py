@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from scipy.integrate import solve_ivp
 
 from widelimit._util.checks import Array, one_of, real_array, real_number, samples
-from widelimit._util.errors import AccuracyError, SingularMatrixWarning, WidelimitError
+from widelimit._util.errors import SingularMatrixWarning, WidelimitError
 from widelimit._util.lazy import lazy_property
 from widelimit._util.memory import Memory, budget, require
+from widelimit.analysis.descent import Descent
 from widelimit.analysis.losses import Cost, cost_and_targets, squared
 from widelimit.kernels.neural import Kernel
 from widelimit.networks.layers import Dense, Layer, leaves
@@ -24,8 +24,6 @@ if TYPE_CHECKING:
 
     from widelimit.empirical.batches import ModuleInputs
     from widelimit.empirical.function import ModuleFunction, Output, Parameters
-_LARGEST_STIFF_SYSTEM = 2000  # an implicit solver holds and factors a dense Jacobian
-_TOLERANCE = 1e-9
 
 
 class Prediction:
@@ -102,12 +100,15 @@ class Dynamics:
     With B = Θ(z, x) Θ⁻¹(I − e^(−rate · time · Θ)), the outputs at z have mean B y and covariance
     Σ(z, z) + B Σ Bᵀ − B Σ(x, z) − Σ(z, x) Bᵀ. `kind="nngp"` trains the last layer alone. `loss` may also be
     "cross_entropy", "logistic" or a function from (f, y) to (value, gradient by f). Those are integrated from f₀ = 0.
+    A `momentum` above 0 gives the heavy ball, f'' + (1 − momentum) f' = −rate · Θ ∇loss, which starts at rest.
 
     >>> from widelimit import Dense, Serial
     >>> trained = Dynamics(Serial(Dense(1)), [[1.0]], [2.0]).predict([[1.0]], time=1.0)
     >>> trained.mean.round(4), trained.std.round(4)
     (array([1.2642]), array([0.3679]))
     """
+
+    _momentum = 0.0  # older pickles have none
 
     def __init__(
         self,
@@ -116,11 +117,12 @@ class Dynamics:
         y: ArrayLike,
         *,
         rate: float = 1.0,
+        momentum: float = 0.0,
         kind: str = "ntk",
         loss: str | Cost = "squared",
         memory: Memory = None,
     ) -> None:
-        self._prepare(_Infinite(net, x, kind, memory), y, rate, loss)
+        self._prepare(_Infinite(net, x, kind, memory), y, rate, momentum, loss)
 
     @classmethod
     def of_module(
@@ -130,6 +132,7 @@ class Dynamics:
         y: ArrayLike,
         *,
         rate: float = 1.0,
+        momentum: float = 0.0,
         loss: str | Cost = "squared",
         reduce: str = "full",
         output: "Output" = None,
@@ -144,11 +147,16 @@ class Dynamics:
 
         dynamics, full = cls.__new__(cls), one_of("reduce", reduce, ("full", "mean")) == "full"
         function = ModuleFunction.of(module, output, parameters, lasting=True).with_parameters()
-        dynamics._prepare(_Finite(function, x, full, memory), y, rate, loss)
+        dynamics._prepare(_Finite(function, x, full, memory), y, rate, momentum, loss)
         return dynamics
 
-    def _prepare(self, network: _Infinite | _Finite, y: ArrayLike, rate: float, loss: str | Cost) -> None:
+    def _prepare(
+        self, network: _Infinite | _Finite, y: ArrayLike, rate: float, momentum: float, loss: str | Cost
+    ) -> None:
         self._network, self._rate = network, real_number("rate", rate, positive=True)
+        self._momentum = real_number("momentum", momentum, minimum=0)
+        if self._momentum >= 1:
+            raise WidelimitError(f"momentum must be below 1, or training never settles, not {momentum!r}.")
         targets = real_array("y", y.detach().cpu() if hasattr(y, "detach") else y).astype(np.float64)
         if len(targets) != network.count:
             raise WidelimitError(f"x has {network.count:,} samples and y has {len(targets):,}. Give each one target.")
@@ -165,9 +173,13 @@ class Dynamics:
 
     @property
     def max_rate(self) -> float:
-        """2 / λ_max(Θ). Discrete steps on the squared loss converge below this rate, and diverge above it."""
+        """2 (1 + momentum) / λ_max(Θ). Discrete steps on the squared loss converge only below this rate."""
         largest = float(self._spectrum.values[-1])
-        return 2 / largest if largest else math.inf
+        return 2 * (1 + self._momentum) / largest if largest else math.inf
+
+    @property
+    def _descent(self) -> Descent:
+        return Descent(mass=self._rate / (1 - self._momentum) ** 2 if self._momentum else 0.0)
 
     def predict(self, x_new: "ModuleInputs", time: ArrayLike = math.inf) -> Prediction:
         """The outputs at `x_new` after `time`, which is a number or an array. A discrete step takes a time of 1."""
@@ -199,7 +211,7 @@ class Dynamics:
             energies = np.square(self._residual).sum(axis=1)
             if isinstance(self._network, _Infinite) and not of_mean:
                 energies += self._y[0].size * np.maximum(self._prior.diagonal(), 0)
-            values = [_decays(self._spectrum, duration) ** 2 @ energies / 2 for duration in durations]
+            values = [self._descent.decays(self._spectrum, duration) ** 2 @ energies / 2 for duration in durations]
         else:
             outputs = self._start + self._theta @ self._coefficients(durations)
             values = [self._cost(f.reshape(self._y.shape), self._y)[0] for f in outputs]
@@ -210,14 +222,15 @@ class Dynamics:
         if times.dtype.kind not in "iuf" or not times.size or not (times >= 0).all():
             raise WidelimitError(f"time must be a number of at least 0, or inf, or an array of them, not {time!r:.80}.")
         spectrum, coarse = self._spectrum, self._network.precision > 1e-10
-        if coarse and self._rate * times.max() * spectrum.noise > 0.1 and not spectrum.inverse_values(0).all():
+        speed = self._rate / (1 - self._momentum)
+        if coarse and speed * times.max() * spectrum.noise > 0.1 and not spectrum.inverse_values(0).all():
             warnings.warn(
                 "The kernel is singular at the precision of float32, and its weakest directions, which start to count "
-                f"at a time of {0.1 / spectrum.noise / self._rate:.2g}, are left out. For a module, use .double().",
+                f"at a time of {0.1 / spectrum.noise / speed:.2g}, are left out. For a module, use .double().",
                 SingularMatrixWarning,
                 stacklevel=3,
             )
-        return self._rate * times.astype(np.float64).ravel(), times.shape
+        return speed * times.astype(np.float64).ravel(), times.shape
 
     @lazy_property
     def _residual(self) -> Array:
@@ -235,10 +248,9 @@ class Dynamics:
     def _coefficients(self, durations: Array) -> Array:
         self._require(24 * len(durations) * self._start.size, f"A trajectory of {len(durations):,} times")
         if self._cost is not squared:
-            return _integrated(self._theta, self._start, self._y, self._cost, durations)
-        return np.stack(
-            [self._spectrum.vectors @ (_gains(self._spectrum, t)[:, None] * self._residual) for t in durations]
-        )
+            return self._descent.integrated(self._theta, self._start, self._y, self._cost, durations)
+        gains = (self._descent.gains(self._spectrum, duration) for duration in durations)
+        return np.stack([self._spectrum.vectors @ (gain[:, None] * self._residual) for gain in gains])
 
     def _spread(self, new: Array, count: int, cross: Array, durations: Array, *, whole: bool) -> Array:
         """For each duration, the covariance or only its diagonal."""
@@ -254,48 +266,8 @@ class Dynamics:
         shared = cross if network.kernel == network.prior else network.prior(new, network.x, memory=network.memory)
         cross, shared, result = cross @ vectors, shared @ vectors, np.empty((len(durations), *own.shape))
         for at, duration in enumerate(durations):
-            b = cross * _gains(self._spectrum, duration)
+            b = cross * self._descent.gains(self._spectrum, duration)
             half = b @ self._prior / 2 - shared
             change = half @ b.T if whole else np.vecdot(half, b)
             result[at] = own + (change + change.T)
         return result
-
-
-def _gains(spectrum: Spectrum, duration: float) -> Array:
-    """The eigenvalues of Θ⁻¹(I − e^(−duration · Θ)), for the squared loss."""
-    inverse = spectrum.inverse_values(0)
-    if duration == math.inf:
-        return inverse
-    # A null direction changes no prediction, until its growing coefficient magnifies rounding error.
-    null = duration if duration * spectrum.noise < 1e-2 else 0
-    return np.where(inverse > 0, -np.expm1(-duration * spectrum.values) * inverse, null)
-
-
-def _decays(spectrum: Spectrum, duration: float) -> Array:
-    """The eigenvalues of e^(−duration · Θ)."""
-    live = spectrum.inverse_values(0) > 0
-    return np.where(live, np.exp(-duration * np.where(live, spectrum.values, 1)), 1)
-
-
-def _integrated(theta: Array, start: Array, y: Array, cost: Cost, durations: Array) -> Array:
-    """The coefficients α_t of f_t = f₀ + Θ α_t, from α' = −∇C(f_t) and α₀ = 0, for any cost C.
-
-    `start` is f₀, with one row for each of `theta`, and the result has one such array per duration.
-    """
-    if np.isinf(durations).any():
-        raise WidelimitError("Only the squared loss has a closed form at infinite time. Give a finite time.")
-
-    def slope(_: float, coef: Array) -> Array:
-        return -cost((start + theta @ coef.reshape(start.shape)).reshape(y.shape), y)[1].ravel()
-
-    ordered, places = np.unique(durations, return_inverse=True)
-    if not ordered[-1]:
-        return np.zeros((len(durations), *start.shape))
-    zero = np.zeros(start.size)
-    scale = (np.abs(slope(0, zero)).max() or 1) * min(ordered[-1], 1 / (theta.diagonal().max() or 1))
-    method = "LSODA" if start.size <= _LARGEST_STIFF_SYSTEM else "DOP853"
-    with np.errstate(over="ignore", invalid="ignore"):
-        path = solve_ivp(slope, (0, ordered[-1]), zero, method, ordered, rtol=_TOLERANCE, atol=_TOLERANCE * scale)
-    if not path.success or not np.isfinite(path.y).all():
-        raise AccuracyError(f"The descent could not be followed: {path.message} Check the loss, or use a shorter time.")
-    return path.y.T[places].reshape(len(durations), *start.shape)

@@ -1,22 +1,15 @@
-"""A module's first-order model."""
+"""A module's Taylor expansion in its weights."""
 
 import inspect
-from collections.abc import Callable
-from contextlib import nullcontext, suppress
+import math
+from contextlib import suppress
 from dataclasses import replace
 
-import torch
 from torch import Tensor, nn
 
-from widelimit.empirical.function import (
-    ModuleError,
-    ModuleFunction,
-    Output,
-    Parameters,
-    differentiating,
-    going_backward,
-    picked,
-)
+from widelimit._util.checks import whole_number
+from widelimit.empirical.derivatives import backward_derivatives, forward_derivatives, forward_mode
+from widelimit.empirical.function import ModuleError, ModuleFunction, Output, Parameters, picked
 from widelimit.empirical.working_copy import ChangesTensorsError
 
 
@@ -26,17 +19,34 @@ def linearize(module: nn.Module, *, output: Output = None, parameters: Parameter
     It is called like `module`, and returns one tensor. Its parameters θ start at θ₀, and training it leaves `module`
     alone. `output` and `parameters` are those of `empirical_ntk`.
     """
-    return Linearized(ModuleFunction.of(module, output, parameters, lasting=True).with_parameters())
+    return taylor(module, 1, output=output, parameters=parameters)
+
+
+def taylor(module: nn.Module, order: int, *, output: Output = None, parameters: Parameters = None) -> nn.Module:
+    """`linearize` to any order: Σₖ (⟨θ − θ₀, ∇⟩ᵏ f₀)(x) / k! for k up to `order`. The cost is exponential in it.
+
+    >>> import torch
+    >>> module = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Tanh())
+    >>> _ = nn.init.zeros_(module[0].weight)
+    >>> cubic = taylor(module, 3)
+    >>> _ = nn.init.ones_(cubic.weights[0])
+    >>> round(cubic(torch.ones(1, 1)).item(), 4)  # 1 − 1/3
+    0.6667
+    """
+    order = whole_number("order", order, minimum=0)
+    return Linearized(ModuleFunction.of(module, output, parameters, lasting=True).with_parameters(), order)
 
 
 class Linearized(nn.Module):
-    def __init__(self, function: ModuleFunction) -> None:
+    order = 1  # older pickles have none
+
+    def __init__(self, function: ModuleFunction, order: int) -> None:
         super().__init__()
+        self.order = order
         self.weights = nn.ParameterList(function.state[name].clone() for name in function.names)
         for number, value in enumerate(function.state.values()):  # as buffers, so that .to() and state_dict see them
             self.register_buffer(f"start_{number}", value)
         self._function, self._state_names = replace(function, state={}), tuple(function.state)
-        self._recurrent = any(isinstance(layer, nn.RNNBase) for layer in function.module.modules())
         self._forward_signature = inspect.signature(function.module.forward)
 
     def forward(self, *args: object, **kwargs: object) -> Tensor:
@@ -50,28 +60,12 @@ class Linearized(nn.Module):
             copies = tuple(x.clone() if isinstance(x, Tensor) else x for x in args)  # for layers that work in place
             return picked(function.raw(weights, copies, kwargs), function.output)
 
-        # oneDNN's recurrent layers have no forward derivative.
-        with torch.backends.mkldnn.flags(False, allow_tf32=None) if self._recurrent else nullcontext():
-            with suppress(ModuleError, ChangesTensorsError), function.one_run(transformed=True):
-                start = {name: function.state[name] for name in function.names}
-                value, change, *_ = torch.func.jvp(outputs, (start,), (step(),))
-                return value + change
+        def series(derivatives: list[Tensor]) -> Tensor:
+            return sum((term / math.factorial(k) for k, term in enumerate(derivatives) if k), derivatives[0])
+
+        with forward_mode(function.module):
+            if self.order == 1:
+                with suppress(ModuleError, ChangesTensorsError), function.one_run(transformed=True):
+                    return series(forward_derivatives(outputs, function.state, step()))
             with function.one_run():
-                return _by_plain_autograd(outputs, function.state, step())
-
-
-def _by_plain_autograd(
-    outputs: Callable[[dict[str, Tensor]], Tensor], state: dict[str, Tensor], step: dict[str, Tensor]
-) -> Tensor:
-    """For a module that torch.func cannot run. vᵀJ is linear in v, so its derivative by v gives J · step."""
-    wants_graph = torch.is_grad_enabled()
-    with differentiating():
-        start = {name: state[name].detach().requires_grad_() for name in step}
-        value = outputs(start)
-        probe = torch.zeros_like(value, requires_grad=True)
-        with going_backward():
-            pulled = torch.autograd.grad(value, list(start.values()), probe, create_graph=True, allow_unused=True)
-            reached = [(part, move) for part, move in zip(pulled, step.values(), strict=True) if part is not None]
-            parts, moves = zip(*reached, strict=True)
-            (change,) = torch.autograd.grad(parts, probe, moves, create_graph=wants_graph)
-    return value + change
+                return series(backward_derivatives(outputs, function.state, step(), self.order))

@@ -22,7 +22,7 @@ from widelimit.empirical.survey import Survey
 
 _REDUCTIONS = ("mean", "trace", "full")
 _REMEDY = "Use fewer samples or outputs, or allow more memory."
-_LARGEST_FORWARD_PASS = 200_000_000
+LARGEST_FORWARD_PASS = 200_000_000
 
 
 def empirical_ntk(
@@ -77,7 +77,7 @@ def empirical_nngp(
     return np.divide(result, outputs if reduce == "mean" else 1, out=result)
 
 
-def _allowed(function: ModuleFunction, memory: Memory) -> int:
+def allowed_bytes(function: ModuleFunction, memory: Memory) -> int:
     device = function.like.device
     if memory is None and device.type == "cuda":
         return min(budget(None), int(0.8 * torch.cuda.mem_get_info(device)[0]))
@@ -88,13 +88,13 @@ def outputs_of(function: ModuleFunction, name: str, x: ModuleInputs, memory: Mem
     """The module's values, as (samples, outputs)."""
     with differentiating():
         function = replace(function.runnable(), values_only=True)
-        batch, allowed = function.checked(name, x), _allowed(function, memory)
+        batch, allowed = function.checked(name, x), allowed_bytes(function, memory)
         survey = Survey.of(function, [(batch, 0)])
         each = survey.forward_bytes + survey.largest_bytes + 16 * survey.outputs
         taken = 8 * len(batch) * survey.outputs + survey.fixed_bytes
         require(taken + each, allowed, "Running the module", _REMEDY)
         result = np.empty((len(batch), survey.outputs))
-        for rows in spans(len(batch), max(1, min(allowed - taken, _LARGEST_FORWARD_PASS) // each)):
+        for rows in spans(len(batch), max(1, min(allowed - taken, LARGEST_FORWARD_PASS) // each)):
             values = check_finite(function.values(batch, rows))
             result[rows] = values.reshape(-1, survey.outputs).cpu().double().numpy()
     return result
@@ -109,20 +109,10 @@ def tangent_kernel(
         job = Job((len(batches[0]), len(batches[-1])), x2 is None, reduce == "full")
 
         def attempt(*, vectorized: bool) -> Array:
-            # A module that vmap can run treats all samples alike. Any other may do anything for each.
-            samples = [(batch, row) for batch in batches for row in range(1 if vectorized else len(batch))]
-            survey = Survey.of(function, samples)
-            if not survey.used:
-                raise WidelimitError("The output depends on none of these parameters. Check output= and parameters=.")
-            if unused := [name for name in function.names if name not in survey.used]:
-                warnings.warn(
-                    f"The output has no gradient by {len(unused)} of the parameters, such as {unused[0]}. If it "
-                    "should, clear any cache that the module keeps of them. Otherwise leave them out with parameters=.",
-                    stacklevel=4,
-                )
+            survey = surveyed(function, batches, vectorized=vectorized, stacklevel=5)
             shape = (*job.counts, *[survey.outputs] * 2 * job.full)
             plan = schedule(
-                function, survey, job, vectorized, _allowed(function, memory), 8 * int(np.prod(shape, dtype=float))
+                function, survey, job, vectorized, allowed_bytes(function, memory), 8 * int(np.prod(shape, dtype=float))
             )
             result = _assembled(plan, batches[0], batches[-1], job, np.zeros(shape), progress)
             return np.divide(result, survey.outputs if reduce == "mean" else 1, out=result)
@@ -131,6 +121,21 @@ def tangent_kernel(
             with suppress(NotVectorizableError):  # outside a handler, the failed attempt's memory is free again
                 return attempt(vectorized=True)
         return attempt(vectorized=False)
+
+
+def surveyed(function: ModuleFunction, batches: list[Batch], *, vectorized: bool, stacklevel: int) -> Survey:
+    # A module that vmap can run treats all samples alike. Any other may do anything for each.
+    samples = [(batch, row) for batch in batches for row in range(1 if vectorized else len(batch))]
+    survey = Survey.of(function, samples)
+    if not survey.used:
+        raise WidelimitError("The output depends on none of these parameters. Check output= and parameters=.")
+    if unused := [name for name in function.names if name not in survey.used]:
+        warnings.warn(
+            f"The output has no gradient by {len(unused)} of the parameters, such as {unused[0]}. If it "
+            "should, clear any cache that the module keeps of them. Otherwise leave them out with parameters=.",
+            stacklevel=stacklevel,
+        )
+    return survey
 
 
 def _assembled(plan: Schedule, x1: Batch, x2: Batch, job: Job, result: Array, progress: Progress) -> Array:
