@@ -5,6 +5,8 @@ import inspect
 import json
 import math
 import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ from widelimit._util.atomic import check_writable, replacing
 from widelimit._util.checks import Array, file_path
 from widelimit._util.errors import FileFormatError, ResourceError, WidelimitError, explained
 from widelimit._util.memory import budget, require
+from widelimit._util.ragged import Graph, Ragged, holds_samples
 from widelimit._util.rows import SparseRows, is_sparse
 from widelimit._util.saved import Saved, fitted_fields, fitted_state, migrated
 from widelimit.data.limits import at_most
@@ -101,6 +104,8 @@ def _describe(model: object) -> tuple[object, dict[str, Array]]:
             name = names.setdefault(id(value), str(len(names)))
             arrays[name] = np.asarray(value, value.dtype.newbyteorder("=") if value.itemsize <= 8 else float, order="C")
             return {"type": "array", "name": name}
+        if holds_samples(value):
+            return _packed(list(value), encode)
         if isinstance(value, np.ndarray) and value.dtype.kind in "UO":
             return {"type": "labels", "dtype": value.dtype.str, "items": encode(value.tolist())}
         if is_sparse(value):
@@ -127,9 +132,41 @@ def _describe(model: object) -> tuple[object, dict[str, Array]]:
     return encode(model), arrays
 
 
-def _sparse(parts: tuple[Array, ...], shape: tuple[int, ...]) -> csr_array:
+def _packed(samples: list[Any], encode: Callable[[object], object]) -> dict[str, object]:
+    """A few long arrays, since the header of a file has no room for one for each sample."""
+    if isinstance(samples[0], Graph):
+        nodes, edges = [graph.nodes for graph in samples], [_edge_rows(graph.edges) for graph in samples]
+        return {"type": "graphs", "nodes": _packed(nodes, encode), "edges": _packed(edges, encode)}
+    values, shapes = np.concatenate([one.ravel() for one in samples]), np.array([one.shape for one in samples])
+    return {"type": "ragged", "values": encode(values), "shapes": encode(shapes)}
+
+
+def _edge_rows(edges: Any) -> Array:
+    return np.column_stack([*(listed := edges.tocoo()).coords, listed.data]) if is_sparse(edges) else edges
+
+
+def _unpacked(entry: Any, arrays: dict[str, Array]) -> list[Any]:
+    if entry["type"] == "graphs":
+        return [
+            _graph(*parts) for parts in zip(*(_unpacked(entry[key], arrays) for key in ("nodes", "edges")), strict=True)
+        ]
+    values, shapes = (_rebuild(entry[key], arrays) for key in ("values", "shapes"))
+    parts = np.split(values, np.cumsum(shapes.prod(axis=1))[:-1])
+    return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
+
+
+def _graph(nodes: Array, rows: Array) -> Graph:
+    """A row is a pair of nodes, and perhaps a weight."""
+    weighted = rows.shape[1] == 3
+    return Graph(
+        nodes, csr_array((rows[:, 2], tuple(rows[:, :2].T.astype(int))), (len(nodes),) * 2) if weighted else rows
+    )
+
+
+@contextmanager
+def _as_damage() -> Iterator[None]:
     try:
-        return SparseRows.of("It", csr_array(parts, shape)).matrix
+        yield
     except ValueError as error:
         raise FileFormatError(f"The training samples in this model file are damaged. {error}") from None
 
@@ -143,7 +180,12 @@ def _rebuild(entry: Any, arrays: dict[str, Array]) -> Any:
         case "array":
             return arrays[entry["name"]]
         case "sparse":
-            return _sparse(tuple(_rebuild(entry[name], arrays) for name in _SPARSE_PARTS), tuple(entry["shape"]))
+            with _as_damage():
+                parts = tuple(_rebuild(entry[name], arrays) for name in _SPARSE_PARTS)
+                return SparseRows.of("It", csr_array(parts, tuple(entry["shape"]))).matrix
+        case "ragged" | "graphs":
+            with _as_damage():
+                return Ragged.of("them", _unpacked(entry, arrays)).plain
         case "float":
             return float(entry["text"])
         case "dict":

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from widelimit._util.errors import FileFormatError, WidelimitError
-from widelimit._util.ragged import MOST_AXES, Ragged, as_ragged_if_needed, open_shape
+from widelimit._util.ragged import MOST_AXES, Ragged, as_ragged_if_needed, needs_groups, open_shape
 from widelimit._util.rows import SparseRows, dense, is_sparse, not_finite, plain
 
 Array: TypeAlias = NDArray[Any]
@@ -142,15 +142,12 @@ def differ_only_in_size(first: Array, second: Array) -> bool:
     return open_shape(first.shape[1:]) == open_shape(second.shape[1:]) and has_edges(first) == has_edges(second)
 
 
-def check_pair(first: Array, second: Array, *, unequal: bool) -> None:
-    """With `unequal`, the samples of the two sets may differ in size."""
-    if has_edges(first) != has_edges(second):
-        raise WidelimitError("One of x1 and x2 holds graphs, and the other arrays. Pass graphs for both, or neither.")
-    if first.shape[1:] != second.shape[1:] and not (unequal and differ_only_in_size(first, second)):
-        raise WidelimitError(
-            f"The samples of x1 have shape {first.shape[1:]} and those of x2 {second.shape[1:]}. "
-            "Reshape or resize them to match."
-        )
+def shape_text(x: Array) -> str:
+    return f"{x.shape[1:]}{' with edges' * has_edges(x)}"
+
+
+def shapes_of_pair(first: Array, second: Array) -> str:
+    return f"The samples of x1 have shape {shape_text(first)} and those of x2 {shape_text(second)}."
 
 
 def sample_pair(x1: object, x2: object, *, unequal: bool = False) -> tuple[Array, Array | None]:
@@ -160,9 +157,9 @@ def sample_pair(x1: object, x2: object, *, unequal: bool = False) -> tuple[Array
         return samples(name, values) if unequal else of_one_shape(name, samples(name, values), "This function")
 
     first, second = checked("x1", x1), None if x2 is None else checked("x2", x2)
-    if second is not None:
-        check_pair(first, second, unequal=unequal)
-    return first, second
+    if second is None or not needs_groups(first, second) or (unequal and differ_only_in_size(first, second)):
+        return first, second
+    raise WidelimitError(f"{shapes_of_pair(first, second)} Reshape or resize them to match.")
 
 
 def check_format(header: object, name: str, newest: int, subject: str) -> int:

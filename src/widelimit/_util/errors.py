@@ -55,4 +55,4 @@ def prefixed(context: str) -> Iterator[None]:
     try:
         yield
     except WidelimitError as error:
-        raise type(error)(f"{context} {error}") from None
+        raise type(error)(f"{context} {error}".lstrip()) from None

@@ -1,13 +1,14 @@
 """Samples of unequal size, and graphs."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
 import numpy as np
 
+from widelimit._util.edges import check_edges, links, own_edges
 from widelimit._util.errors import WidelimitError
-from widelimit._util.rows import Picks, Rows, SparseRows, is_sparse, nonzero_content, not_finite
+from widelimit._util.rows import Picks, Rows, is_sparse, nonzero_content, not_finite, real_numbers
 
 MOST_AXES = 4  # of one sample: a volume and its channels
 
@@ -27,11 +28,11 @@ class Graph:
     edges: Any
 
     def __post_init__(self) -> None:
-        nodes = _numbers("A Graph's nodes", self.nodes.toarray() if is_sparse(self.nodes) else self.nodes).copy()
+        nodes = real_numbers("A Graph's nodes", self.nodes.toarray() if is_sparse(self.nodes) else self.nodes).copy()
         if nodes.ndim != 2:
             hint = " For one value per node use nodes.reshape(-1, 1)." * (nodes.ndim == 1)
             raise WidelimitError(f"A Graph's nodes must have shape (count, channels), not {nodes.shape}.{hint}")
-        edges = _weights(self.edges) if is_sparse(self.edges) else _pairs(self.edges)
+        edges = own_edges(self.edges)
         vars(self).update(nodes=nodes, edges=edges)
         for array in self._arrays:
             array.flags.writeable = False
@@ -55,65 +56,8 @@ class Graph:
         return [self.nodes, *((edges.data, edges.indices, edges.indptr) if is_sparse(edges) else (edges,))]
 
     @property
-    def _links(self) -> tuple[np.ndarray, np.ndarray]:
-        """The places in the flattened adjacency matrix that are not 0, in order, and their weights."""
-        count, edges = len(self.nodes), self.edges
-        if is_sparse(edges):
-            return count * np.repeat(np.arange(edges.shape[0]), np.diff(edges.indptr)) + edges.indices, edges.data
-        places = np.unique(count * edges + edges[:, ::-1])
-        return places, np.ones(len(places))
-
-    @property
     def _content(self) -> bytes:
-        return b"graph" + _content(self.nodes) + nonzero_content(*self._links)
-
-    def _check_edges(self, place: str) -> None:
-        count, edges = len(self.nodes), self.edges
-        if is_sparse(edges):
-            if edges.shape != (count, count):
-                raise WidelimitError(
-                    f"{place} has {count:,} nodes, so its weights must have shape {count, count}, not {edges.shape}."
-                )
-            if not np.isfinite(edges.data).all():
-                raise WidelimitError(f"{place} has an edge whose weight is NaN or infinity. Give it a finite weight.")
-        elif (outside := ((edges < 0) | (edges >= count)).any(axis=1)).any():
-            raise WidelimitError(
-                f"{place} has an edge to no node: {tuple(edges[outside.argmax()].tolist())}. Its nodes are numbered "
-                f"from 0 to {count - 1}."
-            )
-
-
-def _weights(matrix: Any) -> Any:
-    if matrix.ndim != 2 or matrix.dtype.kind not in "biuf":
-        raise WidelimitError(f"A Graph's weights must be a square matrix of real numbers, not {matrix!r:.80}.")
-    return SparseRows.of("A Graph's matrix of weights", matrix).matrix.copy()
-
-
-def _pairs(edges: Any) -> np.ndarray:
-    pairs = _numbers("A Graph's edges", list(edges) if isinstance(edges, set | Iterator) else edges)
-    if pairs.size and (pairs.ndim != 2 or pairs.shape[1] != 2):
-        raise WidelimitError(
-            f"A Graph's edges must have shape (count, 2), not {pairs.shape}. Transpose them if they are (2, count), "
-            "and pass an adjacency matrix as scipy.sparse.csr_array(matrix)."
-        )
-    with np.errstate(invalid="ignore"):
-        whole = pairs.astype(np.int64)
-    if not np.array_equal(whole, pairs):
-        raise WidelimitError("A Graph's edges must be whole numbers. Weights go in a SciPy sparse matrix.")
-    return whole.reshape(-1, 2)
-
-
-def _numbers(place: str, values: object) -> np.ndarray:
-    if np.ma.is_masked(values):
-        raise WidelimitError(f"{place} has masked values. Fill them in.")
-    try:
-        array = np.asarray(values)
-        array = array.astype(np.float64) if array.dtype == object else array
-    except (ValueError, TypeError, RuntimeError) as error:
-        raise WidelimitError(f"{place} must be an array of numbers: {error}") from None
-    if array.dtype.kind not in "biuf":
-        raise WidelimitError(f"{place} must hold real numbers, not {array.dtype.name} values. Convert it first.")
-    return array
+        return b"graph" + _content(self.nodes) + nonzero_content(*links(self.edges, len(self.nodes)))
 
 
 def _content(sample: np.ndarray) -> bytes:
@@ -125,7 +69,11 @@ def _values(sample: np.ndarray | Graph) -> np.ndarray:
     return sample.nodes if isinstance(sample, Graph) else sample
 
 
-def _objects(samples: Sequence[object]) -> np.ndarray:
+def _arrays(sample: np.ndarray | Graph) -> list[np.ndarray]:
+    return sample._arrays if isinstance(sample, Graph) else [sample]
+
+
+def objects(samples: Sequence[object]) -> np.ndarray:
     return np.fromiter(samples, object, len(samples))
 
 
@@ -141,17 +89,17 @@ class Ragged(Rows):
         if isinstance(values, cls):
             return values
         if isinstance(values, np.ndarray) and values.dtype != object:
-            return cls(_objects(list(values)))
+            return cls(objects(list(values)))
         items: list[Any] = []
         for number, given in enumerate(values):
             place = f"Sample {number} of {name} (counting from 0)"
-            items.append(sample := given if isinstance(given, Graph) else _numbers(place, given))
+            items.append(sample := given if isinstance(given, Graph) else real_numbers(place, given))
             _check_form(place, sample, items[0])
             if (array := _values(sample)).dtype.kind == "f" and not (finite := np.isfinite(array)).all():
                 raise not_finite(name, array[~finite][0], number)
         if not items:
             raise WidelimitError(f"{name} is empty. Pass at least one sample.")
-        return cls(_objects(items))
+        return cls(objects(items))
 
     @property
     def plain(self) -> np.ndarray:
@@ -181,10 +129,14 @@ class Ragged(Rows):
 
     @property
     def nbytes(self) -> int:
-        return sum(array.nbytes for item in self.items for array in (item._arrays if self.has_edges else [item]))
+        return sum(array.nbytes for sample in self.items for array in _arrays(sample))
 
     def __len__(self) -> int:
         return len(self.items)
+
+    def __array__(self, dtype: object = None, copy: bool | None = None) -> np.ndarray:
+        """NumPy would descend without end, since a sample of these is again a set."""
+        raise WidelimitError("This takes only arrays whose samples all have one shape: no graphs, no unequal sizes.")
 
     def contents(self) -> Iterator[bytes]:
         return (sample._content if isinstance(sample, Graph) else _content(sample) for sample in self.items)
@@ -193,7 +145,17 @@ class Ragged(Rows):
         """As in NumPy, a slice shares the values, and other picks copy them. A graph cannot change."""
         items = self.items[rows]
         shared = isinstance(rows, slice) or self.has_edges
-        return type(self)(items if shared else _objects([sample.copy() for sample in items]))
+        return type(self)(items if shared else objects([sample.copy() for sample in items]))
+
+    def mapped(self, change: Callable[[np.ndarray], np.ndarray]) -> Self:
+        """With `change` applied to each array, or to each graph's nodes."""
+        if self.has_edges:
+            return type(self)(objects([Graph(change(graph.nodes), graph.edges) for graph in self.items]))
+        return type(self)(objects([change(sample) for sample in self.items]))
+
+    def positions(self) -> np.ndarray:
+        """The channels of every position of every sample, as rows."""
+        return np.concatenate([_values(sample).reshape(-1, self.shape[-1]) for sample in self.items])
 
     def rows_by_shape(self) -> dict[tuple[int, ...], list[int]]:
         """The shapes come in the order in which they first appear."""
@@ -213,7 +175,7 @@ def _with_adjacency(graphs: np.ndarray) -> np.ndarray:
     count, channels = graphs[0].nodes.shape
     stacked = np.zeros((len(graphs), count, channels + count))
     for out, graph in zip(stacked, graphs, strict=True):
-        places, weights = graph._links
+        places, weights = links(graph.edges, count)
         out[:, :channels], out[places // count, channels + places % count] = graph.nodes, weights
     return stacked
 
@@ -237,7 +199,7 @@ def _check_form(place: str, sample: np.ndarray | Graph, first: np.ndarray | Grap
             "number of axes, and the same number of channels on the last."
         )
     if isinstance(sample, Graph):
-        sample._check_edges(place)
+        check_edges(place, sample.edges, len(sample.nodes))
 
 
 def needs_groups(x1: Any, x2: Any) -> bool:
@@ -248,7 +210,23 @@ def needs_groups(x1: Any, x2: Any) -> bool:
 def one_of_each_shape(*sets: Any) -> Any:
     """A `Ragged` that stands for these checked sets, as far as their shapes go."""
     found = {_values(one).shape: one for x in sets for one in (x.items if isinstance(x, Ragged) else x[:1])}
-    return Ragged(_objects(list(found.values())))
+    return Ragged(objects(list(found.values())))
+
+
+def values_per_sample(x: Any, room: int) -> int:
+    """For cutting checked samples into runs of at most `room` values: their mean number in the fullest such run."""
+    if not isinstance(x, Ragged):
+        return int(x[0].size)
+    totals = np.cumsum(sorted((sum(array.size for array in _arrays(sample)) for sample in x.items), reverse=True))
+    count = max(1, int(np.searchsorted(totals, room, "right")))
+    return -(-int(totals[count - 1]) // count)
+
+
+def holds_samples(values: object) -> bool:
+    """Whether it is the plain form of a `Ragged`."""
+    if not (isinstance(values, np.ndarray) and values.dtype == object and values.ndim == 1 and len(values)):
+        return False
+    return isinstance(values[0], np.ndarray | Graph)
 
 
 def as_ragged_if_needed(name: str, values: Any) -> Any:

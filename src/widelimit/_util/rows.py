@@ -105,6 +105,20 @@ def nonzero_content(columns: np.ndarray, values: np.ndarray) -> bytes:
     return columns.astype("<i8").tobytes() + values.tobytes()
 
 
+def real_numbers(place: str, values: object) -> np.ndarray:
+    """A part of one sample, in its own dtype."""
+    if np.ma.is_masked(values):
+        raise WidelimitError(f"{place} has masked values. Fill them in.")
+    try:
+        array = np.asarray(values)
+        array = array.astype(np.float64) if array.dtype == object else array
+    except (ValueError, TypeError, RuntimeError) as error:
+        raise WidelimitError(f"{place} must be an array of numbers: {error}") from None
+    if array.dtype.kind not in "biuf":
+        raise WidelimitError(f"{place} must hold real numbers, not {array.dtype.name} values. Convert it first.")
+    return array
+
+
 def not_finite(name: str, value: float, sample: int) -> WidelimitError:
     return WidelimitError(
         f"{name} contains {'NaN' if np.isnan(value) else 'infinity'}, first in sample {sample} (counting from 0). "

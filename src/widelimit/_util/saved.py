@@ -38,7 +38,8 @@ def _lineage(kind: type) -> list[type[Saved]]:
 
 
 def _added(kind: type) -> dict[str, object]:
-    return {name: value for base in _lineage(kind) for name, value in base._added.items()}
+    """A frozen value may have them too. Its pickles need none, since its class holds the defaults."""
+    return {name: value for base in reversed(kind.__mro__) for name, value in vars(base).get("_added", {}).items()}
 
 
 def _kept(kind: type, state: dict[str, object]) -> dict[str, object]:

@@ -8,6 +8,7 @@ from distributed import Future
 
 from widelimit._util.checks import Array
 from widelimit._util.memory import require
+from widelimit._util.ragged import values_per_sample
 from widelimit.cluster import layout
 from widelimit.cluster.dispatch import Cluster, Task, usable
 from widelimit.cluster.gram import ClusterGram, ClusterTable
@@ -70,7 +71,8 @@ class Launch:
         width = source.first.shape[1] if isinstance(source, FeatureSource) else 0
         remedy = "Give each worker more memory or fewer threads, or use fewer samples."
         require(64 * smallest_side(source.shape) ** 2, room, f"Each task of this job ({job})", remedy)
-        largest = min(math.isqrt(room // 64), room // (32 * max(width, source.rows.raw[0].size)))
+        values = max(width, *(values_per_sample(side.raw, room // 32) for side in source.sides))
+        largest = min(math.isqrt(room // 64), room // (32 * values))
         fine = self.root is not None or not source.kernel._computes_triangle
         grid = layout.tile_grid(
             source.shape, source.symmetric, cluster.threads, max(largest, smallest_side(source.shape)), fine=fine
@@ -88,8 +90,8 @@ class Launch:
         return ClusterGram(source, folder.grid, shards, stored, spare_bytes)
 
     def diagonal(self) -> Array:
-        x = self.source.rows.raw
-        strips = layout.strips((len(x), 4 * x[0].size), 0, self.cluster.threads, self.job.task_bytes)
+        x, room = self.source.rows.raw, self.job.task_bytes
+        strips = layout.strips((len(x), 4 * values_per_sample(x, room // 64)), 0, self.cluster.threads, room)
         return Shards(self.cluster, self.sent, strips).stacked(KernelDiagonal(), (len(x),), None)
 
 

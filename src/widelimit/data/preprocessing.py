@@ -16,9 +16,10 @@ from widelimit._util.checks import Array, real_number, spans
 from widelimit._util.errors import WidelimitError
 from widelimit._util.hashing import data_hash
 from widelimit._util.memory import budget, require
-from widelimit._util.rows import dense
+from widelimit._util.ragged import Ragged
+from widelimit._util.rows import dense, plain
 from widelimit._util.threads import interruptible
-from widelimit.data.validation import fitting_samples, matching_samples, same_shape
+from widelimit.data.validation import fitting_samples, matching_samples, record_shape, same_shape
 from widelimit.matrices.samples import OwnStep
 
 _log = logging.getLogger(__name__)
@@ -53,11 +54,11 @@ class Preprocessor(OwnStep, OneToOneFeatureMixin, TransformerMixin, BaseEstimato
     def fit(self, X: ArrayLike, y: object = None) -> Self:
         """Learn from the training samples. `y` is ignored."""
         with fitting_samples(self, X) as given:
-            x = dense(given, type(self).__name__)
+            self._check_samples(x := dense(given, type(self).__name__))
             return self._fit_checked(x, data_hash(x))
 
     def _fit_checked(self, x: Array, content_hash: str) -> Self:
-        self.input_shape_, self.n_features_in_ = x.shape[1:], x.shape[1]
+        record_shape(self, x)
         self._learn(x)
         self.fingerprint_ = self._fingerprint_for(content_hash)
         return self
@@ -65,10 +66,18 @@ class Preprocessor(OwnStep, OneToOneFeatureMixin, TransformerMixin, BaseEstimato
     def transform(self, X: ArrayLike) -> Array:
         """The float64 result, shaped like `X`."""
         check_is_fitted(self)
-        return self._transform_checked(dense(matching_samples(self, X), type(self).__name__))
+        self._check_samples(x := matching_samples(self, X, any_size=self._takes_any_size))
+        return plain(self._transform_checked(dense(x, type(self).__name__)))
+
+    @property
+    def _takes_any_size(self) -> bool:
+        return False
 
     def _transform_checked(self, x: Array) -> Array:
-        result = np.empty(same_shape(self, x).shape)
+        same_shape(self, x, any_size=self._takes_any_size)
+        if isinstance(x, Ragged):
+            return x.mapped(self._apply)
+        result = np.empty(x.shape)
         for span in _chunks(x):
             result[span] = self._apply(x[span]).reshape(x[span].shape)
         return result
@@ -177,7 +186,19 @@ class Standardize(Preprocessor):
     mean_: Array
     scale_: Array
 
+    @property
+    def _takes_any_size(self) -> bool:
+        return len(self.input_shape_) > 1
+
+    def _check_samples(self, x: Array) -> None:
+        if isinstance(x, Ragged) and x.ndim == 2:
+            raise WidelimitError("Standardize needs columns or channels, and rows of unequal length have neither.")
+
+    def _fit_bytes(self, x: Array) -> int:
+        return 8 * x.size * isinstance(x, Ragged)
+
     def _learn(self, x: Array) -> None:
+        x = x.positions() if isinstance(x, Ragged) else x
         channels, others = x.shape[-1], tuple(range(x.ndim - 1))
         low, high = x.min(axis=others).astype(np.float64), x.max(axis=others).astype(np.float64)
         # Within its range, a constant channel is exactly 0, and no square overflows or vanishes.

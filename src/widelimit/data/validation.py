@@ -5,7 +5,6 @@ from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.utils import get_tags
 from sklearn.utils.validation import validate_data
@@ -13,6 +12,7 @@ from sklearn.utils.validation import validate_data
 from widelimit._util.checks import Array, real_array, samples
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory
+from widelimit._util.ragged import Ragged, as_ragged_if_needed, open_shape
 from widelimit._util.rows import Rows, dense, is_sparse, plain
 
 
@@ -32,10 +32,10 @@ def fitting_samples(estimator: BaseEstimator, X: Any, memory: Memory = None) -> 
     """Yield the checked samples and record their shape. If the fit fails, the estimator stays as it was."""
     before = dict(vars(estimator))
     try:
-        if isinstance(X, Rows) and not is_sparse(X.plain):  # a module's inputs, which only it can judge
+        if isinstance(X := as_ragged_if_needed("X", X), Rows) and not is_sparse(X.plain):
             for name in ("n_features_in_", "feature_names_in_"):
                 vars(estimator).pop(name, None)
-            estimator.input_shape_ = ()
+            estimator.input_shape_ = X.shape[1:] if isinstance(X, Ragged) else ()  # only a module can judge its inputs
         else:
             X = _checked(estimator, _detached(X), memory, reset=True)
             estimator.input_shape_ = X.shape[1:]
@@ -45,10 +45,22 @@ def fitting_samples(estimator: BaseEstimator, X: Any, memory: Memory = None) -> 
         raise
 
 
-def matching_samples(estimator: BaseEstimator, X: ArrayLike, memory: Memory = None) -> Array:
-    if len(getattr(X, "shape", ())) <= 2 and len(estimator.input_shape_) == 1:  # scikit-learn's messages suit tables
-        return same_shape(estimator, _checked(estimator, _detached(X), memory, reset=False))
-    return same_shape(estimator, samples("X", _detached(X)))
+def record_shape(estimator: BaseEstimator, x: Array) -> None:
+    """What a fit does as it checks the samples, for those that are checked already."""
+    estimator.input_shape_ = x.shape[1:]
+    if isinstance(x, Ragged):
+        vars(estimator).pop("n_features_in_", None)
+    else:
+        estimator.n_features_in_ = x.shape[1]
+
+
+def matching_samples(estimator: BaseEstimator, X: Any, memory: Memory = None, *, any_size: bool = False) -> Array:
+    """With `any_size`, only the number of axes and the channels must be those of the fit."""
+    X = as_ragged_if_needed("X", _detached(X))
+    table = len(getattr(X, "shape", ())) <= 2 and len(estimator.input_shape_) == 1 and not isinstance(X, Ragged)
+    if table and (not any_size or (hasattr(estimator, "feature_names_in_") and hasattr(X, "columns"))):
+        return same_shape(estimator, _checked(estimator, X, memory, reset=False))  # scikit-learn's messages suit tables
+    return same_shape(estimator, samples("X", X), any_size=any_size)
 
 
 def requires_grad(X: object) -> bool:
@@ -59,8 +71,9 @@ def _detached(X: Any) -> Any:
     return X.detach() if requires_grad(X) else X
 
 
-def same_shape(estimator: BaseEstimator, x: Array) -> Array:
-    if x.shape[1:] != estimator.input_shape_:
+def same_shape(estimator: BaseEstimator, x: Array, *, any_size: bool = False) -> Array:
+    found, fitted = (open_shape(shape) if any_size else shape for shape in (x.shape[1:], estimator.input_shape_))
+    if found != fitted:
         raise WidelimitError(
             f"{type(estimator).__name__} was fitted on samples of shape {estimator.input_shape_}, but these have "
             f"shape {x.shape[1:]}. Resize or reshape them, with the samples on the first axis."

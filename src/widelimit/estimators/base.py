@@ -11,15 +11,16 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from widelimit._util.arguments import argument
-from widelimit._util.checks import Array, real_number, samples, spans, whole_number
+from widelimit._util.checks import Array, real_number, spans, whole_number
 from widelimit._util.errors import SingularMatrixWarning, WidelimitError
 from widelimit._util.memory import Memory, budget, require
 from widelimit._util.progress import Progress, forwarding, tracked
 from widelimit._util.rows import is_sparse, plain
 from widelimit.cluster.connection import cluster_of
 from widelimit.data.preprocessing import ZCA, Standardize
-from widelimit.data.validation import fitting_samples, matching_samples, requires_grad
+from widelimit.data.validation import fitting_samples, record_shape, requires_grad
 from widelimit.estimators.leave_one_out import HeldOut, LeaveOneOut
+from widelimit.estimators.new_samples import new_samples, restored
 from widelimit.estimators.regression import Distinct, Regression, sample_weights
 from widelimit.estimators.settings import EstimatorWithParts
 from widelimit.estimators.training_set import GivenMatrix, TrainingSet
@@ -77,7 +78,7 @@ def _copied_bytes(x: Array, memory: int) -> int:
 
 class KernelModel(EstimatorWithParts):
     _classifies: bool
-    input_shape_: tuple[int, ...]  # empty for a module's several inputs, whose shapes may change
+    input_shape_: tuple[Any, ...]  # with None where sizes differ, and empty for a module's several inputs
     n_features_in_: int
     feature_names_in_: Array
     kernel_: Any  # as the user gave it, or "precomputed"
@@ -146,11 +147,11 @@ class KernelModel(EstimatorWithParts):
 
     def _shaped_like(self, x: Array) -> Self:
         """Record what `fit` does as it checks the samples, for those that are checked already."""
-        self.input_shape_, self.n_features_in_ = x.shape[1:], x.shape[1]
+        record_shape(self, x)
         return self
 
     def _matching(self, X: ArrayLike) -> Array:
-        x = matching_samples(self, X, self.memory) if self.input_shape_ else None
+        x = new_samples(self, X) if self.input_shape_ else None
         return self.kernel_._bundled("X", X) if x is None or self._keeps_gradient_flag(X) else x
 
     def _keeps_gradient_flag(self, X: object) -> bool:
@@ -256,6 +257,8 @@ class KernelModel(EstimatorWithParts):
         cluster_of(self.client, self.memory)  # a wrong address should not wait for the preprocessing
         if not self.input_shape_ and self.preprocess is not None:
             raise WidelimitError("preprocess takes one array, and X holds a module's several inputs. Leave it out.")
+        if self.preprocess is None:
+            kernel._check_samples("X", x)
         borrowed = not _copied_bytes(x, allowed) and len(self.support_) == len(x)
         kept = Samples(x if borrowed else x[self.support_])
         self.x_train_, self.borrowed_hash_ = plain(kept.raw), kept.hash if borrowed else None
@@ -267,6 +270,8 @@ class KernelModel(EstimatorWithParts):
         if learns and isinstance(self.preprocess_, ZCA):
             self.preprocess_._warn_if_unsteady(len(seen))
         kept = kept.through(self.preprocess_)
+        if self.preprocess is not None:
+            kernel._check_samples("the preprocessed X", kept.for_checks)
         kernel = fitted_kernel(kernel, kept, root, allowed)
         flips = flips.folded_if_possible(kernel, kept.raw, kept.transform)
         self.kernel_, self.flips_ = kernel._given, flips.mode
@@ -275,7 +280,7 @@ class KernelModel(EstimatorWithParts):
     def _restored_samples(self) -> Samples:
         """`x_train_` as the fit had it."""
         x = self.x_train_
-        kept = Samples(self._matching(x) if not self.input_shape_ else samples("X", x) if is_sparse(x) else x)
+        kept = Samples(self._matching(x) if not self.input_shape_ else restored(x))
         if self.borrowed_hash_ and self.borrowed_hash_ != kept.hash:
             raise WidelimitError("X was too large to copy within `memory`, and has changed since the fit. Fit again.")
         if self.store is None:

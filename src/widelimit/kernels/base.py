@@ -8,8 +8,8 @@ from typing import Any, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._util.checks import Array, check_pair, of_one_shape, samples
-from widelimit._util.errors import prefixed
+from widelimit._util.checks import Array, differ_only_in_size, of_one_shape, samples, shapes_of_pair
+from widelimit._util.errors import WidelimitError, prefixed
 from widelimit._util.memory import Memory, budget
 from widelimit._util.progress import Progress
 from widelimit._util.ragged import needs_groups, one_of_each_shape
@@ -81,11 +81,16 @@ class BaseKernel:
         self._check_samples("x1", first)
         if second is not None:
             self._check_samples("x2", second)
-            check_pair(first, second, unequal=self._takes_unequal_sizes)
-            if needs_groups(first, second):
-                with prefixed(f"The samples of x1 have shape {first.shape[1:]} and those of x2 {second.shape[1:]}."):
-                    self._check_together(first, second)
+            self._check_sizes(first, second, shapes_of_pair(first, second))
         return first, second
+
+    def _check_sizes(self, x1: Array, x2: Array, context: str) -> None:
+        """Of two sets that have each passed `_check_samples`. `context` is a sentence that states their shapes."""
+        if needs_groups(x1, x2):
+            with prefixed(context):
+                if not (self._takes_unequal_sizes and differ_only_in_size(x1, x2)):
+                    raise WidelimitError("Reshape or resize them to match.")
+                self._check_together(x1, x2)
 
     # Capabilities. A kernel overrides those that it has, or lacks.
 

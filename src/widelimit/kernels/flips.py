@@ -4,12 +4,15 @@ import logging
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import cast
 
 import numpy as np
 
 from widelimit._util.checks import Array, spans
 from widelimit._util.errors import WidelimitError
 from widelimit._util.progress import Progress, forwarding, tracked
+from widelimit._util.ragged import Ragged
+from widelimit._util.rows import plain
 from widelimit.engines.tiling import copy_lower_triangle
 from widelimit.kernels.algebra import CompoundKernel, KernelSum
 from widelimit.kernels.base import BaseKernel
@@ -20,7 +23,7 @@ _STRIPS = 8
 
 
 def mirror(images: Array) -> Array:
-    return images[:, :, ::-1]
+    return images.mapped(lambda image: image[:, ::-1]) if isinstance(images, Ragged) else images[:, :, ::-1]
 
 
 @dataclass(frozen=True)
@@ -38,13 +41,13 @@ class Flips:
         return cls("doubled" if wanted else "none")
 
     def folded_if_possible(self, kernel: BaseKernel, x: Array, preprocess: Callable[[Array], Array]) -> "Flips":
-        if self.mode == "none":
+        if self.mode == "none" or isinstance(x, Ragged):  # mirroring can align two sizes in another way
             return self
         # A fitted step is what it is, so try it: on noise, which has a part in every direction.
         probe = x[:1] + np.random.default_rng(0).standard_normal((2, *x.shape[1:])) * (float(x[:16].std()) or 1)
-        plain, other = preprocess(probe), preprocess(mirror(probe))
-        commutes = plain.ndim == 4 and np.abs(mirror(plain) - other).max() <= 1e-7 * np.abs(plain).max()
-        folds = commutes and kernel._ignores_mirroring(plain.shape[1:])
+        seen, other = preprocess(probe), preprocess(mirror(probe))
+        commutes = seen.ndim == 4 and np.abs(mirror(seen) - other).max() <= 1e-7 * np.abs(seen).max()
+        folds = commutes and kernel._ignores_mirroring(seen.shape[1:])
         _log.info("Mirror images: %s.", "folded into the kernel" if folds else "twice the samples")
         return Flips("folded" if folds else "doubled")
 
@@ -59,7 +62,10 @@ class Flips:
         return 2 if self.mode == "doubled" else 1
 
     def all_views(self, x: Array) -> Array:
-        return x if self.mode == "none" else np.concatenate([x, mirror(x)])
+        if self.mode == "none":
+            return x
+        both = np.concatenate([plain(x), plain(mirror(x))])
+        return cast(Array, Ragged(both)) if isinstance(x, Ragged) else both
 
     def samples(self, x: Array) -> Array:
         """Those of the solved system."""

@@ -96,7 +96,7 @@ class _UsersKernel(BaseKernel):
         return values
 
     def _column_groups(self, x: Array, memory: int) -> list[Array]:
-        if not hasattr(self.function, "transform") or isinstance(x, Ragged):
+        if not hasattr(self.function, "transform"):
             return []
         return [real_array("The kernel's features", self.function.transform(dense(x, "Your kernel", memory)))]
 

@@ -7,12 +7,13 @@ from typing import Any, Protocol, Self, TypeGuard
 import numpy as np
 import xxhash
 
-from widelimit._util.checks import Array, samples
+from widelimit._util.checks import Array, of_one_shape, samples
 from widelimit._util.equal_samples import contents
 from widelimit._util.errors import WidelimitError
 from widelimit._util.hashing import data_hash, json_hash
 from widelimit._util.lazy import lazy_property
 from widelimit._util.memory import Memory
+from widelimit._util.ragged import Ragged
 from widelimit._util.rows import SparseRows, dense, plain
 from widelimit._util.saved import Saved
 from widelimit.kernels.feature_form import FeatureForm
@@ -31,6 +32,9 @@ class OwnStep(Saved):
 
     fingerprint_: str  # of the settings and the samples that it learned from
     get_params: Callable[..., dict[str, Any]]
+
+    def _check_samples(self, x: Array) -> None:
+        of_one_shape("X", x, type(self).__name__)
 
     def _fit_bytes(self, x: Array) -> int:
         return 0
@@ -108,6 +112,11 @@ class Samples:
     def example(self) -> Array:
         return self.transform(self.raw[:1])
 
+    @property
+    def for_checks(self) -> Array:
+        """As much of what the kernel will get as it takes to judge it. A step treats samples of one shape alike."""
+        return self.raw if self.step is None else self.preprocessed if isinstance(self.raw, Ragged) else self.example
+
     def part(self, rows: slice | Array) -> Array:
         """These rows, preprocessed, without the work or the memory of the others."""
         return self.preprocessed[rows] if "preprocessed" in vars(self) else self.transform(self.raw[rows])
@@ -119,6 +128,8 @@ class Samples:
     def preprocessed_bytes(self) -> int:
         if self.step is None:
             return 0
+        if isinstance(self.raw, Ragged):
+            return 8 * self.raw.size + self.raw.nbytes * self.raw.has_edges
         if not (isinstance(self.raw, SparseRows) and _keeps_sparse(self.step)):
             return 8 * self.raw.size
         return 2 * self.raw.nbytes if isinstance(self.example, SparseRows) else 8 * len(self) * self.example.size
@@ -129,7 +140,11 @@ def is_unaltered(step: object) -> TypeGuard[OwnStep]:
     return isinstance(step, OwnStep) and type(step).__module__.partition(".")[0] == "widelimit"
 
 
-def as_step_takes(step: Step, x: Array, memory: Memory = None) -> Array:
+def as_step_takes(step: Step, x: Array, memory: Memory = None) -> Any:
+    if isinstance(x, Ragged):
+        if not isinstance(step, OwnStep):
+            return list(x.plain)
+        step._check_samples(x)
     return plain(x) if isinstance(x, SparseRows) and _keeps_sparse(step) else dense(x, type(step).__name__, memory)
 
 

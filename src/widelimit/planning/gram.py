@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from widelimit._util.checks import Array, sample_pair
 from widelimit._util.lazy import lazy_property
 from widelimit._util.memory import Memory, budget, format_bytes
+from widelimit._util.ragged import needs_groups
 from widelimit._util.threads import thread_count
 from widelimit.cluster.connection import cluster_of
 from widelimit.kernels.base import KernelLike
@@ -58,12 +59,16 @@ def gram(
     wrapped = as_kernel(kernel)
     if preprocess is None:
         wrapped, x1, x2 = wrapped._as_arrays(x1, x2)
-    first, second = sample_pair(x1, x2)
+        first, second = wrapped._sample_pair(x1, x2)
+    else:
+        first, second = sample_pair(x1, x2, unequal=True)
     allowed, root = budget(memory), None if store is None else store_root(store)
     cluster, columns = cluster_of(client, memory), Samples(first if second is None else second)
     columns = columns.through(fitted_step(preprocess, columns, root, allowed))
-    wrapped = fitted_kernel(wrapped, columns, root, allowed)
-    source = Source(wrapped, columns) if second is None else Source.of(wrapped, Samples(first, columns.step), columns)
+    rows = columns if second is None else Samples(first, columns.step)
+    if preprocess is not None:
+        wrapped._sample_pair(rows.for_checks, None if rows is columns else columns.for_checks)
+    source = Source.of(fitted_kernel(wrapped, columns, root, allowed), rows, columns)
     return Matrix(source, root, cluster, allowed).gram()
 
 
@@ -95,7 +100,8 @@ class Matrix:
     @lazy_property
     def sizes(self) -> MatrixSizes:
         source, form = self.source, self.source.kernel._feature_form
-        groups = [] if form or self.root else source.kernel._column_groups(source.rows.example, self.memory)
+        columnless = form or self.root or needs_groups(source.rows.raw, source.sides[-1].raw)
+        groups = [] if columnless else source.kernel._column_groups(source.rows.example, self.memory)
         blocks = source.rows.feature_blocks(form) if form else [slice(0)]
         return MatrixSizes(
             source.shape,

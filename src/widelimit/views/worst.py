@@ -14,6 +14,7 @@ from scipy.sparse import csr_array
 
 from widelimit._util.checks import Array
 from widelimit._util.progress import Progress
+from widelimit._util.ragged import Graph, Ragged, as_ragged_if_needed
 from widelimit._util.rows import SparseRows, is_sparse, plain
 from widelimit.auto.recipes import SMALLEST_IMAGE
 from widelimit.data.request import Inputs
@@ -55,7 +56,7 @@ def worst_mistakes(evaluation: Evaluation, count: int, progress: Progress) -> li
     if evaluation.model.has_diagonal:
         wanted = min(_SIMILAR_PICTURES if pictured else _SIMILAR_ROWS, len(estimator.support_))
         similar, similarities = estimator.most_similar(inputs, wanted, progress=progress)
-    paint = _painter(inputs, *estimator.x_train_[similar if similar.size else slice(0)]) if pictured else None
+    paint = _painter(*plain(inputs), *estimator.x_train_[similar.ravel()]) if pictured else None
     known, training_rows = estimator.y_train_, evaluation.model.training_rows
     identifiers = encoding.identifiers if (encoding := evaluation.model.encoding) else ()
 
@@ -74,7 +75,7 @@ def worst_mistakes(evaluation: Evaluation, count: int, progress: Progress) -> li
         label, cells = samples.labels[row], [] if pictured else _cells(samples.given, row, identifiers)
         name = label if isinstance(label, str) else f"sample {label}"
         truth, predicted = map(verdict.spell, (verdict.truth, verdict.predicted))
-        picture = paint(inputs[at]) if paint else None
+        picture = paint(plain(inputs)[at]) if paint else None
         mistakes.append(Mistake(name, verdict.target, truth, predicted, verdict.confidence, picture, cells, neighbours))
     return mistakes
 
@@ -82,6 +83,8 @@ def worst_mistakes(evaluation: Evaluation, count: int, progress: Progress) -> li
 def _taken(samples: Inputs, rows: Array) -> Inputs:
     if is_sparse(plain(samples)):
         return SparseRows.of("x", plain(samples))[rows]
+    if isinstance(samples := as_ragged_if_needed("x", samples), Ragged):
+        return samples[rows]
     return samples.iloc[rows] if isinstance(samples, pd.DataFrame) else np.asarray(samples)[rows]
 
 
@@ -112,11 +115,18 @@ def _of_number(evaluation: Regressed, row: int) -> _Verdict:
 def _cells(samples: Inputs, row: int, identifiers: tuple[str, ...]) -> list[tuple[str, str]]:
     if hasattr(samples, "to_pandas"):  # Arrow and Polars
         samples = samples.to_pandas()
+    if isinstance(samples, pd.Series) and isinstance(samples.iloc[row], np.ndarray | list | Graph):
+        samples = samples.to_numpy()
     if isinstance(samples, pd.DataFrame | pd.Series):
         cells = [(str(name), values.iloc[row]) for name, values in pd.DataFrame(samples).items()]
     elif is_sparse(samples):
         entries = csr_array(samples)[[row]]
         cells = [(f"x[{at}]", value) for at, value in zip(entries.indices, entries.data, strict=True)]
+    elif isinstance(graph := samples[row], Graph):
+        cells = [
+            ("nodes", len(graph.nodes)),
+            ("edges", graph.edges.nnz if is_sparse(graph.edges) else len(graph.edges)),
+        ]
     else:
         cells = [(f"x[{at}]", value) for at, value in enumerate(np.asarray(samples[row], object).ravel())]
     cells.sort(key=lambda cell: cell[0] not in identifiers)
@@ -126,12 +136,12 @@ def _cells(samples: Inputs, row: int, identifiers: tuple[str, ...]) -> list[tupl
 
 def _are_pictures(shape: tuple[int, ...]) -> bool:
     """Whether samples of this shape are images. A grey one may lack its axis of channels."""
-    return len(shape) == 3 or (len(shape) == 2 and min(shape) >= SMALLEST_IMAGE)
+    return len(shape) == 3 or (len(shape) == 2 and None not in shape and min(shape) >= SMALLEST_IMAGE)
 
 
-def _painter(*batches: Array) -> Callable[[Array], str]:
-    """A function from a sample to a data URL. All share one scale, from the batches' least value to their greatest."""
-    low, high = min(float(batch.min()) for batch in batches), max(float(batch.max()) for batch in batches)
+def _painter(*samples: Array) -> Callable[[Array], str]:
+    """A function from a sample to a data URL. All share one scale, from the samples' least value to their greatest."""
+    low, high = min(float(sample.min()) for sample in samples), max(float(sample.max()) for sample in samples)
 
     def paint(sample: Array) -> str:
         pixels = np.atleast_3d(255 * (sample.astype(np.float64) - low) / (high - low or 1))
