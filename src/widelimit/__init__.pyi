@@ -55,19 +55,45 @@ from .networks.powers import (
     Sign as Sign,
 )
 from .networks.smooth import Elu as Elu, Sigmoid as Sigmoid, Silu as Silu, Softplus as Softplus
-from .networks.layers import (
-    AvgPool as AvgPool,
-    Conv as Conv,
-    Dense as Dense,
-    Flatten as Flatten,
-    GlobalAvgPool as GlobalAvgPool,
-    GlobalSumPool as GlobalSumPool,
-    LayerNorm as LayerNorm,
+from .networks.containers import (
+    Concat as Concat,
+    Product as Product,
     Residual as Residual,
     Serial as Serial,
+    Sum as Sum,
+)
+from .networks.convolutions import (
+    Conv as Conv,
+    ConvLocal as ConvLocal,
+    ConvTranspose as ConvTranspose,
+)
+from .networks.layers import (
+    Aggregate as Aggregate,
+    Attention as Attention,
+    Dense as Dense,
+    Dropout as Dropout,
+    Embedding as Embedding,
+    LayerNorm as LayerNorm,
+    Positions as Positions,
+)
+from .networks.pools import (
+    AvgPool as AvgPool,
+    Flatten as Flatten,
+    GaussianPool as GaussianPool,
+    GlobalAvgPool as GlobalAvgPool,
+    GlobalSumPool as GlobalSumPool,
+    Resize as Resize,
+    Select as Select,
     SumPool as SumPool,
 )
-from .networks.presets import mlp as mlp, myrtle as myrtle, pyramid as pyramid
+from .networks.presets import (
+    gnn as gnn,
+    mlp as mlp,
+    myrtle as myrtle,
+    pyramid as pyramid,
+    transformer as transformer,
+    wide_resnet as wide_resnet,
+)
 from .networks.serialization import from_json as from_json, to_json as to_json
 from .planning.gram import gram as gram
 from .saving import load as load, save as save

@@ -33,6 +33,7 @@ MOVED = {
     "models.files": PUBLIC,
     "models.leave_one_out:HeldOut": "_aliases:Discarded",
     "models.losses": "analysis.losses",
+    "networks.layers": PUBLIC,
     "views.report.document": "views.reporting",
 }
 _OLD_MODULES = {f"widelimit.{old.partition(':')[0]}" for old in MOVED}

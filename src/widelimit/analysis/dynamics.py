@@ -15,7 +15,8 @@ from widelimit._util.memory import Memory, budget, require
 from widelimit.analysis.descent import Descent
 from widelimit.analysis.losses import Cost, cost_and_targets, squared
 from widelimit.kernels.neural import Kernel
-from widelimit.networks.layers import Dense, Layer, leaves
+from widelimit.networks.containers import leaves
+from widelimit.networks.layers import Dense, Layer
 from widelimit.solvers.spectrum import Spectrum, eigh_bytes
 from widelimit.solvers.system import noise_level
 

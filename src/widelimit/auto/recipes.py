@@ -18,8 +18,10 @@ from widelimit.kernels.neural import Kernel
 from widelimit.kernels.users import as_kernel
 from widelimit.matrices.samples import Step
 from widelimit.networks.activations import NormalizedRff, Relu
-from widelimit.networks.layers import Dense, Flatten, Layer, LayerNorm, Serial, check_layer
+from widelimit.networks.containers import Serial
+from widelimit.networks.layers import Dense, Layer, LayerNorm, check_layer
 from widelimit.networks.lowering import lower
+from widelimit.networks.pools import Flatten
 from widelimit.networks.presets import mlp, myrtle, pyramid
 
 MYRTLES = {"myrtle5": 5, "myrtle7": 7, "myrtle10": 10}

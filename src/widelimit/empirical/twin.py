@@ -17,7 +17,9 @@ from widelimit._util.checks import one_of, whole_number
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import budget, require
 from widelimit.networks.activations import refuse_own_activations
-from widelimit.networks.layers import Container, Conv, Dense, Layer, Residual, check_layer
+from widelimit.networks.containers import Container, Residual
+from widelimit.networks.convolutions import Conv
+from widelimit.networks.layers import Dense, Layer, check_layer
 from widelimit.networks.lowering import after, count_parameters, sample_shape
 from widelimit.networks.plan import Window
 from widelimit.networks.torch_maths import TORCH

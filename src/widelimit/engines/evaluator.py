@@ -9,6 +9,8 @@ from scipy.sparse import csr_array
 from widelimit._util.checks import Array
 from widelimit._util.progress import Advance
 from widelimit._util.rows import SparseRows
+from widelimit.engines.propagation import values_per_pair
+from widelimit.networks.plan import Plan
 
 TILE_BYTES = 200_000_000  # larger tiles are no faster, so the working memory stays small even when more is free
 _FULLEST_SPARSE = 1 / 32  # beyond this share of stored values, BLAS on dense blocks is faster
@@ -46,6 +48,20 @@ class Evaluator(ABC, Generic[Ready]):
 
         A compiled engine returns which entries each of its generated programs made, so that a card can be checked.
         """
+
+
+class BatchedEvaluator(Evaluator[Ready]):
+    """It holds whole tensors of pairs, so it can also pair its samples with those of the same network's other plans."""
+
+    plan: Plan
+    sample_bytes: int  # for each prepared one
+
+    @abstractmethod
+    def batch_bytes(self, side: int, per_pair: int) -> int:
+        """The rest of a tile's memory, where a pair has so many values."""
+
+    def working_bytes(self, side: int, values: float | None = None) -> int:
+        return self.batch_bytes(side, values_per_pair(self.plan)) + 2 * side * self.sample_bytes
 
 
 class Wrapping(Evaluator[Ready]):

@@ -6,30 +6,68 @@ from enum import Enum
 from typing import TypeAlias, assert_never
 
 from widelimit.networks.maths import Maths, Summary, Term
-from widelimit.networks.plan import Affine, Average, Collapse, Nonlinear, Normalize, Pointwise, Scale, Step, Sum
+from widelimit.networks.plan import (
+    Adaptive,
+    Affine,
+    Attend,
+    Average,
+    Collapse,
+    Diagonal,
+    Drop,
+    Gather,
+    Join,
+    Mask,
+    Nonlinear,
+    Normalize,
+    Pointwise,
+    Resample,
+    Scale,
+    Shift,
+    Step,
+    joined,
+)
 
 _ANY_SETTING = 0.3  # no whole number equals it, and no formula minds it
 
 
 class Branch(Enum):
-    FORK = "fork"
+    FORK = "fork"  # a copy of Σ and Θ waits, while the first branch runs
+    SWAP = "swap"  # the first branch's result waits instead, and the second branch runs
     JOIN = "join"
+    MULTIPLY = "multiply"
+
+    @property
+    def opens(self) -> int:
+        """The change in the number of waiting branches."""
+        return {"fork": 1, "swap": 0}.get(self.value, -1)
 
 
-Operation: TypeAlias = Affine | Scale | Pointwise | Normalize | Branch  # each works on one element at a time
+Operation: TypeAlias = Affine | Scale | Pointwise | Normalize | Diagonal | Branch  # each works on one element at a time
+
+
+Mixing: TypeAlias = Average | Resample | Adaptive | Collapse
+
+
+def in_order(steps: Iterable[Step]) -> Iterator[Operation | Mixing]:
+    for step in steps:
+        match step:
+            case Join(first, second, how):
+                yield Branch.FORK
+                yield from (*in_order(first), Branch.SWAP) if first else ()
+                yield from (*in_order(second), Branch.MULTIPLY if how == "product" else Branch.JOIN)
+            case Affine() | Scale() | Pointwise() | Normalize() | Mask() | Shift() | Drop():
+                yield step
+            case Average() | Resample() | Attend() | Gather() | Collapse():
+                yield step
+            case _:
+                assert_never(step)
 
 
 def flattened(steps: Iterable[Step]) -> Iterator[Operation]:
-    for step in steps:
-        match step:
-            case Sum():
-                yield from (Branch.FORK, *flattened(step.branch), Branch.JOIN)
-            case Affine() | Scale() | Pointwise() | Normalize():
-                yield step
-            case Average() | Collapse():
-                raise AssertionError(f"{step} mixes planes, so it can only end a stage.")
-            case _:
-                assert_never(step)
+    for step in in_order(steps):
+        if isinstance(step, Mixing):
+            raise AssertionError(f"{step} mixes planes, so it can only end a stage.")
+        yield step
 
 
 def _owner(operation: Operation) -> object:
@@ -56,15 +94,26 @@ def without_settings(operation: Operation) -> Operation:
 
 
 def applied(
-    xp: Maths, operation: Operation, state: list[Term], summaries: Callable[[Nonlinear], tuple[Summary, Summary]]
+    xp: Maths,
+    operation: Operation,
+    state: list[Term],
+    summaries: Callable[[Nonlinear], tuple[Summary, Summary]],
+    same: Term = 0.0,
 ) -> list[Term]:
-    """`state` is Σ and Θ, after those of any open skip connections. A convolution finds its window's means there."""
+    """`state` is Σ and Θ, after those of any open skip connections. A convolution finds its window's means there.
+
+    `same` is for a `Diagonal` operation: 1 where it applies to the pair of positions, and 0 elsewhere.
+    """
     *skips, cov, ntk = state
     match operation:
         case Branch.FORK:
             return [*state, cov, ntk]
-        case Branch.JOIN:
-            return [*skips[:-2], skips[-2] + cov, None if ntk is None else ntk + skips[-1]]
+        case Branch.SWAP:
+            return [*skips[:-2], cov, ntk, *skips[-2:]]
+        case Branch.JOIN | Branch.MULTIPLY:
+            return [*skips[:-2], *joined(operation is Branch.MULTIPLY, *state[-4:])]
+        case Mask() | Shift() | Drop():
+            return [*skips, *operation.apply(cov, ntk, same)]
         case Affine() | Scale():
             return [*skips, *operation.apply(cov, ntk)]
         case Pointwise() | Normalize():

@@ -1,69 +1,117 @@
 """The reference engine: the formulas in NumPy's float64, a batch of pairs at a time."""
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 
 from widelimit._util.checks import Array, spans
 from widelimit._util.progress import Advance
-from widelimit._util.threads import run_all
-from widelimit.engines.accuracy.guard import Checked, Guard
-from widelimit.engines.evaluator import Evaluator
-from widelimit.engines.propagation import Own, Side, pair_entries, products, self_entries, values_per_pair
-from widelimit.networks.maths import NUMPY
-from widelimit.networks.plan import Plan, walk
+from widelimit._util.threads import run_all, thread_count
+from widelimit.engines.accuracy.guard import Checked, Guard, Watched, all_finite
+from widelimit.engines.evaluator import BatchedEvaluator
+from widelimit.engines.propagation import Own, Side, own_entries, pair_entries, products, values_per_pair
+from widelimit.networks.maths import NUMPY, ArrayMaths, Term
+from widelimit.networks.plan import Adaptive, Plan, walk
 
 _VALUES_PER_BATCH = 1 << 17
 _LIVE_TENSORS = 14  # Σ, Θ, their skip connections and an activation's temporaries
 
 
-class ReferenceEvaluator(Evaluator[Checked]):
+class Shortcut(NamedTuple):
+    """A faster way to the entries of some rows and columns, for samples whose gaps need no watching."""
+
+    entries: Callable[[slice, slice], Array]
+    values_per_batch: int
+    threads: int
+
+
+class ReferenceEvaluator(BatchedEvaluator[Checked]):
     """If it stands in for a `compiled` path, it keeps only that one's precision."""
 
     largest_tile = 256
 
     def __init__(self, plan: Plan, tangent: bool, threads: int = 1, *, compiled: bool = False) -> None:
-        self._plan, self._tangent, self._threads = plan, tangent, threads
-        self._values_per_pair = values_per_pair(plan)
+        self.plan, self._tangent, self._threads = plan, tangent, threads
         self.guard = Guard(plan, tangent, compiled=compiled)
+        steps, positions = list(walk(plan.steps)), plan.positions
+        matrices = plan.needs_edges + 2 * sum(isinstance(step, Adaptive) for step in steps)
+        self.sample_bytes = 8 * (positions * (plan.channels + 2 * len(steps) + matrices * positions) + 2 * plan.kept**2)
 
-    def working_bytes(self, side: int, values: float | None = None) -> int:
-        batch = min(side * side * self._values_per_pair, max(self._values_per_pair, _VALUES_PER_BATCH))
-        per_sample = math.prod(self._plan.image) * (self._plan.channels + 2 * len(list(walk(self._plan.steps))))
-        own = 8 * (_LIVE_TENSORS * batch * self._threads + 2 * side * per_sample + 3 * side * side)
-        return own + self.guard.working_bytes(side)
+    def batch_bytes(self, side: int, per_pair: int) -> int:
+        batch = min(side * side * per_pair, max(per_pair, _VALUES_PER_BATCH))
+        return 8 * (_LIVE_TENSORS * batch * self._threads + 3 * side * side) + self.guard.working_bytes(side)
 
     def prepare(self, x: Array) -> Checked:
-        plan = self._plan
-        x = np.ascontiguousarray(x, np.float64).reshape(len(x), *plan.image, plan.channels)
+        x = np.ascontiguousarray(x, np.float64).reshape(len(x), *self.plan.image, -1)
 
         def work(span: slice) -> Own:
             with np.errstate(all="ignore"):
-                return self_entries(NUMPY, plan, self._tangent, products(NUMPY, plan, x[span, None], x[span, None]))
+                return own_entries(NUMPY, self.plan, self._tangent, x[span])
 
         parts: list[Own] = []
-        batches = spans(len(x), max(1, _VALUES_PER_BATCH // self._values_per_pair))
-        run_all(work, batches, threads=self._threads, finished=parts.append)
-        diagonals, variances, ends = zip(*parts, strict=True)
-        by_step = [np.concatenate(step) for step in zip(*variances, strict=True)]
-        return self.guard.checked(x, Own(np.concatenate(diagonals), by_step, np.concatenate(ends)))
+        batches = list(spans(len(x), max(1, _VALUES_PER_BATCH // values_per_pair(self.plan))))
+        run_all(work, batches, threads=min(self._threads, len(batches)), finished=parts.append)
+        diagonals, variances, ends, mixers = zip(*parts, strict=True)
+        variances_by_step, mixers_by_step = (
+            list(map(np.concatenate, zip(*one, strict=True))) for one in (variances, mixers)
+        )
+        return self.guard.checked(
+            x, Own(np.concatenate(diagonals), variances_by_step, np.concatenate(ends), mixers_by_step)
+        )
 
-    def tile(self, first: Checked, second: Checked, wanted: Array, advance: Advance, out: Array) -> None:
-        doubtful, watched = np.zeros_like(wanted), self.guard.watched(first, second)
+    def tile(
+        self,
+        first: Checked,
+        second: Checked,
+        wanted: Array,
+        advance: Advance,
+        out: Array,
+        shortcut: Shortcut | None = None,
+    ) -> None:
+        doubtful, per_pair = np.zeros_like(wanted), values_per_pair(first.plan, second.plan)
 
-        def work(batch: tuple[slice, slice]) -> int:
-            rows, columns = batch
-            left = Side([var[rows] for var in first.variances], np.s_[:, None])
-            right = Side([var[columns] for var in second.variances], None)
-            with np.errstate(all="ignore"):
-                cov = products(NUMPY, self._plan, first.x[rows, None], second.x[None, columns])
-                entries, gaps = pair_entries(NUMPY, self._plan, self._tangent, cov, left, right, watched)
-            safe = (gaps >= np.maximum(first.safe_gaps[rows, None], second.safe_gaps[columns])) & np.isfinite(entries)
-            np.copyto(out[batch], entries, where=wanted[batch])
-            doubtful[batch] = wanted[batch] & ~safe
-            return int(np.count_nonzero(wanted[batch]))
+        def run(chosen: Array, way: Callable[[slice, slice], Array], values: int, threads: int) -> None:
+            def work(batch: tuple[slice, slice]) -> int:
+                with np.errstate(all="ignore"):
+                    out[batch][chosen[batch]] = way(*batch)[chosen[batch]]
+                return int(np.count_nonzero(chosen[batch]))
 
-        side = max(1, math.isqrt(_VALUES_PER_BATCH // self._values_per_pair))
-        batches = ((rows, columns) for rows in spans(len(first.x), side) for columns in spans(len(second.x), side))
-        run_all(work, (batch for batch in batches if wanted[batch].any()), threads=self._threads, finished=advance)
+            pairs, (height, width) = max(1, values // per_pair), chosen.shape
+            across = min(width, max(math.isqrt(pairs), pairs // height))
+            every = ((rows, columns) for rows in spans(height, pairs // across) for columns in spans(width, across))
+            run_all(work, (batch for batch in every if chosen[batch].any()), threads=threads, finished=advance)
+
+        def plain(rows: slice, columns: slice) -> Array:
+            entries, gaps = batch_entries(NUMPY, self._tangent, first, rows, second, columns, np.asarray, watched)
+            safe = (gaps >= np.maximum(first.safe_gaps[rows, None], second.safe_gaps[columns])) & all_finite(entries, 2)
+            doubtful[rows, columns] = wanted[rows, columns] & ~safe
+            return entries
+
+        if shortcut:
+            run(easy := wanted & (first.safe_gaps[:, None] <= 0) & (second.safe_gaps <= 0), *shortcut)
+            if not (wanted := wanted & ~easy).any():
+                return
+        watched = self.guard.watched(first, second)
+        run(wanted, plain, _VALUES_PER_BATCH, min(self._threads, thread_count()))
         self.guard.mend(first, second, doubtful, out)
+
+
+def batch_entries(
+    xp: ArrayMaths,
+    tangent: bool,
+    first: Checked,
+    rows: slice,
+    second: Checked,
+    columns: slice,
+    taken: Callable[[Array], Term],
+    watched: Watched,
+) -> tuple[Term, Term]:
+    """`taken` brings an array into the namespace."""
+    sides = (
+        Side(one.plan, [taken(var[at]) for var in one.variances], [taken(mixer[at]) for mixer in one.mixers], spread)
+        for one, at, spread in ((first, rows, np.s_[:, None]), (second, columns, None))
+    )
+    cov = products(xp, first.plan, taken(first.x[rows, None]), taken(second.x[None, columns]))
+    return pair_entries(xp, tangent, cov, next(sides), next(sides), watched)

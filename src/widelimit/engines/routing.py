@@ -7,46 +7,65 @@ from functools import lru_cache
 import numpy as np
 
 from widelimit._llvm.machine import host
-from widelimit._util.threads import thread_count
+from widelimit._util import gpu
 from widelimit.engines.accuracy.guard import Guard
 from widelimit.engines.compiled.body import Body
 from widelimit.engines.compiled.head import Head
 from widelimit.engines.compiled.images import ImageEvaluator
-from widelimit.engines.compiled.limits import check_depth, check_size, too_long_to_compile
+from widelimit.engines.compiled.limits import check_depth, check_size, obstacle
 from widelimit.engines.compiled.rewriting import rewritten
 from widelimit.engines.compiled.vectors import VectorEvaluator
 from widelimit.engines.cpu.head import CpuHead
 from widelimit.engines.cpu.pairs import CpuPairs
 from widelimit.engines.cpu.recording import CpuRecorder
-from widelimit.engines.evaluator import Block, Evaluator, Ready, Wrapping
+from widelimit.engines.dense.evaluator import DenseEvaluator
+from widelimit.engines.evaluator import BatchedEvaluator, Block, Evaluator, Ready, Wrapping
 from widelimit.engines.gpu import card
 from widelimit.engines.gpu.checking import CheckedEvaluator
 from widelimit.engines.gpu.pairs import GpuPairs
 from widelimit.engines.gpu.vectors import GpuVectorEvaluator
-from widelimit.engines.propagation import window_mean
+from widelimit.engines.mixing import along
 from widelimit.engines.reference import ReferenceEvaluator
 from widelimit.networks.maths import NUMPY
 from widelimit.networks.plan import Average, Collapse, Plan, Step, is_integrated, walk
 
 ENGINES = ("auto", "cpu", "gpu", "reference")
 _USUAL = card.Launch()
+_VALUES_WORTH_A_CARD = 2e8  # a few seconds of the CPU, which is what loading PyTorch takes
 
 
 def evaluator(plan: Plan, tangent: bool, engine: str) -> Evaluator:
-    on_card = _on_card(plan, engine)
+    if engine == "reference" or obstacle(plan):
+        return batched_evaluator(plan, tangent, engine)
+    launch = _USUAL if _on_card(plan, engine) else None
+    return compiled_evaluator(plan, tangent, host().vector_bits, launch, insist=engine == "gpu")
+
+
+def batched_evaluator(plan: Plan, tangent: bool, engine: str) -> BatchedEvaluator:
+    """One that takes any plan."""
     if engine == "reference":
         return ReferenceEvaluator(plan, tangent)
-    if _obstacle(plan):
-        return ReferenceEvaluator(plan, tangent, thread_count(), compiled=True)
-    return compiled_evaluator(plan, tangent, host().vector_bits, _USUAL if on_card else None, insist=engine == "gpu")
+    check_depth(plan)
+    return DenseEvaluator(plan, tangent, _card_from(plan, engine))
+
+
+def _card_from(plan: Plan, engine: str) -> float:
+    """The values in a tile from which the dense engine asks PyTorch for a GPU."""
+    if engine == "gpu" and not gpu.torch_card():
+        card.require_card()
+    if engine == "cpu" or any(map(is_integrated, walk(plan.steps))):
+        return math.inf
+    return 0 if engine == "gpu" else _VALUES_WORTH_A_CARD
 
 
 def describe_path(plan: Plan, engine: str) -> str:
-    on_card, (_, rest) = _on_card(plan, engine), rewritten(plan)
     if engine == "reference":
         return "reference: slow NumPy in float64"
-    if cause := _obstacle(plan):
-        return f"general: slow NumPy in float64, because of {cause}"
+    if cause := obstacle(plan):
+        on_card = bool(_card_from(plan, engine) < math.inf and gpu.torch_card())
+        where = f" on the GPU{'' if engine == 'gpu' else ' once the job is large'}" if on_card else ""
+        return f"general: the dense engine in float64{where}, because of {cause}"
+    on_card, (_, rest) = _on_card(plan, engine), rewritten(plan)
     mixed = "in float32 (float64 where accuracy needs it)"
     if on_card and (engine == "gpu" or card.has_card()):
         where = "'s simulator" if card.simulated() else "" if engine == "gpu" else " once the job is large"
@@ -63,14 +82,6 @@ def _on_card(plan: Plan, engine: str) -> bool:
         return True
     # For vectors, the copies to the card cost about as much as the CPU's entries.
     return engine == "auto" and card.auto_may_use_card() and bool(rewritten(plan)[1].body)
-
-
-def _obstacle(plan: Plan) -> str | None:
-    """Why a plan takes the general path, if it does."""
-    if any(map(is_integrated, walk(plan.steps))):
-        return "an Elementwise activation"
-    check_depth(plan)
-    return "code too long to compile" if too_long_to_compile(plan) else None
 
 
 @lru_cache(maxsize=32)
@@ -121,7 +132,7 @@ class _WithInputSteps(Wrapping[Ready]):
         x = np.asarray(x, np.float64).reshape(len(x), *self._shape)
         for step in self._steps:
             if isinstance(step, Average):
-                x = window_mean(NUMPY, window_mean(NUMPY, x, step.windows[0], [1]), step.windows[1], [2])
+                x = along(NUMPY, along(NUMPY, x, 1, step.windows[0]), 2, step.windows[1])
             elif step.all_pairs:
                 x = x.mean(axis=(1, 2))
         return self.inner.prepare(x)

@@ -1,5 +1,7 @@
 """A whole kernel matrix from tiles that fit in memory, for any engine."""
 
+import math
+
 import numpy as np
 
 from widelimit._util.checks import Array, spans
@@ -67,6 +69,28 @@ def kernel_matrix(evaluator: Evaluator, x1: Array, x2: Array | None, progress: P
                 del second
     if symmetric:
         _equalize_copies(result, ids1, side)
+    return result
+
+
+def kernel_blocks(
+    evaluator: Evaluator, x1: Array, x2: Array, positions: tuple[int, int], progress: Progress, memory: Memory
+) -> Array:
+    """For a network that keeps so many positions of each set's samples."""
+    shape = len(x1), len(x2), *positions
+    side = tile_side(evaluator, 8 * math.prod(shape), memory, f"A kernel of the shape {shape}")
+    identify, result = sample_numbering(), np.empty(shape)
+    ids1, ids2 = identify(x1), identify(x2)
+    with tracked(progress, len(x1) * len(x2)) as advance, np.errstate(all="ignore"):
+        for rows in spans(len(x1), side):
+            first = evaluator.prepare(x1[rows])
+            for columns in spans(len(x2), side):
+                equal, tile = ids1[rows, None] == ids2[columns], result[rows, columns]
+                if not equal.all():
+                    evaluator.tile(first, evaluator.prepare(x2[columns]), ~equal, advance, tile)
+                for row, column in np.argwhere(equal):
+                    tile[row, column] = first.diagonal[row]
+                finite(tile)
+                advance(int(np.count_nonzero(equal)))
     return result
 
 

@@ -13,7 +13,10 @@ from widelimit.empirical.twin import apply_fixed, convolve
 from widelimit.features.devices import BATCH_GROWTH, on_best_device
 from widelimit.features.ensemble import Copies, Weighted, check_finite
 from widelimit.networks.activations import Activation, Relu
-from widelimit.networks.layers import Container, Conv, Dense, Flatten, Layer, LayerNorm, Residual
+from widelimit.networks.containers import Container, Residual
+from widelimit.networks.convolutions import Conv
+from widelimit.networks.layers import Dense, Layer, LayerNorm
+from widelimit.networks.pools import Flatten
 
 _VALUES_PER_BATCH = 1 << 19  # of the largest layer, which then stays in cache
 _WEIGHTS_PER_BATCH = 1 << 21

@@ -14,7 +14,9 @@ from scipy.special import ndtri
 from widelimit._util.checks import Array, whole_number
 from widelimit._util.errors import WidelimitError
 from widelimit.networks.activations import Relu, refuse_own_activations
-from widelimit.networks.layers import Conv, Dense, Layer, LayerNorm, Residual, Serial, check_layer
+from widelimit.networks.containers import Residual, Serial
+from widelimit.networks.convolutions import Conv
+from widelimit.networks.layers import Dense, Layer, LayerNorm, check_layer
 from widelimit.networks.lowering import after, lower
 from widelimit.networks.plan import Window
 

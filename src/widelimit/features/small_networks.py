@@ -12,7 +12,9 @@ from widelimit._util.errors import ArchitectureError
 from widelimit.features.base import FeatureKernel
 from widelimit.features.ensemble import Copies, check_finite, checked_draw, plain_copies
 from widelimit.features.narrow.running import run_compiled
-from widelimit.networks.layers import Conv, Dense, Layer, leaves
+from widelimit.networks.containers import leaves
+from widelimit.networks.convolutions import Conv
+from widelimit.networks.layers import Dense, Layer
 
 _COLUMNS_PER_BLOCK = 2048
 

@@ -24,7 +24,7 @@ from widelimit.networks.activations import refuse_own_activations
 from widelimit.networks.layers import Layer, check_layer
 from widelimit.networks.lowering import lower_head
 from widelimit.networks.maths import NUMPY
-from widelimit.networks.plan import Affine, is_kinked, walk
+from widelimit.networks.plan import Affine, Drop, is_kinked, walk
 
 _SHALLOW = 10  # layers, which together magnify the inner kernel's rounding no more than one does
 
@@ -109,7 +109,9 @@ class Composed(CompoundKernel):
         ]
         fragile, equal = max(gap.max() for gap in gaps) > 0, None
         with np.errstate(all="ignore"):
-            if fragile and wanted is None:  # samples that the inner kernel cannot tell apart count as equal
+            if (
+                fragile or any(isinstance(step, Drop) for step in walk(steps))
+            ) and wanted is None:  # samples that the inner kernel cannot tell apart count as equal
                 equal = np.maximum(np.abs(cov - var1[:, None]), np.abs(cov - var2)) <= rounding * var2
                 wanted = ~equal
             if self.kind == "ntk" and any(map(is_kinked, walk(steps))):

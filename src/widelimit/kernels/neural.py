@@ -1,21 +1,30 @@
 """The exact kernel of an infinitely wide network."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 
-from widelimit._util.checks import one_of
+from widelimit._util.checks import Array, one_of, sample_pair
+from widelimit._util.memory import Memory
+from widelimit._util.progress import Progress
+from widelimit._util.ragged import Ragged, needs_groups
 from widelimit.engines.accuracy.sensitivity import stated_precision
+from widelimit.engines.by_size import BySize
 from widelimit.engines.evaluator import Evaluator
-from widelimit.engines.routing import ENGINES, describe_path, evaluator
+from widelimit.engines.inputs import check_inputs, kept_positions
+from widelimit.engines.routing import ENGINES, batched_evaluator, describe_path, evaluator
+from widelimit.engines.tiling import kernel_blocks
 from widelimit.kernels.base import digest
 from widelimit.kernels.tiled import TiledKernel
-from widelimit.networks.activations import Elementwise
-from widelimit.networks.layers import Layer, check_layer, leaves
-from widelimit.networks.lowering import lower, outline
-from widelimit.networks.plan import Affine, Average, walk
+from widelimit.networks.activations import Elementwise, refuse_own_activations
+from widelimit.networks.containers import leaves
+from widelimit.networks.layers import Layer, check_layer
+from widelimit.networks.lowering import lower, outline, sample_shape
+from widelimit.networks.plan import Affine, Attend, Average, Plan, Resample, Step, axis_maps, walk
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -25,8 +34,9 @@ if TYPE_CHECKING:
 class Kernel(TiledKernel):
     """The NTK, E ⟨∇f(x), ∇f(x')⟩, or the NNGP, E f(x) f(x'), of `net` at infinite width, per output unit.
 
-    Inputs are (n, d), (n, length, channels) or (n, height, width, channels). `engine` is "cpu" (compiled), "gpu"
-    or "reference" (plain float64). "auto" is the CPU, or a GPU for large convolutional jobs once it has passed a check.
+    Inputs are (n, d), or up to three spatial axes and then the channels; or tokens, graphs, or a list of arrays of
+    unequal size. `engine` is "cpu" (compiled), "gpu" or "reference" (plain float64). "auto" is the CPU, or a GPU for
+    large jobs once it has passed a check. An ordinary module's NTK is that of `parametrization="standard"`.
 
     >>> from widelimit import Dense, Relu, Serial
     >>> Kernel(Serial(Dense(512), Relu(), Dense(1)), kind="ntk")([[1, 0], [0, 1]]).round(4)
@@ -38,11 +48,19 @@ class Kernel(TiledKernel):
     _: KW_ONLY
     kind: str = "ntk"
     engine: str = "auto"
+    parametrization: str = "ntk"
+
+    _takes_unequal_sizes = True
 
     def __post_init__(self) -> None:
         check_layer("net", self.net)
         one_of("kind", self.kind, ("ntk", "nngp"))
         one_of("engine", self.engine, ENGINES)
+        one_of("parametrization", self.parametrization, ("ntk", "standard"))
+
+    def __repr__(self) -> str:
+        standard = ", parametrization='standard'" * (self.parametrization == "standard")
+        return f"{type(self).__qualname__}(net={self.net!r}, kind={self.kind!r}, engine={self.engine!r}{standard})"
 
     @property
     def precision(self) -> float:
@@ -51,7 +69,18 @@ class Kernel(TiledKernel):
 
     def path(self, input_shape: int | Sequence[int]) -> str:
         """How samples of this shape are computed. The first word is "compiled", "general" or "reference"."""
-        return describe_path(lower(self.net, input_shape), self.engine)
+        return describe_path(self._plan(sample_shape(input_shape)), self.engine)
+
+    def spatial(
+        self, x1: ArrayLike, x2: ArrayLike | None = None, *, progress: Progress = None, memory: Memory = None
+    ) -> Array:
+        """The kernel between all positions of a network that keeps them, as (n1, n2, P1, P2), in row order."""
+        plan_for = partial(self._plan, keep_positions=True)
+        first, second = sample_pair(x1, x2, unequal=True)
+        sets = {"x1": first, "x2": first if second is None else second}
+        positions1, positions2 = (kept_positions(name, x, plan_for) for name, x in sets.items())
+        engine, (first, second) = self._evaluated(plan_for, *sets.values())
+        return kernel_blocks(engine, first, second, (positions1, positions2), progress, memory)
 
     def torch(self, x1: Any, x2: Any = None) -> "Tensor":
         """The same matrix as a float64 tensor that is differentiable in both inputs, also where they are equal.
@@ -60,7 +89,8 @@ class Kernel(TiledKernel):
         """
         from widelimit.engines.differentiable import differentiable_kernel
 
-        return differentiable_kernel(self.net, self.kind == "ntk", x1, x2)
+        refuse_own_activations(self.net, "Kernel.torch")
+        return differentiable_kernel(self._plan, self.kind == "ntk", x1, x2)
 
     @property
     def _allows_card(self) -> bool:  # type: ignore[override]
@@ -75,11 +105,34 @@ class Kernel(TiledKernel):
         functions = [function for layer in own for function in (layer.function, layer.derivative)]
         with np.errstate(all="ignore"):
             values = [np.asarray(function(probe.copy())).tolist() for function in functions]
-        return digest(f"{self.kind} {self.net!r} {values}")
+        return digest(f"{'standard ' * self._is_standard}{self.kind} {self.net!r} {values}")
 
-    def _evaluator(self, input_shape: tuple[int, ...]) -> Evaluator:
-        return evaluator(lower(self.net, input_shape), self.kind == "ntk", self.engine)
+    @property
+    def _is_standard(self) -> bool:
+        """Σ is the same in both parametrizations."""
+        return self.parametrization == "standard" and self.kind == "ntk"
+
+    def _plan(self, input_shape: tuple[int, ...], *, keep_positions: bool = False) -> Plan:
+        return lower(self.net, input_shape, standard=self._is_standard, keep_positions=keep_positions)
+
+    def _check_samples(self, name: str, x: Array) -> None:
+        check_inputs(name, x, self._plan)
+
+    def _evaluated(self, plan_for: Callable[[tuple[int, ...]], Plan], *sets: Array) -> tuple[Evaluator, list[Any]]:
+        tangent = self.kind == "ntk"
+        if not needs_groups(sets[0], sets[-1]):
+            return evaluator(plan_for(sets[0].shape[1:]), tangent, self.engine), list(sets)
+        ragged = [Ragged.of("x", x) for x in sets]
+        return BySize(lambda shape: batched_evaluator(plan_for(shape), tangent, self.engine), *ragged), ragged
+
+    def _prepared(self, *sets: Array) -> tuple[Evaluator, list[Array]]:
+        return self._evaluated(self._plan, *sets)
 
     def _ignores_mirroring(self, input_shape: tuple[int, ...]) -> bool:
-        steps = (step for step in walk(lower(self.net, input_shape).body) if isinstance(step, Affine | Average))
-        return all(step.windows[1].before == step.windows[1].after for step in steps if step.windows)
+        return all(map(_ignores_mirroring, walk(self._plan(input_shape).body)))
+
+
+def _ignores_mirroring(step: Step) -> bool:
+    if isinstance(step, Affine | Average | Resample) and (maps := axis_maps(step)):
+        return maps[-1].is_symmetric
+    return not (isinstance(step, Attend) and step.causal)

@@ -11,11 +11,17 @@ class TiledKernel(PublicKernel):
     def _evaluator(self, input_shape: tuple[int, ...]) -> Evaluator:
         raise NotImplementedError
 
+    def _prepared(self, *sets: Array) -> tuple[Evaluator, list[Array]]:
+        """An engine for these samples, and the samples as it takes them."""
+        return self._evaluator(sets[0].shape[1:]), list(sets)
+
     def _column_groups(self, x: Array, memory: int) -> list[Array]:
         return [self.transform(x)] if hasattr(self, "transform") else []  # a user's subclass may add it
 
     def _compute_matrix(self, x1: Array, x2: Array | None, progress: Progress, memory: int) -> Array:
-        return kernel_matrix(self._evaluator(x1.shape[1:]), x1, x2, progress, memory)
+        evaluator, sets = self._prepared(x1) if x2 is None else self._prepared(x1, x2)
+        return kernel_matrix(evaluator, sets[0], None if x2 is None else sets[1], progress, memory)
 
     def _compute_diagonal(self, x: Array, progress: Progress, memory: int) -> Array:
-        return kernel_diagonal(self._evaluator(x.shape[1:]), x, progress, memory)
+        evaluator, (x,) = self._prepared(x)
+        return kernel_diagonal(evaluator, x, progress, memory)

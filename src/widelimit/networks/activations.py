@@ -13,7 +13,8 @@ import numpy as np
 
 from widelimit._util.checks import Array, real_number
 from widelimit._util.errors import ArchitectureError, WidelimitError
-from widelimit.networks.layers import Layer, leaves
+from widelimit.networks.containers import leaves
+from widelimit.networks.layers import Layer
 from widelimit.networks.lowering import Signal
 from widelimit.networks.maths import NUMPY, FiniteMaths, Maths, NumpyMaths, Summary, Term
 from widelimit.networks.plan import Pointwise, Slopes
@@ -61,21 +62,13 @@ class Activation(Layer):
 
 
 class Identity(Activation):
-    """σ(z) = z."""
+    """σ(z) = z. It takes any input, so it also serves as a branch that skips."""
 
-    _homogeneous = True
+    def _lower(self, signal: Signal) -> None:
+        pass
 
     def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return z
-
-    def _summarize(self, xp: Maths, var: Term) -> Summary:
-        return ()
-
-    def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
-        return cov, 1.0
-
-    def _slopes(self, var: Array) -> Slopes:
-        return Slopes(var)
 
 
 class _Homogeneous(Activation):

@@ -4,20 +4,20 @@ A layer is one class. `_lower` says what it is in the plan's primitives, and `_v
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, Field, dataclass, fields, replace
-from typing import ClassVar, Self, dataclass_transform
+from dataclasses import KW_ONLY, Field, dataclass, field, fields
+from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
 from widelimit._util.checks import one_of, real_number, whole_number
 from widelimit._util.errors import ArchitectureError, WidelimitError
-from widelimit.networks.lowering import Signal, Size, count_parameters
+from widelimit.networks.lowering import Signal
 from widelimit.networks.maths import FiniteMaths, Term
-from widelimit.networks.plan import Normalize
+from widelimit.networks.plan import Attend, Drop, Gather, Normalize, Shift
 
-DEEPEST_NESTING = 50  # deeper ones would exhaust Python's stack when they are copied or saved
+# Of a setting that JSON leaves out at its default, so that a network which the first release knows keeps its text.
+NEWER = {"newer": True}
 
 
-@dataclass_transform(frozen_default=True)
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
 class Layer:
     __dataclass_fields__: ClassVar[dict[str, Field[object]]]
 
@@ -26,13 +26,18 @@ class Layer:
 
     def __repr__(self) -> str:
         arguments = []
-        for field in fields(self):
-            value = getattr(self, field.name)
-            if not field.kw_only:
+        for setting in fields(self):
+            value = getattr(self, setting.name)
+            if not setting.kw_only:
                 arguments.append(repr(value))
-            elif value != field.default:
-                arguments.append(f"{field.name}={value!r}")
+            elif value != setting.default:
+                arguments.append(f"{setting.name}={value!r}")
         return f"{type(self).__name__}({', '.join(arguments)})"
+
+    @classmethod
+    def _from_settings(cls, settings: dict[str, Any]) -> Self:
+        """From its fields, as JSON holds them."""
+        return cls(**settings)
 
     def _set(self, **checked: object) -> None:
         for name, value in checked.items():
@@ -46,24 +51,36 @@ class Layer:
         raise ArchitectureError(f"{type(self).__name__} has no form at finite width.")
 
 
-def _size(name: str, value: object) -> Size:
-    if not isinstance(value, tuple | list):
-        return whole_number(name, value)
-    if len(value) not in (1, 2):
-        raise WidelimitError(f"{name} must be one number, or one for each of 1 or 2 spatial axes, not {value!r}.")
-    return tuple(whole_number(name, part) for part in value)
+def check_layer(name: str, layer: object) -> None:
+    if isinstance(layer, Layer):
+        return
+    if isinstance(layer, type) and issubclass(layer, Layer):
+        raise ArchitectureError(f"{name} is the class {layer.__name__}. Call it: {layer.__name__}().")
+    hint = " Unpack it: Serial(*layers)." if isinstance(layer, list | tuple) else ""
+    raise ArchitectureError(f"{name} must be a widelimit layer or network, not a {type(layer).__name__}.{hint}")
 
 
-def _check_weights(layer: "Dense | Conv") -> None:
-    name = type(layer).__name__
-    layer._set(
-        width=whole_number(f"{name}'s width", layer.width),
-        w_std=real_number(f"{name}'s w_std", layer.w_std, minimum=0),
-        b_std=real_number(f"{name}'s b_std", layer.b_std, minimum=0),
-    )
+def _check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise WidelimitError(f"{name} must be True or False, not {value!r}.")
 
 
-class Dense(Layer):
+class Weighted(Layer):
+    """It draws fresh weights, and gives `width` channels."""
+
+    if TYPE_CHECKING:  # as a field, it would come before those of every subclass
+
+        @property
+        def width(self) -> int: ...
+
+    def __post_init__(self) -> None:
+        name = type(self).__name__
+        self._set(width=whole_number(f"{name}'s width", self.width))
+        for setting in (one.name for one in fields(self) if one.name.endswith("_std")):
+            self._set(**{setting: real_number(f"{name}'s {setting}", getattr(self, setting), minimum=0)})
+
+
+class Dense(Weighted):
     """h = w_std · W a / √fan_in + b_std · b, over the channels. With b_std = 0 there is no bias parameter."""
 
     width: int
@@ -71,101 +88,106 @@ class Dense(Layer):
     w_std: float = 1.0
     b_std: float = 0.0
 
-    def __post_init__(self) -> None:
-        _check_weights(self)
-
     def _lower(self, signal: Signal) -> None:
         signal.weigh(self.width, self.w_std, self.b_std)
 
 
-class Conv(Layer):
-    """A 1-D or 2-D convolution, scaled like `Dense` with fan_in = filter area × channels.
+class Embedding(Weighted):
+    """A standard normal vector for each token. It comes first, and takes whole numbers shaped (n, length)."""
 
-    `padding` is "same" (zeros), "valid" or "circular".
+    vocabulary: int
+    width: int
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._set(vocabulary=whole_number("Embedding's vocabulary", self.vocabulary))
+
+    def _lower(self, signal: Signal) -> None:
+        signal.embed(self.vocabulary, self.width)
+
+
+class Attention(Weighted):
+    """Self-attention over all positions, with tied queries and keys, and logits divided by the key's width.
+
+    Each head is ⌈width / heads⌉ wide. With `causal`, a position sees only itself and those before it.
     """
 
     width: int
-    size: Size = 3
     _: KW_ONLY
-    stride: Size = 1
-    padding: str = "same"
+    heads: int = 8
+    qk_std: float = 1.0
     w_std: float = 1.0
     b_std: float = 0.0
+    causal: bool = False
 
     def __post_init__(self) -> None:
-        _check_weights(self)
-        self._set(size=_size("Conv's size", self.size), stride=_size("Conv's stride", self.stride))
-        one_of("Conv's padding", self.padding, ("same", "valid", "circular"))
+        super().__post_init__()
+        self._set(heads=whole_number("Attention's heads", self.heads))
+        _check_flag("Attention's causal", self.causal)
+
+    @property
+    def _inner_width(self) -> int:
+        return -(-self.width // self.heads) * self.heads
 
     def _lower(self, signal: Signal) -> None:
-        signal.weigh(self.width, self.w_std, self.b_std, signal.slide(self.size, self.stride, self.padding))
+        signal.need_spatial_axes()
+        signal.parameters += signal.channels * self._inner_width  # of the keys, which add nothing to Θ
+        signal.add(Attend(self.qk_std, self.causal))
+        signal.weigh(self._inner_width, 1.0, 0.0)
+        signal.weigh(self.width, self.w_std, self.b_std)
 
 
-class _Pool(Layer):
-    size: Size = 2
+class Positions(Layer):
+    """Adds a learned vector to each position, whose entries start with the standard deviation `std`."""
+
+    std: float = 1.0
+
+    def __post_init__(self) -> None:
+        self._set(std=real_number("Positions' std", self.std, minimum=0))
+
+    def _lower(self, signal: Signal) -> None:
+        signal.need_spatial_axes()
+        signal.parameters += math.prod(signal.shape)
+        signal.add(Shift(self.std**2, unit_gradient=signal.standard))
+
+
+class Aggregate(Layer):
+    """Each node of a graph takes the sum over its neighbours, and with `self_loops` over itself too.
+
+    `normalize="mean"` divides by the node's degree, and "symmetric" by the square roots of both nodes' degrees.
+    """
+
     _: KW_ONLY
-    stride: Size | None = None
+    normalize: str | None = None
+    self_loops: bool = True
 
     def __post_init__(self) -> None:
-        name = type(self).__name__
-        self._set(size=_size(f"{name}'s size", self.size))
-        if self.stride is not None:
-            stride = _size(f"{name}'s stride", self.stride)
-            self._set(stride=None if stride == self.size else stride)
-
-
-class AvgPool(_Pool):
-    """The mean over each window. `stride` defaults to `size`; an incomplete last window is dropped."""
+        if self.normalize is not None:
+            one_of("Aggregate's normalize", self.normalize, ("mean", "symmetric"))
+        _check_flag("Aggregate's self_loops", self.self_loops)
 
     def _lower(self, signal: Signal) -> None:
-        signal.average(self.size, self.stride or self.size)
-
-    def _value(self, xp: FiniteMaths, z: Term) -> Term:
-        return xp.window_means(z, self.size, self.stride or self.size)
-
-
-class SumPool(_Pool):
-    """The sum over each window, with the arguments of `AvgPool`."""
-
-    def _lower(self, signal: Signal) -> None:
-        signal.average(self.size, self.stride or self.size)
-        signal.multiply(math.prod(window.size for window in signal.windows))
-
-    def _value(self, xp: FiniteMaths, z: Term) -> Term:
-        area = math.prod(self.size) if isinstance(self.size, tuple) else self.size ** (z.ndim - 2)
-        return area * xp.window_means(z, self.size, self.stride or self.size)
+        signal.need_spatial_axes()
+        signal.require(
+            len(signal.spatial) == 1 and not signal.moved_since,
+            f"needs one position for each node of a graph, but it follows {signal.moved_since or 'an image'}.",
+        )
+        signal.add(Gather(self.normalize, self.self_loops))
 
 
-class GlobalAvgPool(Layer):
-    """The mean over all positions, which leaves a vector of channels."""
+class Dropout(Layer):
+    """Drops the share `p` of the values, and divides the rest by 1 − p. Equal samples share a mask."""
+
+    p: float
+
+    def __post_init__(self) -> None:
+        self._set(p=real_number("Dropout's p", self.p, minimum=0))
+        if self.p >= 1:
+            raise WidelimitError(f"Dropout's p is the share that is dropped, so it must be below 1, not {self.p:g}.")
 
     def _lower(self, signal: Signal) -> None:
-        signal.average_all()
-
-    def _value(self, xp: FiniteMaths, z: Term) -> Term:
-        return z.flatten(1, -2).mean(1)
-
-
-class GlobalSumPool(Layer):
-    """The sum over all positions, which leaves a vector of channels."""
-
-    def _lower(self, signal: Signal) -> None:
-        positions = math.prod(signal.spatial)
-        signal.average_all()
-        signal.multiply(positions)
-
-    def _value(self, xp: FiniteMaths, z: Term) -> Term:
-        return z.flatten(1, -2).sum(1)
-
-
-class Flatten(Layer):
-    """All positions and channels as one vector."""
-
-    def _lower(self, signal: Signal) -> None:
-        signal.flatten()
-
-    def _value(self, xp: FiniteMaths, z: Term) -> Term:
-        return z.flatten(1)
+        if self.p:
+            signal.add(Drop(self.p / (1 - self.p)), gaussian=False)
 
 
 class LayerNorm(Layer):
@@ -177,99 +199,3 @@ class LayerNorm(Layer):
     def _value(self, xp: FiniteMaths, z: Term) -> Term:
         centred = z - z.mean(-1, keepdim=True)
         return centred * xp.reciprocal(xp.sqrt(centred.square().mean(-1, keepdim=True)))
-
-
-class Container(Layer, init=False):
-    layers: tuple[Layer, ...]
-
-    def __init__(self, *layers: Layer) -> None:
-        for number, layer in enumerate(layers, 1):
-            check_layer(f"Layer {number} of {type(self).__name__}", layer)
-        depth = 1 + max((getattr(layer, "_depth", 0) for layer in layers), default=0)
-        if depth > DEEPEST_NESTING:
-            raise ArchitectureError(
-                f"Networks nest at most {DEEPEST_NESTING} deep. Extend one with *net.layers instead."
-            )
-        self._set(layers=layers, _depth=depth)
-
-    def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(map(repr, self.layers))})"
-
-    def _lower(self, signal: Signal) -> None:
-        signal.chain(self.layers)
-
-    def with_width(self, width: int) -> Self:
-        """This network with every width but the last set to `width`. The exact kernel stays the same.
-
-        Widths that a Residual ties to the last one, or to the input's, stay too.
-        """
-        width = whole_number("width", width)
-        streams: list[int] = []  # for each Dense and Conv, the values that its output is added to; 0 is the input
-        last = self._follow_streams(0, streams)
-        layers = (layer for layer in leaves(self) if isinstance(layer, Dense | Conv))
-        return self._with_widths(
-            one.width if at in (0, last) else width for one, at in zip(layers, streams, strict=True)
-        )
-
-    def _follow_streams(self, incoming: int, streams: list[int]) -> int:
-        current = incoming
-        for layer in self.layers:
-            if isinstance(layer, Container):
-                current = layer._follow_streams(current, streams)
-            elif isinstance(layer, Dense | Conv):
-                streams.append(current := len(streams) + 1)
-        if not isinstance(self, Residual):
-            return current
-        streams[:] = [incoming if at == current else at for at in streams]
-        return incoming
-
-    def _with_widths(self, widths: Iterator[int]) -> Self:
-        def rebuilt(layer: Layer) -> Layer:
-            if isinstance(layer, Container):
-                return layer._with_widths(widths)
-            return replace(layer, width=next(widths)) if isinstance(layer, Dense | Conv) else layer
-
-        return type(self)(*map(rebuilt, self.layers))
-
-    def parameter_count(self, input_shape: int | Sequence[int]) -> int:
-        """The number of weights and biases of the finite network, for one sample of shape `input_shape`."""
-        return count_parameters(self, input_shape)
-
-
-class Serial(Container, init=False):
-    """Layers applied in order.
-
-    >>> Serial(Dense(512, b_std=0.1), LayerNorm(), Dense(1)).with_width(8)
-    Serial(Dense(8, b_std=0.1), LayerNorm(), Dense(1))
-    """
-
-    def __init__(self, *layers: Layer) -> None:
-        super().__init__(*layers)
-
-
-class Residual(Container, init=False):
-    """x + g(x), where g is the given layers. g must keep the shape of x and end in a Dense or Conv."""
-
-    def __init__(self, *layers: Layer) -> None:
-        super().__init__(*layers)
-
-    def _lower(self, signal: Signal) -> None:
-        signal.add_branch(self.layers)
-
-
-def check_layer(name: str, layer: object) -> None:
-    if isinstance(layer, Layer):
-        return
-    if isinstance(layer, type) and issubclass(layer, Layer):
-        raise ArchitectureError(f"{name} is the class {layer.__name__}. Call it: {layer.__name__}().")
-    hint = " Unpack it: Serial(*layers)." if isinstance(layer, list | tuple) else ""
-    raise ArchitectureError(f"{name} must be a widelimit layer or network, not a {type(layer).__name__}.{hint}")
-
-
-def leaves(net: Layer) -> Iterator[Layer]:
-    """The layers that are not containers, in order."""
-    if isinstance(net, Container):
-        for layer in net.layers:
-            yield from leaves(layer)
-    else:
-        yield net

@@ -53,6 +53,9 @@ class ArrayMaths(Maths, Protocol):
     def rounded(self, x: Term) -> Array:
         """As NumPy's float64."""
 
+    def like(self, values: Array, other: Term) -> Term:
+        """NumPy's values in the form of `other`."""
+
 
 class FiniteMaths(Maths, Protocol):
     """What layers need at finite width. The values themselves have the methods of PyTorch's tensors."""
@@ -82,6 +85,9 @@ class NumpyMaths(Maths):
 
     def rounded(self, x: Term) -> Array:
         return x
+
+    def like(self, values: Array, other: Term) -> Term:
+        return values
 
     def pad(self, x: Term, axes: Sequence[int], before: int, after: int, circular: bool) -> Term:
         widths = [(before, after) if axis in axes else (0, 0) for axis in range(x.ndim)]

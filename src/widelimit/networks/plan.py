@@ -1,34 +1,20 @@
 """The plan: a network for one input shape, as the few primitives that engines know.
 
-Every image is two-dimensional here. A sequence is an image of height 1.
+Every image has two axes here, or three if it is a volume. A sequence, or a graph's nodes, is an image of height 1.
 """
 
+import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import ClassVar, NamedTuple, Protocol, TypeAlias
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import ClassVar, Literal, NamedTuple, Protocol, TypeAlias
 
 from widelimit._util.checks import Array
+from widelimit.networks.geometry import Taps, Window
 from widelimit.networks.maths import NUMPY, Maths, Summary, Term
 
-
-@dataclass(frozen=True)
-class Window:
-    """Along one axis, output t is the mean of the `size` inputs from t · stride − before."""
-
-    size: int
-    stride: int
-    before: int
-    inputs: int
-    outputs: int
-    circular: bool = False
-
-    @property
-    def after(self) -> int:
-        """The padding at the far end. It is negative where inputs are dropped."""
-        return (self.outputs - 1) * self.stride + self.size - self.before - self.inputs
-
-
-Windows: TypeAlias = tuple[Window, Window]
+Windows: TypeAlias = tuple[Window, ...]  # one for each axis
+How: TypeAlias = Literal["sum", "product", "concat"]
 
 
 @dataclass(frozen=True)
@@ -38,11 +24,15 @@ class Affine:
     w_var: float
     b_var: float
     windows: Windows | None = None
+    fan_in: float | None = None  # only under the standard parametrization, where it scales the weights' part of Θ
+    biases: int = 0  # 1 if there, the bias has a part too
 
     def apply(self, cov: Term, ntk: Term | None) -> tuple[Term, Term | None]:
         """The rule for Σ and Θ, once the engine has averaged both over the windows. Θ is None for the NNGP."""
-        cov = self.w_var * cov + self.b_var
-        return cov, None if ntk is None else self.w_var * ntk + cov
+        after = self.w_var * cov + self.b_var
+        if ntk is None:
+            return after, None
+        return after, self.w_var * ntk + (after if self.fan_in is None else self.fan_in * cov + self.biases)
 
 
 @dataclass(frozen=True)
@@ -105,7 +95,8 @@ class Normalize:
         return (xp.reciprocal(xp.sqrt(var)),)
 
     def apply(self, xp: Maths, cov: Term, ntk: Term | None, first: Summary, second: Summary) -> tuple[Term, Term]:
-        return cov * first[0] * second[0], None if ntk is None else ntk * first[0] * second[0]
+        cosine = cov * first[0] * second[0]
+        return cosine, None if ntk is None else cosine if ntk is cov else ntk * first[0] * second[0]
 
 
 @dataclass(frozen=True)
@@ -123,43 +114,136 @@ class Collapse:
 
 
 @dataclass(frozen=True)
-class Sum:
-    """The input plus a branch that keeps its shape and ends in fresh weights."""
+class Resample:
+    """A linear map along each axis of one image and, separately, of the other."""
 
-    branch: tuple["Step", ...]
+    maps: tuple[Taps, ...]
+
+
+@dataclass(frozen=True)
+class Attend:
+    """Each sample mixes its positions by the softmax of `sharpness` times its own Σ."""
+
+    sharpness: float
+    causal: bool
+
+
+@dataclass(frozen=True)
+class Gather:
+    """Each graph mixes its nodes by its own adjacency matrix."""
+
+    normalize: str | None
+    self_loops: bool
+
+
+@dataclass(frozen=True)
+class Mask:
+    """Only equal positions stay related. In `apply`, `same` is 1 there and 0 elsewhere."""
+
+    def apply(self, cov: Term, ntk: Term | None, same: Term) -> tuple[Term, Term | None]:
+        return Scale(same).apply(cov, ntk)
+
+
+@dataclass(frozen=True)
+class Shift:
+    """A fresh vector is added to each position. With `unit_gradient`, its scale is not part of the forward pass."""
+
+    var: float
+    unit_gradient: bool
+
+    def apply(self, cov: Term, ntk: Term | None, same: Term) -> tuple[Term, Term | None]:
+        after = cov + self.var * same
+        if ntk is cov and not self.unit_gradient:
+            return after, after
+        return after, None if ntk is None else ntk + (same if self.unit_gradient else self.var * same)
+
+
+@dataclass(frozen=True)
+class Drop:
+    """Dropout. It changes only a sample paired with itself, so for any other pair `same` must be 0."""
+
+    excess: float
+
+    def apply(self, cov: Term, ntk: Term | None, same: Term) -> tuple[Term, Term | None]:
+        return Scale(self.excess * same + 1).apply(cov, ntk)
+
+
+@dataclass(frozen=True)
+class Join:
+    """Two branches that get the same input. Those of a "concat" end in their shares, and are then summed too."""
+
+    first: tuple["Step", ...]
+    second: tuple["Step", ...]
+    how: How = "sum"
+
+
+def joined(product: bool, cov1: Term, ntk1: Term | None, cov2: Term, ntk2: Term | None) -> tuple[Term, Term | None]:
+    cov = cov1 * cov2 if product else cov1 + cov2
+    if ntk1 is None or ntk2 is None:
+        return cov, None
+    return cov, ntk1 * cov2 + cov1 * ntk2 if product else ntk2 + ntk1
 
 
 Nonlinear: TypeAlias = Pointwise | Normalize
+Diagonal: TypeAlias = Mask | Shift | Drop
+Adaptive: TypeAlias = Attend | Gather
 # Every dispatch on a step ends in `assert_never`, so mypy lists the places that a new primitive needs.
-Step: TypeAlias = Affine | Scale | Pointwise | Normalize | Average | Collapse | Sum
+Step: TypeAlias = Affine | Scale | Nonlinear | Diagonal | Average | Resample | Adaptive | Collapse | Join
 
 
 @dataclass(frozen=True)
 class Plan:
-    """`body` takes images to vectors and ends in a Collapse; for vector inputs it is empty. `head` follows it."""
+    """`body` takes images to vectors; for vector inputs it is empty. `head` follows it.
 
-    image: tuple[int, int]
+    The plans of one network for two shapes have the same kinds of step, so that they can be run side by side.
+    """
+
+    image: tuple[int, ...]
     channels: int
     body: tuple[Step, ...]
     head: tuple[Step, ...]
+    vocabulary: int = 0  # if the inputs are tokens, whose first Σ is 1 where they are equal
+    kept: int = 0  # the positions that are left at the end, if the result is not a vector
+    flattened: tuple[tuple[str, tuple[int, ...]], ...] = field(default=(), compare=False)  # by which layer, and what
 
     @property
     def steps(self) -> tuple[Step, ...]:
         return self.body + self.head
 
-    @property
+    @cached_property
     def pooled(self) -> bool:
         """Whether different positions of the two images ever meet."""
-        pools = (window.size > 1 for step in self.body if isinstance(step, Average) for window in step.windows)
-        return any(pools) or Collapse(all_pairs=True) in self.body
+        return bool(self.kept) or any(map(_relates_positions, walk(self.body)))
+
+    @cached_property
+    def positions(self) -> int:
+        """The most that a sample has at any step."""
+        maps = (axis_maps(step) for step in walk(self.body) if isinstance(step, Affine | Average | Resample))
+        return max(
+            [math.prod(self.image), *(math.prod(max(axis.inputs, axis.outputs) for axis in one) for one in maps)]
+        )
+
+    @cached_property
+    def needs_edges(self) -> bool:
+        return any(isinstance(step, Gather) for step in walk(self.body))
 
 
-def walk(steps: Iterable[Step]) -> Iterator[Step]:
-    """Every step but the sums, in the order in which they run."""
+def _relates_positions(step: Step) -> bool:
+    if isinstance(step, Average | Resample):
+        return any(axis.size > 1 for axis in axis_maps(step))
+    return isinstance(step, Adaptive) or (isinstance(step, Collapse) and step.all_pairs)
+
+
+def axis_maps(step: Affine | Average | Resample) -> tuple[Window | Taps, ...]:
+    return step.maps if isinstance(step, Resample) else step.windows or ()
+
+
+def walk(steps: Iterable[Step], *, joins: bool = False) -> Iterator[Step]:
+    """Every step, in the order in which they run. A join comes after its branches, and only if it is asked for."""
     for step in steps:
-        if isinstance(step, Sum):
-            yield from walk(step.branch)
-        else:
+        if isinstance(step, Join):
+            yield from walk(step.first + step.second, joins=joins)
+        if joins or not isinstance(step, Join):
             yield step
 
 

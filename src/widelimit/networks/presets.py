@@ -7,7 +7,10 @@ from collections.abc import Iterator
 from widelimit._util.checks import whole_number
 from widelimit._util.errors import WidelimitError
 from widelimit.networks.activations import Relu
-from widelimit.networks.layers import AvgPool, Conv, Dense, GlobalAvgPool, Layer, LayerNorm, Serial, check_layer
+from widelimit.networks.containers import Residual, Serial
+from widelimit.networks.convolutions import Conv
+from widelimit.networks.layers import Aggregate, Attention, Dense, Embedding, Layer, LayerNorm, Positions, check_layer
+from widelimit.networks.pools import AvgPool, GlobalAvgPool, GlobalSumPool
 
 _RELU = Relu()
 _HE_STD = math.sqrt(2)
@@ -47,6 +50,67 @@ def pyramid(depth: int, *, activation: Layer = _RELU) -> Serial:
     [1, 2, 4, 8, 16, 32]
     """
     return Serial(*_stages("pyramid", depth, activation, (min(2**at, _WIDEST_PYRAMID) for at in itertools.count())))
+
+
+def wide_resnet(depth: int, *, widen: int = 1, outputs: int = 10, activation: Layer = _RELU) -> Serial:
+    """A Wide ResNet (Zagoruyko and Komodakis 2016) with no normalization. Its depth is 10, 16, 22, ...
+
+    Each of its three groups begins with a block whose shortcut is a convolution, and the last two halve the image.
+    """
+    check_layer("activation", activation)
+    blocks, rest = divmod(whole_number("depth", depth) - 4, 6)
+    if rest or blocks < 1:
+        raise WidelimitError(f"A Wide ResNet has depth 6n + 4, such as 10, 16, 22 or 28, not {depth}.")
+    layers: list[Layer] = [Conv(16)]
+    for channels, stride in ((16, 1), (32, 2), (64, 2)):
+        width = channels * whole_number("widen", widen)
+        first, plain = Conv(width, stride=stride), Conv(width)
+        layers.append(Residual(activation, first, activation, plain, shortcut=first))
+        layers += [Residual(activation, plain, activation, plain)] * (blocks - 1)
+    return Serial(*layers, GlobalAvgPool(), Dense(outputs))
+
+
+def transformer(
+    depth: int,
+    *,
+    vocabulary: int | None = None,
+    activation: Layer = _RELU,
+    width: int = 128,
+    heads: int = 8,
+    outputs: int = 1,
+    qk_std: float = 1.0,
+    causal: bool = False,
+) -> Serial:
+    """`depth` blocks of attention and a hidden layer, each after a LayerNorm, and then the mean over the positions.
+
+    With a `vocabulary` it takes tokens, and otherwise sequences or images of vectors.
+    """
+    check_layer("activation", activation)
+    attention = Residual(LayerNorm(), Attention(width, heads=heads, qk_std=qk_std, causal=causal))
+    hidden = Residual(LayerNorm(), Dense(4 * width, w_std=_HE_STD), activation, Dense(width))
+    first = Dense(width) if vocabulary is None else Embedding(vocabulary, width)
+    blocks = [attention, hidden] * whole_number("depth", depth)
+    return Serial(first, Positions(), *blocks, LayerNorm(), GlobalAvgPool(), Dense(outputs))
+
+
+def gnn(
+    depth: int,
+    *,
+    activation: Layer = _RELU,
+    width: int = 128,
+    outputs: int = 1,
+    normalize: str | None = "symmetric",
+    w_std: float = _HE_STD,
+    b_std: float = 0.1,
+) -> Serial:
+    """`depth` graph convolutions (Kipf and Welling 2017), and then the sum over the nodes.
+
+    >>> gnn(1, w_std=1, b_std=0)
+    Serial(Aggregate(normalize='symmetric'), Dense(128), Relu(), GlobalSumPool(), Dense(1))
+    """
+    check_layer("activation", activation)
+    layer = [Aggregate(normalize=normalize), Dense(width, w_std=w_std, b_std=b_std), activation]
+    return Serial(*layer * whole_number("depth", depth), GlobalSumPool(), Dense(outputs, w_std=w_std, b_std=b_std))
 
 
 def _stages(family: str, depth: int, activation: Layer, widths: Iterator[int]) -> list[Layer]:

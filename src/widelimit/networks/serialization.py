@@ -5,20 +5,22 @@ from dataclasses import MISSING, fields
 
 from widelimit._util.checks import check_format
 from widelimit._util.errors import FileFormatError, WidelimitError
-from widelimit.networks import activations, layers
-from widelimit.networks.layers import DEEPEST_NESTING, Container, Layer
+from widelimit.networks import activations, containers, convolutions, layers, pools
+from widelimit.networks.containers import DEEPEST_NESTING, Container
+from widelimit.networks.layers import NEWER, Layer
 
 _FORMAT = "widelimit-network"
 _VERSION = 1
 
+
 LAYER_TYPES: dict[str, type[Layer]] = {
     name: kind
-    for module in (layers, activations)
+    for module in (layers, convolutions, pools, containers, activations)
     for name, kind in vars(module).items()
     if isinstance(kind, type)
     and issubclass(kind, Layer)
     and not name.startswith("_")
-    and kind not in (Layer, Container, activations.Activation, activations.Elementwise)
+    and kind not in (Layer, layers.Weighted, Container, activations.Activation, activations.Elementwise)
 }
 
 
@@ -61,9 +63,14 @@ def _encode(layer: Layer) -> dict[str, object]:
         raise WidelimitError(
             f"A network with {name} cannot be saved, because it holds Python code. Use a built-in activation."
         )
-    if isinstance(layer, Container):
-        return {"type": name, "layers": [_encode(part) for part in layer.layers]}
-    return {"type": name, **{field.name: getattr(layer, field.name) for field in fields(layer)}}
+    entry: dict[str, object] = {"type": name}
+    for field in fields(layer):
+        value = getattr(layer, field.name)
+        if field.name == "layers":
+            entry[field.name] = list(map(_encode, value))
+        elif value != field.default or field.metadata != NEWER:
+            entry[field.name] = _encode(value) if isinstance(value, Layer) else value
+    return entry
 
 
 def _decode(entry: object, place: str, depth: int) -> Layer:
@@ -84,8 +91,10 @@ def _decode(entry: object, place: str, depth: int) -> Layer:
     if issubclass(kind, Container):
         if not isinstance(entry["layers"], list) or depth >= DEEPEST_NESTING:
             raise problem(f'"layers" must be a list, nested at most {DEEPEST_NESTING} deep.')
-        return kind(*(_decode(part, f"{place}.layers[{at}]", depth + 1) for at, part in enumerate(entry["layers"])))
+        parts = [_decode(part, f"{place}.layers[{at}]", depth + 1) for at, part in enumerate(entry["layers"])]
+        shortcut = entry.get("shortcut")
+        named = {} if shortcut is None else {"shortcut": _decode(shortcut, f"{place}.shortcut", depth + 1)}
     try:
-        return kind(**arguments)
+        return kind(*parts, **named) if issubclass(kind, Container) else kind._from_settings(arguments)
     except WidelimitError as error:
         raise problem(error) from None

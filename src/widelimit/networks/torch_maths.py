@@ -34,6 +34,9 @@ class TorchMaths(Maths):
     def rounded(self, x: Tensor) -> Array:
         return x.detach().cpu().numpy()
 
+    def like(self, values: Array, other: Tensor) -> Tensor:
+        return torch.tensor(values, dtype=other.dtype, device=other.device)
+
     def maximum(self, x: Tensor, y: Term) -> Tensor:
         return x.clamp(min=y)
 

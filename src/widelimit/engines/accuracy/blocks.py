@@ -71,7 +71,7 @@ def block_entries(
     state = np.zeros((DOT_TERMS, len(x1), -(-len(x2) // MOST_LANES) * MOST_LANES))
     for plane, term in zip(state, dot_terms(x1, x2, lambda a, b: a @ b.T), strict=True):
         plane[:, : len(x2)] = term
-    both, skips, longer = Doubled(state[0:4:2], state[1:4:2]), [], max(state.shape[1:])  # Σ and Θ
+    both, skips, longer = Doubled(state[0:4:2], state[1:4:2]), list[Term](), max(state.shape[1:])  # Σ and Θ
 
     def sides(numbers: list[float], *terms: Array) -> list[Array]:
         found = np.zeros((2, len(numbers) + (len(terms[0]) if terms else 0), longer))
@@ -82,10 +82,10 @@ def block_entries(
 
     _start()(state, *sides([plan.channels]))
     for operation in flattened(plan.head):
-        if operation is Branch.FORK:
-            skips.append(both.each(np.copy))
-        elif operation is Branch.JOIN:
-            both.high[:], both.low[:] = _parts(skips.pop() + both)
+        if isinstance(operation, Branch):
+            now = both.each(np.copy)
+            *skips, cov, ntk = applied(_XP, operation, [*skips, now[0], now[1]], lambda _: ((), ()))
+            state[:4] = _parts(cov, ntk)
         else:
             terms = next(fields) if isinstance(operation, Nonlinear) else ()
             _fused(without_settings(operation), tangent)(state, *sides(list(settings_of(operation).values()), *terms))

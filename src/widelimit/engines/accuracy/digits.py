@@ -22,6 +22,9 @@ class DigitsMaths(NumpyMaths):
     def exact(self, x: Array) -> Array:
         return self._each("mpf", x)
 
+    def like(self, values: Array, other: Array) -> Array:
+        return self.exact(values)
+
     def dots(self, a: Array, rows: Array, b: Array, columns: Array) -> Array:
         a, b = self.exact(a), self.exact(b)
         return np.array([self._maths.fdot(a[i], b[j]) for i, j in zip(rows, columns, strict=True)], object)

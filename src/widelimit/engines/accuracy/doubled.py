@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
+import operator
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
+from functools import cache, reduce
 
 import numpy as np
 
@@ -80,6 +81,16 @@ class Doubled:
     def __getitem__(self, index: object) -> Doubled:
         return Doubled(self.high[index], self.low[index])
 
+    @property
+    def mT(self) -> Doubled:
+        return self.each(lambda part: part.mT)
+
+    def reshape(self, *shape: int) -> Doubled:
+        return self.each(lambda part: part.reshape(shape))
+
+    def __matmul__(self, other: Doubled) -> Doubled:
+        return reduce(operator.add, (self[..., k, None] * other[..., None, k, :] for k in range(self.shape[-1])))
+
     def __neg__(self) -> Doubled:
         return Doubled(-self.high, -self.low)
 
@@ -122,7 +133,7 @@ class Doubled:
 
     def mean(self, axis: tuple[int, ...]) -> Doubled:
         """Over the last axes."""
-        flat = self.each(lambda part: part.reshape(*self.shape[: axis[0]], -1))
+        flat = self.reshape(*self.shape[: axis[0]], -1)
         return flat.last_axis_sum() / flat.shape[-1]
 
 
@@ -184,6 +195,9 @@ class DoubledMaths(Maths):
     def rounded(self, x: Term) -> Array:
         return x.high
 
+    def like(self, values: Array, other: Doubled) -> Doubled:
+        return self.exact(values)
+
     def concatenate(self, parts: list[Term]) -> Doubled:
         return Doubled(np.concatenate([part.high for part in parts]), np.concatenate([part.low for part in parts]))
 
@@ -194,11 +208,9 @@ class DoubledMaths(Maths):
         return x.each(lambda part: NUMPY.pad(part, axes, before, after, circular))
 
     def einsum(self, pattern: str, x: Doubled, y: Doubled | None = None) -> Doubled:
-        """Only the engine's own patterns: a diagonal, and the products over channels of equal or of all positions."""
+        """Only the engine's own patterns: a diagonal, and the products over channels of equal positions."""
         if y is None:
             return x.each(lambda part: np.einsum(pattern, part))
-        if pattern.endswith("ijkl"):
-            x, y = x[:, :, :, :, None, None], y[:, :, None, None]
         return Doubled(*_exact_product(x.high, y.high)).last_axis_sum()  # samples have no low part
 
     def dots(self, a: Array, rows: Array, b: Array, columns: Array) -> Doubled:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import NamedTuple, TypeAlias
 
@@ -17,9 +17,18 @@ from widelimit.engines.accuracy.digits import DigitsMaths
 from widelimit.engines.accuracy.doubled import DoubledMaths
 from widelimit.engines.accuracy.sensitivity import Sensitivity, depth_of, sensitivity, stated_precision
 from widelimit.engines.evaluator import Block
-from widelimit.engines.propagation import Own, Side, pair_entries, products, self_entries, values_per_pair
+from widelimit.engines.propagation import Own, Side, own_entries, pair_entries, products, self_entries, values_per_pair
 from widelimit.networks.maths import NUMPY, Term
-from widelimit.networks.plan import Nonlinear, Normalize, Plan, is_integrated, is_kinked, nonlinear_steps, summary_size
+from widelimit.networks.plan import (
+    Collapse,
+    Nonlinear,
+    Normalize,
+    Plan,
+    is_integrated,
+    is_kinked,
+    nonlinear_steps,
+    summary_size,
+)
 
 _VALUES_PER_BATCH = 1 << 13
 _BYTES_PER_VALUE = 400  # of a batch, in all of the temporaries
@@ -44,9 +53,11 @@ def _finer(level: int) -> _Finer:
 class Checked(NamedTuple):
     """Samples whose diagonal and variances are accurate."""
 
+    plan: Plan
     x: Block
     diagonal: Array
     variances: list[Array]
+    mixers: Sequence[Array]
     sensitivity: Sensitivity
     safe_gaps: Array  # a pair that comes closer than either sample's is doubtful
     fragile: Array  # whether that holds at every nonlinear step, and not only at kinks
@@ -57,12 +68,15 @@ class Guard:
 
     def __init__(self, plan: Plan, tangent: bool, *, compiled: bool) -> None:
         self._plan, self._tangent, self._depth = plan, tangent, depth_of(plan.steps)
-        self.precision = stated_precision(plan.steps, tangent, compiled=compiled)
+        self.precision = stated_precision(
+            plan.steps + (Collapse(all_pairs=True),) * bool(plan.kept), tangent, compiled=compiled
+        )
         self._nonlinear = nonlinear_steps(plan.steps)
         self._integrated = any(map(is_integrated, self._nonlinear))
         formulas = sum(max(1, summary_size(step)) ** 2 for step in self._nonlinear) + 1
         self._work = values_per_pair(plan) * formulas
-        self._batch = max(1, _VALUES_PER_BATCH // values_per_pair(plan))
+        pixels = math.prod(plan.image) * plan.channels // 2 if plan.body else 0
+        self._batch = max(1, _VALUES_PER_BATCH // max(values_per_pair(plan), pixels))
         narrow = 2 * _ROWS_TOGETHER * plan.channels <= _INPUTS_PER_BATCH  # otherwise the products are most of the cost
         self._has_blocks = compiled and narrow and not (plan.body or self._integrated)
 
@@ -95,11 +109,14 @@ class Guard:
 
     def checked(self, x: Block, own: Own) -> Checked:
         """`own` is from float64, and is corrected in place."""
-        peaks = [var.reshape(len(var), -1).max(axis=1) for var in own.variances]
-        start = np.vecdot(x, x).max(axis=(1, 2)) / self._plan.channels if self._plan.body else own.end
-        found = self.sensitivity(start, peaks, own.end)
+        plan, start = self._plan, own.end
+        *peaks, end = (var.reshape(len(var), -1).max(axis=1) for var in (*own.variances, own.end))
+        if plan.body:
+            pixels = np.ones_like(x) if plan.vocabulary else x[..., : plan.channels]
+            start = np.vecdot(pixels, pixels).reshape(len(end), -1).max(axis=1) / plan.channels
+        found = self.sensitivity(start, peaks, end)
         # An overflow is left for the caller to report.
-        fragile = found.fragile(NUMPY.rounding, self.precision) & np.isfinite(own.diagonal)
+        fragile = found.fragile(NUMPY.rounding, self.precision) & all_finite(own.diagonal, 1)
         # A chaotic network leaves a sample's own variance alone, so what counts for that is the worst single step.
         loss = found.sharpest * found.cancellation
         left, arithmetics = np.flatnonzero(fragile & (not self._integrated)), self._arithmetics()
@@ -108,11 +125,12 @@ class Guard:
             now = left[loss[left] * xp.rounding <= _LARGEST_OWN_ERROR]
             self._afford(xp, len(now))
             for span in spans(len(now), self._batch):
-                better = self._own(xp, x, now[span])
-                for old, new in zip([own.diagonal, *own.variances], [better.diagonal, *better.variances], strict=True):
+                better = self._own(xp, plan, x, now[span])
+                olds, news = ([one.diagonal, *one.variances, *one.mixers] for one in (own, better))
+                for old, new in zip(olds, news, strict=True):
                     old[now[span]] = xp.rounded(new)
-            left = np.setdiff1d(left, now[np.isfinite(own.diagonal[now])])
-        return Checked(x, own.diagonal, own.variances, found, self.safe_gaps(found), fragile)
+            left = np.setdiff1d(left, now[all_finite(own.diagonal[now], 1)])
+        return Checked(plan, x, own.diagonal, own.variances, own.mixers, found, self.safe_gaps(found), fragile)
 
     def watched(self, *sets: Checked) -> Watched:
         """The steps at which an engine must measure the gaps of these samples' pairs."""
@@ -142,7 +160,7 @@ class Guard:
         @cache
         def side(which: int) -> tuple[list[Array], Array]:
             samples = (first, second)[which]
-            variances = self._own(xp, samples.x, np.arange(len(samples.diagonal))).variances
+            variances = self._own(xp, samples.plan, samples.x, np.arange(len(samples.diagonal))).variances
             return block_fields(self._plan, variances), self._finer_safe_gaps(xp, samples.sensitivity)
 
         for block in itertools.product(*(spans(length, _ROWS_TOGETHER) for length in doubtful.shape)):
@@ -197,23 +215,24 @@ class Guard:
         sides, safe_gaps = [], np.array(-1.0)
         for samples, chosen in ((first, rows), (second, columns)):
             distinct, places = np.unique(chosen, return_inverse=True)
-            sides.append(Side(self._own(xp, samples.x, distinct).variances, places[:, None]))
+            own = self._own(xp, samples.plan, samples.x, distinct)
+            sides.append(Side(samples.plan, own.variances, own.mixers, places[:, None]))
             safe_gaps = np.maximum(safe_gaps, self._finer_safe_gaps(xp, samples.sensitivity.of(chosen)))
         cov = self._products(xp, first.x, rows, second.x, columns)
         watched = everywhere if np.any(safe_gaps > 0) else nowhere
-        exact, gaps = pair_entries(xp, self._plan, self._tangent, cov, sides[0], sides[1], watched)
+        exact, gaps = pair_entries(xp, self._tangent, cov, sides[0], sides[1], watched)
         entries = xp.rounded(exact)
-        return entries[:, 0], ~((gaps >= np.reshape(safe_gaps, (-1, 1))) & np.isfinite(entries))[:, 0]
+        return entries[:, 0], ~((gaps >= np.reshape(safe_gaps, (-1, 1))) & all_finite(entries, 2))[:, 0]
 
-    def _own(self, xp: _Finer, x: Block, chosen: Array) -> Own:
-        return self_entries(xp, self._plan, self._tangent, self._products(xp, x, chosen, x, chosen))
+    def _own(self, xp: _Finer, plan: Plan, x: Block, chosen: Array) -> Own:
+        if plan.body:
+            return own_entries(xp, plan, self._tangent, xp.exact(x[chosen]))
+        return self_entries(xp, plan, self._tangent, self._products(xp, x, chosen, x, chosen))
 
     def _products(self, xp: _Finer, x1: Block, rows: Array, x2: Block, columns: Array) -> Term:
         """The first Σ of each pair."""
         if self._plan.body:
-            batches = spans(len(rows), max(1, 2 * self._batch // self._plan.channels))
-            pairs = ((xp.exact(x1[rows[span], None]), xp.exact(x2[columns[span], None])) for span in batches)
-            return xp.concatenate([products(xp, self._plan, *pair) for pair in pairs])
+            return products(xp, self._plan, xp.exact(x1[rows, None]), xp.exact(x2[columns, None]))
         (distinct1, places1), (distinct2, places2) = (np.unique(at, return_inverse=True) for at in (rows, columns))
         width = self._plan.channels
         if sparse.issparse(x1):  # only the columns that both use, and one in case there is none
@@ -226,6 +245,11 @@ class Guard:
             for x, at in ((x1, distinct1), (x2, distinct2))
         )
         return xp.dots(a, places1, b, places2)[:, None] / self._plan.channels
+
+
+def all_finite(entries: Array, axes: int) -> Array:
+    """For each index of the first `axes`. Any others are positions that the network keeps."""
+    return np.asarray(np.isfinite(entries).all(axis=tuple(range(axes, entries.ndim))))
 
 
 def everywhere(step: Nonlinear) -> bool:

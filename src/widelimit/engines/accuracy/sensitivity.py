@@ -16,15 +16,21 @@ from widelimit._util.checks import Array
 from widelimit.networks.maths import NUMPY
 from widelimit.networks.plan import (
     Affine,
+    Attend,
     Average,
     Collapse,
+    Drop,
+    Gather,
+    Join,
+    Mask,
     Nonlinear,
     Normalize,
     Plan,
     Pointwise,
+    Resample,
     Scale,
+    Shift,
     Step,
-    Sum,
     is_integrated,
     is_kinked,
     nonlinear_steps,
@@ -48,8 +54,8 @@ def stated_precision(steps: tuple[Step, ...], tangent: bool, *, compiled: bool) 
     growth = depth**2 if tangent else depth
     if any(map(is_integrated, flat)):
         return ACCURACY * growth
-    body = next((flat[:at] for at, step in enumerate(flat) if isinstance(step, Collapse)), [])
-    if not any(isinstance(step, Affine) for step in body):
+    body = flat[: max((at for at, step in enumerate(flat) if isinstance(step, Collapse)), default=0)]
+    if all(isinstance(step, Average | Collapse | Scale) for step in body):
         return 1e-13 * growth
     # Flat regions make some positions of most images parallel, and there a kink takes the square root of rounding.
     in_float64 = 1e-7 * depth**1.5 if tangent and any(map(is_kinked, flat)) else 1e-10 * growth
@@ -105,6 +111,15 @@ def sensitivity(plan: Plan, tangent: bool, start: Array, variances: list[Array],
     return found if tangent else found._replace(ntk=0 * ones, kinks=0 * ones, kink_roots=0 * ones)
 
 
+def _joined(step: Join, first: _State, second: _State) -> _State:
+    if step.how == "product":
+        errors = first.cov + second.cov, first.variance + second.variance
+        return _State(first.var * second.var, *errors, first.pooled * second.pooled)
+    share = second.var * NUMPY.reciprocal(var := first.var + second.var)
+    cov, own = (one + share * (other - one) for one, other in zip(first[1:3], second[1:3], strict=True))
+    return _State(var, cov, own, max(first.pooled, second.pooled))
+
+
 class _Walker:
     def __init__(self, count: int, variances: Iterator[Array], positions: int) -> None:
         self._variances, self._positions = variances, positions
@@ -121,13 +136,23 @@ class _Walker:
                     state = state._replace(var=step.factor * state.var)
                 case Average():
                     state = state._replace(pooled=state.pooled * math.prod(window.size for window in step.windows))
-                case Collapse():
+                case Resample():
+                    gain, taps = math.prod(one.gain for one in step.maps), math.prod(one.size for one in step.maps)
+                    state = state._replace(var=gain**2 * state.var, pooled=state.pooled * taps)
+                case Collapse() | Gather():
                     state = state._replace(pooled=state.pooled * self._positions)
-                case Sum():
-                    branch = self.follow(step.branch, state)
-                    share = branch.var * NUMPY.reciprocal(var := state.var + branch.var)
-                    cov, own = (skip + share * (new - skip) for skip, new in zip(state[1:3], branch[1:3], strict=True))
-                    state = _State(var, cov, own, max(state.pooled, branch.pooled))
+                case Attend():  # the rounding of a logit is the relative error of its weight
+                    logits = 1 + 2 * step.sharpness * state.var
+                    errors = state.cov + logits * state.variance, state.variance + logits
+                    state = _State(state.var, *errors, state.pooled * self._positions)
+                case Mask():
+                    pass
+                case Shift():
+                    state = state._replace(var=state.var + step.var)
+                case Drop():
+                    state = state._replace(var=state.var * (1 + step.excess))
+                case Join():
+                    state = _joined(step, self.follow(step.first, state), self.follow(step.second, state))
                 case Pointwise() | Normalize():
                     state = self._through(step, self.measured(state, next(self._variances)))
                 case _:

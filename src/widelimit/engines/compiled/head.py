@@ -103,7 +103,7 @@ class Head(ABC):
 
     def traced(self, code: HeadCode[Raw], cov: Raw, ntk: Raw | None, watched: Watched) -> tuple[Raw, Array]:
         """The entry, which is NaN if it is doubtful, and the script."""
-        nesting = itertools.accumulate((one is Branch.FORK) - (one is Branch.JOIN) for one in self._operations)
+        nesting = itertools.accumulate(one.opens if isinstance(one, Branch) else 0 for one in self._operations)
         gap, *slots = (code.variable(cov) for _ in range(3 + 2 * max(nesting)))
         gap.set(cov.constant(math.inf))
         state = _kept(slots, [Traced(cov), Traced(ntk) if ntk else 0.0 if self._tangent else None])

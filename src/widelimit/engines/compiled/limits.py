@@ -4,13 +4,21 @@ import math
 
 from widelimit._util.arguments import argument
 from widelimit._util.errors import ResourceError
+from widelimit.networks.geometry import sliding
 from widelimit.networks.plan import (
     Affine,
+    Attend,
     Average,
     Collapse,
+    Diagonal,
+    Gather,
+    Join,
     Normalize,
     Plan,
     Pointwise,
+    Resample,
+    Step,
+    is_integrated,
     is_long,
     nonlinear_steps,
     walk,
@@ -22,7 +30,42 @@ _LONG_FORMULA = 5  # its code, in ordinary formulas, of which two count as a con
 _LARGEST_SIDE = 512  # of a square image whose pairs of positions all count
 
 
-def too_long_to_compile(plan: Plan) -> bool:
+def obstacle(plan: Plan) -> str | None:
+    """Why a plan has to take the dense engine, if it does."""
+    if any(map(is_integrated, walk(plan.steps))):
+        return "an Elementwise activation"
+    check_depth(plan)
+    if plan.kept:
+        return "positions that are kept"
+    if len(plan.image) > 2:
+        return "three spatial axes"
+    if cause := next(filter(None, map(_without_planes, walk(plan.body, joins=True))), None):
+        return cause
+    if plan.vocabulary:
+        return "tokens"
+    return "code too long to compile" if _too_long_to_compile(plan) else None
+
+
+def _without_planes(step: Step) -> str | None:
+    if isinstance(step, Attend | Gather):
+        return "attention" if isinstance(step, Attend) else "a graph"
+    if isinstance(step, Join):
+        inner = list(walk([step]))
+        windows = [window for one in inner if isinstance(one, Affine) for window in one.windows or ()]
+        moves = any(isinstance(one, Average | Collapse) for one in inner) or any(w.inputs != w.outputs for w in windows)
+        return "branches" if step.first or step.how != "sum" or moves else None
+    if isinstance(step, Average):
+        return "a padded pool" if any(window.before or window.after > 0 for window in step.windows) else None
+    if isinstance(step, Affine):
+        usual = (
+            w in (sliding(w.inputs, w.size, w.stride, padding) for padding in ("same", "valid", "circular"))
+            for w in step.windows or ()
+        )
+        return None if all(usual) else "a dilation or an unusual padding"
+    return "a map over positions" if isinstance(step, Resample | Diagonal) else None
+
+
+def _too_long_to_compile(plan: Plan) -> bool:
     formulas = [_LONG_FORMULA if is_long(step) else 1 for step in nonlinear_steps(plan.body)]
     linear = len(list(walk(plan.body))) - len(formulas)
     return max(_convolutions(plan), sum(formulas) // 2, linear // 4) > _MOST_CONVOLUTIONS

@@ -7,14 +7,20 @@ from typing import assert_never
 
 from widelimit.networks.plan import (
     Affine,
+    Attend,
     Average,
     Collapse,
+    Drop,
+    Gather,
+    Join,
+    Mask,
     Normalize,
     Plan,
     Pointwise,
+    Resample,
     Scale,
+    Shift,
     Step,
-    Sum,
     Window,
     walk,
 )
@@ -55,21 +61,26 @@ def _with_late_factors(steps: Iterable[Step]) -> Iterator[Step]:
         match step:
             case Scale():
                 waiting.append(step.factor)
-            case Affine(b_var=0):
+            case Affine(b_var=0, fan_in=None):
                 digits = sum(abs(math.log10(factor)) for factor in (*waiting, step.w_var) if factor)
                 if len(waiting) >= _MOST_LATE_FACTORS or digits > _MOST_LATE_DIGITS:
                     yield from due()
                 waiting.append(step.w_var)
                 yield from _unstrided(Affine(1, 0, step.windows))
             case Affine():
-                yield from _unstrided(replace(step, w_var=math.prod(waiting) * step.w_var))
+                factor = math.prod(waiting)
+                yield from _unstrided(
+                    replace(step, w_var=factor * step.w_var, fan_in=step.fan_in and factor * step.fan_in)
+                )
                 waiting.clear()
-            case Average() | Collapse():
+            case Average() | Resample() | Gather() | Collapse() | Mask() | Drop():
                 yield step
-            case Pointwise() | Normalize() | Sum():
-                if not all(map(_is_homogeneous, walk([step]))):
+            case Pointwise() | Normalize() | Shift() | Attend() | Join():
+                if not all(map(_is_homogeneous, walk([step], joins=True))):
                     yield from due()
-                yield Sum(tuple(_with_late_factors(step.branch))) if isinstance(step, Sum) else step
+                if isinstance(step, Join):
+                    step = Join(tuple(_with_late_factors(step.first)), tuple(_with_late_factors(step.second)), step.how)
+                yield step
             case _:
                 assert_never(step)
     yield from due()
@@ -79,7 +90,11 @@ def _is_homogeneous(step: Step) -> bool:
     """Whether a factor on Σ and Θ can come after it as well as before."""
     if isinstance(step, Pointwise):
         return step.activation._homogeneous
-    return isinstance(step, Scale) or (isinstance(step, Affine) and step.b_var == 0)
+    if isinstance(step, Join):
+        return step.how != "product"
+    return (
+        step.b_var == step.biases == 0 if isinstance(step, Affine) else not isinstance(step, Normalize | Shift | Attend)
+    )
 
 
 def _unstrided(step: Affine) -> list[Step]:

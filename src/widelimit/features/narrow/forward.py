@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
-from typing import NamedTuple, assert_never, cast
+from typing import NamedTuple, cast
 
 from widelimit._llvm.machine import host
 from widelimit._llvm.vectors import Format, Vec
@@ -20,12 +20,12 @@ from widelimit.networks.plan import (
     Affine,
     Average,
     Collapse,
+    Join,
     Normalize,
     Plan,
     Pointwise,
     Scale,
     Step,
-    Sum,
     Window,
     Windows,
     walk,
@@ -133,12 +133,12 @@ class _Writer:
             case Collapse():
                 flat = (channels * height * width, 1, 1)
                 return self._scratch.stored(values)._replace(shape=flat).values(flat)
-            case Sum(branch):
+            case Join((), branch, "sum"):
                 with self._scratch.holding(values):
                     added = self.through(branch, values, weights)
                 return self._stored(values.combined(added, lambda z, other: z + other))
             case _:
-                assert_never(step)
+                raise AssertionError(f"{step} has no compiled form at finite width.")
 
     def _stored(self, values: Values) -> Values:
         return self._scratch.stored(values).values(values.shape)
