@@ -119,7 +119,7 @@ def test_an_architecture_error_names_the_layer(layers, shape, message):
         lambda: Dense(2.5),
         lambda: Dense(4, w_std=-1),
         lambda: Dense(4, b_std=float("nan")),
-        lambda: Conv(4, (3, 3, 3)),
+        lambda: Conv(4, (3, 3, 3, 3)),
         lambda: Conv(4, padding="reflect"),
         lambda: AvgPool(2, stride=0),
         lambda: wl.Rff(0),

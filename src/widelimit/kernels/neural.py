@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -50,6 +50,7 @@ class Kernel(TiledKernel):
     engine: str = "auto"
     parametrization: str = "ntk"
 
+    _added: ClassVar = {"parametrization": "ntk"}
     _takes_unequal_sizes = True
 
     def __post_init__(self) -> None:
