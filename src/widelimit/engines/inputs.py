@@ -44,8 +44,8 @@ def _common_plan(name: str, samples: dict[tuple[int, ...], int], plan_for: Calla
             raise ArchitectureError(f"{subject}. {error}") from None
         if plan.channels != plans[0].channels:
             raise WidelimitError(
-                f"{subject}, and sample 0 has {next(iter(samples))}. Vectors must all have one shape. Pass sequences as "
-                "(length, channels), or begin the network with an Embedding for tokens."
+                f"{subject}, and sample 0 has {next(iter(samples))}. Vectors must all have one shape. Pass sequences "
+                "as (length, channels), or begin the network with an Embedding for tokens."
             )
         for (layer, found), (_, usual) in zip(plan.flattened, plans[0].flattened, strict=True):
             if found != usual:
