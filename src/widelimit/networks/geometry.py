@@ -38,6 +38,15 @@ class Window:
         """Whether mirroring the input only mirrors the output."""
         return self.before == self.after
 
+    @property
+    def is_identity(self) -> bool:
+        return self.size == self.stride == 1 and self.inputs == self.outputs and not self.before
+
+    @property
+    def taps(self) -> "Taps":
+        places = self.stride * np.arange(self.outputs)[:, None] + self.dilation * np.arange(self.size) - self.before
+        return Taps.of(self.inputs, places % self.inputs if self.circular else places, 1 / self.size)
+
 
 @dataclass(frozen=True)
 class Taps:
@@ -70,6 +79,10 @@ class Taps:
                 weights[t, at] += weight
         mirror = (weights.get((self.outputs - 1 - t, self.inputs - 1 - at), 0) for t, at in weights)
         return np.allclose(list(weights.values()), list(mirror), rtol=0, atol=1e-14)
+
+    @property
+    def is_identity(self) -> bool:
+        return self == picked(self.inputs, range(self.inputs))
 
     @property
     def gain(self) -> float:

@@ -12,13 +12,24 @@ import numpy as np
 
 from widelimit._util.checks import Array
 from widelimit.engines.accuracy.guard import Checked
-from widelimit.engines.dense.passes import SLACK, compiled_pass
+from widelimit.engines.dense.passes import SLACK
 from widelimit.engines.dense.stages import Run, Stage, Swap
-from widelimit.engines.mixing import mixed
+from widelimit.engines.dense.taps import Table, apply_taps, table, unchanged
+from widelimit.engines.mixing import Fixed
 from widelimit.engines.operations import Mixing
 from widelimit.engines.propagation import holds_all_pairs
 from widelimit.networks.maths import NUMPY, Term
-from widelimit.networks.plan import Affine, Attend, Average, Collapse, Gather, Pointwise, Resample, is_integrated
+from widelimit.networks.plan import (
+    Affine,
+    Attend,
+    Average,
+    Collapse,
+    Gather,
+    Pointwise,
+    Resample,
+    axis_maps,
+    is_integrated,
+)
 
 
 class Samples(NamedTuple):
@@ -96,7 +107,7 @@ class Batch:
         tensors = list({id(one): one for one in self._state if isinstance(one, np.ndarray)}.values())
         numbers = {id(one): at for at, one in enumerate(tensors)}
         places = (None if one is None else numbers.get(id(one), "zero") for one in self._state)
-        code = compiled_pass(run.kind, tuple(places))
+        code = run.compiled(tuple(places))
         for _ in range(code.outputs):
             tensors.append(self._new(cov.shape, *tensors))
         # Only a sum over all positions differs between the samples, and scales each by its own size.
@@ -116,8 +127,10 @@ class Batch:
     def _mixed(self, step: Mixing | Affine, other: Term, tensor: Array, left: Array, right: Array) -> Array:
         match step:
             case Affine() | Average() | Resample():
-                starts = [1, tensor.ndim // 2 + 1] if tensor.ndim >= 6 else [0]
-                return self._kept(mixed(NUMPY, (step, other), tensor, starts), tensor)
+                for down, across, width in _tables(step, other, tensor.shape):
+                    source, tensor = tensor, self._new(down.shape + across.shape, tensor)
+                    apply_taps(source, width, down, across, tensor)
+                return tensor
             case Attend() | Gather():
                 n1, p, n2, q = _blocks(tensor).shape
                 half = np.matmul(left.swapaxes(0, 1), tensor.reshape(n1, p, -1), out=self._new((n1, p, n2 * q), tensor))
@@ -137,6 +150,24 @@ class Batch:
                 )
             case _:
                 assert_never(step)
+
+
+def _tables(step: Fixed, other: Fixed, shape: tuple[int, ...]) -> Iterator[tuple[Table, Table, int]]:
+    """One axis at a time, with the width of the matrix that each is applied to."""
+    pooled = len(shape) >= 6
+    cut = len(shape) // 2 if pooled else -2
+    rows, columns = shape[:cut], shape[cut:]
+    for axis, (first, second) in enumerate(zip(axis_maps(step), axis_maps(other), strict=True), pooled):
+        together = pooled and isinstance(step, Affine)  # shared weights move p and q together
+        if not first.is_identity or (together and not second.is_identity):
+            down = table(rows, axis, first)
+            across = table(columns, axis, second, summed=True) if together else unchanged(columns, len(down.sources))
+            yield down, across, math.prod(columns)
+            rows, columns = down.shape, across.shape
+        if pooled and not (together or second.is_identity):
+            across = table(columns, axis, second)
+            yield unchanged(rows, len(across.sources)), across, math.prod(columns)
+            columns = across.shape
 
 
 def _blocks(tensor: Array) -> Array:

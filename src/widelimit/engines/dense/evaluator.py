@@ -22,7 +22,7 @@ from widelimit.engines.reference import ReferenceEvaluator, Shortcut, batch_entr
 from widelimit.networks.plan import Plan, nonlinear_steps, summary_size
 
 _log = logging.getLogger(__name__)
-_VALUES_PER_BATCH = 1 << 16  # a few such tensors stay in cache
+_VALUES_PER_BATCH = 1 << 17  # a few such tensors stay in cache
 _VALUES_ON_CARD = 1 << 24  # about 2 GB in all
 _CARD_TOLERANCE = 1e-7
 

@@ -5,7 +5,6 @@ every array needs `SLACK` values after its end, and no output may be an input.
 """
 
 import itertools
-from functools import lru_cache
 from typing import TypeAlias
 
 from widelimit._llvm.machine import compiled, host
@@ -77,6 +76,3 @@ class Pass:
         self.outputs = len(tensors) - count
         with unforked():  # or each thread would compile its own
             self.program = compiled(code.text(form.bits * form.lanes))
-
-
-compiled_pass = lru_cache(maxsize=256)(Pass)

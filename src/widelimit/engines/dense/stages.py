@@ -1,13 +1,15 @@
 """A plan as the dense engine runs it: runs of operations that are fused, and the steps between them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
+from functools import cache, lru_cache, partial
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from widelimit._util.checks import Array
+from widelimit.engines.dense.passes import Pass, Places
 from widelimit.engines.operations import Branch, Mixing, Operation, in_order, settings_of, without_settings
 from widelimit.engines.propagation import position_numbers
 from widelimit.networks.maths import NUMPY, Term
@@ -28,12 +30,18 @@ from widelimit.networks.plan import (
 _LONGEST_RUN = 16  # operations. Runs that repeat share their code, so a deep network compiles few.
 
 
+@lru_cache(maxsize=256)
+def _compiler(kind: tuple[Operation, ...]) -> Callable[[Places], Pass]:
+    """Runs that differ only in their settings share one."""
+    return cache(partial(Pass, kind))
+
+
 class Run:
     """Operations on one pair of positions at a time."""
 
     def __init__(self, operations: list[Operation], image: tuple[int, ...]) -> None:
         self.operations, self._image = operations, image
-        self.kind = tuple(map(without_settings, operations))
+        self.compiled = _compiler(tuple(map(without_settings, operations)))
         self.settings = np.array([value for one in operations for value in settings_of(one).values()])
 
     def fields(self, count: int, variances: Iterator[Array]) -> Array:
