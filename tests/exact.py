@@ -1,6 +1,7 @@
 """Kernels of vectors and sequences to 250 digits, from the published formulas and with none of the product's code."""
 
 import itertools
+import math
 
 import mpmath
 import numpy as np
@@ -40,6 +41,68 @@ def gelu(a, b, c):
     return c * share + top / (bottom * root), slope
 
 
+def moment(m, n, a, b, c):
+    """E uᵐ vⁿ, by counting the pairings of Isserlis (1918) that join k of each."""
+    ways = (
+        math.comb(m, k) * math.comb(n, k) * math.factorial(k) * mp.fac2(m - k - 1) * mp.fac2(n - k - 1)
+        * c**k * a ** ((m - k) // 2) * b ** ((n - k) // 2)
+        for k in range(m % 2, min(m, n) + 1, 2)
+    )  # fmt: skip
+    return sum(ways) if (m + n) % 2 == 0 else 0
+
+
+def polynomial(weights, a, b, c):
+    slopes = [n * mp.mpf(weight) for n, weight in enumerate(weights)][1:]
+    return tuple(
+        sum(mp.mpf(p) * q * moment(m, n, a, b, c) for (m, p), (n, q) in itertools.product(enumerate(terms), repeat=2))
+        for terms in (weights, slopes)
+    )
+
+
+def rectified(degree, a, b, c):
+    """Cho and Saul (2009), up to degree 3."""
+    size = mp.sqrt(a * b)
+    cos = max(-1, min(1, c / size)) if size else 0
+    if abs(cos) > 1 - mp.mpf(10) ** -240:  # or a chain of jumps would magnify even this rounding
+        cos = mp.sign(cos)
+    sin, rest = mp.sqrt(1 - cos**2), mp.acos(-cos)
+    j = [rest, sin + rest * cos, 3 * sin * cos + rest * (1 + 2 * cos**2)]
+    j.append(15 * sin - 11 * sin**3 + rest * (9 * cos + 6 * cos**3))
+    value, lower = (size ** max(n, 0) * j[n] / (2 * mp.pi) for n in (degree, degree - 1))
+    return value, degree**2 * lower
+
+
+def bell_waves(rate, p, q, a, b, c):
+    """E exp(rate (u² + v²) + pu + qv), and the means and the covariance of u and v under that weight."""
+    det = (1 - 2 * rate * a) * (1 - 2 * rate * b) - (2 * rate * c) ** 2
+    a, b, c = (a - 2 * rate * (a * b - c * c)) / det, (b - 2 * rate * (a * b - c * c)) / det, c / det
+    return mp.exp((p * p * a + q * q * b) / 2 + p * q * c) / mp.sqrt(det), p * a + q * c, p * c + q * b, c
+
+
+def exponentials(rate, terms, a, b, c):
+    """For σ(z) = Σ weight · exp(rate z² + pz)."""
+    value = derivative = 0
+    for (w1, p), (w2, q) in itertools.product(terms, repeat=2):
+        mass, mean1, mean2, cov = bell_waves(mp.mpf(rate), p, q, a, b, c)
+        value += w1 * w2 * mass
+        derivative += w1 * w2 * mass * ((2 * rate * mean1 + p) * (2 * rate * mean2 + q) + 4 * mp.mpf(rate) ** 2 * cov)
+    return mp.re(value), mp.re(derivative)
+
+
+def logistic(layer, a, b, c):
+    """Like that of Tanh, these kernels are defined by its table: the logistic function is Σ weight · Φ(z / s)."""
+    if layer == wl.Sigmoid():
+        value, derivative = erfs(wl.Tanh()._terms, a / 4, b / 4, c / 4)
+        return (1 + value) / 4, derivative / 16
+    terms, total = [(mp.mpf(weight), mp.sqrt(2) / rate) for weight, rate in wl.Tanh()._terms], np.zeros(2, object)
+    for (w1, s1), (w2, s2) in itertools.product(terms, repeat=2):
+        if layer == wl.Silu():
+            total += np.multiply(gelu(a / s1**2, b / s2**2, c / s1 / s2), [w1 * w2 * s1 * s2, w1 * w2])
+        else:
+            total += np.multiply(two_slopes(0, a + s1**2, b + s2**2, c), w1 * w2)
+    return tuple(total)
+
+
 def expectations(layer, a, b, c):
     """E σ(u) σ(v) and E σ'(u) σ'(v), for the variances a and b and the covariance c."""
     match layer:
@@ -57,6 +120,27 @@ def expectations(layer, a, b, c):
             return (sines, difference + total)[:: 1 if layer == wl.Sin() else -1]
         case wl.Rff(gamma=gamma):
             return (value := mp.exp(-gamma * (a + b - 2 * c) / 2)), gamma * value
+        case wl.ABRelu():
+            return tuple(layer.b**2 * term for term in two_slopes(mp.mpf(layer.a) / layer.b, a, b, c))
+        case wl.Sign():
+            return 4 * rectified(0, a, b, c)[0] - 1, 0
+        case wl.RectifiedMonomial(degree=degree):
+            return rectified(degree, a, b, c)
+        case wl.Polynomial(coefficients=weights):
+            return polynomial(weights, a, b, c)
+        case wl.Monomial(degree=degree):
+            return polynomial([0] * degree + [1], a, b, c)
+        case wl.Hermite(degree=degree):
+            weights = np.polynomial.hermite_e.herme2poly([0] * degree + [1])
+            return tuple(term / math.factorial(degree) for term in polynomial(weights, a, b, c))
+        case wl.Exp():
+            return exponentials(0, [(mp.mpf(layer.a), mp.mpf(layer.b))], a, b, c)
+        case wl.Gaussian():
+            return exponentials(layer.b, [(mp.mpf(layer.a), 0)], a, b, c)
+        case wl.Gabor():
+            return exponentials(-1, [(-mp.j / 2, mp.j), (mp.j / 2, -mp.j)], a, b, c)
+        case wl.Sigmoid() | wl.Silu() | wl.Softplus():
+            return logistic(layer, a, b, c)
     inverse = 1 / mp.sqrt(a * b) if a * b else 0
     if layer == wl.LayerNorm():
         return c * inverse, inverse

@@ -8,6 +8,7 @@ from typing import Protocol, Self, TypeVar
 from numpy.polynomial import Chebyshev, Polynomial
 
 ARCSIN_SERIES = tuple(math.comb(2 * k, k) / 4**k / (2 * k + 1) for k in range(60))  # arcsin(x) / x, in x²
+ARTANH_SERIES = tuple(1 / (2 * k + 1) for k in range(20))  # artanh(x) / x, in x²
 EXPM1_SERIES = tuple(1 / math.factorial(k + 1) for k in range(24))  # expm1(x) / x
 
 _LONGEST_CHAIN = 7

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from widelimit._llvm.polynomials import ARCSIN_SERIES, EXPM1_SERIES, horner, shortened
+from widelimit._llvm.polynomials import ARCSIN_SERIES, ARTANH_SERIES, EXPM1_SERIES, horner, shortened
 from widelimit._llvm.writer import Code, Index, Pointer
 
 _RELATIONS = {"<": "olt", ">": "ogt", "==": "oeq"}
@@ -146,6 +146,15 @@ class Vec:
     def __truediv__(self, other: Vec | float) -> Vec:
         return self.each("fdiv {type} {0}, {1}", other)
 
+    def __rsub__(self, other: float) -> Vec:
+        return self.constant(other) - self
+
+    def __rtruediv__(self, other: float) -> Vec:
+        return self.constant(other) / self
+
+    def __pow__(self, exponent: int) -> Vec:
+        return self if exponent == 1 else self * self ** (exponent - 1)
+
     def where(self, mask: Vec, then: Vec | float) -> Vec:
         return self.each(f"select <{self.format.lanes} x i1> {{1}}, {{type}} {{2}}, {{type}} {{0}}", mask, then)
 
@@ -193,6 +202,17 @@ class Vec:
             .each(f"bitcast {integers} {{0}} to {{type}}")
         )
         return power, r * horner(r, shortened(EXPM1_SERIES, -0.35, 0.35, 5 if self.bits == 32 else 11))
+
+    def log(self, plus: float = 0) -> Vec:
+        """Of the float64 x + `plus` = 2ⁿ m, as n ln 2 + 2 artanh((m − 1) / (m + 1)). The sum is never rounded."""
+        integers, total = f"<{self.format.lanes} x i64>", self + plus
+        bits = (total * math.sqrt(2)).each(f"bitcast {{type}} {{0}} to {integers}")
+        bits = bits.each(f"and {integers} {{0}}, splat (i64 {0x7FF << 52})")
+        power = bits.each(f"bitcast {integers} {{0}} to {{type}}")
+        n = bits.each(f"lshr {integers} {{0}}, splat (i64 52)").each(f"sitofp {integers} {{0}} to {{type}}") - 1023
+        ratio = (self + (plus - power)) / (total + power)
+        result = n * math.log(2) + 2 * ratio * horner(ratio * ratio, shortened(ARTANH_SERIES, 0, 0.03, 7))
+        return total.choose(">", 0, result, total.choose("==", 0, -math.inf, self.constant(math.nan)))
 
     def arcsin(self) -> Vec:
         """Of a value in [0, 1]. Beyond 1/2, arcsin x = π/2 − 2 arcsin √((1 − x) / 2)."""

@@ -20,6 +20,7 @@ from widelimit.engines.cpu.pairs import CpuPairs
 from widelimit.engines.cpu.recording import CpuRecorder
 from widelimit.engines.dense.evaluator import DenseEvaluator
 from widelimit.engines.evaluator import BatchedEvaluator, Block, Evaluator, Ready, Wrapping
+from widelimit.engines.expansion import ExpandedEvaluator, expanded, reach
 from widelimit.engines.gpu import card
 from widelimit.engines.gpu.checking import CheckedEvaluator
 from widelimit.engines.gpu.pairs import GpuPairs
@@ -35,10 +36,16 @@ _VALUES_WORTH_A_CARD = 2e8  # a few seconds of the CPU, which is what loading Py
 
 
 def evaluator(plan: Plan, tangent: bool, engine: str) -> Evaluator:
+    if engine != "reference" and (series := _compilable_series(plan)):
+        return ExpandedEvaluator(evaluator(series, tangent, engine), batched_evaluator(plan, tangent, engine))
     if engine == "reference" or obstacle(plan):
         return batched_evaluator(plan, tangent, engine)
     launch = _USUAL if _on_card(plan, engine) else None
     return compiled_evaluator(plan, tangent, host().vector_bits, launch, insist=engine == "gpu")
+
+
+def _compilable_series(plan: Plan) -> Plan | None:
+    return series if (series := expanded(plan)) and not obstacle(series) else None
 
 
 def batched_evaluator(plan: Plan, tangent: bool, engine: str) -> BatchedEvaluator:
@@ -61,6 +68,8 @@ def _card_from(plan: Plan, engine: str) -> float:
 def describe_path(plan: Plan, engine: str) -> str:
     if engine == "reference":
         return "reference: slow NumPy in float64"
+    if series := _compilable_series(plan):
+        return f"{describe_path(series, engine)}, up to variance {reach(series):.2g}, and general beyond it"
     if cause := obstacle(plan):
         on_card = bool(_card_from(plan, engine) < math.inf and gpu.torch_card())
         where = f" on the GPU{'' if engine == 'gpu' else ' once the job is large'}" if on_card else ""

@@ -12,8 +12,10 @@ from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory, budget, require
 from widelimit.features.base import FeatureKernel
 from widelimit.features.ensemble import SCHEME, Ensemble, build_ensemble, checked_draw
+from widelimit.kernels.base import digest
 from widelimit.matrices.feature_table import Recipe
 from widelimit.matrices.samples import Samples
+from widelimit.networks.activations import own_values
 from widelimit.networks.layers import Layer
 
 _COLUMNS_PER_BLOCK = 2048
@@ -48,6 +50,11 @@ class RandomFeatures(FeatureKernel):
         vars(self).update({name: whole_number(name, getattr(self, name)) for name in ("last_width", "scheme")})
         if self.scheme > SCHEME:
             raise WidelimitError(f"This widelimit knows random features up to scheme {SCHEME}. Upgrade it.")
+
+    @property
+    def fingerprint(self) -> str:
+        """Identifies the kernel as a function."""
+        return digest(f"{self!r}{own_values(self.net) or ''}")
 
     def standard_error(self, x1: ArrayLike, x2: ArrayLike | None = None, *, memory: Memory = None) -> Array:
         """The sampling error of each entry of k(x1, x2), from the spread of the copies. It leaves out the bias."""

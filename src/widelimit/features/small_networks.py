@@ -12,6 +12,8 @@ from widelimit._util.errors import ArchitectureError
 from widelimit.features.base import FeatureKernel
 from widelimit.features.ensemble import Copies, check_finite, checked_draw, plain_copies
 from widelimit.features.narrow.running import run_compiled
+from widelimit.kernels.base import digest
+from widelimit.networks.activations import own_values
 from widelimit.networks.containers import leaves
 from widelimit.networks.convolutions import Conv
 from widelimit.networks.layers import Dense, Layer
@@ -43,6 +45,11 @@ class SmallNetworks(FeatureKernel):
         vars(self).update(checked_draw("SmallNetworks", self.net, self.n_features, self.seed))
         if not any(isinstance(layer, Dense | Conv) for layer in leaves(self.net)):
             raise ArchitectureError("The network has no weights, so all its copies are equal. Add a Dense or Conv.")
+
+    @property
+    def fingerprint(self) -> str:
+        """Identifies the kernel as a function."""
+        return digest(f"{self!r}{own_values(self.net) or ''}")
 
     @property
     def _series(self) -> str:

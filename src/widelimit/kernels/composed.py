@@ -8,7 +8,7 @@ import numpy as np
 
 from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, one_of
-from widelimit._util.errors import AccuracyError, WidelimitError
+from widelimit._util.errors import AccuracyError, ArchitectureError, WidelimitError
 from widelimit._util.progress import Advance, Progress, forwarding
 from widelimit._util.rows import SparseRows, is_sparse
 from widelimit.engines.accuracy.guard import Checked, everywhere, nowhere
@@ -20,7 +20,8 @@ from widelimit.kernels.algebra import CompoundKernel
 from widelimit.kernels.base import BaseKernel, KernelLike, digest
 from widelimit.kernels.feature_form import FeatureForm
 from widelimit.kernels.users import as_kernel
-from widelimit.networks.activations import refuse_own_activations
+from widelimit.networks.activations import own_values, refuse_own_activations
+from widelimit.networks.interface import integrated_name
 from widelimit.networks.layers import Layer, check_layer
 from widelimit.networks.lowering import lower_head
 from widelimit.networks.maths import NUMPY
@@ -50,6 +51,8 @@ class Composed(CompoundKernel):
             raise WidelimitError("Composed needs the kernel to have a method diag(x), which returns each k(x, x).")
         check_layer("net", self.net)
         refuse_own_activations(self.net, "Composed")
+        if name := integrated_name(lower_head(self.net)):
+            raise ArchitectureError(f"{name} has no closed form, which Composed needs.")
         one_of("kind", self.kind, ("ntk", "nngp"))
         if not any(isinstance(step, Affine) for step in walk(lower_head(self.net))) and self.kind == "ntk":
             remedy = f"Add one, or use {argument('kind', 'nngp')}."
@@ -67,7 +70,7 @@ class Composed(CompoundKernel):
         return as_kernel(self.kernel)
 
     def _fingerprint_from(self, parts: list[str]) -> str:
-        return digest(f"{parts[0]} then {self.kind} {self.net!r}")
+        return digest(f"{parts[0]} then {self.kind} {self.net!r}{own_values(self.net) or ''}")
 
     @property
     def _feature_form(self) -> FeatureForm | None:

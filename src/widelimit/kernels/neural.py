@@ -5,7 +5,6 @@ from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
-import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit._util.checks import Array, one_of, sample_pair
@@ -20,8 +19,7 @@ from widelimit.engines.routing import ENGINES, batched_evaluator, describe_path,
 from widelimit.engines.tiling import kernel_blocks
 from widelimit.kernels.base import digest
 from widelimit.kernels.tiled import TiledKernel
-from widelimit.networks.activations import Elementwise, refuse_own_activations
-from widelimit.networks.containers import leaves
+from widelimit.networks.activations import own_values, refuse_own_activations
 from widelimit.networks.layers import Layer, check_layer
 from widelimit.networks.lowering import lower, outline, sample_shape
 from widelimit.networks.plan import Affine, Attend, Average, Plan, Resample, Step, axis_maps, walk
@@ -100,13 +98,7 @@ class Kernel(TiledKernel):
     @property
     def fingerprint(self) -> str:
         """Identifies the kernel as a function, whichever engine computes it."""
-        # Python code has no lasting name, so a user's own activation is known by its values as well.
-        probe = np.sinh(np.linspace(-12, 12, 601))
-        own = [layer for layer in leaves(self.net) if isinstance(layer, Elementwise)]
-        functions = [function for layer in own for function in (layer.function, layer.derivative)]
-        with np.errstate(all="ignore"):
-            values = [np.asarray(function(probe.copy())).tolist() for function in functions]
-        return digest(f"{'standard ' * self._is_standard}{self.kind} {self.net!r} {values}")
+        return digest(f"{'standard ' * self._is_standard}{self.kind} {self.net!r} {own_values(self.net)}")
 
     @property
     def _is_standard(self) -> bool:

@@ -1,9 +1,4 @@
-"""Activations. Each states its value and its two Gaussian expectations once, for every engine.
-
-Throughout, (u, v) is centred Gaussian with covariance `cov`, and `first` and `second` are the summaries of the
-two variances. A summary is computed once per input, and the expectations once per pair. In compiled
-code, the settings that are floats are traced values too, so a formula may compute with them but not branch on them.
-"""
+"""The common activations. Each states its value and its two Gaussian expectations once, for every engine."""
 
 import math
 from collections.abc import Callable
@@ -14,51 +9,12 @@ import numpy as np
 from widelimit._util.checks import Array, real_number
 from widelimit._util.errors import ArchitectureError, WidelimitError
 from widelimit.networks.containers import leaves
+from widelimit.networks.interface import PROBE, Integrated
+from widelimit.networks.interface import Activation as Activation
 from widelimit.networks.layers import Layer
 from widelimit.networks.lowering import Signal
-from widelimit.networks.maths import NUMPY, FiniteMaths, Maths, NumpyMaths, Summary, Term
-from widelimit.networks.plan import Pointwise, Slopes
-from widelimit.networks.quadrature import gaussian_expectation
-
-_NUDGE = 1e-3  # far above the rounding error of any expectation
-
-
-class _SmoothMaths(NumpyMaths):
-    def arc_cosine(self, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
-        raise ArchitectureError(
-            "An activation that uses arc_cosine has a kink, so it must state `_kinked` and `_slopes`."
-        )
-
-
-class Activation(Layer):
-    _kinked: ClassVar[bool] = False  # its derivative jumps, so E σ'σ' has infinite slope at parallel inputs
-    _homogeneous: ClassVar[bool] = False  # σ(cz) = c σ(z) for c > 0
-    _integrated: ClassVar[bool] = False  # its expectations have no formula
-    _mixes_channels: ClassVar[bool] = False  # its value uses `root_mean_square`
-
-    def _lower(self, signal: Signal) -> None:
-        signal.bend(Pointwise(self))
-
-    def _summarize(self, xp: Maths, var: Term) -> Summary:
-        return (var,)
-
-    def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
-        """E σ(u) σ(v) and E σ'(u) σ'(v)."""
-        raise NotImplementedError
-
-    def _covariance(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> Term:
-        return self._expectations(xp, cov, first, second)[0]
-
-    def _slopes(self, var: Array) -> Slopes:
-        summary, nudged = self._summarize(NUMPY, var), self._summarize(NUMPY, larger := var * (1 + _NUDGE))
-        value, derivative = self._expectations(_SmoothMaths(), var, summary, summary)
-        inverse = NUMPY.reciprocal(value)
-        change = np.abs(self._covariance(NUMPY, larger, nudged, nudged) - value) * inverse
-        return Slopes(value, derivative * var * inverse, np.log1p(change) / math.log1p(_NUDGE), self._bend(var))
-
-    def _bend(self, var: Array) -> Term:
-        """About var · E σ''² / E σ'², and no less. This one holds for features of σ whose width is about 1."""
-        return 1 + var
+from widelimit.networks.maths import FiniteMaths, Maths, Summary, Term
+from widelimit.networks.plan import Slopes
 
 
 class Identity(Activation):
@@ -128,6 +84,29 @@ class LeakyRelu(_TwoSlopes):
         return self.slope
 
 
+class ABRelu(_Homogeneous):
+    """σ(z) = a min(z, 0) + b max(z, 0)."""
+
+    a: float
+    b: float
+    _kinked = True
+
+    def __post_init__(self) -> None:
+        self._set(a=real_number("ABRelu's a", self.a), b=real_number("ABRelu's b", self.b))
+
+    def _value(self, xp: FiniteMaths, z: Term) -> Term:
+        return self.a * xp.minimum(z, 0.0) + self.b * xp.maximum(z, 0.0)
+
+    def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
+        bent, straight = (self.b - self.a) * (self.b - self.a) / 2, self.a * self.b
+        value, derivative = xp.arc_cosine(cov, first, second)
+        return value * bent + straight * cov, derivative * bent + straight
+
+    def _slopes(self, var: Array) -> Slopes:
+        squares = self.a**2 + self.b**2
+        return Slopes(var * (squares / 2), kink=(self.b - self.a) ** 2 / (squares or 1) / math.pi)
+
+
 class _SumOfErfs(Activation):
     """σ(z) = Σ weight · erf(rate · z)."""
 
@@ -179,6 +158,21 @@ class Tanh(_SumOfErfs):
         return xp.tanh(z)
 
 
+def gated_expectations(xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
+    """Those of z Φ(z). A summary is 1 / √(1 + var), and var times that."""
+    (shrink1, size1), (shrink2, size2) = first, second
+    shrink = shrink1 * shrink2
+    sine = cov * shrink
+    # At a large variance the cosine cancels the arcsine's steep part, so both must see the same rounded sine.
+    cosine_squared = xp.cosine_squared(sine)
+    divisor = xp.maximum(cosine_squared, shrink / 64)  # a floor that only a rounded 0 reaches
+    factor = 1 / (2 * math.pi) / xp.sqrt(divisor)
+    both_pass = 0.25 + xp.arcsin(sine) / (2 * math.pi)
+    value = cov * both_pass + (sine * sine * shrink + size1 * size2 * cosine_squared) * factor
+    bend = shrink1 * shrink1 + shrink2 * shrink2 + shrink * shrink / divisor
+    return value, both_pass + sine * factor * bend
+
+
 class Gelu(Activation):
     """σ(z) = z Φ(z), with Φ the standard normal distribution function."""
 
@@ -190,17 +184,7 @@ class Gelu(Activation):
         return shrink, var * shrink
 
     def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
-        (shrink1, size1), (shrink2, size2) = first, second
-        shrink = shrink1 * shrink2
-        sine = cov * shrink
-        # At a large variance the cosine cancels the arcsine's steep part, so both must see the same rounded sine.
-        cosine_squared = xp.cosine_squared(sine)
-        divisor = xp.maximum(cosine_squared, shrink / 64)  # a floor that only a rounded 0 reaches
-        factor = 1 / (2 * math.pi) / xp.sqrt(divisor)
-        both_pass = 0.25 + xp.arcsin(sine) / (2 * math.pi)
-        value = cov * both_pass + (sine * sine * shrink + size1 * size2 * cosine_squared) * factor
-        bend = shrink1 * shrink1 + shrink2 * shrink2 + shrink * shrink / divisor
-        return value, both_pass + sine * factor * bend
+        return gated_expectations(xp, cov, first, second)
 
     def _bend(self, var: Array) -> Term:
         return np.minimum(2.6 * var, np.sqrt(var))
@@ -275,7 +259,7 @@ class NormalizedRff(_Homogeneous):
         return Slopes(var, cov=self.gamma, bend=self.gamma)
 
 
-class Elementwise(Activation):
+class Elementwise(Integrated):
     """Your own activation, from two NumPy functions, integrated numerically on the slow path.
 
     Each expectation is accurate to 1e-7 of its Cauchy–Schwarz bound, or an error is raised. The functions may have
@@ -284,22 +268,25 @@ class Elementwise(Activation):
 
     function: Callable[[Array], Array]
     derivative: Callable[[Array], Array]
-    _integrated = True
 
     def __post_init__(self) -> None:
         if not (callable(self.function) and callable(self.derivative)):
             raise WidelimitError("Elementwise takes two functions of a NumPy array: the activation and its derivative.")
 
-    def _covariance(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> Term:
-        return gaussian_expectation(self.function, cov, first[0], second[0], "function")
+    def _derivative(self, order: int, z: Array) -> Array:
+        return (self.function, self.derivative)[order](z)
 
-    def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
-        derivative = gaussian_expectation(self.derivative, cov, first[0], second[0], "derivative")
-        return self._covariance(xp, cov, first, second), derivative
 
-    def _slopes(self, var: Array) -> Slopes:
-        value, apart = (self._covariance(NUMPY, var * cosine, (var,), (var,)) for cosine in (1, 1 - _NUDGE))
-        return Slopes(value, cov=np.abs(value - apart) * NUMPY.reciprocal(value) / _NUDGE)
+def own_values(net: Layer) -> list[object]:
+    """What identifies the Python code of the user's own activations."""
+    values: list[object] = []
+    for layer in leaves(net):
+        if isinstance(layer, Elementwise):
+            with np.errstate(all="ignore"):
+                values += (np.asarray(layer._derivative(order, PROBE.copy())).tolist() for order in (0, 1))
+        elif isinstance(layer, Activation) and layer._defines("value"):
+            values.append(layer._probed())
+    return values
 
 
 def refuse_own_activations(net: Layer, purpose: str) -> None:

@@ -1,6 +1,6 @@
 """The small maths namespace over which activations state their formulas, and its NumPy form."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
@@ -12,7 +12,8 @@ Summary: TypeAlias = tuple[Term, ...]  # what a formula needs to know about one 
 
 # In float64, a cosine this close to ±1 is rounding error on parallel inputs. The NTK's factor has infinite
 # slope there, and would turn 1e-16 into 1e-8.
-PARALLEL_GAP = 32 * float(np.finfo(np.float64).eps)
+PARALLEL_ROUNDINGS = 16
+PARALLEL_GAP = PARALLEL_ROUNDINGS * 2 * float(np.finfo(np.float64).eps)
 
 
 class Maths(Protocol):
@@ -25,6 +26,9 @@ class Maths(Protocol):
     def maximum(self, x: Term, y: Term, /) -> Term: ...
     def copysign(self, size: Term, sign: Term, /) -> Term: ...
 
+    def minimum(self, x: Term, y: Term, /) -> Term:
+        return -self.maximum(-x, -y)
+
     def arcsin(self, x: Term) -> Term:
         """With x clipped to [−1, 1]."""
 
@@ -34,6 +38,13 @@ class Maths(Protocol):
 
     def reciprocal(self, x: Term) -> Term:
         """1 / x for x > 0, and 0 for x = 0."""
+
+    def cosine(self, cov: Term, inverse1: Term, inverse2: Term) -> Term:
+        """Their product, and exactly ±1 where it differs from that by no more than rounding error."""
+
+    def in_numpy(self, function: Callable[..., Array], gradient: Callable[..., Sequence[Array]], *terms: Term) -> Term:
+        """A function of NumPy's arrays, for the engines that have such. `gradient` gives its slope in each term."""
+        return function(*terms)
 
     def arc_cosine(self, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
         """s (sin θ + (π − θ) cos θ) / π and (π − θ) / π, where cos θ = cov / s. A summary is (norm, 1 / norm)."""
@@ -64,6 +75,11 @@ class FiniteMaths(Maths, Protocol):
     def cos(self, x: Term, /) -> Term: ...
     def tanh(self, x: Term, /) -> Term: ...
     def erf(self, x: Term, /) -> Term: ...
+    def sign(self, x: Term, /) -> Term: ...
+    def log(self, x: Term, /) -> Term: ...
+    def log1p(self, x: Term, /) -> Term: ...
+    def sigmoid(self, x: Term, /) -> Term: ...
+    def softplus(self, x: Term, /) -> Term: ...
     def leaky_relu(self, x: Term, slope: float, /) -> Term: ...
     def root_mean_square(self, x: Term, /) -> Term:
         """Over the channels of an activation's input."""

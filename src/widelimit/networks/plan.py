@@ -54,6 +54,7 @@ class Slopes(NamedTuple):
     variance: Term = 1.0  # of the new variance, for one in the variance
     bend: Term = 0.0  # of E σ'σ', for one in Σ
     kink: float = 0.0  # of E σ'σ', for one in the angle
+    jump: bool = False  # the new Σ has the square root of the error in Σ, times `cov`
 
 
 class Formulas(Protocol):
@@ -89,7 +90,7 @@ class Pointwise:
 @dataclass(frozen=True)
 class Normalize:
     def slopes(self, var: Array) -> Slopes:
-        return Slopes(1.0 * (var > 0))
+        return Slopes(1.0 * (var > 0), variance=0.0)
 
     def summarize(self, xp: Maths, var: Term) -> Summary:
         return (xp.reciprocal(xp.sqrt(var)),)

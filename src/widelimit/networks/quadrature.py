@@ -1,4 +1,4 @@
-"""E f(u) f(v) for a user's own function, with an error check on every entry.
+"""E f(u) g(v) for functions with no closed form, with an error check on every entry.
 
 Most entries come from Mehler's series Σ aₖ(var₁) aₖ(var₂) ρᵏ, whose Hermite coefficients are integrated once per
 variance and whose tail has a known bound. Where that bound is too large (nearly parallel inputs of a kinked or
@@ -21,8 +21,27 @@ ACCURACY = 1e-7  # as a share of √(E f(u)² E f(v)²)
 _SERIES_TERMS = 96
 _POLAR_NODES = (30, 44, 66, 100, 150, 230, 350)
 _VALUES_PER_CALL = 1 << 17
+_RULES = ((0.7, 10), (0.53, 13))  # different panels, so that a jump near an edge of one rule cannot escape the other
+_BESIDE_ZERO = np.array([-1e-100, 1e-100])
 
-Function = Callable[[Array], Array]
+
+class Integrand(NamedTuple):
+    function: Callable[[Array], Array]
+    owner: str
+    role: str
+
+    def __call__(self, z: Array) -> Array:
+        title = f"{self.owner}'s {self.role}"
+        try:
+            values = np.broadcast_to(np.asarray(self.function(z.copy()), dtype=np.float64), z.shape)
+        except (TypeError, ValueError) as error:
+            raise AccuracyError(f"{title} must map an array to one of the same shape: {error}") from error
+        if not np.isfinite(values).all():
+            raise AccuracyError(
+                f"{title} is not finite at {z[~np.isfinite(values)][0]:.4g}. Define it for all real numbers, in a form "
+                "that does not overflow."
+            )
+        return values
 
 
 class _Series(NamedTuple):
@@ -33,22 +52,10 @@ class _Series(NamedTuple):
     place: Array  # of each input variance
 
 
-def gaussian_expectation(function: Function, cov: Array, var1: Array, var2: Array, role: str) -> Array:
-    def checked(z: Array) -> Array:
-        try:
-            values = np.broadcast_to(np.asarray(function(z.copy()), dtype=np.float64), z.shape)
-        except (TypeError, ValueError) as error:
-            raise AccuracyError(f"Elementwise's {role} must map an array to one of the same shape: {error}") from error
-        if not np.isfinite(values).all():
-            raise AccuracyError(
-                f"Elementwise's {role} is not finite at {z[~np.isfinite(values)][0]:.4g}. Define it for all real "
-                "numbers, in a form that does not overflow."
-            )
-        return values
-
+def gaussian_expectation(f: Integrand, g: Integrand, cov: Array, var1: Array, var2: Array) -> Array:
     std1, std2 = np.sqrt(var1), np.sqrt(var2)
     cosine = NUMPY.cosine(cov, NUMPY.reciprocal(std1), NUMPY.reciprocal(std2))
-    a, b = _series(checked, std1, role), _series(checked, std2, role)
+    a, b = _series(f, std1), _series(g, std2)
     result = np.zeros(cosine.shape)
     for term1, term2 in zip(a.coefficients[::-1], b.coefficients[::-1], strict=True):
         result *= cosine
@@ -60,32 +67,48 @@ def gaussian_expectation(function: Function, cov: Array, var1: Array, var2: Arra
     hard = error + a.doubt[a.place] * size2 + b.doubt[b.place] * size1 > allowed
     entries = np.stack([np.broadcast_to(term, hard.shape)[hard] for term in (std1, std2, cosine, allowed)])
     # Small batches, so that a function that cannot be integrated is refused quickly.
-    batches = [_refined(checked, entries[:, span], role) for span in spans(entries.shape[1], 64)]
+    batches = [_refined(f, g, entries[:, span]) for span in spans(entries.shape[1], 64)]
     result[hard] = np.concatenate([np.empty(0), *batches])
     return result
 
 
-def _series(function: Function, std: Array, role: str) -> _Series:
+def gaussian_gradient(f: Integrand, slope: Integrand, cov: Array, var1: Array, var2: Array) -> list[Array]:
+    """Of E f(u) f(v), in the covariance (Price 1958) and in the two variances."""
+    if abs(np.diff(f(_BESIDE_ZERO)).item()) > ACCURACY * np.abs(f(np.linspace(-1, 1, 8))).max():
+        raise AccuracyError(
+            f"{f.owner}'s {f.role} jumps at 0, so this kernel's gradient cannot be integrated. Define its expectations."
+        )
+    in_cov = gaussian_expectation(slope, slope, cov, var1, var2)
+    stretch = slope._replace(function=lambda z: z * slope(z))
+    stretched = gaussian_expectation(stretch, f, cov, var1, var2), gaussian_expectation(f, stretch, cov, var1, var2)
+    sides = zip(stretched, (var1, var2), strict=True)
+    return [in_cov, *((one - cov * in_cov) * NUMPY.reciprocal(2 * var) for one, var in sides)]
+
+
+def hermite_moments(function: Integrand, std: Array, terms: int, rule: int) -> tuple[Array, Array]:
+    """The Hermite coefficients of z ↦ f(std · z), as (terms, stds), and its norm."""
+    nodes, weighted_hermite = _hermite_rule(*_RULES[rule], terms)
+    coefficients, size = np.empty((terms, len(std))), np.empty(len(std))
+    for span in spans(len(std), _VALUES_PER_CALL // len(nodes)):
+        values = function(nodes[:, None] * std[span])
+        coefficients[:, span], size[span] = weighted_hermite @ values, np.sqrt(weighted_hermite[0] @ values**2)
+    return coefficients, size
+
+
+def _series(function: Integrand, std: Array) -> _Series:
     distinct, index = np.unique(std, return_inverse=True)
-    moments = np.empty((2, _SERIES_TERMS + 1, len(distinct)))
-    # Different panels, so that a jump near an edge of one rule cannot escape the other.
-    for moment, rule in zip(moments, (_hermite_rule(0.7, 10), _hermite_rule(0.53, 13)), strict=True):
-        nodes, weighted_hermite = rule
-        for span in spans(len(distinct), _VALUES_PER_CALL // len(nodes)):
-            values = function(nodes[:, None] * distinct[span])
-            moment[:-1, span] = weighted_hermite @ values
-            moment[-1, span] = np.sqrt(weighted_hermite[0] @ values**2)
-    coefficients, size = moments[1, :-1], moments[1, -1]
+    moments = [np.vstack(hermite_moments(function, distinct, _SERIES_TERMS, rule)) for rule in (0, 1)]
+    coefficients, size = moments[1][:-1], moments[1][-1]
     tail = np.sqrt(np.maximum(size**2 - (coefficients**2).sum(0), 0))
     doubt = np.linalg.norm(moments[1] - moments[0], axis=0)
     # What these fine rules cannot resolve, two coarse polar ones might both miss, and so agree.
     if len(unresolved := distinct[doubt > 10 * ACCURACY * size]):
-        raise _refusal(role, unresolved[0])
+        raise _refusal(function, unresolved[0])
     return _Series(coefficients, size, tail, doubt, index.reshape(np.shape(std)))
 
 
 @cache
-def _hermite_rule(panel: float, reach: float) -> tuple[Array, Array]:
+def _hermite_rule(panel: float, reach: float, terms: int) -> tuple[Array, Array]:
     """Nodes, and Gaussian weights times each orthonormal Hermite polynomial. Panels shrink toward 0."""
     edges = panel * np.concatenate([[0], 2.0 ** np.arange(-12, 0), np.arange(1, reach / panel + 1)])
     points, weights = np.polynomial.legendre.leggauss(12)
@@ -93,12 +116,12 @@ def _hermite_rule(panel: float, reach: float) -> tuple[Array, Array]:
     nodes, weights = (edges[:-1, None] + half * (points + 1)).ravel(), (half * weights).ravel()
     nodes, weights = np.concatenate([-nodes, nodes]), np.concatenate([weights, weights])
     rows = [np.zeros_like(nodes), weights * np.exp(-(nodes**2) / 2) / math.sqrt(2 * math.pi)]
-    for k in range(1, _SERIES_TERMS):
+    for k in range(1, terms):
         rows.append((nodes * rows[-1] - math.sqrt(k - 1) * rows[-2]) / math.sqrt(k))
     return nodes, np.stack(rows[1:])
 
 
-def _refined(function: Function, entries: Array, role: str) -> Array:
+def _refined(f: Integrand, g: Integrand, entries: Array) -> Array:
     """Add nodes until two rules in a row agree."""
     std1, std2, cosine, allowed = entries
     result = np.full(len(cosine), np.inf)
@@ -107,21 +130,21 @@ def _refined(function: Function, entries: Array, role: str) -> Array:
         previous = result[unsettled]
         for span in spans(len(unsettled), max(1, _VALUES_PER_CALL // nodes**2)):
             at = unsettled[span]
-            result[at] = _polar(function, std1[at], std2[at], cosine[at], nodes)
+            result[at] = _polar(f, g, std1[at], std2[at], cosine[at], nodes)
         unsettled = unsettled[~(np.abs(result[unsettled] - previous) <= allowed[unsettled])]
         if not len(unsettled):
             return result
-    raise _refusal(role, max(std1[unsettled[0]], std2[unsettled[0]]))
+    raise _refusal(f, max(std1[unsettled[0]], std2[unsettled[0]]))
 
 
-def _refusal(role: str, std: float) -> AccuracyError:
+def _refusal(function: Integrand, std: float) -> AccuracyError:
     return AccuracyError(
-        f"Elementwise cannot integrate its {role} to {ACCURACY:g} at variance {std**2:.3g}: it has a kink away from 0, "
-        "or changes or grows too fast. Use a built-in or smoother activation, or scale the inputs or w_std down."
+        f"{function.owner} cannot integrate its {function.role} to {ACCURACY:g} at variance {std**2:.3g}: it has a "
+        "kink away from 0, or changes or grows too fast. Use another activation, or scale the inputs or w_std down."
     )
 
 
-def _polar(function: Function, std1: Array, std2: Array, cosine: Array, nodes: int) -> Array:
+def _polar(f: Integrand, g: Integrand, std1: Array, std2: Array, cosine: Array, nodes: int) -> Array:
     # Double-exponential rules crowd their nodes at the sectors' edges and the origin, where f changes fastest.
     s, step = np.linspace(-2.8, 2.8, nodes, retstep=True)
     share = 1 / (1 + np.exp(-math.pi * np.sinh(s)))
@@ -135,5 +158,5 @@ def _polar(function: Function, std1: Array, std2: Array, cosine: Array, nodes: i
         angle = np.arccos(-sign * cosine)
         ray = np.sin(angle[:, None] * share)[:, :, None] * radius
         u, v = std1[:, None, None] * ray, sign * std2[:, None, None] * ray[:, ::-1]
-        total += angle * ((function(u) * function(v) + function(-u) * function(-v)) @ radius_weights @ share_weights)
+        total += angle * ((f(u) * g(v) + f(-u) * g(-v)) @ radius_weights @ share_weights)
     return total / (2 * math.pi)

@@ -5,7 +5,7 @@ from dataclasses import MISSING, fields
 
 from widelimit._util.checks import check_format
 from widelimit._util.errors import FileFormatError, WidelimitError
-from widelimit.networks import activations, containers, convolutions, layers, pools
+from widelimit.networks import activations, containers, convolutions, exponentials, layers, pools, powers, smooth
 from widelimit.networks.containers import DEEPEST_NESTING, Container
 from widelimit.networks.layers import NEWER, Layer
 
@@ -15,12 +15,13 @@ _VERSION = 1
 
 LAYER_TYPES: dict[str, type[Layer]] = {
     name: kind
-    for module in (layers, convolutions, pools, containers, activations)
+    for module in (layers, convolutions, pools, containers, activations, exponentials, powers, smooth)
     for name, kind in vars(module).items()
     if isinstance(kind, type)
     and issubclass(kind, Layer)
+    and kind.__module__ == module.__name__
     and not name.startswith("_")
-    and kind not in (Layer, layers.Weighted, Container, activations.Activation, activations.Elementwise)
+    and kind not in (Layer, layers.Weighted, Container, activations.Elementwise)
 }
 
 

@@ -1,7 +1,10 @@
 """The maths namespace in PyTorch. Every operation keeps a finite and correct gradient at its edge cases."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
 
 from widelimit._util.checks import Array
 from widelimit._util.pytorch import Tensor, functional, torch
@@ -12,6 +15,22 @@ def _sign(x: Tensor) -> Tensor:
     return 1 - 2 * x.signbit()
 
 
+class _InNumpy(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, function: Callable[..., Array], gradient: object, *terms: Tensor) -> Tensor:
+        context.gradient = gradient
+        context.save_for_backward(*terms)
+        return torch.from_numpy(function(*map(TORCH.rounded, terms))).to(terms[0])
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(context: Any, outer: Tensor) -> tuple[Tensor | None, ...]:
+        terms = context.saved_tensors
+        with np.errstate(all="ignore"):
+            slopes = [torch.from_numpy(one).to(outer) for one in context.gradient(*map(TORCH.rounded, terms))]
+        return None, None, *((outer * slope).sum_to_size(term.shape) for slope, term in zip(slopes, terms, strict=True))
+
+
 class TorchMaths(Maths):
     exp = staticmethod(torch.exp)
     expm1 = staticmethod(torch.expm1)
@@ -19,6 +38,10 @@ class TorchMaths(Maths):
     cos = staticmethod(torch.cos)
     tanh = staticmethod(torch.tanh)
     erf = staticmethod(torch.erf)
+    sign = staticmethod(torch.sign)
+    log = staticmethod(torch.log)
+    log1p = staticmethod(torch.log1p)
+    sigmoid = staticmethod(torch.sigmoid)
     leaky_relu = staticmethod(functional.leaky_relu)
     einsum = staticmethod(torch.einsum)
     zeros_like = staticmethod(torch.zeros_like)
@@ -39,6 +62,19 @@ class TorchMaths(Maths):
 
     def maximum(self, x: Tensor, y: Term) -> Tensor:
         return x.clamp(min=y)
+
+    def minimum(self, x: Tensor, y: Term) -> Tensor:
+        return torch.where(x >= y, y, x)  # at a tie the slope goes to `maximum`, so the two add up to x + y
+
+    def softplus(self, x: Tensor) -> Tensor:
+        return -functional.logsigmoid(-x)  # PyTorch's own is off by 2e-9
+
+    def in_numpy(self, function: Callable[..., Array], gradient: Callable[..., Sequence[Array]], *terms: Term) -> Term:
+        return _InNumpy.apply(function, gradient, *terms)
+
+    def cosine(self, cov: Tensor, inverse1: Tensor, inverse2: Tensor) -> Tensor:
+        cosine = cov * inverse1 * inverse2
+        return torch.where(cosine.abs() > 1 - PARALLEL_GAP, cosine.sign(), cosine)
 
     # Each `where` guards the argument too, since the gradient of the branch not taken would be 0 · ∞.
     def sqrt(self, x: Tensor) -> Tensor:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from widelimit._util.checks import Array
-from widelimit.networks.maths import NumpyMaths, Summary, Term
+from widelimit.networks.maths import PARALLEL_ROUNDINGS, NumpyMaths, Summary, Term
 
 
 class DigitsMaths(NumpyMaths):
@@ -46,6 +46,10 @@ class DigitsMaths(NumpyMaths):
 
     def arcsin(self, x: Array) -> Array:
         return self._each("asin", np.clip(x, -1, 1))
+
+    def cosine(self, cov: Array, inverse1: Array, inverse2: Array) -> Array:
+        cosine = cov * inverse1 * inverse2
+        return np.where(1 - np.abs(cosine) < PARALLEL_ROUNDINGS * self.rounding, self._each("sign", cosine), cosine)
 
     def arc_cosine(self, cov: Array, first: Summary, second: Summary) -> tuple[Term, Term]:
         (norm1, inverse1), (norm2, inverse2), pi = first, second, +self._maths.pi

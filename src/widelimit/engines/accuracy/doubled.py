@@ -13,7 +13,7 @@ from widelimit._llvm.machine import host
 from widelimit._util.checks import Array, spans
 from widelimit.engines.accuracy.fused import Lanes
 from widelimit.engines.arc_cosine import float32_arc_cosine, float64_arc_cosine
-from widelimit.networks.maths import NUMPY, Maths, Summary, Term
+from widelimit.networks.maths import NUMPY, PARALLEL_ROUNDINGS, Maths, Summary, Term
 
 DOT_TERMS = 7
 _LEAST_DOUBLINGS = -1075  # where float64 reaches 0
@@ -120,6 +120,9 @@ class Doubled:
 
     def __rtruediv__(self, other: float) -> Doubled:
         return Doubled(float(other), 0.0) / self
+
+    def __pow__(self, exponent: int) -> Doubled:
+        return self if exponent == 1 else self * self ** (exponent - 1)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -242,6 +245,11 @@ class DoubledMaths(Maths):
 
     def reciprocal(self, x: Doubled) -> Doubled:
         return _where(x.high == 0, x, 1 / x)
+
+    def cosine(self, cov: Doubled, inverse1: Doubled, inverse2: Doubled) -> Doubled:
+        cosine = cov * inverse1 * inverse2
+        pole = self.copysign(Doubled(1.0, 0.0), cosine)
+        return _where((1 - self.abs(cosine)).high < PARALLEL_ROUNDINGS * self.rounding, pole, cosine)
 
     def exp(self, x: Doubled) -> Doubled:
         power, rest = self._exp_parts(x)

@@ -95,8 +95,8 @@ class Guard:
         found = sensitivity(self._plan, self._tangent, start, peaks, end)
         if np.any(found.variance * NUMPY.rounding > self.precision / (self._depth if self._tangent else 1)):
             raise AccuracyError(
-                "The variance is so close to an unstable fixed point of the network that the last bit of w_std decides "
-                f"the kernel. {_REMEDY}"
+                "The variance grows so steeply, or is so close to an unstable fixed point of the network, that the "
+                f"last bit of w_std decides the kernel. {_REMEDY}"
             )
         faded = (start > 0) & (start < _SMALLEST_VARIANCE)
         for step, var in zip(self._nonlinear, peaks, strict=True):
@@ -182,7 +182,7 @@ class Guard:
 
     def _arithmetics(self) -> Iterator[_Finer]:
         """Ever finer ones, and then the refusal."""
-        if not self._integrated:  # Elementwise's functions know only float64
+        if not self._integrated:  # the integration knows only float64
             yield from map(_finer, range(3))
         raise AccuracyError(
             f"The network magnifies rounding error so much that the kernel of nearly parallel inputs cannot be "

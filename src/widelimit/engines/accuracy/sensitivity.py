@@ -13,6 +13,7 @@ from typing import NamedTuple, assert_never
 import numpy as np
 
 from widelimit._util.checks import Array
+from widelimit.networks.interface import is_expandable
 from widelimit.networks.maths import NUMPY
 from widelimit.networks.plan import (
     Affine,
@@ -52,16 +53,17 @@ def stated_precision(steps: tuple[Step, ...], tangent: bool, *, compiled: bool) 
     """Each step adds its rounding to Σ, and Θ has a factor from each of these Σ."""
     depth, flat = depth_of(steps), list(walk(steps))
     growth = depth**2 if tangent else depth
-    if any(map(is_integrated, flat)):
-        return ACCURACY * growth
+    integration = ACCURACY * growth * any(map(is_integrated, flat))
+    if any(is_integrated(step) and not is_expandable(step) for step in flat):
+        return integration
     body = flat[: max((at for at, step in enumerate(flat) if isinstance(step, Collapse)), default=0)]
     if all(isinstance(step, Average | Collapse | Scale) for step in body):
-        return 1e-13 * growth
+        return max(integration, 1e-13 * growth)
     # Flat regions make some positions of most images parallel, and there a kink takes the square root of rounding.
     in_float64 = 1e-7 * depth**1.5 if tangent and any(map(is_kinked, flat)) else 1e-10 * growth
     kinks = [step.slopes(np.ones(1)).kink for step in nonlinear_steps(body) if is_kinked(step)]
     layers = depth_of(body) * max([1, *(math.pi * kink for kink in kinks)])  # Abs has twice the error of Relu
-    return max(in_float64, compiled * (1e-5 if tangent else 1e-6) * max(1, layers / _FLOAT32_DEPTH))
+    return max(integration, in_float64, compiled * (1e-5 if tangent else 1e-6) * max(1, layers / _FLOAT32_DEPTH))
 
 
 class Sensitivity(NamedTuple):
@@ -71,6 +73,7 @@ class Sensitivity(NamedTuple):
     ntk: Array  # of Θ there, kinks aside
     kinks: Array  # at a small angle θ, kinks add this over θ to that of Θ
     kink_roots: Array  # and at most this times the square root of the rounding
+    jumps: Array  # the number of steps that take the square root of an error in Σ
     variance: Array  # of the sample's own variance, once a step has made it, at the worst step
     steepest: Array  # of Σ, in a single step
     sharpest: Array  # of Σ or Θ, in a single step
@@ -81,7 +84,9 @@ class Sensitivity(NamedTuple):
 
     def fragile(self, rounding: float, precision: float) -> Array:
         """Whether steps other than kinks can magnify the rounding beyond the precision."""
-        return ~(rounding * np.maximum(self.cov, self.ntk) <= precision / 2)
+        error = rounding ** (0.5**self.jumps)
+        jumps_into_kinks = (self.jumps > 0) & (self.kink_roots * np.sqrt(error) > precision)
+        return ~(error * np.maximum(self.cov, self.ntk) <= precision / 2) | jumps_into_kinks
 
     def safe_gaps(self, rounding: float, precision: float, depth: int) -> Array:
         """The least gap at which a pair is sure to be accurate, or −1 if any is. Unless `fragile`, only kinks count."""
@@ -123,7 +128,7 @@ def _joined(step: Join, first: _State, second: _State) -> _State:
 class _Walker:
     def __init__(self, count: int, variances: Iterator[Array], positions: int) -> None:
         self._variances, self._positions = variances, positions
-        self.found = Sensitivity(np.ones(count), *np.zeros((3, count)), *np.ones((4, count)))
+        self.found = Sensitivity(np.ones(count), *np.zeros((4, count)), *np.ones((4, count)))
 
     def follow(self, steps: tuple[Step, ...], state: _State) -> _State:
         for step in steps:
@@ -172,6 +177,7 @@ class _Walker:
         found, error = self.found, state.cov + 1
         slopes = step.slopes(state.var)
         after = _State(slopes.var, error * slopes.cov, state.variance * slopes.variance + 1, 1)
+        found.jumps[:] += slopes.jump
         found.ntk[:] += error * slopes.bend
         if slopes.kink:
             found.kinks[:] += error * slopes.kink

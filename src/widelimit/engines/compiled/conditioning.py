@@ -45,7 +45,7 @@ def conditioning(body: Body, found: Sensitivity, precision: float, fields: Array
     smooth = (found.cov * rounding <= _LARGEST_NNGP_ERROR) & (found.ntk * rounding <= _LARGEST_NTK_ERROR)
     usual, worst = ((found.kinks * share * _KINK_ROUNDING / precision) ** 2 / 2 for share in (first, last))
     head_gaps = np.maximum(worst, np.maximum(last * SMALLEST_FLOAT32_GAP, _SMALLEST_HEAD_GAP))
-    safe = in_range & smooth & (usual <= SMALLEST_FLOAT32_GAP)
+    safe = in_range & smooth & (found.jumps == 0) & (usual <= SMALLEST_FLOAT32_GAP)
     return Conditioning(safe, np.maximum(worst, SMALLEST_FLOAT32_GAP), head_gaps)
 
 

@@ -5,6 +5,7 @@ import math
 from widelimit._util.arguments import argument
 from widelimit._util.errors import ResourceError
 from widelimit.networks.geometry import sliding
+from widelimit.networks.interface import integrated_name
 from widelimit.networks.plan import (
     Affine,
     Attend,
@@ -18,7 +19,6 @@ from widelimit.networks.plan import (
     Pointwise,
     Resample,
     Step,
-    is_integrated,
     is_long,
     nonlinear_steps,
     walk,
@@ -32,8 +32,8 @@ _LARGEST_SIDE = 512  # of a square image whose pairs of positions all count
 
 def obstacle(plan: Plan) -> str | None:
     """Why a plan has to take the dense engine, if it does."""
-    if any(map(is_integrated, walk(plan.steps))):
-        return "an Elementwise activation"
+    if name := integrated_name(plan.steps):
+        return f"{name}, which has no closed form"
     check_depth(plan)
     if plan.kept:
         return "positions that are kept"

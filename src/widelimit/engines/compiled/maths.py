@@ -34,6 +34,10 @@ class TracedMaths(Maths, Generic[Raw]):
         inverse = 1 / x
         return inverse.holding(x.raw.choose("==", 0, 0, inverse.raw))
 
+    def cosine(self, cov: Traced[Raw], inverse1: Traced[Raw], inverse2: Traced[Raw]) -> Traced[Raw]:
+        cosine = (cov * inverse1 * inverse2).at()
+        return Traced(cosine.abs().choose(">", 1 - PARALLEL_GAP, cosine.constant(1).copysign(cosine), cosine))
+
     def exp(self, x: Traced[Raw]) -> Traced[Raw]:
         return Traced(x.at().exp(), nonnegative=True)
 

@@ -35,6 +35,12 @@ class VectorMaths:
     spread: Vec | None = None  # the root mean square of the channels at its position, where the activation needs it
 
     reciprocal: Callable[[Vec], Vec] = reciprocal
+    abs = staticmethod(Vec.abs)
+    sqrt = staticmethod(Vec.sqrt)
+    exp = staticmethod(Vec.exp)
+    expm1 = staticmethod(Vec.expm1)
+    maximum = staticmethod(Vec.maximum)
+    minimum = staticmethod(Vec.minimum)
 
     def root_mean_square(self, x: Vec) -> Vec:
         assert self.spread
@@ -42,6 +48,22 @@ class VectorMaths:
 
     def leaky_relu(self, x: Vec, slope: float) -> Vec:
         return x.choose("<", 0, x * slope if slope else 0, x)
+
+    def sign(self, x: Vec) -> Vec:
+        return x.choose(">", 0, 1, x.choose("<", 0, -1, x))
+
+    def log(self, x: Vec) -> Vec:
+        return x.widened().log().converted(x.format)
+
+    def log1p(self, x: Vec) -> Vec:
+        return x.widened().log(1).converted(x.format)
+
+    def sigmoid(self, x: Vec) -> Vec:
+        small = (-x.abs()).exp()
+        return x.choose("<", 0, small, x.constant(1)) / (small + 1)
+
+    def softplus(self, x: Vec) -> Vec:
+        return x.maximum(0) + self.log1p((-x.abs()).exp())
 
     def tanh(self, x: Vec) -> Vec:
         rise = (x.abs().minimum(_TANH_IS_ONE) * 2).expm1()
