@@ -16,8 +16,10 @@ from numpy.lib.npyio import NpzFile
 from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, real_array
 from widelimit._util.errors import WidelimitError
+from widelimit._util.ragged import holds_samples
 from widelimit.data.request import SPLIT_WORDS, Data, Request, split_name
 from widelimit.data.tables.reading import table_data
+from widelimit.data.unequal import cut_apart
 
 _INPUT_NAMES = ("x", "images", "image", "data", "inputs", "features", "arr_0")
 _SPLIT = re.compile(rf"^({SPLIT_WORDS})_|_({SPLIT_WORDS})$", re.IGNORECASE)
@@ -83,12 +85,15 @@ def _named_arrays(request: Request, names: Sequence[str], array: Callable[[str],
             "Save it with numpy.savez(path, x=inputs, y=targets)."
         )
     target = request.choose_target([name for name in keys if name != inputs[0]], {"arr_1"} & set(keys))
-    return _paired(request, array(keys[inputs[0]]), None if target is None else array(keys[target]), request.target)
+    x, y = array(keys[inputs[0]]), None if target is None else array(keys[target])
+    if "lengths" in keys and target != "lengths" and (lengths := array(keys["lengths"])).shape != x.shape[:1]:
+        x = cut_apart(request, x, lengths, array(keys["edges"]) if "edges" in keys else None)
+    return _paired(request, x, y, request.target)
 
 
 def _paired(request: Request, x: Array, y: Array | None, target: str | None) -> Data:
     is_table = x.ndim == 2 and x.dtype.kind == "f" and x.size  # whose NaN is a missing cell
-    x = x if is_table else real_array(f"{request.path}: the array of inputs", x)
+    x = x if is_table or holds_samples(x) else real_array(f"{request.path}: the array of inputs", x)
     if y is not None and (y.shape[:1] != x.shape[:1] or not y.size):
         raise request.problem(f"the inputs have shape {x.shape} and the targets {y.shape}. Give each sample a target.")
     with _explained(request):

@@ -1,4 +1,4 @@
-"""Parquet tables, and image sets in the layout of the Hugging Face hub, as one file or a folder of shards."""
+"""Parquet, as one file or a folder of shards: tables, and images, tokens or graphs in the Hugging Face hub's layout."""
 
 import io
 import json
@@ -21,12 +21,14 @@ from widelimit.data.images.shaping import common_size, stacked
 from widelimit.data.limits import MOST_COLUMNS, at_most
 from widelimit.data.request import SHARD, SPLIT, SPLIT_WORDS, Data, Request, listed, split_of
 from widelimit.data.tables.reading import table_data
+from widelimit.data.unequal import LIST_COLUMNS, from_lists
 
 DASK_INDEX = "__null_dask_index__"
 _OTHER_COLUMNS = "its files do not all have the same columns. Keep one data set in a folder."
 _log = logging.getLogger(__name__)
 _PARTITION = re.compile(r"([^=]+)=(.*)")
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
+_BYTES_PER_LISTED_VALUE = 64  # as a Python object, and in an array
 _BAD_METADATA = (ValueError, AttributeError, TypeError)
 
 
@@ -41,22 +43,39 @@ def read_parquet(request: Request, files: Sequence[Path] = ()) -> Data:
     if not count:
         raise request.problem("it has no rows.")
     with _opened(shards[0]) as file:
-        column = _image_column(shards[0], file)
-    if column is None:
+        columns = _input_columns(shards[0], file)
+    if not columns:
         request.require_memory(32 * size, "Use fewer rows or columns.")
         return _table(request, shards)
 
     targets = []
     for shard in shards:
         with _opened(shard) as file:
-            if _image_column(shard, file) != column:
+            if _input_columns(shard, file) != columns:
                 raise request.problem(_OTHER_COLUMNS)
-            targets.append(_targets(shard, file, column, _partitions(request, shard.path)))
+            targets.append(_targets(shard, file, columns, _partitions(request, shard.path)))
     if len({None if part is None else part.dtype.kind == "U" for part in targets}) > 1:
         raise request.problem("its files do not all have the same kind of target. Keep one data set in a folder.")
+    x = _lists(request, shards, columns) if isinstance(columns, tuple) else _images(request, shards, columns, count)
+    return Data(x, None if targets[0] is None else np.concatenate(targets), request.target)  # type: ignore[arg-type]
+
+
+def _images(request: Request, shards: list[Request], column: str, count: int) -> Array:
     common = common_size([size_of(*cell) for cell in _encoded(shards, column)], request.size, request.shrink)
-    images = stacked((decoded(*cell) for cell in _encoded(shards, column)), count, common)
-    return Data(images, None if targets[0] is None else np.concatenate(targets), request.target)  # type: ignore[arg-type]
+    return stacked((decoded(*cell) for cell in _encoded(shards, column)), count, common)
+
+
+def _lists(request: Request, shards: list[Request], columns: tuple[str, ...]) -> Array:
+    cells: list[list[object]] = [[] for _ in columns]
+    for shard in shards:
+        with _opened(shard) as file:
+            groups = map(file.metadata.row_group, range(file.num_row_groups))
+            values = sum(group.column(at).num_values for group in groups for at in range(group.num_columns))
+            shard.require_memory(_BYTES_PER_LISTED_VALUE * values, "Use fewer rows.")
+            for found, name in zip(cells, columns, strict=True):
+                found += file.read(columns=[name])[0].to_pylist()
+    _log.info("The inputs are in %s. No other column is one.", " and ".join(columns))
+    return from_lists(request, cells)
 
 
 def _encoded(shards: list[Request], column: str) -> Iterator[tuple[io.BytesIO, str]]:
@@ -98,6 +117,13 @@ def _opened(shard: Request) -> Iterator[pq.ParquetFile]:
         yield file
 
 
+def _input_columns(shard: Request, file: pq.ParquetFile) -> str | tuple[str, ...] | None:
+    """The column of images, or the columns of lists. A table has neither."""
+    lists = {field.name for field in file.schema_arrow if hasattr(field.type, "value_field")} - {*shard.ignore}
+    usable = () if shard.input_names else LIST_COLUMNS  # a table's model has left them out
+    return _image_column(shard, file) or next((names for names in usable if lists.issuperset(names)), None)
+
+
 def _image_column(shard: Request, file: pq.ParquetFile) -> str | None:
     def holds_images(name: str, kind: pa.DataType) -> bool:
         if pa.types.is_struct(kind):
@@ -122,9 +148,11 @@ def _class_names(shard: Request, schema: pa.Schema) -> dict[str, list[str]]:
         return {name: f["names"] for name, f in features.items() if isinstance(f, dict) and f.get("names")}
 
 
-def _targets(shard: Request, file: pq.ParquetFile, image_column: str, folders: dict[str, str | None]) -> Array | None:
+def _targets(
+    shard: Request, file: pq.ParquetFile, inputs: str | tuple[str, ...], folders: dict[str, str | None]
+) -> Array | None:
     stored, names = file.schema_arrow.names, _class_names(shard, file.schema_arrow)
-    others = [name for name in dict.fromkeys([*stored, *folders]) if name != image_column]
+    others = [name for name in dict.fromkeys([*stored, *folders]) if name != inputs]
     target = shard.choose_target(others, [name for name in names if name in others])
     if target is None:
         return None
