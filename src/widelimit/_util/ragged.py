@@ -202,6 +202,10 @@ def _check_form(place: str, sample: np.ndarray | Graph, first: np.ndarray | Grap
         check_edges(place, sample.edges, len(sample.nodes))
 
 
+def first_shape(x: Any) -> tuple[int, ...]:
+    return x[:1].shapes[0] if isinstance(x, Ragged) else x.shape[1:]
+
+
 def needs_groups(x1: Any, x2: Any) -> bool:
     """Whether two checked sets cannot be taken as arrays of one shape."""
     return isinstance(x1, Ragged) or isinstance(x2, Ragged) or x1.shape[1:] != x2.shape[1:]

@@ -14,13 +14,14 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from widelimit._util.arguments import argument
-from widelimit._util.checks import Array, one_of, samples
+from widelimit._util.checks import Array, has_edges, of_one_shape, one_of, samples
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory, budget
 from widelimit._util.progress import Progress
+from widelimit._util.ragged import Ragged
 from widelimit._util.rows import SparseRows, dense
 from widelimit._util.saved import migrated
-from widelimit.auto.inputs import array_like_training, gathered, training_array
+from widelimit.auto.inputs import array_like_training, gathered, token_array, training_array
 from widelimit.auto.recipes import STEPS, KernelRecipe, on_engine
 from widelimit.auto.table_search import Found, TableSearch, believable_targets
 from widelimit.cluster.connection import cluster_of
@@ -28,6 +29,7 @@ from widelimit.data.images.shaping import checked_size
 from widelimit.data.preprocessing import ZCA
 from widelimit.data.sampling import subsample
 from widelimit.data.tables.encoding import TableEncoding
+from widelimit.data.validation import record_shape
 from widelimit.estimators.base import given_ridge, given_target
 from widelimit.estimators.kernel_models import KernelClassifier, KernelRegressor
 from widelimit.estimators.leave_one_out import HeldOut
@@ -63,22 +65,24 @@ class Prepared(NamedTuple):
     estimator: Any
     kernel_name: str
     searched_rows: int  # for a table's kernel
+    token_columns: tuple[str, ...]  # of a data frame
 
 
 class AutoModel(EstimatorWithClient):
     _classifies: bool
     flips = False
-    input_shape_: tuple[int, ...]
+    input_shape_: tuple[Any, ...]
     n_features_in_: int
     estimator_: Any
     encoding_: TableEncoding | None
     kernel_name_: str
     held_out_: Score | None
     training_rows_: Array | None
+    token_columns_: tuple[str, ...]
     target_name_: str | None  # the command line gives these three
     data_name_: str | None
     conventions_: tuple[str | None, ...]
-    _added: ClassVar = {"keep": (), "training_rows_": None, **_OF_A_FILE}
+    _added: ClassVar = {"keep": (), "training_rows_": None, "token_columns_": (), **_OF_A_FILE}
 
     def __init__(
         self,
@@ -155,8 +159,8 @@ class AutoModel(EstimatorWithClient):
         if held_out and len(held_out.rows) > 1 and not flows:
             self.held_out_ = self._judge(estimator, job.y[job.chosen[held_out.rows]], held_out, found)
         self.estimator_, self.encoding_, self.kernel_name_ = estimator, encoding, name
-        self.input_shape_ = (len(encoding.all_names),) if encoding else x.shape[1:]
-        self.n_features_in_, self.training_rows_ = self.input_shape_[0], job.chosen
+        record_shape(self, np.empty((0, len(encoding.all_names))) if encoding else x)
+        self.training_rows_, self.token_columns_ = job.chosen, job.token_columns
         self.__dict__.update(_OF_A_FILE)
         return self
 
@@ -178,18 +182,24 @@ class AutoModel(EstimatorWithClient):
     def _prepared(self, X: object, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Prepared:
         self._check_settings()
         recipe, size = self._recipe, checked_size(self.size)
-        x, targets = gathered(X, size), self._targets(given_target(self, y))
+        x, targets = gathered(X, size, unequal=recipe.keeps_sizes), self._targets(given_target(self, y))
+        recipe = recipe.for_graphs() if has_edges(x) else recipe
         if x.ndim and len(x) != len(targets):
             raise WidelimitError(f"X has {len(x):,} samples and y has {len(targets):,}. Give each sample one target.")
         if self.flips and x.ndim < 3:
             raise WidelimitError(f"{argument('flips', True)} is for classifying images. Leave it out.")
-        if x.ndim == 2 and (size or recipe.patches):
+        if (x.ndim == 2 or has_edges(x)) and (size or recipe.patches):
             option = argument("size") if size else argument("patches", True)
-            raise WidelimitError(f"{option} needs images, and this is a table. Leave it out.")
-        wide = isinstance(x, SparseRows)
-        searches = x.ndim == 2 and not wide and self.net is None and not self.features and self.preprocess == "auto"
+            raise WidelimitError(f"{option} needs images, and {'these are graphs' if has_edges(x) else 'this is a table'}. Leave it out.")
+        if (tokens := x.ndim == 2 and recipe.embeds) and self.preprocess not in ("auto", "none"):
+            raise WidelimitError(f"Tokens cannot be preprocessed. Leave out {argument('preprocess')}.")
+        as_given = tokens or isinstance(x, SparseRows | Ragged)
+        searches = x.ndim == 2 and not as_given and self.net is None and not self.features and self.preprocess == "auto"
         encoding, weights = None, sample_weights(sample_weight, len(targets))
-        if searches or isinstance(x, pd.DataFrame) or (x.ndim == 2 and not wide and _needs_encoding(x)):
+        names = tuple(name for name in getattr(x, "columns", ()) if isinstance(name, str)) if tokens else ()
+        if as_given:
+            x = token_array(x)
+        elif searches or isinstance(x, pd.DataFrame) or (x.ndim == 2 and _needs_encoding(x)):
             keep = [self.keep] if isinstance(self.keep, str) else self.keep
             witnesses = targets if self._classifies else self._as_numbers(targets)
             encoding = TableEncoding.learn(x, keep, weights, witnesses if self.preprocess == "auto" else None)
@@ -200,19 +210,21 @@ class AutoModel(EstimatorWithClient):
         chosen = chosen[subsample(targets[chosen], self.limit or len(x), seed=self.seed, stratify=self._classifies)]
         _log.info("Using %s of %s samples of shape %s.", f"{len(chosen):,}", f"{len(x):,}", x.shape[1:])
 
-        kernel, name, step, reason = recipe.choose(x.shape[1:], len(chosen), Flips.asked(self.flips, x).views)
-        step = self.preprocess if self.preprocess != "auto" else "none" if encoding or wide else step
+        kernel, name, step, reason = recipe.choose(x, len(chosen), Flips.asked(self.flips, x).views)
+        step = self.preprocess if self.preprocess != "auto" else "none" if encoding or as_given else step
         if reason:
             net, limit = argument("net"), argument("limit")
             _log.info("%s %s asks for an exact kernel, and %s for fewer samples.", reason, net, limit)
         _log.info("Kernel: %s.", name if not searches else f"{name}, after a search" if reason else "by a search")
         if not encoding or step != "none":
             _log.info("Preprocessing: %s.", step)
+        if step == "zca":
+            of_one_shape("X", x, "ZCA")
         settings = {"ridge": self.ridge, "solver": self.solver, **self._placement}
         settings |= {"preprocess": recipe.step(step)} | ({"flips": self.flips} if self._classifies else {})
         estimator = (KernelClassifier if self._classifies else KernelRegressor)(kernel, **settings)
         searched_rows = plan_kernel_search(len(chosen), budget(self.memory)) * searches
-        return Prepared(x, targets, weights, chosen, encoding, estimator, name, searched_rows)
+        return Prepared(x, targets, weights, chosen, encoding, estimator, name, searched_rows, names)
 
     def _suited(self, step: Step, x: Array, fitted: int) -> Step | None:
         """The preprocessing for the samples `x`, of which the model is `fitted` to so many."""
@@ -241,7 +253,7 @@ class AutoModel(EstimatorWithClient):
 
     def _inputs(self, X: object) -> Array:
         if self.encoding_:
-            table = dense(gathered(X, None), "A table's encoding", self.memory)
+            table = dense(of_one_shape("X", gathered(X, None), "A table's model"), "A table's encoding", self.memory)
             if isinstance(table, np.ndarray) and table.ndim == 2 and table.shape[1] != self.n_features_in_:
                 raise WidelimitError(
                     f"X has {table.shape[1]} features, but {type(self).__name__} is expecting {self.n_features_in_} "
@@ -249,7 +261,8 @@ class AutoModel(EstimatorWithClient):
                 )
             return self.encoding_.transform(table, self.conventions_)
         shape = self.input_shape_
-        return array_like_training(gathered(X, shape[:2] if len(shape) == 3 else None), self.estimator_.x_train_)  # type: ignore[arg-type]
+        x = gathered(X, shape[:2] if len(shape) == 3 else None, unequal=True)
+        return token_array(x, self.token_columns_) if self.token_columns_ else array_like_training(x, self.estimator_.x_train_)
 
     @property
     def _placement(self) -> dict[str, Any]:

@@ -5,7 +5,7 @@ import pickle
 from dataclasses import replace
 from typing import NamedTuple
 
-from widelimit._util.checks import Array, samples
+from widelimit._util.checks import Array
 from widelimit._util.errors import ResourceError
 from widelimit._util.memory import budget, require
 from widelimit.auto.base import Prepared
@@ -13,6 +13,7 @@ from widelimit.auto.table_search import SEARCHED_ROWS
 from widelimit.data.preprocessing import ZCA, chunk_bytes
 from widelimit.engines.evaluator import TILE_BYTES
 from widelimit.estimators.base import KernelModel
+from widelimit.estimators.new_samples import restored
 from widelimit.kernels.algebra import CompoundKernel
 from widelimit.kernels.base import BaseKernel, LearningKernel
 from widelimit.kernels.flips import Flips
@@ -53,7 +54,7 @@ def forecast_fit(job: Prepared) -> Forecast:
 def _forecast(job: Prepared, given: KernelModel) -> Forecast:
     """The fit's own first steps make the plan. Only what is costly to learn has a stand-in, learned from a piece."""
     x, allowed, limited = job.x, budget(given.memory), len(job.chosen) < len(job.x)
-    flips, values = Flips.asked(given._flips, x), x[0].size
+    flips, values = Flips.asked(given._flips, x), x.size // len(x)
     step = fitted_step(given.preprocess, Samples(flips.all_views(x[:256])), None, budget(None))
     kernel = fitted_kernel(as_kernel(given.kernel), Samples(x[:: max(1, len(x) // 16)], step), None, budget(None))
     model = copy.copy(given).set_params(kernel=kernel, preprocess=step, store=None, client=None, memory=allowed)
@@ -106,7 +107,7 @@ def _learning_bytes(kernel: BaseKernel, x: Array) -> int:
 
 
 def forecast_prediction(model: KernelModel, x: Array) -> Forecast:
-    kernel, train = as_kernel(model.kernel_), samples("X", model.x_train_)
+    kernel, train = as_kernel(model.kernel_), restored(model.x_train_)
     new = Samples(model._matching(x), model.preprocess_)
     width = new.feature_blocks(form)[-1].stop if (form := kernel._feature_form) else 0
     entries = len(new) * len(train) * Flips(model.flips_).views * (model.feature_weights_ is None)

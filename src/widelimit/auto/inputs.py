@@ -2,28 +2,37 @@
 
 import logging
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pandas as pd
 from PIL import Image
 
+from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, real_array, samples
 from widelimit._util.errors import WidelimitError
+from widelimit._util.ragged import Graph, Ragged
 from widelimit._util.rows import dense, is_sparse
 from widelimit.auto.recipes import SMALLEST_IMAGE
 from widelimit.data.images.decoding import pixels_of
 from widelimit.data.images.shaping import Size, common_size, stacked, with_channels
+from widelimit.data.request import listed
 
 _log = logging.getLogger(__name__)
 _LARGEST_RESCALING = 50
 _MOST_DENSE_COLUMNS, _MOST_DENSE_CELLS = 1000, 20_000_000  # a sparse matrix up to both is an ordinary table
 
 
-def gathered(X: Any, size: Size | None) -> Any:
-    """A data frame, an array of at least two axes, or the rows of a large sparse matrix. Images get one size."""
-    if isinstance(X, pd.Series) and len(X) and _is_picture(X.iloc[0]):
-        X = X.tolist()
+def gathered(X: Any, size: Size | None, *, unequal: bool = False) -> Any:
+    """A data frame, an array of at least two axes, the rows of a large sparse matrix, or graphs. Images get one size.
+
+    With `unequal`, tokens, sequences and volumes keep their own.
+    """
+    if isinstance(X, pd.Series | np.ndarray) and X.ndim == 1 and X.dtype == object and len(X):
+        X = list(X) if isinstance(next(iter(X)), Image.Image | np.ndarray | list | Graph) else X
+    if isinstance(X, Graph) or (isinstance(X, list | tuple) and X and _keep_their_sizes(X, unequal and not size)):
+        return samples("X", X)
     if isinstance(X, pd.DataFrame | pd.Series):
         return pd.DataFrame(X)
     if is_sparse(X):
@@ -40,7 +49,10 @@ def gathered(X: Any, size: Size | None) -> Any:
     try:
         array = np.asarray(X)
     except ValueError:
-        raise WidelimitError("X must be a data frame, images, or rows that all have the same length.") from None
+        raise WidelimitError(
+            "X must be a data frame, images, or rows that all have the same length. Tokens of unequal length need a "
+            f"network that takes them, such as {argument('net', 'transformer2')}."
+        ) from None
     if array.dtype.kind in "US" and not isinstance(X, np.ndarray):
         array = np.asarray(X, object)  # or its numbers would turn into text
     return array[:, None] if array.ndim == 1 else array
@@ -54,6 +66,32 @@ def plain_labels(y: Any) -> Any:
         raise WidelimitError(f"y has no class for sample {missing.argmax()} (counting from 0). Remove such samples.")
     labels = [str(label) if isinstance(label, pd.Interval) else label for label in y]
     return np.array(labels, object if len({isinstance(label, str) for label in labels}) > 1 else None)
+
+
+def _keep_their_sizes(items: list[Any] | tuple[Any, ...], may_differ: bool) -> bool:
+    """Arrays of two axes are sequences if they share their channels, and otherwise grey images."""
+    if any(isinstance(one, Graph) for one in items):
+        return True
+    if not may_differ or any(isinstance(one, Image.Image) for one in items):
+        return False
+    try:
+        shapes = {np.shape(one) for one in items}
+    except ValueError:
+        return True  # the checks name the sample
+    axes = {len(shape) for shape in shapes}
+    return len(shapes) > 1 and (len({shape[-1] for shape in shapes}) == 1 if axes == {2} else not axes <= {2, 3})
+
+
+def token_array(x: Any, names: Sequence[str] = ()) -> Array:
+    """A data frame has a column for each position. One with the `names` of a fit may hold others too."""
+    if isinstance(x, pd.DataFrame):
+        if missing := [name for name in names if name not in x]:
+            raise WidelimitError(f"X lacks the columns {listed(missing)}, which held tokens when the model was fitted.")
+        x = x[list(names)] if len(names) else x
+        if others := [name for name, kind in x.dtypes.items() if kind.kind not in "biuf"]:
+            raise WidelimitError(f"This network takes tokens, which are whole numbers, but {listed(others)} holds none.")
+        x = x.to_numpy(float, na_value=np.nan)
+    return samples("X", x)
 
 
 def _is_picture(value: object) -> bool:
@@ -76,6 +114,8 @@ def training_array(x: Array, size: Size | None, *, may_be_grey: bool, shrink: bo
 def array_like_training(x: Array, training: Array) -> Array:
     """Images get the training images' size and channels. The estimator refuses any other difference."""
     x, shape = samples("X", x), training.shape[1:]
+    if isinstance(x, Ragged):
+        return x
     if len(shape) == 2 and x.shape[1:] == (*shape, 1):
         return x[..., 0]
     if len(shape) != 3 or x.ndim < 3:

@@ -1,13 +1,15 @@
 """Which kernel and preprocessing suit the data, given what the user has settled."""
 
 import math
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from widelimit._util.arguments import argument
-from widelimit._util.checks import one_of, whole_number
+from widelimit._util.checks import Array, of_one_shape, whole_number
 from widelimit._util.errors import WidelimitError
+from widelimit._util.ragged import first_shape
 from widelimit.data.preprocessing import ZCA, Standardize
 from widelimit.features.patch_features import PatchFeatures
 from widelimit.features.random_features import RandomFeatures
@@ -18,16 +20,20 @@ from widelimit.kernels.neural import Kernel
 from widelimit.kernels.users import as_kernel
 from widelimit.matrices.samples import Step
 from widelimit.networks.activations import NormalizedRff, Relu
-from widelimit.networks.containers import Serial
-from widelimit.networks.layers import Dense, Layer, LayerNorm, check_layer
+from widelimit.networks.containers import Serial, leaves
+from widelimit.networks.layers import Dense, Embedding, Layer, LayerNorm, check_layer
 from widelimit.networks.lowering import lower
 from widelimit.networks.pools import Flatten
-from widelimit.networks.presets import mlp, myrtle, pyramid
+from widelimit.networks.presets import gnn, mlp, myrtle, pyramid, transformer, wide_resnet
 
 MYRTLES = {"myrtle5": 5, "myrtle7": 7, "myrtle10": 10}
 PYRAMIDS = {"pyramid5": 5, "pyramid7": 7, "pyramid10": 10}
-_FOR_IMAGES = (*MYRTLES, *PYRAMIDS)
-PRESETS = (*_FOR_IMAGES, "mlp")
+_FIXED = (*MYRTLES, *PYRAMIDS, "mlp")
+_OF_ANY_DEPTH = re.compile(r"(wide_resnet|transformer|gnn)([1-9]\d{0,2})")
+PRESET_NAMES = f"{', '.join(_FIXED)}, a name with any depth such as wide_resnet16, transformer2 or gnn3,"
+_FOR_IMAGES = ("myrtle", "pyramid", "wide_resnet")
+_FOR_GRAPHS = "gnn3"
+_VOCABULARY = 1 << 24  # it changes no kernel, so a new sample may have tokens that no training sample had
 _PYRAMID_ZCA_EPS = 1e-4  # the published recipe's
 STEPS: dict[str, Callable[[], Step | None]] = {"zca": ZCA, "standard": Standardize, "none": lambda: None}
 SMALLEST_IMAGE = 4  # pixels on a side, for a Myrtle network's two pools
@@ -43,6 +49,32 @@ class Choice(NamedTuple):
     name: str
     preprocessing: str  # "zca", "standard" or "none"
     reason: str = ""  # why it is not the exact kernel, if the user did not ask for that
+
+
+def is_preset(name: object) -> bool:
+    return isinstance(name, str) and (name in _FIXED or bool(_OF_ANY_DEPTH.fullmatch(name)))
+
+
+def _family(name: object) -> str | None:
+    return name.rstrip("0123456789") if isinstance(name, str) else None
+
+
+def _preset(name: str, activation: Layer, axes: int, *, small: bool) -> Layer:
+    """For samples with so many axes. A `small` one is for features."""
+    family = _family(name)
+    depth = int(name.removeprefix(family or "") or 3)
+    match family:
+        case "myrtle":
+            return myrtle(depth, activation=activation, width=_MYRTLE_COPY_WIDTH if small else 64)
+        case "pyramid":
+            return pyramid(depth, activation=activation)
+        case "wide_resnet":
+            return wide_resnet(depth, activation=activation)
+        case "transformer":
+            return transformer(depth, vocabulary=_VOCABULARY if axes == 1 else None, activation=activation)
+        case "gnn":
+            return gnn(depth, activation=activation)
+    return Serial(*[Flatten()] * (axes > 1), *mlp(depth, activation=activation).layers)
 
 
 def on_engine(kernel: KernelLike | str, engine: str) -> KernelLike | str:
@@ -66,8 +98,10 @@ class KernelRecipe:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        if self.net is not None and not isinstance(self.net, Layer):
-            one_of("net, unless it is a network,", self.net, PRESETS)
+        if is_preset(self.net):
+            _preset(str(self.net), Relu(), 1, small=False)  # refuses a depth that there is none of
+        elif self.net is not None and not isinstance(self.net, Layer):
+            raise WidelimitError(f"net must be one of {PRESET_NAMES} or a network, not {self.net!r}.")
         if self.activation is not None:
             check_layer("activation", self.activation)
         Kernel(Serial(), kind=self.kind or "ntk", engine=self.engine)
@@ -97,15 +131,37 @@ class KernelRecipe:
     @property
     def convolves(self) -> bool:
         """Whether images get one of our convolutional models, which take any size at a cost."""
-        return self.net is None or self.net in _FOR_IMAGES
+        return self.net is None or _family(self.net) in _FOR_IMAGES
+
+    @property
+    def embeds(self) -> bool:
+        """Whether rows of numbers are tokens."""
+        if isinstance(self.net, Layer):
+            return any(isinstance(layer, Embedding) for layer in leaves(self.net))
+        return _family(self.net) == "transformer"
+
+    @property
+    def keeps_sizes(self) -> bool:
+        """Whether it may be meant for sequences of unequal length."""
+        return isinstance(self.net, Layer) or _family(self.net) in ("transformer", "gnn")
+
+    def for_graphs(self) -> "KernelRecipe":
+        return self if self.net is not None or self.patches else replace(self, net=_FOR_GRAPHS)
 
     def step(self, name: str) -> Step | None:
         if name == "zca" and self.net in PYRAMIDS:
             return ZCA(eps=_PYRAMID_ZCA_EPS)
         return STEPS[name]()
 
-    def choose(self, shape: tuple[int, ...], count: int, views: int) -> Choice:
-        """For `count` samples that each stand for so many `views`."""
+    def choose(self, x: Array, count: int, views: int) -> Choice:
+        """For `count` of these samples, which each stand for so many `views`. It refuses what does not suit them."""
+        if self.features:
+            of_one_shape("X", x, argument("features"))
+        choice = self._choice(first_shape(x), count, views)
+        choice.kernel._check_samples("X", x)
+        return choice
+
+    def _choice(self, shape: tuple[int, ...], count: int, views: int) -> Choice:
         images = len(shape) == 3 and min(shape[:2]) >= SMALLEST_IMAGE
         if self.patches:
             return self._patch_model(shape)
@@ -127,17 +183,12 @@ class KernelRecipe:
         return Choice(Composed(patches, head, kind=self.kind or "nngp"), "patch features under an exact layer", "none")
 
     def _network_model(self, shape: tuple[int, ...], images: bool, features: int | None) -> Choice:
-        activation = self.activation or Relu()
-        net: Layer
         if isinstance(self.net, Layer):
             name, net = "your network", self.net
-        elif (name := self.net or ("myrtle5" if images else "mlp")) in MYRTLES:
-            net = myrtle(MYRTLES[name], activation=activation, width=_MYRTLE_COPY_WIDTH if features else 64)
-        elif name in PYRAMIDS:
-            net = pyramid(PYRAMIDS[name], activation=activation)
         else:
-            net = Serial(*[Flatten()] * (len(shape) > 1), *mlp(3, activation=activation).layers)
-        step = "zca" if name in _FOR_IMAGES else "standard"
+            name = self.net or ("myrtle5" if images else "mlp")
+            net = _preset(name, self.activation or Relu(), len(shape), small=bool(features))
+        step = "zca" if _family(name) in _FOR_IMAGES else "standard"
         if features and name in PYRAMIDS:
             lower(net, shape)
             return Choice(
@@ -148,6 +199,5 @@ class KernelRecipe:
             estimate = RandomFeatures(net, features, seed=self.seed)
             estimate._ensemble(shape)
             return Choice(estimate, f"{features:,} random features of {name}", step)
-        kernel = Kernel(net, kind=self.kind or ("nngp" if name in _FOR_IMAGES else "ntk"), engine=self.engine)
-        lower(net, shape)  # refuses a network that does not suit the samples
+        kernel = Kernel(net, kind=self.kind or ("nngp" if _family(name) in _FOR_IMAGES else "ntk"), engine=self.engine)
         return Choice(kernel, f"{name} {kernel.kind}, exact", step)

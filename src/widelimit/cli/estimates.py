@@ -6,6 +6,7 @@ from collections.abc import Callable
 import numpy as np
 
 from widelimit._util.memory import budget, format_bytes
+from widelimit._util.ragged import Ragged, first_shape
 from widelimit.auto.forecast import Forecast
 from widelimit.cli.output import Outcome, format_seconds
 from widelimit.kernels.base import BaseKernel
@@ -14,15 +15,18 @@ from widelimit.kernels.neural import Kernel
 from widelimit.matrices.samples import Samples
 
 _MOST_LANES = 16
+_MOST_TIMED = 2048  # samples
 
 
 def dry_run(job: Forecast) -> Outcome:
     kernel, samples, plan = job.kernel, job.samples, job.plan
+    if isinstance(samples.raw, Ragged):  # a file may be sorted by length
+        samples = Samples(samples.raw[np.random.default_rng(0).permutation(len(samples))[:_MOST_TIMED]], samples.step)
     if form := kernel._feature_form:
         path = "features: compiled in float32" if form.map._series else "features: PyTorch in float32"
         each = _seconds_per_sample(form, samples)
     else:
-        path = kernel.path(samples.raw.shape[1:]) if isinstance(kernel, Kernel) else "NumPy in float64"
+        path = kernel.path(first_shape(samples.raw)) if isinstance(kernel, Kernel) else "NumPy in float64"
         each = _seconds_per_entry(kernel, samples, job.evaluations)
     seconds = job.evaluations * each + job.flops / _flops_per_second()
     solver, note = type(plan.solvers[0]).__name__ if plan else "", ""
@@ -57,7 +61,7 @@ def _seconds_per_sample(form: FeatureForm, samples: Samples) -> float:
 
 def _seconds_per_entry(kernel: BaseKernel, samples: Samples, entries: float) -> float:
     """Time growing blocks until one is long enough to tell. Work per sample hardly counts in a large job."""
-    side, most = 2, min(len(samples), 2048)
+    side, most = 2, min(len(samples), _MOST_TIMED)
     while True:
         piece = samples.part(slice(2 * side))
         first, second = piece[: max(1, len(piece) // 2)], piece[len(piece) // 2 :]

@@ -14,7 +14,7 @@ from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import budget
 from widelimit.auto.base import AutoModel
 from widelimit.auto.forecast import forecast_fit
-from widelimit.auto.recipes import PRESETS
+from widelimit.auto.recipes import PRESET_NAMES, is_preset
 from widelimit.cli.estimates import dry_run
 from widelimit.cli.flags import Placement, Recipe
 from widelimit.cli.output import Outcome, say, score_text
@@ -187,8 +187,8 @@ def _size(text: str | None) -> Size | None:
 
 
 def _network(name: str | None) -> str | Layer | None:
-    if name is None or name.lower() in PRESETS:
+    if name is None or is_preset(name.lower()):
         return name and name.lower()
     if not (path := Path(name)).is_file():
-        raise WidelimitError(f"--net must be one of {', '.join(PRESETS)} or a JSON file, and '{path}' is neither.")
+        raise WidelimitError(f"--net must be one of {PRESET_NAMES} or a JSON file, and '{path}' is neither.")
     return wl.from_json(path.read_bytes())

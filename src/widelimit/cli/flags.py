@@ -31,7 +31,8 @@ class Recipe:
         str | None,
         Option(
             metavar="NAME|FILE.json",
-            help="myrtle5, myrtle7, myrtle10, pyramid5, pyramid7, pyramid10 or mlp. Default: chosen for the data.",
+            help="myrtle5, myrtle7, myrtle10, pyramid5, pyramid7, pyramid10, mlp, or any depth as in wide_resnet16, "
+            "transformer2 and gnn3. Default: chosen for the data.",
         ),
     ] = None
     activation: Annotated[str | None, Option(metavar="NAME", help="A preset's activation. Default: relu.")] = None
@@ -45,7 +46,7 @@ class Recipe:
         str,
         Option(
             metavar="auto|zca|standard|none",
-            help="auto: zca for image presets, none for patches, else standard.",
+            help="auto: zca for image presets, none for patches, tokens and graphs, else standard.",
         ),
     ] = "auto"
     ridge: Annotated[str, Option(metavar="auto|NUMBER", help="auto chooses it on the training data.")] = "auto"

@@ -11,6 +11,7 @@ from sklearn.base import is_classifier
 import widelimit as wl
 from widelimit._util.checks import Array
 from widelimit._util.errors import WidelimitError
+from widelimit._util.ragged import holds_samples
 from widelimit.auto.forecast import forecast_prediction
 from widelimit.auto.recipes import on_engine
 from widelimit.cli.estimates import dry_run
@@ -120,6 +121,8 @@ def _as_in_training(saved: Fitted, request: Request) -> Request:
 def _inputs(saved: Fitted, x: Inputs) -> Array:
     """What the estimator takes."""
     shape, column = saved.first.input_shape_, saved.last.target_name_ or ""
+    if None in shape or holds_samples(x):
+        return saved.inputs(x)
     if isinstance(x, pd.DataFrame) and saved.first is not saved.auto:
         names = list(saved.input_names)
         x = x[names] if names and set(names) <= set(x.columns) else x
