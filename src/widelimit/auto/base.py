@@ -190,7 +190,9 @@ class AutoModel(EstimatorWithClient):
             raise WidelimitError(f"{argument('flips', True)} is for classifying images. Leave it out.")
         if (x.ndim == 2 or has_edges(x)) and (size or recipe.patches):
             option = argument("size") if size else argument("patches", True)
-            raise WidelimitError(f"{option} needs images, and {'these are graphs' if has_edges(x) else 'this is a table'}. Leave it out.")
+            raise WidelimitError(
+                f"{option} needs images, and {'these are graphs' if has_edges(x) else 'this is a table'}. Leave it out."
+            )
         if (tokens := x.ndim == 2 and recipe.embeds) and self.preprocess not in ("auto", "none"):
             raise WidelimitError(f"Tokens cannot be preprocessed. Leave out {argument('preprocess')}.")
         as_given = tokens or isinstance(x, SparseRows | Ragged)
@@ -262,7 +264,11 @@ class AutoModel(EstimatorWithClient):
             return self.encoding_.transform(table, self.conventions_)
         shape = self.input_shape_
         x = gathered(X, shape[:2] if len(shape) == 3 else None, unequal=True)
-        return token_array(x, self.token_columns_) if self.token_columns_ else array_like_training(x, self.estimator_.x_train_)
+        return (
+            token_array(x, self.token_columns_)
+            if self.token_columns_
+            else array_like_training(x, self.estimator_.x_train_)
+        )
 
     @property
     def _placement(self) -> dict[str, Any]:

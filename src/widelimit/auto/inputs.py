@@ -89,7 +89,9 @@ def token_array(x: Any, names: Sequence[str] = ()) -> Array:
             raise WidelimitError(f"X lacks the columns {listed(missing)}, which held tokens when the model was fitted.")
         x = x[list(names)] if len(names) else x
         if others := [name for name, kind in x.dtypes.items() if kind.kind not in "biuf"]:
-            raise WidelimitError(f"This network takes tokens, which are whole numbers, but {listed(others)} holds none.")
+            raise WidelimitError(
+                f"This network takes tokens, which are whole numbers, but {listed(others)} holds none."
+            )
         x = x.to_numpy(float, na_value=np.nan)
     return samples("X", x)
 

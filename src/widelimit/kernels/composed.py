@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import KW_ONLY, dataclass
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
@@ -10,6 +10,7 @@ from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, one_of
 from widelimit._util.errors import AccuracyError, ArchitectureError, WidelimitError
 from widelimit._util.progress import Advance, Progress, forwarding
+from widelimit._util.ragged import Ragged, needs_groups
 from widelimit._util.rows import SparseRows, is_sparse
 from widelimit.engines.accuracy.guard import Checked, everywhere, nowhere
 from widelimit.engines.accuracy.sensitivity import depth_of, stated_precision
@@ -80,6 +81,8 @@ class Composed(CompoundKernel):
     def _compute_matrix(self, x1: Array, x2: Array | None, progress: Progress, memory: int) -> Array:
         if form := self._feature_form:
             return form.matrix(self, x1, x2, progress, memory)
+        if x2 is not None and needs_groups(x1, x2):  # or equal values in two shapes would count as one sample
+            x1, x2 = (cast(Array, Ragged.of("x", x)) for x in (x1, x2))
         inner = max(memory - 8 * len(x1) * len(x1 if x2 is None else x2), 2) // 2
         return kernel_matrix(_Tiles(self, inner), x1, x2, progress, max(memory - inner, 1))
 
