@@ -1,28 +1,35 @@
-"""`to_torch`: the finite network that a description stands for.
-
-A store knows a module by the bytecode of each `forward` and by the calls that it makes to PyTorch. So changing those,
-here or in a layer's `_value`, loses the stored kernels of twins.
-"""
+"""`to_torch`: the finite network that a description stands for."""
 
 import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import ArrayLike
 from torch import Tensor, nn
-from torch.nn import functional
 
 from widelimit._util.checks import one_of, whole_number
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import budget, require
+from widelimit.empirical.twin_dropout import Masks
+from widelimit.empirical.twin_layers import (
+    Branches,
+    Heads,
+    Local,
+    Lookup,
+    Neighbours,
+    Offsets,
+    Skip,
+    Transposed,
+    Weights,
+    fixed_module,
+)
+from widelimit.empirical.twin_layers import Fixed as Fixed  # older pickles look for it here
+from widelimit.empirical.twin_network import FiniteNetwork, GeneralNetwork
 from widelimit.networks.activations import refuse_own_activations
-from widelimit.networks.containers import Container, Residual
-from widelimit.networks.convolutions import Conv
-from widelimit.networks.layers import Dense, Layer, check_layer
+from widelimit.networks.containers import Container, Residual, Serial, leaves
+from widelimit.networks.convolutions import Conv, ConvLocal, ConvTranspose
+from widelimit.networks.layers import Aggregate, Attention, Dense, Dropout, Embedding, Layer, Positions, check_layer
 from widelimit.networks.lowering import after, count_parameters, sample_shape
-from widelimit.networks.plan import Window
-from widelimit.networks.torch_maths import TORCH
 
 PARAMETRIZATIONS = ("ntk", "standard", "lecun", "he", "torch")
 
@@ -38,8 +45,8 @@ def to_torch(
 ) -> nn.Module:
     """A randomly initialized `nn.Module` of `net`, for samples of shape `input_shape`.
 
-    It takes the same inputs as the kernel. With `channels_first`, they and `input_shape` are in PyTorch's order.
-    `parametrization` is "ntk", "standard", "lecun", "he" or "torch". Only the first converges to the exact NTK.
+    It takes the same inputs as the kernel, up to that size. With `channels_first`, both are in PyTorch's order.
+    `parametrization` is "ntk", "standard", "lecun", "he" or "torch". The first two converge to a `Kernel`'s NTK.
 
     >>> from widelimit import mlp
     >>> to_torch(mlp(2, outputs=3), 5)(np.ones((4, 5))).shape
@@ -61,79 +68,9 @@ def to_torch(
         dtype,
     )
     whole = builder.module(net)
-    return FiniteNetwork(whole if type(whole) is nn.Sequential else nn.Sequential(whole), given, channels_first, dtype)
-
-
-class FiniteNetwork(nn.Module):
-    like: Tensor
-
-    def __init__(self, layers: nn.Sequential, shape: tuple[int, ...], channels_first: bool, dtype: torch.dtype) -> None:
-        super().__init__()
-        self.layers, self.input_shape, self.channels_first = layers, shape, channels_first
-        self.register_buffer("like", torch.empty(0, dtype=dtype), persistent=False)  # follows .to(device, dtype)
-
-    def forward(self, x: ArrayLike | Tensor) -> Tensor:
-        x = (x if isinstance(x, Tensor) else torch.from_numpy(np.array(x, np.float64))).to(self.like)
-        if x.shape[1:] != self.input_shape:
-            raise WidelimitError(
-                f"This network was built for samples of shape {self.input_shape}, with the samples on the first axis, "
-                f"but its input has shape {tuple(x.shape)}."
-            )
-        return self.layers(x.movedim(1, -1)).movedim(-1, 1) if self.channels_first else self.layers(x)
-
-
-class Weights(nn.Module):
-    """A Dense or Conv: w_scale · W a + b_scale · b. W has PyTorch's layout, (outputs, inputs, *window)."""
-
-    def __init__(
-        self, layer: Layer, windows: list[Window], weight: Tensor, bias: Tensor | None, scales: tuple[float, float]
-    ) -> None:
-        super().__init__()
-        self.layer, self.windows, (self.w_scale, self.b_scale) = layer, windows, scales
-        self.weight, self.bias = nn.Parameter(weight), None if bias is None else nn.Parameter(bias)
-
-    def extra_repr(self) -> str:
-        return f"{self.layer}, w_scale={self.w_scale:.4g}, b_scale={self.b_scale:.4g}"
-
-    def forward(self, x: Tensor) -> Tensor:
-        h = convolve(x, self.weight, self.windows) if self.windows else functional.linear(x, self.weight)
-        return self.w_scale * h if self.bias is None else self.w_scale * h + self.b_scale * self.bias
-
-
-def convolve(x: Tensor, weight: Tensor, windows: Sequence[Window], groups: int = 1) -> Tensor:
-    """Channels last, in and out."""
-    zeros = []
-    for axis, window in enumerate(windows, 1):
-        beyond = max(window.after, 0)
-        built_in = window.before == beyond and not window.circular
-        x = x if built_in else TORCH.pad(x, [axis], window.before, beyond, window.circular)
-        zeros.append(window.before * built_in)
-    convolution = functional.conv1d if len(windows) == 1 else functional.conv2d
-    strides = [window.stride for window in windows]
-    return convolution(x.movedim(-1, 1), weight, None, strides, zeros, 1, groups).movedim(1, -1)
-
-
-class Fixed(nn.Module):
-    """A layer with no parameters."""
-
-    def __init__(self, layer: Layer) -> None:
-        super().__init__()
-        self.layer = layer
-
-    def extra_repr(self) -> str:
-        return repr(self.layer)
-
-    def forward(self, x: Tensor) -> Tensor:
-        return apply_fixed(self.layer, x)
-
-
-def apply_fixed(layer: Layer, x: Tensor) -> Tensor:
-    return layer._value(TORCH, x)
-
-
-class Skip(nn.Sequential):
-    def forward(self, input: Tensor) -> Tensor:
-        return input + super().forward(input)
+    general = any(isinstance(layer, Embedding | Aggregate | Dropout) for layer in leaves(net))
+    layers = whole if type(whole) is nn.Sequential else nn.Sequential(whole)
+    return (GeneralNetwork if general else FiniteNetwork)(net, layers, given, channels_first, dtype)
 
 
 class _Builder:
@@ -146,14 +83,46 @@ class _Builder:
 
     def module(self, layer: Layer) -> nn.Module:
         if isinstance(layer, Container):
-            return (Skip if isinstance(layer, Residual) else nn.Sequential)(*map(self.module, layer.layers))
-        signal, channels = after(layer, self._shape), self._shape[-1]
-        self._shape = signal.shape
-        return self._weights(layer, channels, list(signal.windows)) if isinstance(layer, Dense | Conv) else Fixed(layer)
+            return self._container(layer)
+        shape, self._shape = self._shape, after(layer, self._shape).shape
+        match layer:
+            case Dense() | Conv() | ConvTranspose() | ConvLocal():
+                return self._weights(layer, shape)
+            case Attention(width, w_std=w_std, b_std=b_std):
+                keys, values = (self._weights(Dense(layer._inner_width), shape) for _ in range(2))
+                output = self._weights(Dense(width, w_std=w_std, b_std=b_std), (layer._inner_width,))
+                return Heads(layer, keys, values, output)
+            case Embedding(vocabulary, width):
+                return Lookup(layer, self._normal((vocabulary, width), 1.0))
+            case Positions(std):
+                size, scale = (1.0, std) if self._parametrization == "ntk" else (std, 1.0)
+                return Offsets(layer, self._normal(shape, size), scale)
+            case Aggregate():
+                return Neighbours(layer)
+            case Dropout():
+                return Masks(layer, int(self._rng.integers(1 << 62)))  # it spawns none, so the weights stay the same
+        return fixed_module(layer, len(shape) - 1)
 
-    def _weights(self, layer: Dense | Conv, channels: int, windows: list[Window]) -> Weights:
-        shape = (layer.width, channels, *(window.size for window in windows))
-        unit, rng = math.prod(shape[1:]) ** -0.5, self._rng.spawn(1)[0]
+    def _container(self, layer: Container) -> nn.Module:
+        if isinstance(layer, Serial) or (isinstance(layer, Residual) and layer.shortcut is None):
+            return (Skip if isinstance(layer, Residual) else nn.Sequential)(*map(self.module, layer.layers))
+        shape, branches, widths = self._shape, [], []
+        for path in layer._paths:
+            self._shape = shape
+            branches.append(self.module(path[0] if len(path) == 1 else Serial(*path)))
+            widths.append(self._shape[-1])
+        if layer._how == "concat":
+            self._shape = (*self._shape[:-1], sum(widths))
+        return Branches(branches, layer._how)
+
+    def _normal(self, shape: tuple[int, ...], size: float) -> Tensor:
+        return torch.from_numpy(self._rng.spawn(1)[0].standard_normal(shape)).mul_(size).to(self._dtype)
+
+    def _weights(self, layer: Dense | Conv | ConvTranspose | ConvLocal, given: tuple[int, ...]) -> Weights:
+        signal = after(layer, given)
+        inputs = (given[-1], *(window.size for window in signal.windows))
+        outputs = signal.shape if isinstance(layer, ConvLocal) else (layer.width,)
+        unit, rng = math.prod(inputs) ** -0.5, self._rng.spawn(1)[0]
         stated = (layer.w_std * unit, layer.b_std)
         sizes = {
             "ntk": (1, 1),
@@ -167,5 +136,6 @@ class _Builder:
             values = rng.uniform(-1, 1, shape) if self._parametrization == "torch" else rng.standard_normal(shape)
             return torch.from_numpy(values).mul_(size).to(self._dtype)
 
-        weight, bias = draw(shape, sizes[0]), draw(shape[:1], sizes[1]) if layer.b_std else None
-        return Weights(layer, windows, weight, bias, stated if self._parametrization == "ntk" else (1.0, 1.0))
+        weight, bias = draw(outputs + inputs, sizes[0]), draw(outputs, sizes[1]) if layer.b_std else None
+        kind = {ConvTranspose: Transposed, ConvLocal: Local}.get(type(layer), Weights)
+        return kind(layer, list(signal.windows), weight, bias, stated if self._parametrization == "ntk" else (1.0, 1.0))

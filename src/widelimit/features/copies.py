@@ -9,7 +9,8 @@ import numpy as np
 from widelimit._util.checks import Array, spans
 from widelimit._util.memory import require
 from widelimit._util.pytorch import Tensor, torch
-from widelimit.empirical.twin import apply_fixed, convolve
+from widelimit.empirical.twin_layers import apply_fixed
+from widelimit.empirical.twin_maps import convolve
 from widelimit.features.devices import BATCH_GROWTH, on_best_device
 from widelimit.features.ensemble import Copies, Weighted, check_finite
 from widelimit.networks.activations import Activation, Relu

@@ -17,6 +17,7 @@ DEEPEST_NESTING = 50  # deeper ones would exhaust Python's stack when they are c
 
 class Container(Layer, init=False):
     layers: tuple[Layer, ...]
+    _how: ClassVar[How] = "sum"  # its paths are joined
 
     def __init__(self, *layers: Layer) -> None:
         self._set(layers=layers)
@@ -126,7 +127,7 @@ class Residual(Container, init=False):
     def _lower(self, signal: Signal) -> None:
         shortcut, _ = self._paths
         paths = partial(Signal.chain, layers=shortcut, labels=["shortcut"]), partial(Signal.chain, layers=self.layers)
-        signal.join("sum", paths)
+        signal.join(self._how, paths)
 
     @property
     def _parts(self) -> tuple[Layer, ...]:
@@ -141,8 +142,6 @@ class Residual(Container, init=False):
 
 
 class _Branches(Container, init=False):
-    _how: ClassVar[How]
-
     def __init__(self, *branches: Layer) -> None:
         if not branches:
             raise ArchitectureError(f"{type(self).__name__} needs at least one branch.")
@@ -159,8 +158,6 @@ class _Branches(Container, init=False):
 
 class Sum(_Branches, init=False):
     """The sum of its branches, which all get the same input. All but one must end in fresh weights."""
-
-    _how = "sum"
 
     def __init__(self, *branches: Layer) -> None:
         super().__init__(*branches)

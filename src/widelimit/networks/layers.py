@@ -47,7 +47,7 @@ class Layer:
         signal.require(False, "is not one of widelimit's layers.")
 
     def _value(self, xp: FiniteMaths, z: Term) -> Term:
-        """Of a batch, channels last. Layers with weights and containers have none."""
+        """Of a batch, channels last. The others, and padded pools, are in empirical/twin_layers.py."""
         raise ArchitectureError(f"{type(self).__name__} has no form at finite width.")
 
 
