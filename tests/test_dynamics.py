@@ -132,6 +132,7 @@ def test_both_ode_solvers_agree_with_the_closed_form(count):
         (lambda: wl.Dynamics(LINEAR, X, Y[:5]), "6 samples and y has 5"),
         (lambda: wl.Dynamics(LINEAR, X, Y, rate=0), "rate must be"),
         (lambda: wl.Dynamics(LINEAR, X, Y, momentum=1), "momentum must be below 1"),
+        (lambda: wl.Dynamics(LINEAR, X, Y, kind="nngp", parametrization="standard"), "last layer only"),
         (lambda: wl.Dynamics(LINEAR, X, Y, memory=100), "memory"),
         (lambda: wl.Dynamics(LINEAR, X, Y).predict(NEW, [1, -1]), "time must be"),
         (lambda: wl.Dynamics(LINEAR, X, Y).loss(math.nan), "time must be"),
@@ -254,3 +255,29 @@ def test_momentum_is_the_limit_of_sgd_as_its_steps_shrink(loss, y, cost):
         predicted = wl.Dynamics.of_module(module, X, y, rate=rate, momentum=momentum, loss=loss).predict(NEW, steps)
         errors.append(relative_error(predicted.mean, linear(NEW).detach().numpy()))
     assert errors[0] / errors[1] == pytest.approx(4, rel=0.1)
+
+
+def test_the_standard_parametrization_is_the_training_of_an_ordinary_module():
+    module = nn.Linear(3, 2).double()
+    nn.init.zeros_(module.weight), nn.init.zeros_(module.bias)
+    descend(module, lambda f: (f - torch.tensor(Y)).square().sum() / 2, 1e-3, 200)
+    dynamics = wl.Dynamics(wl.Serial(wl.Dense(2, b_std=0.1)), X, Y, rate=1e-3, parametrization="standard")
+    assert relative_error(dynamics.predict(NEW, 200).mean, module(torch.tensor(NEW)).detach().numpy()) < 5e-3
+
+
+@pytest.mark.parametrize(
+    ("first", "x"),
+    [
+        (wl.Embedding(4, 8), [[0, 1], [2, 3, 3], [1], [3, 0], [2, 2]]),
+        (wl.Conv(8), [X[:2], X[2:5], X[5:], NEW[:2], NEW[2:]]),
+        (wl.Aggregate(), [wl.Graph(nodes, [(0, 1)]) for nodes in (X[:2], X[2:], X[1:4], NEW[:2], NEW[2:])]),
+    ],
+)
+def test_tokens_graphs_and_samples_of_unequal_size(first, x):
+    net = wl.Serial(first, wl.Dense(8), wl.Relu(), wl.GlobalAvgPool(), wl.Dense(1))
+    theta, sigma = wl.Kernel(net)(x), wl.Kernel(net, kind="nngp")(x)
+    mixing = np.hstack([-theta[3:, :3] @ np.linalg.inv(theta[:3, :3]), np.eye(2)])
+    prediction = wl.Dynamics(net, x[:3], Y[:3, 0]).predict(x[3:])
+    assert relative_error(prediction.mean, -mixing[:, :3] @ Y[:3, 0]) < 1e-4
+    assert relative_error(prediction.cov, mixing @ sigma @ mixing.T) < 1e-4
+    assert relative_error(prediction.std**2, np.diag(mixing @ sigma @ mixing.T)) < 1e-4

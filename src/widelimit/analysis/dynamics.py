@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
+from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, one_of, real_array, real_number, samples
 from widelimit._util.errors import SingularMatrixWarning, WidelimitError
 from widelimit._util.lazy import lazy_property
@@ -55,8 +56,13 @@ class Prediction:
 class _Infinite:
     """An infinitely wide network. Its outputs start as independent Gaussian processes with mean 0."""
 
-    def __init__(self, net: Layer, x: ArrayLike, kind: str, memory: Memory) -> None:
-        self.kernel, self.prior = Kernel(net, kind=kind), Kernel(net, kind="nngp")
+    def __init__(self, net: Layer, x: ArrayLike, kind: str, parametrization: str, memory: Memory) -> None:
+        self.kernel, self.prior = Kernel(net, kind=kind, parametrization=parametrization), Kernel(net, kind="nngp")
+        if kind == "nngp" and parametrization != "ntk":
+            raise WidelimitError(
+                f"{argument('kind', kind)} is the training of the last layer only under "
+                f"{argument('parametrization', 'ntk')}. Leave one of the two arguments out."
+            )
         self.x, self.memory = samples("x", x).copy(), memory
         self.count, self.precision, self.outputs = len(self.x), self.kernel.precision, None
         self.last_width = [1, *(layer.width for layer in leaves(net) if isinstance(layer, Dense))][-1]
@@ -102,6 +108,7 @@ class Dynamics:
     Σ(z, z) + B Σ Bᵀ − B Σ(x, z) − Σ(z, x) Bᵀ. `kind="nngp"` trains the last layer alone. `loss` may also be
     "cross_entropy", "logistic" or a function from (f, y) to (value, gradient by f). Those are integrated from f₀ = 0.
     A `momentum` above 0 gives the heavy ball, f'' + (1 − momentum) f' = −rate · Θ ∇loss, which starts at rest.
+    `parametrization="standard"` is the training of an ordinary module, such as one that `from_torch` has read.
 
     >>> from widelimit import Dense, Serial
     >>> trained = Dynamics(Serial(Dense(1)), [[1.0]], [2.0]).predict([[1.0]], time=1.0)
@@ -120,10 +127,11 @@ class Dynamics:
         rate: float = 1.0,
         momentum: float = 0.0,
         kind: str = "ntk",
+        parametrization: str = "ntk",
         loss: str | Cost = "squared",
         memory: Memory = None,
     ) -> None:
-        self._prepare(_Infinite(net, x, kind, memory), y, rate, momentum, loss)
+        self._prepare(_Infinite(net, x, kind, parametrization, memory), y, rate, momentum, loss)
 
     @classmethod
     def of_module(

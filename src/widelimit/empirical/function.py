@@ -103,7 +103,7 @@ class ModuleFunction:
                 raise WidelimitError(f"The module makes a new parameter {name!r} (of {layer}) as it runs. {remedy}.")
 
     def __call__(self, weights: Mapping[str, Tensor], x: ModuleInputs) -> Tensor:
-        return picked(self.raw(weights, *_arguments(self.module, x)), self.output)
+        return picked(self.raw(weights, *call_arguments(self.module, x)), self.output)
 
     def values(self, batch: Batch, rows: slice | list[int], ramped: Iterable[str] = ()) -> Tensor:
         """The outputs of some samples. The weights that `ramped` names are replaced by a fixed pattern."""
@@ -112,7 +112,7 @@ class ModuleFunction:
 
     def checked(self, name: str, x: ModuleInputs) -> Batch:
         """The inputs, once the module has run on them and treated each sample on its own."""
-        batch = self._accepted(Batch.of(name, x))
+        batch = self.accepted(Batch.of(name, x))
         # Weights that start at 0 would hide the layers before them.
         blank = [name for name in self.names if not self.state[name].any()]
         first, last, together = (self.values(batch, rows, blank) for rows in ([0], [-1], [0, -1]))
@@ -126,7 +126,7 @@ class ModuleFunction:
             )
         return batch
 
-    def _accepted(self, batch: Batch) -> Batch:
+    def accepted(self, batch: Batch) -> Batch:
         """Integers are tokens to one module, and numbers to another. As few as possible become floats.
 
         Inputs that require a gradient rule out vmap. So they keep the caller's flags only for a module that asks for
@@ -232,7 +232,7 @@ def _chosen(module: nn.Module, parameters: Parameters) -> tuple[str, ...]:
     return tuple(name for name, value in module.named_parameters() if id(value) in wanted)
 
 
-def _arguments(module: nn.Module, x: ModuleInputs) -> tuple[Args, Kwargs]:
+def call_arguments(module: nn.Module, x: ModuleInputs) -> tuple[Args, Kwargs]:
     """A tuple or dict is spread over the arguments of `forward` if it fits them, and is otherwise passed whole."""
     args, kwargs = ((), x) if isinstance(x, dict) else (x if isinstance(x, tuple) else (x,), {})
     signature = getattr(module, "_forward_signature", None) or inspect.signature(module.forward)

@@ -26,12 +26,12 @@ def _copied(container: Any, depth: int = 0) -> Any:
     return result
 
 
-def _tensors_in(value: object, depth: int = 0) -> Iterator[Tensor]:
+def tensors_in(value: object, depth: int = 0) -> Iterator[Tensor]:
     if isinstance(value, Tensor):
         yield value
     elif isinstance(value, (*_CONTAINERS, tuple)) and depth <= _DEEPEST_CONTAINER:
         for part in value.values() if isinstance(value, dict) else value:
-            yield from _tensors_in(part, depth + 1)
+            yield from tensors_in(part, depth + 1)
 
 
 class Snapshot:
@@ -45,7 +45,7 @@ class Snapshot:
     def loose_tensors(self) -> dict[int, Tensor]:
         """By id, those of the layers that are neither parameters nor buffers."""
         registered = set(map(id, self.originals.values()))
-        held = (value for _, _, recorded in self._layers for value in _tensors_in(recorded))
+        held = (value for _, _, recorded in self._layers for value in tensors_in(recorded))
         return {id(value): value for value in held if id(value) not in registered}
 
     @contextmanager
