@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, one_of, real_array, real_number, samples
 from widelimit._util.errors import SingularMatrixWarning, WidelimitError
 from widelimit._util.lazy import lazy_property
@@ -60,8 +59,7 @@ class _Infinite:
         self.kernel, self.prior = Kernel(net, kind=kind, parametrization=parametrization), Kernel(net, kind="nngp")
         if kind == "nngp" and parametrization != "ntk":
             raise WidelimitError(
-                f"{argument('kind', kind)} is the training of the last layer only under "
-                f"{argument('parametrization', 'ntk')}. Leave one of the two arguments out."
+                'kind="nngp" is the training of the last layer only under parametrization="ntk". Leave one of them out.'
             )
         self.x, self.memory = samples("x", x).copy(), memory
         self.count, self.precision, self.outputs = len(self.x), self.kernel.precision, None

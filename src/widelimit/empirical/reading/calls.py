@@ -8,7 +8,6 @@ from typing import Any, NoReturn, Self, TypeAlias
 import torch
 from torch import Tensor, nn
 
-from widelimit._util.arguments import argument
 from widelimit.empirical.reading.flows import Flow
 from widelimit.networks.convolutions import Conv
 from widelimit.networks.layers import Dense, Weighted
@@ -39,7 +38,7 @@ class Record:
 
     def change(self, place: str, problem: str, relative: str) -> None:
         if not self.replace:
-            raise UnreadableError(place, f"{problem}. With {argument('replace', True)}, {relative}.")
+            raise UnreadableError(place, f"{problem}. With replace=True, {relative}.")
         places = self.changes.setdefault(f"{problem}, so {relative}", [])
         places += [place] * (place not in places)
 
