@@ -16,7 +16,9 @@ from widelimit.analysis.descent import Descent
 from widelimit.analysis.losses import Cost, cost_and_targets, squared
 from widelimit.kernels.neural import Kernel
 from widelimit.networks.containers import leaves
-from widelimit.networks.layers import Dense, Layer
+from widelimit.networks.convolutions import Conv
+from widelimit.networks.layers import Dense, Layer, Weighted
+from widelimit.networks.lowering import Signal
 from widelimit.solvers.spectrum import Spectrum, eigh_bytes
 from widelimit.solvers.system import noise_level
 
@@ -52,6 +54,14 @@ class Prediction:
         return self._cov()
 
 
+def _last_width(net: Layer) -> int:
+    """Of the outputs. The channels of a last Conv count as features, and not as classes."""
+    weighted = [Dense(1), *(layer for layer in leaves(net) if isinstance(layer, Weighted))]
+    if isinstance(weighted[-1], Conv):
+        return [layer.width for layer in weighted if isinstance(layer, Dense)][-1]
+    return Signal((), 0, checked=False).through(net).channels or 1
+
+
 class _Infinite:
     """An infinitely wide network. Its outputs start as independent Gaussian processes with mean 0."""
 
@@ -63,7 +73,7 @@ class _Infinite:
             )
         self.x, self.memory = samples("x", x).copy(), memory
         self.count, self.precision, self.outputs = len(self.x), self.kernel.precision, None
-        self.last_width = [1, *(layer.width for layer in leaves(net) if isinstance(layer, Dense))][-1]
+        self.last_width = _last_width(net)
 
     def start(self, new: "ModuleInputs | None", columns: int) -> Array:
         return np.zeros((self.count if new is None else len(samples("x_new", new)), columns))

@@ -88,10 +88,8 @@ class _Builder:
         match layer:
             case Dense() | Conv() | ConvTranspose() | ConvLocal():
                 return self._weights(layer, shape)
-            case Attention(width, w_std=w_std, b_std=b_std):
-                keys, values = (self._weights(Dense(layer._inner_width), shape) for _ in range(2))
-                output = self._weights(Dense(width, w_std=w_std, b_std=b_std), (layer._inner_width,))
-                return Heads(layer, keys, values, output)
+            case Attention():
+                return Heads(layer, *map(self._weights, layer._projections, (shape, shape, (layer._inner_width,))))
             case Embedding(vocabulary, width):
                 return Lookup(layer, self._normal((vocabulary, width), 1.0))
             case Positions(std):
@@ -106,13 +104,12 @@ class _Builder:
     def _container(self, layer: Container) -> nn.Module:
         if isinstance(layer, Serial) or (isinstance(layer, Residual) and layer.shortcut is None):
             return (Skip if isinstance(layer, Residual) else nn.Sequential)(*map(self.module, layer.layers))
-        shape, branches, widths = self._shape, [], []
+        shape, branches, ends = self._shape, [], []
         for path in layer._paths:
             self._shape = shape
             branches.append(self.module(path[0] if len(path) == 1 else Serial(*path)))
-            widths.append(self._shape[-1])
-        if layer._how == "concat":
-            self._shape = (*self._shape[:-1], sum(widths))
+            ends.append(self._shape)
+        self._shape = layer._joined_shape(ends)
         return Branches(branches, layer._how)
 
     def _normal(self, shape: tuple[int, ...], size: float) -> Tensor:
@@ -137,5 +134,5 @@ class _Builder:
             return torch.from_numpy(values).mul_(size).to(self._dtype)
 
         weight, bias = draw(outputs + inputs, sizes[0]), draw(outputs, sizes[1]) if layer.b_std else None
-        kind = {ConvTranspose: Transposed, ConvLocal: Local}.get(type(layer), Weights)
+        kind = Transposed if isinstance(layer, ConvTranspose) else Local if isinstance(layer, ConvLocal) else Weights
         return kind(layer, list(signal.windows), weight, bias, stated if self._parametrization == "ntk" else (1.0, 1.0))

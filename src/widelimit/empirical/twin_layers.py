@@ -152,14 +152,19 @@ class Heads(_Part[Attention]):
         self.keys, self.values, self.output = keys, values, output
 
     def forward(self, x: Tensor) -> Tensor:
-        layer, rows = self.layer, x.flatten(1, -2)
-        keys, values = (one(rows).unflatten(-1, (layer.heads, -1)).transpose(1, 2) for one in (self.keys, self.values))
-        logits = keys @ keys.mT * (layer.qk_std / keys.shape[-1])
-        if layer.causal:
-            later = torch.ones(logits.shape[-2:], dtype=torch.bool, device=x.device).triu(1)
-            logits = logits.masked_fill(later, -math.inf)
-        result: Tensor = self.output((logits.softmax(-1) @ values).transpose(1, 2).reshape(*x.shape[:-1], -1))
-        return result
+        rows = x.flatten(1, -2)
+        result: Tensor = self.output(attended(self.layer, self.keys(rows), self.values(rows)))
+        return result.unflatten(1, x.shape[1:-1])
+
+
+def attended(layer: Attention, keys: Tensor, values: Tensor) -> Tensor:
+    """All three are (..., positions, channels), with the heads side by side."""
+    keys, values = (one.unflatten(-1, (layer.heads, -1)).transpose(-2, -3) for one in (keys, values))
+    logits = keys @ keys.mT * (layer.qk_std / keys.shape[-1])
+    if layer.causal:
+        later = torch.ones(logits.shape[-2:], dtype=torch.bool, device=keys.device).triu(1)
+        logits = logits.masked_fill(later, -math.inf)
+    return (logits.softmax(-1) @ values).transpose(-2, -3).flatten(-2)
 
 
 class Neighbours(_Part[Aggregate]):
@@ -194,4 +199,7 @@ class Branches(nn.ModuleList):
 
 
 def merged(how: How, values: list[Tensor]) -> Tensor:
-    return torch.cat(values, -1) if how == "concat" else reduce(torch.add if how == "sum" else torch.mul, values)
+    if how != "concat":
+        return reduce(torch.add if how == "sum" else torch.mul, values)
+    leading = torch.broadcast_shapes(*(one.shape[:-1] for one in values))
+    return torch.cat([one.expand(*leading, -1) for one in values], -1)

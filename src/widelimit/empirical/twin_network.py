@@ -50,7 +50,7 @@ class FiniteNetwork(nn.Module):
 
     def _by_size(self, x: Any) -> Tensor | list[Tensor]:
         """A list, if the results differ in shape too."""
-        groups = [(rows, self._checked(rows, *parts)) for rows, *parts in self._groups(x)]
+        groups = [(rows, self._checked(rows, values, edges)) for rows, values, edges in self._groups(x)]
         results = [through(self.layers, samples.values, samples) for _, samples in groups]
         results = [one.movedim(-1, 1) for one in results] if self.channels_first else results
         if len(results) == 1:

@@ -1,18 +1,24 @@
 """What the kernels made of explicit features share."""
 
+from functools import partial
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit._util.checks import Array, samples
 from widelimit._util.memory import Memory, budget, require
 from widelimit._util.progress import Progress
+from widelimit.engines.inputs import check_inputs
 from widelimit.kernels.algebra import PublicKernel
-from widelimit.kernels.base import FLOAT32_PRECISION, BaseKernel
+from widelimit.kernels.base import FLOAT32_PRECISION, BaseKernel, digest
 from widelimit.kernels.feature_form import FeatureForm, FeatureMap
 from widelimit.matrices.feature_source import FeatureSource
 from widelimit.matrices.feature_table import FeatureTable, Recipe
 from widelimit.matrices.samples import Samples
 from widelimit.matrices.source import Source
+from widelimit.networks.activations import own_values
+from widelimit.networks.layers import Layer
+from widelimit.networks.lowering import lower
 
 
 def _room(taken: int, memory: int, job: str) -> int:
@@ -38,7 +44,7 @@ class FeatureKernel(PublicKernel, FeatureMap):
 
     def transform(self, x: ArrayLike, *, progress: Progress = None, memory: Memory = None) -> Array:
         """The float64 columns whose inner product this kernel is."""
-        checked = samples("x", x)
+        self._check_samples("x", checked := samples("x", x))
         shape = self._streamed(checked, 0).shape
         room = _room(8 * shape[0] * shape[1], budget(memory), f"An array of {shape[0]:,} × {shape[1]:,} features")
         return self._streamed(checked, room).gathered(np.float64, progress)
@@ -54,3 +60,18 @@ class FeatureKernel(PublicKernel, FeatureMap):
 
     def _streamed(self, x: Array, room: int) -> FeatureTable:
         return FeatureTable(Recipe(self, Samples(x), working_bytes=room // 3, map_bytes=room // 3), holds=False)
+
+
+class NetworkFeatures(FeatureKernel):
+    """Its columns come from copies of a network."""
+
+    net: Layer
+
+    @property
+    def fingerprint(self) -> str:
+        """Identifies the kernel as a function."""
+        return digest(f"{self!r}{own_values(self.net) or ''}")
+
+    def _check_samples(self, name: str, x: Array) -> None:
+        super()._check_samples(name, x)
+        check_inputs(name, x, partial(lower, self.net))

@@ -1,7 +1,7 @@
 """Independent copies of one network, side by side in one batch. Values have the shape (n, *spatial, copies, width)."""
 
 from collections.abc import Callable, Iterator
-from functools import partial
+from functools import partial, reduce
 from typing import NamedTuple
 
 import numpy as np
@@ -9,14 +9,14 @@ import numpy as np
 from widelimit._util.checks import Array, spans
 from widelimit._util.memory import require
 from widelimit._util.pytorch import Tensor, torch
-from widelimit.empirical.twin_layers import apply_fixed
-from widelimit.empirical.twin_maps import convolve
+from widelimit.empirical.twin_layers import apply_fixed, attended, fixed_module, merged
+from widelimit.empirical.twin_maps import convolve, lowered, moved, patches
 from widelimit.features.devices import BATCH_GROWTH, on_best_device
 from widelimit.features.ensemble import Copies, Weighted, check_finite
 from widelimit.networks.activations import Activation, Relu
-from widelimit.networks.containers import Container, Residual
-from widelimit.networks.convolutions import Conv
-from widelimit.networks.layers import Dense, Layer, LayerNorm
+from widelimit.networks.containers import Container
+from widelimit.networks.convolutions import Conv, ConvLocal, ConvTranspose
+from widelimit.networks.layers import Attention, Dense, Embedding, Layer, LayerNorm, Positions
 from widelimit.networks.pools import Flatten
 
 _VALUES_PER_BATCH = 1 << 19  # of the largest layer, which then stays in cache
@@ -58,27 +58,60 @@ def run_in_pytorch(copies: Copies, numbers: range, memory: int, x: Array, device
 
 
 def _step(layer: Layer, weighted: Iterator[Weighted], group: _Group) -> Step:
-    if isinstance(layer, Dense | Conv):
-        return _affine(next(weighted), *group)
-    if isinstance(layer, Container):
-        steps = [_step(inner, weighted, group) for inner in layer.layers]
+    match layer:
+        case Dense() | Conv():
+            return _affine(next(weighted), *group)
+        case ConvTranspose():
+            spread = partial(_by_copy, lambda x: moved(x, lowered(layer, x.shape[1:])))
+            return _chain([spread, _affine(next(weighted), *group)])
+        case ConvLocal():
+            return partial(_local, layer, *_drawn(next(weighted), *group))
+        case Attention():
+            return partial(_attention, layer, [_affine(next(weighted), *group) for _ in layer._projections])
+        case Embedding() | Positions():
+            table = _drawn(next(weighted), *group)[0].movedim(-1, 0)  # a row for each token or position
+            if isinstance(layer, Embedding):
+                return lambda x: table[x[:, 0].long()]
+            return lambda x: x + table.unflatten(0, x.shape[1:-2])
+        case Container():
+            paths = [_chain([_step(inner, weighted, group) for inner in path]) for path in layer._paths]
+            # A Relu overwrites its input.
+            return paths[0] if len(paths) == 1 else lambda x: merged(layer._how, [path(x.clone()) for path in paths])
+        case Flatten():  # channel by channel, so that the last copy can be cut short
+            return lambda x: x.movedim((-2, -1), (1, 2)).flatten(2)
+        case Activation() | LayerNorm():  # they act on the last axis alone
+            return Tensor.relu_ if isinstance(layer, Relu) else partial(apply_fixed, layer)
+    return partial(_by_copy, lambda x: fixed_module(layer, x.ndim - 2)(x))
 
-        def chain(x: Tensor) -> Tensor:
-            for step in steps:
-                x = step(x)
-            return x
 
-        return (lambda x: chain(x.clone()) + x) if isinstance(layer, Residual) else chain
-    if isinstance(layer, Flatten):  # channel by channel, so that the last copy can be cut short
-        return lambda x: x.movedim((-2, -1), (1, 2)).flatten(2)
-    if isinstance(layer, Activation | LayerNorm):  # they act on the last axis alone
-        return Tensor.relu_ if isinstance(layer, Relu) else partial(apply_fixed, layer)
-    return lambda x: apply_fixed(layer, x.movedim(-2, 1).flatten(0, 1)).unflatten(0, (len(x), -1)).movedim(1, -2)
+def _chain(steps: list[Step]) -> Step:
+    return partial(reduce, lambda x, step: step(x), steps)
+
+
+def _by_copy(step: Step, x: Tensor) -> Tensor:
+    """The step takes each copy for a sample."""
+    return step(x.movedim(-2, 1).flatten(0, 1)).unflatten(0, (len(x), -1)).movedim(1, -2)
+
+
+def _drawn(spec: Weighted, copies: Copies, numbers: range, device: str) -> list[Tensor]:
+    return [torch.from_numpy(part).to(device) for part in copies.weights(spec, numbers)]
+
+
+def _local(layer: ConvLocal, weight: Tensor, bias: Tensor, x: Tensor) -> Tensor:
+    signal = lowered(layer, (*x.shape[1:-2], x.shape[-1]))
+    weight, bias = (part.unflatten(1, signal.shape).movedim(0, len(signal.spatial)) for part in (weight, bias))
+    inputs = patches(x, signal.windows).mT.flatten(-2)
+    return torch.einsum("n...i,...oi->n...o", inputs, weight) + bias
+
+
+def _attention(layer: Attention, projections: list[Step], x: Tensor) -> Tensor:
+    keys, values = (step(x).flatten(1, -3).transpose(1, 2) for step in projections[:2])
+    return projections[2](attended(layer, keys, values).transpose(1, 2).unflatten(1, x.shape[1:-2]))
 
 
 def _affine(spec: Weighted, copies: Copies, numbers: range, device: str) -> Step:
     layer, area = spec.layer, [window.size for window in spec.windows]
-    weight, bias = (torch.from_numpy(part).to(device) for part in copies.weights(spec, numbers))
+    weight, bias = _drawn(spec, copies, numbers, device)
     drawn = weight.shape[1]
     filters = weight.reshape(len(numbers) * drawn, *area, spec.channels).movedim(-1, 1)
 

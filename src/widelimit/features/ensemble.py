@@ -4,29 +4,46 @@ Saved models hold a seed and no weights, so everything here that decides a numbe
 """
 
 import math
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from scipy.special import ndtri
 
 from widelimit._util.checks import Array, whole_number
-from widelimit._util.errors import WidelimitError
+from widelimit._util.errors import ArchitectureError, WidelimitError
 from widelimit.networks.activations import Relu, refuse_own_activations
-from widelimit.networks.containers import Residual, Serial
-from widelimit.networks.convolutions import Conv
-from widelimit.networks.layers import Dense, Layer, LayerNorm, check_layer
-from widelimit.networks.lowering import after, lower
-from widelimit.networks.plan import Window
+from widelimit.networks.containers import Container, Serial, leaves
+from widelimit.networks.convolutions import Conv, ConvLocal, ConvTranspose
+from widelimit.networks.layers import (
+    Aggregate,
+    Attention,
+    Dense,
+    Dropout,
+    Embedding,
+    Layer,
+    LayerNorm,
+    Positions,
+    check_layer,
+)
+from widelimit.networks.layers import Weighted as WithWeights
+from widelimit.networks.lowering import Signal, after, lower
+from widelimit.networks.plan import Join, Mask, Window, walk
+
+Shape: TypeAlias = tuple[int, ...]
 
 SCHEME = 1
 _MOST_FEATURES = 10**9
+_MOST_TOKENS = 1 << 24  # float32 holds them exactly
 _DRAWS_PER_STEP = 16  # of Philox's counter
 
 
 class Weighted(NamedTuple):
-    layer: Dense | Conv
+    """A matrix of weights. Any other layer's are drawn as those of a Dense would be."""
+
+    layer: Dense | Conv | ConvTranspose
     number: int
     channels: int  # of its input
     windows: tuple[Window, ...]
@@ -73,6 +90,9 @@ class Ensemble(Copies):
 def checked_draw(owner: str, net: Layer, n_features: int, seed: int) -> dict[str, int]:
     check_layer("net", net)
     refuse_own_activations(net, owner)
+    for layer in leaves(net):
+        if isinstance(layer, Aggregate | Dropout) or (isinstance(layer, Embedding) and layer.vocabulary > _MOST_TOKENS):
+            raise ArchitectureError(f"{owner} cannot run {layer!r}. Use Kernel, which is exact.")
     n_features, seed = whole_number("n_features", n_features), whole_number("seed", seed, minimum=0)
     if n_features > _MOST_FEATURES or seed >= 1 << 128:
         raise WidelimitError(f"n_features must be at most {_MOST_FEATURES:,}, and seed below 2**128.")
@@ -98,16 +118,16 @@ def plain_copies(net: Layer, input_shape: tuple[int, ...], seed: int) -> Copies:
 def _copies(layers: list[Layer], input_shape: tuple[int, ...], seed: int, *, pairs: bool) -> Copies:
     weighted: list[Weighted] = []
     shapes, body = [input_shape], Serial(*layers)
-    _follow(layers, shapes, weighted)
+    (columns,) = _follow(layers, input_shape, shapes, weighted)
     specs = tuple(spec._replace(paired=spec.paired and pairs) for spec in weighted)
     parameters, largest = body.parameter_count(input_shape), max(map(math.prod, shapes))
-    return Copies(seed, body, input_shape, specs, shapes[-1][0], parameters, largest)
+    return Copies(seed, body, input_shape, specs, columns, parameters, largest)
 
 
 def build_ensemble(net: Layer, input_shape: tuple[int, ...], count: int, last_width: int, seed: int) -> Ensemble:
     lower(net, input_shape)
     layers = _flat(net)
-    mixing = [at for at, layer in enumerate(layers) if isinstance(layer, Dense | Conv)]
+    mixing = [at for at, layer in enumerate(layers) if isinstance(layer, WithWeights)]
     # The last Dense is applied exactly, provided that the channels before it are random and so all alike.
     head = layers.pop() if len(mixing) > 1 and isinstance(layers[-1], Dense) else Dense(1)
     assert isinstance(head, Dense)
@@ -117,14 +137,14 @@ def build_ensemble(net: Layer, input_shape: tuple[int, ...], count: int, last_wi
     last_convolution = max((at for at in mixing if isinstance(layers[at], Conv)), default=mixing[-1])
     for at, end in zip(mixing, [*mixing[1:], len(layers)], strict=True):
         layer = layers[at]
-        tied = any(isinstance(later, Residual) for later in layers[at:end])
+        tied = any(isinstance(later, Container) for later in layers[at:end])
         if at >= last_convolution and not tied and isinstance(layer, Dense | Conv):
             layers[at] = replace(layer, width=max(layer.width, last_width))
 
     copies = _copies(layers, input_shape, seed, pairs=True)
     per_copy, width = copies.columns_per_copy, copies.weighted[-1].layer.width
     # A copy can be cut short only between channels, which hold several columns each after a Flatten.
-    per_channel = per_copy if per_copy % width else per_copy // width
+    per_channel = per_copy if per_copy % width or _has_unlike_channels(copies) else per_copy // width
     columns = (count - (head.b_std > 0)) // per_channel * per_channel
     if not columns:
         raise WidelimitError(
@@ -133,17 +153,58 @@ def build_ensemble(net: Layer, input_shape: tuple[int, ...], count: int, last_wi
     return Ensemble(**vars(copies), columns=columns, scale=head.w_std / math.sqrt(columns), bias=head.b_std)
 
 
-def _follow(layers: list[Layer], shapes: list[tuple[int, ...]], weighted: list[Weighted]) -> None:
+def _has_unlike_channels(copies: Copies) -> bool:
+    """Whether its first channels may have another kernel than the rest, or be hard to tell apart."""
+    signal = Signal(copies.input_shape[:-1], copies.input_shape[-1]).through(copies.body)
+    steps = list(walk(signal.steps, joins=True))
+    branched = any(isinstance(step, Join) and (step.first or step.how != "sum") for step in steps)
+    return signal.uneven and (branched or Mask() in steps)
+
+
+def _follow(layers: list[Layer], shape: Shape, held: list[Shape], weighted: list[Weighted]) -> Shape:
+    """The shape after them. `held` gets those of all the values on the way."""
     for at, layer in enumerate(layers):
-        if isinstance(layer, Residual):
-            _follow(_flat(Serial(*layer.layers)), shapes, weighted)
+        if isinstance(layer, Container):
+            ends = [_follow(_flat(Serial(*path)), shape, held, weighted) for path in layer._paths]
+            held.append(shape := layer._joined_shape(ends))
             continue
-        signal = after(layer, shapes[-1])
-        if isinstance(layer, Dense | Conv):
+        signal = after(layer, shape)
+        if isinstance(layer, Dense | Conv | ConvTranspose):
             following = next((later for later in layers[at + 1 :] if not isinstance(later, LayerNorm)), None)
             paired = isinstance(following, Relu) and layer.width % 2 == 0
-            weighted.append(Weighted(layer, len(weighted), shapes[-1][-1], signal.windows, paired))
-        shapes.append(signal.shape)
+            weighted.append(Weighted(layer, len(weighted), shape[-1], signal.windows, paired))
+        for matrix, inputs in _as_dense(layer, shape, signal):
+            weighted.append(Weighted(matrix, len(weighted), inputs, (), False))
+        held += [_inner_values(layer, shape, signal), signal.shape]
+        shape = signal.shape
+    return shape
+
+
+def _as_dense(layer: Layer, shape: Shape, signal: Signal) -> Iterable[tuple[Dense, int]]:
+    """The matrices of a layer that has no `Weighted` of its own, and their inputs."""
+    match layer:
+        case Attention():
+            return zip(layer._projections, (shape[-1], shape[-1], layer._inner_width), strict=True)
+        case Embedding(vocabulary, width):
+            return [(Dense(width, w_std=math.sqrt(vocabulary)), vocabulary)]
+        case Positions(std):
+            return [(Dense(shape[-1], w_std=std * math.sqrt(count := math.prod(shape[:-1]))), count)]
+        case ConvLocal(w_std=w_std, b_std=b_std):
+            taps = math.prod(window.size for window in signal.windows)
+            return [(Dense(math.prod(signal.shape), w_std=w_std, b_std=b_std), taps * shape[-1])]
+    return []
+
+
+def _inner_values(layer: Layer, shape: Shape, signal: Signal) -> Shape:
+    """The most that a layer makes on the way to its output."""
+    match layer:
+        case Attention():
+            return *signal.spatial, max(layer._inner_width, layer.heads * math.prod(signal.spatial))
+        case ConvLocal():
+            return *signal.spatial, shape[-1], *(window.size for window in signal.windows)
+        case ConvTranspose():
+            return *(window.inputs for window in signal.windows), shape[-1]
+    return shape
 
 
 def normal_draws(seed: int, counter: int, count: int) -> Array:

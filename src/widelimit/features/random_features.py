@@ -7,15 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit._util.blas import row_products
-from widelimit._util.checks import Array, sample_pair, spans, whole_number
+from widelimit._util.checks import Array, spans, whole_number
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory, budget, require
-from widelimit.features.base import FeatureKernel
+from widelimit.features.base import NetworkFeatures
 from widelimit.features.ensemble import SCHEME, Ensemble, build_ensemble, checked_draw
-from widelimit.kernels.base import digest
 from widelimit.matrices.feature_table import Recipe
 from widelimit.matrices.samples import Samples
-from widelimit.networks.activations import own_values
 from widelimit.networks.layers import Layer
 
 _COLUMNS_PER_BLOCK = 2048
@@ -25,7 +23,7 @@ _ensemble_of = lru_cache(16)(build_ensemble)
 
 
 @dataclass(frozen=True)
-class RandomFeatures(FeatureKernel):
+class RandomFeatures(NetworkFeatures):
     """The last hidden layers of many independent, untrained copies of `net`. Their inner product estimates its NNGP.
 
     The variance falls with the number of copies, and the bias with their width, which is that of `net`. The last
@@ -51,14 +49,9 @@ class RandomFeatures(FeatureKernel):
         if self.scheme > SCHEME:
             raise WidelimitError(f"This widelimit knows random features up to scheme {SCHEME}. Upgrade it.")
 
-    @property
-    def fingerprint(self) -> str:
-        """Identifies the kernel as a function."""
-        return digest(f"{self!r}{own_values(self.net) or ''}")
-
     def standard_error(self, x1: ArrayLike, x2: ArrayLike | None = None, *, memory: Memory = None) -> Array:
         """The sampling error of each entry of k(x1, x2), from the spread of the copies. It leaves out the bias."""
-        first, second = sample_pair(x1, x2)
+        first, second = self._sample_pair(x1, x2)
         ensemble, shape = self._ensemble(first.shape[1:]), (len(first), len(first if second is None else second))
         each, blocks = ensemble.columns_per_copy, self._column_blocks(first.shape[1:])
         if (whole := ensemble.columns // each) < 2:

@@ -9,14 +9,12 @@ import numpy as np
 from widelimit._util import gpu
 from widelimit._util.checks import Array, spans
 from widelimit._util.errors import ArchitectureError
-from widelimit.features.base import FeatureKernel
+from widelimit.features.base import NetworkFeatures
 from widelimit.features.ensemble import Copies, check_finite, checked_draw, plain_copies
+from widelimit.features.narrow.forward import compiles
 from widelimit.features.narrow.running import run_compiled
-from widelimit.kernels.base import digest
-from widelimit.networks.activations import own_values
 from widelimit.networks.containers import leaves
-from widelimit.networks.convolutions import Conv
-from widelimit.networks.layers import Dense, Layer
+from widelimit.networks.layers import Layer, Weighted
 
 _COLUMNS_PER_BLOCK = 2048
 
@@ -24,7 +22,7 @@ _copies_of = lru_cache(16)(plain_copies)
 
 
 @dataclass(frozen=True)
-class SmallNetworks(FeatureKernel):
+class SmallNetworks(NetworkFeatures):
     """The outputs of many independent, untrained copies of `net`, each scaled to unit length (Vinnichenko 2020).
 
     The columns go copy by copy, divided by √copies. A copy whose output is 0 gives zeros, and the last is cut short
@@ -43,13 +41,8 @@ class SmallNetworks(FeatureKernel):
 
     def __post_init__(self) -> None:
         vars(self).update(checked_draw("SmallNetworks", self.net, self.n_features, self.seed))
-        if not any(isinstance(layer, Dense | Conv) for layer in leaves(self.net)):
+        if not any(isinstance(layer, Weighted) for layer in leaves(self.net)):
             raise ArchitectureError("The network has no weights, so all its copies are equal. Add a Dense or Conv.")
-
-    @property
-    def fingerprint(self) -> str:
-        """Identifies the kernel as a function."""
-        return digest(f"{self!r}{own_values(self.net) or ''}")
 
     @property
     def _series(self) -> str:
@@ -77,13 +70,13 @@ class SmallNetworks(FeatureKernel):
                 inside = outputs.reshape(len(outputs), -1)[:, max(-start, 0) : columns.shape[1] - start]
                 columns[rows, max(start, 0) :][:, : inside.shape[1]] = inside
 
-            if device == "cpu":
+            if device == "cpu" and compiles(copies):
                 run_compiled(copies, numbers, x, memory, keep)
             else:
                 keep(slice(None), numbers, run_in_pytorch(copies, numbers, memory, x, device))
             return columns
 
-        if not gpu.torch_card():
+        if compiles(copies) and not gpu.torch_card():
             return compute(x, "cpu")
         from widelimit.features.copies import run_in_pytorch
         from widelimit.features.devices import on_best_device

@@ -46,6 +46,10 @@ class Container(Layer, init=False):
         """Its parts again, as the chains that get its input and make its output."""
         return [self.layers]
 
+    def _joined_shape(self, ends: Sequence[tuple[int, ...]]) -> tuple[int, ...]:
+        """From the shape at the end of each path."""
+        return (*ends[0][:-1], sum(end[-1] for end in ends)) if self._how == "concat" else ends[0]
+
     def _with_parts(self, *parts: Layer) -> Self:
         return type(self)(*parts)
 

@@ -129,6 +129,12 @@ class Attention(Weighted):
     def _inner_width(self) -> int:
         return -(-self.width // self.heads) * self.heads
 
+    @property
+    def _projections(self) -> tuple[Dense, Dense, Dense]:
+        """To the keys, to the values, and from the heads to the output."""
+        inner = Dense(self._inner_width)
+        return inner, inner, Dense(self.width, w_std=self.w_std, b_std=self.b_std)
+
     def _lower(self, signal: Signal) -> None:
         signal.need_spatial_axes()
         signal.parameters += signal.channels * self._inner_width  # of the keys, which add nothing to Θ

@@ -85,7 +85,7 @@ class Convolution:
         """A buffer for its input with zeros all round, and the same from where the input begins."""
         rows, columns = self.windows
         height, width = (
-            max((count - 1) * window.stride + window.size, window.before + window.inputs)
+            max((count - 1) * window.stride + window.span, window.before + window.inputs)
             for count, window in zip(self._computed[1:], self.windows, strict=True)
         )
         whole, top, left = scratch.buffer((self.inputs, height, width), needed), rows.before, columns.before
@@ -124,11 +124,13 @@ class Convolution:
         (rows, columns), (channels, positions) = self.windows, self._block
         sums = [Variable(Vec.join([scratch.zero] * channels)) for _ in range(positions)]
         run = columns.size if columns.size <= _MOST_UNROLLED_TAPS else 1
-        meetings = sorted((at * columns.stride + tap, at, tap) for at in range(positions) for tap in range(run))
+        gap = columns.dilation
+        meetings = sorted((at * columns.stride + tap * gap, at, tap) for at in range(positions) for tap in range(run))
         for c in scratch.over(self.inputs):
             for y in scratch.over(rows.size):
                 for x in scratch.over(columns.size, run):
-                    line, own = corner.moved(c, y, x), weights + ((c * rows.size + y) * columns.size + x) * channels
+                    line = corner.moved(c, y * rows.dilation, x * gap)
+                    own = weights + ((c * rows.size + y) * columns.size + x) * channels
                     taps = [Vec.broadcast(own + tap * channels, scratch.form, range(channels)) for tap in range(run)]
                     for place, at, tap in meetings:
                         sums[at].set(sums[at].get() + taps[tap] * line.read(0, 0, place))
@@ -243,6 +245,6 @@ def _filter_transform() -> Array:
 
 
 def quickest(direct: Convolution, *, exact_zeros: bool) -> Convolution:
-    if exact_zeros or any((window.size, window.stride) != (3, 1) for window in direct.windows):
+    if exact_zeros or any((window.size, window.stride, window.dilation) != (3, 1, 1) for window in direct.windows):
         return direct
     return min(direct, Winograd(**vars(direct)), key=lambda one: one.cost)

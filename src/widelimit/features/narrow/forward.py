@@ -1,6 +1,7 @@
 """From a network's plan to the code that runs many copies of it, one after the other, on packs of samples."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import lru_cache
@@ -24,6 +25,7 @@ from widelimit.networks.plan import (
     Normalize,
     Plan,
     Pointwise,
+    Resample,
     Scale,
     Step,
     Window,
@@ -32,6 +34,8 @@ from widelimit.networks.plan import (
 )
 
 _NEVER_ALL_DEAD = 8  # channels
+_MOST_UNROLLED_TAPS = 1024  # of a Resample along one axis
+_COMPILED = Affine | Scale | Pointwise | Normalize | Average | Resample | Collapse
 
 
 class Placed(NamedTuple):
@@ -63,6 +67,15 @@ class Forward:
     @property
     def weight_count(self) -> int:
         return self.layers[-1].biases.stop
+
+
+@lru_cache(16)
+def compiles(copies: Copies) -> bool:
+    plan = lower(copies.body, copies.input_shape)
+    steps = list(walk(plan.steps))
+    taps = (one.outputs * one.size for step in steps if isinstance(step, Resample) for one in step.maps)
+    known = all(isinstance(step, _COMPILED) for step in steps) and max(taps, default=0) <= _MOST_UNROLLED_TAPS
+    return known and len(plan.image) == 2 and not plan.vocabulary
 
 
 @lru_cache(16)
@@ -133,12 +146,25 @@ class _Writer:
             case Collapse():
                 flat = (channels * height * width, 1, 1)
                 return self._scratch.stored(values)._replace(shape=flat).values(flat)
-            case Join((), branch, "sum"):
-                with self._scratch.holding(values):
-                    added = self.through(branch, values, weights)
-                return self._stored(values.combined(added, lambda z, other: z + other))
+            case Resample(maps):
+                return self._scratch.resampled(self._scratch.resampled(values, maps[0], 1), maps[1], 2)
+            case Join():
+                return self._joined(step, values, weights)
             case _:
                 raise AssertionError(f"{step} has no compiled form at finite width.")
+
+    def _joined(self, step: Join, values: Values, weights: Pointer) -> Values:
+        def branch(steps: Sequence[Step]) -> Values:
+            has_share = step.how == "concat" and isinstance(steps[-1], Scale)  # at finite width, the channels are that
+            return self.through(steps[:-1] if has_share else steps, values, weights)
+
+        with self._scratch.holding(values):
+            first = branch(step.first)
+        with self._scratch.holding(first):
+            second = branch(step.second)
+        if step.how == "concat":
+            return self._scratch.concatenated(first, second)
+        return self._stored(first.combined(second, operator.add if step.how == "sum" else operator.mul))
 
     def _stored(self, values: Values) -> Values:
         return self._scratch.stored(values).values(values.shape)
@@ -154,9 +180,16 @@ class _Writer:
         steps = list(walk(self._plan.steps))
         later = steps[[at for at, step in enumerate(steps) if isinstance(step, Affine)][number] :]
         windows = [window for step in later if isinstance(step, Affine | Average) for window in step.windows or ()]
-        drops_positions = any(window.after < 0 or window.stride > window.size for window in windows)
+        drops_positions = any(isinstance(step, Resample) for step in later) or any(
+            window.after < 0 or window.stride > window.size or window.dilation > 1 for window in windows
+        )
+        # Neither a jump at 0 nor a product with 0 leaves the error small beside the rest.
+        jumps = any(isinstance(step, Pointwise) and cast(Activation, step.activation)._jumps for step in later)
+        multiplies = any(
+            isinstance(step, Join) and step.how == "product" for step in walk(self._plan.steps, joins=True)
+        )
         may_die = any(spec.layer.width < _NEVER_ALL_DEAD for spec in self._weighted[number:])
-        return drops_positions or may_die or Normalize() in walk(self._plan.body)
+        return drops_positions or jumps or multiplies or may_die or Normalize() in walk(self._plan.body)
 
     def _weighed(self, step: Affine, values: Values, weights: Pointer, following: Sequence[Step]) -> Values:
         scratch, convolution = self._scratch, self._convolution(step, values.shape)
@@ -176,6 +209,9 @@ class _Writer:
 
     def _pooled(self, values: Values, windows: Windows) -> Values:
         (rows, columns), total = windows, self._scratch.total
+        if any(window.before or window.after > 0 for window in windows):
+            padded = Convolution(values.shape[0], 1, windows, self._sums).padded(self._scratch, values)
+            values = padded.values(padded.shape)
 
         def read(c: Index, y: Index, x: Index) -> Vec:
             def line(down: Index) -> Vec:

@@ -4,10 +4,12 @@ import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
 
 from widelimit._llvm.vectors import Format, Variable, Vec
 from widelimit._llvm.writer import Code, Index, Pointer
+from widelimit.networks.geometry import Taps
 
 Shape: TypeAlias = tuple[int, int, int]  # channels, height, width
 Read: TypeAlias = Callable[[Index, Index, Index], Vec]
@@ -101,6 +103,30 @@ class Scratch:
     def stored(self, values: Values) -> Buffer:
         self.fill(target := self.buffer(values.shape, values), values.shape, values.read)
         return target
+
+    def concatenated(self, first: Values, second: Values) -> Values:
+        target = self.buffer(shape := (first.shape[0] + second.shape[0], *first.shape[1:]), first, second)
+        self.fill(target, first.shape, first.read)
+        self.fill(target.moved(first.shape[0], 0, 0), second.shape, second.read)
+        return target.values(shape)
+
+    def resampled(self, values: Values, taps: Taps, axis: int) -> Values:
+        """Along axis 1 or 2. Each of its outputs gets code of its own."""
+        if taps.is_identity:
+            return values
+
+        def along(place: tuple[Index, ...], index: int) -> Any:
+            return *place[:axis], index, *place[axis + 1 :]
+
+        def read(terms: list[tuple[int, float]], *place: Index) -> Vec:
+            return sum((source.read(*along(place, at)) * weight for at, weight in terms if weight), self.zero)
+
+        source = self.stored(values)
+        target = self.buffer(along(values.shape, taps.outputs), source)
+        for t, row in enumerate(zip(taps.sources, taps.weights, strict=True)):
+            terms = list(zip(*row, strict=True))
+            self.fill(target.moved(*along((0, 0, 0), t)), along(values.shape, 1), partial(read, terms))
+        return target.values(target.shape)
 
     def total(self, count: int, term: Callable[[Index], Vec]) -> Vec:
         """In float64 if it is long, since float32 would lose more than all the other steps together."""
