@@ -34,6 +34,10 @@ def test_each_is_a_value(net):
         assert (copy, hash(copy)) == (net, hash(net))
 
 
+def test_precision_needs_no_shape():
+    assert wl.Kernel(EVERY_LAYER).precision == 1e-5
+
+
 def test_the_json_of_every_layer_opens():
     assert wl.from_json((Path(__file__).parent / "fixtures/every_layer_v1.json").read_text()) == EVERY_LAYER
 

@@ -203,7 +203,8 @@ class Signal:
     def embed(self, vocabulary: int, width: int) -> None:
         self.require(self.source == "the input", f"takes tokens, so it must come first, not after {self.source}.")
         self.require(not self.spatial, f"takes tokens shaped (n, length), but a sample has the shape {self.shape}.")
-        self.spatial, self.channels, self._dropped, self.vocabulary = (self.channels,), 1, (0,), vocabulary
+        self.spatial = (self.channels,) * self.checked
+        self.channels, self._dropped, self.vocabulary = 1, (0,), vocabulary
         self.weigh(width, 1.0, 0.0, copies=vocabulary)
         self.seems_spatial = True
 
