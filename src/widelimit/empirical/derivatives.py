@@ -24,7 +24,7 @@ def forward_mode(module: nn.Module) -> AbstractContextManager[object]:
 
 
 def forward_derivatives(outputs: Outputs, state: Weights, step: Weights) -> list[Tensor]:
-    """To the first order alone: nested, jvp silently loses terms of a custom autograd.Function."""
+    """To the first order."""
     return list(torch.func.jvp(outputs, ({name: state[name] for name in step},), (step,)))
 
 

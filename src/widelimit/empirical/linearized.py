@@ -2,13 +2,14 @@
 
 import inspect
 import math
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import replace
 
+import torch
 from torch import Tensor, nn
 
 from widelimit._util.checks import whole_number
-from widelimit.empirical.derivatives import backward_derivatives, forward_derivatives, forward_mode
+from widelimit.empirical.derivatives import Outputs, Weights, backward_derivatives, forward_mode
 from widelimit.empirical.function import ModuleError, ModuleFunction, Output, Parameters, picked
 from widelimit.empirical.working_copy import ChangesTensorsError
 
@@ -19,13 +20,12 @@ def linearize(module: nn.Module, *, output: Output = None, parameters: Parameter
     It is called like `module`, and returns one tensor. Its parameters θ start at θ₀, and training it leaves `module`
     alone. `output` and `parameters` are those of `empirical_ntk`.
     """
-    return taylor(module, 1, output=output, parameters=parameters)
+    return Linearized(ModuleFunction.of(module, output, parameters, lasting=True).with_parameters())
 
 
 def taylor(module: nn.Module, order: int, *, output: Output = None, parameters: Parameters = None) -> nn.Module:
     """`linearize` to any order: Σₖ (⟨θ − θ₀, ∇⟩ᵏ f₀)(x) / k! for k up to `order`. The cost is exponential in it.
 
-    >>> import torch
     >>> module = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Tanh())
     >>> _ = nn.init.zeros_(module[0].weight)
     >>> cubic = taylor(module, 3)
@@ -34,19 +34,20 @@ def taylor(module: nn.Module, order: int, *, output: Output = None, parameters: 
     0.6667
     """
     order = whole_number("order", order, minimum=0)
-    return Linearized(ModuleFunction.of(module, output, parameters, lasting=True).with_parameters(), order)
+    function = ModuleFunction.of(module, output, parameters, lasting=True).with_parameters()
+    return Linearized(function) if order == 1 else Expansion(function, order)
 
 
 class Linearized(nn.Module):
-    order = 1  # older pickles have none
+    """Stores know it by the bytecode of its `forward`, so that must stay as it is."""
 
-    def __init__(self, function: ModuleFunction, order: int) -> None:
+    def __init__(self, function: ModuleFunction) -> None:
         super().__init__()
-        self.order = order
         self.weights = nn.ParameterList(function.state[name].clone() for name in function.names)
         for number, value in enumerate(function.state.values()):  # as buffers, so that .to() and state_dict see them
             self.register_buffer(f"start_{number}", value)
         self._function, self._state_names = replace(function, state={}), tuple(function.state)
+        self._recurrent = any(isinstance(layer, nn.RNNBase) for layer in function.module.modules())
         self._forward_signature = inspect.signature(function.module.forward)
 
     def forward(self, *args: object, **kwargs: object) -> Tensor:
@@ -60,12 +61,35 @@ class Linearized(nn.Module):
             copies = tuple(x.clone() if isinstance(x, Tensor) else x for x in args)  # for layers that work in place
             return picked(function.raw(weights, copies, kwargs), function.output)
 
-        def series(derivatives: list[Tensor]) -> Tensor:
-            return sum((term / math.factorial(k) for k, term in enumerate(derivatives) if k), derivatives[0])
-
-        with forward_mode(function.module):
-            if self.order == 1:
-                with suppress(ModuleError, ChangesTensorsError), function.one_run(transformed=True):
-                    return series(forward_derivatives(outputs, function.state, step()))
+        # oneDNN's recurrent layers have no forward derivative.
+        with torch.backends.mkldnn.flags(False, allow_tf32=None) if self._recurrent else nullcontext():
+            with suppress(ModuleError, ChangesTensorsError), function.one_run(transformed=True):
+                start = {name: function.state[name] for name in function.names}
+                value, change, *_ = torch.func.jvp(outputs, (start,), (step(),))
+                return value + change
             with function.one_run():
-                return series(backward_derivatives(outputs, function.state, step(), self.order))
+                return _by_plain_autograd(outputs, function.state, step())
+
+
+class Expansion(Linearized):
+    def __init__(self, function: ModuleFunction, order: int) -> None:
+        super().__init__(function)
+        self.order = order
+
+    def forward(self, *args: object, **kwargs: object) -> Tensor:
+        state = {name: getattr(self, f"start_{number}") for number, name in enumerate(self._state_names)}
+        function = replace(self._function, state=state).runnable()
+        step = {name: weight - state[name] for name, weight in zip(function.names, self.weights, strict=True)}
+        copies = tuple(x.clone() if isinstance(x, Tensor) else x for x in args)
+
+        def outputs(weights: Weights) -> Tensor:
+            return picked(function.raw(weights, copies, kwargs), function.output)
+
+        # Not by torch.func: its nested jvp silently loses terms of a custom autograd.Function.
+        with forward_mode(function.module), function.one_run():
+            return _by_plain_autograd(outputs, function.state, step, self.order)
+
+
+def _by_plain_autograd(outputs: Outputs, state: Weights, step: Weights, order: int = 1) -> Tensor:
+    value, *derivatives = backward_derivatives(outputs, state, step, order)
+    return sum((term / math.factorial(k) for k, term in enumerate(derivatives, 1)), value)
