@@ -43,20 +43,18 @@ def gelu(a, b, c):
 
 def moment(m, n, a, b, c):
     """E uᵐ vⁿ, by counting the pairings of Isserlis (1918) that join k of each."""
-    ways = (
-        math.comb(m, k) * math.comb(n, k) * math.factorial(k) * mp.fac2(m - k - 1) * mp.fac2(n - k - 1)
-        * c**k * a ** ((m - k) // 2) * b ** ((n - k) // 2)
-        for k in range(m % 2, min(m, n) + 1, 2)
-    )  # fmt: skip
-    return sum(ways) if (m + n) % 2 == 0 else 0
+
+    def alone(count, var):
+        return math.prod(range(1, count, 2)) * var ** (count // 2)
+
+    joins = range(m % 2, min(m, n) + 1, 2) if (m + n) % 2 == 0 else ()
+    return sum(math.comb(m, k) * math.perm(n, k) * c**k * alone(m - k, a) * alone(n - k, b) for k in joins)
 
 
 def polynomial(weights, a, b, c):
-    slopes = [n * mp.mpf(weight) for n, weight in enumerate(weights)][1:]
-    return tuple(
-        sum(mp.mpf(p) * q * moment(m, n, a, b, c) for (m, p), (n, q) in itertools.product(enumerate(terms), repeat=2))
-        for terms in (weights, slopes)
-    )
+    terms = [(n, mp.mpf(weight)) for n, weight in enumerate(weights) if weight]
+    slopes = [(n - 1, n * weight) for n, weight in terms if n]
+    return tuple(sum(p * q * moment(m, n, a, b, c) for m, p in one for n, q in one) for one in (terms, slopes))
 
 
 def rectified(degree, a, b, c):

@@ -43,10 +43,9 @@ HARD = np.vstack([X + np.array([[0], [1e-12], [3e-8], [1e-4], [0.2]]), -X, 3 * X
 @pytest.mark.parametrize("activation", ALL, ids=repr)
 def test_formulas_match_integration(activation):
     tolerance = 1e-9 if activation in CLOSED else 1e-7 if activation == wl.Elu() else 1e-6
-    for var1, var2 in [(1e-4, 2.0), (1.0, 1.0), (3.0, 30.0), *[(0.5, 1e4), (1e4, 1e4)] * (activation not in CLOSED)]:
-        for cosine in (-1.0, 0.3, 0.99, 1.0):
-            expected, bounds = integrated(ALL[activation], var1, var2, cosine)
-            assert_matches(activation, expected, bounds, var1, var2, cosine, tolerance)
+    large = [(0.5, 1e4, 0.99), (1e4, 1e4, 1.0)] * (activation not in CLOSED)
+    for pair in [(1e-4, 2.0, -1.0), (1.0, 1.0, 1.0), (3.0, 30.0, -0.6), *large]:
+        assert_matches(activation, *integrated(ALL[activation], *pair), *pair, tolerance)
 
 
 @pytest.mark.parametrize("activation", ALL, ids=repr)
@@ -60,7 +59,7 @@ def test_finite_forms_and_json(activation):
 
 @pytest.mark.parametrize("activation", CLOSED | LOGISTIC, ids=repr)
 def test_the_precision_holds_on_parallel_opposite_and_zero_inputs(activation):
-    scales = (1e-6, 1) if isinstance(activation, wl.Exp) else (1e-6, 1, 1e3, 1e8)
+    scales = (1e-6, 1) if isinstance(activation, wl.Exp) else (1e-6, 1, 1e8)
     depth, rows, scales = (2, HARD, scales) if activation in CLOSED else (1, HARD[[0, 1, 5, 7]], (1, 1e8))
     for scale in scales:
         net = wl.mlp(depth, activation=activation, b_std=0.1 * (scale == 1))

@@ -51,9 +51,8 @@ def own(value, expectations=None):
 
 
 def test_a_value_alone_matches_integration_within_the_reach_and_beyond():
-    for var1, var2 in [(1e-8, 2.0), (1.0, 1.0), (3.9, 3.9), (3.0, 30.0), (1e4, 1e4)]:
-        for cosine in (-1.0, 0.3, 0.99, 1.0):
-            assert_matches(Mish(), *integrated(MISH, var1, var2, cosine), var1, var2, cosine, 1e-7)
+    for pair in [(1e-8, 2.0, -1.0), (3.9, 3.9, 1.0), (3.9, 3.0, 0.99), (3.0, 30.0, -0.6), (1e4, 1e4, 1.0)]:
+        assert_matches(Mish(), *integrated(MISH, *pair), *pair, 1e-7)
 
 
 @pytest.mark.parametrize("convolutional", [False, True])

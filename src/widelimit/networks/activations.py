@@ -9,11 +9,11 @@ import numpy as np
 from widelimit._util.checks import Array, real_number
 from widelimit._util.errors import ArchitectureError, WidelimitError
 from widelimit.networks.containers import leaves
-from widelimit.networks.interface import PROBE, Integrated
+from widelimit.networks.interface import NUDGE, PROBE, Integrated
 from widelimit.networks.interface import Activation as Activation
 from widelimit.networks.layers import Layer
 from widelimit.networks.lowering import Signal
-from widelimit.networks.maths import FiniteMaths, Maths, Summary, Term
+from widelimit.networks.maths import NUMPY, FiniteMaths, Maths, Summary, Term
 from widelimit.networks.plan import Slopes
 
 
@@ -275,6 +275,11 @@ class Elementwise(Integrated):
 
     def _derivative(self, order: int, z: Array) -> Array:
         return (self.function, self.derivative)[order](z)
+
+    def _slopes(self, var: Array) -> Slopes:
+        """By a difference, since the function may jump."""
+        value, apart = (self._covariance(NUMPY, var * cosine, (var,), (var,)) for cosine in (1, 1 - NUDGE))
+        return Slopes(value, cov=np.abs(value - apart) * NUMPY.reciprocal(value) / NUDGE)
 
 
 def own_values(net: Layer) -> list[object]:

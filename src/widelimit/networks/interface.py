@@ -26,8 +26,8 @@ from widelimit.networks.quadrature import ACCURACY, Integrand, gaussian_expectat
 
 PROBE = np.sinh(np.linspace(-12, 12, 601))  # Python code has no lasting name, so it is known by its values here
 
-_NUDGE = 1e-3  # far above the rounding error of any expectation
-_FINEST_NUDGE = 1e-12
+NUDGE = 1e-3  # far above the rounding error of any expectation
+_FINEST_NUDGE = 2.0**-48  # a few roundings
 _VARIANCES = np.array([0.01, 0.2, 1.0, 3.0])  # at which stated expectations are checked
 _COSINES = np.array([-1, -0.6, 0, 0.3, 0.9, 1])
 
@@ -115,11 +115,11 @@ class Activation(Layer):
         return self._expectations(xp, cov, first, second)[0]
 
     def _slopes(self, var: Array) -> Slopes:
-        summary, nudged = self._summarize(NUMPY, var), self._summarize(NUMPY, larger := var * (1 + _NUDGE))
+        summary, nudged = self._summarize(NUMPY, var), self._summarize(NUMPY, larger := var * (1 + NUDGE))
         value, derivative = self._expectations(_SmoothMaths(), var, summary, summary)
         inverse = NUMPY.reciprocal(value)
         change = np.abs(self._covariance(NUMPY, larger, nudged, nudged) - value) * inverse
-        return Slopes(value, derivative * var * inverse, np.log1p(change) / math.log1p(_NUDGE), self._bend(var))
+        return Slopes(value, derivative * var * inverse, np.log1p(change) / math.log1p(NUDGE), self._bend(var))
 
     def _bend(self, var: Array) -> Term:
         """About var · E σ''² / E σ'², and no less. This one holds for features of σ whose width is about 1."""
@@ -153,10 +153,6 @@ class Integrated(Activation):
     def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
         slopes = self._expectation(xp, 1, cov, *first, *second)
         return self._covariance(xp, cov, first, second), slopes
-
-    def _slopes(self, var: Array) -> Slopes:
-        value, apart = (self._covariance(NUMPY, var * cosine, (var,), (var,)) for cosine in (1, 1 - _NUDGE))
-        return Slopes(value, cov=np.abs(value - apart) * NUMPY.reciprocal(value) / _NUDGE)
 
 
 def is_expandable(step: object) -> bool:

@@ -64,6 +64,8 @@ def gaussian_expectation(f: Integrand, g: Integrand, cov: Array, var1: Array, va
     size1, size2 = a.size[a.place], b.size[b.place]
     allowed = ACCURACY / 4 * size1 * size2
     error = a.tail[a.place] * b.tail[b.place] * np.abs(cosine) ** _SERIES_TERMS
+    if f is g and np.any(itself := (cosine == 1) & (std1 == std2)):  # the whole series adds up to the norm
+        result, error = np.where(itself, size1 * size2, result), np.where(itself, 0, error)
     hard = error + a.doubt[a.place] * size2 + b.doubt[b.place] * size1 > allowed
     entries = np.stack([np.broadcast_to(term, hard.shape)[hard] for term in (std1, std2, cosine, allowed)])
     # Small batches, so that a function that cannot be integrated is refused quickly.

@@ -94,3 +94,9 @@ class Elu(Integrated):
 
     def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return xp.maximum(z, 0.0) + xp.expm1(xp.minimum(z, 0.0))
+
+    def _derivative(self, order: int, z: Array) -> Array:
+        return np.exp(np.minimum(z, 0)) if order == 1 else super()._derivative(order, z)  # at a fraction of the cost
+
+    def _bend(self, var: Array) -> Term:
+        return np.minimum(var, np.sqrt(var))
