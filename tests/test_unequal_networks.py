@@ -164,6 +164,11 @@ def test_automatic_models_say_what_they_cannot_take(settings, x, message):
         wl.AutoRegressor(**settings).fit(x, Y)
 
 
+def test_a_data_frame_may_be_one_column_of_samples():
+    model = wl.AutoRegressor(engine="reference").fit(pd.DataFrame({"molecule": graphs(8)}), Y)
+    assert list(model.estimator_.x_train_) == graphs(8)
+
+
 def test_a_tables_model_refuses_graphs():
     with pytest.raises(wl.WidelimitError, match="table's model takes only arrays"):
         wl.AutoRegressor(net="mlp", engine="reference").fit(pd.DataFrame(ROWS), Y).predict(graphs(2))

@@ -8,7 +8,7 @@ import pytest
 from scipy.sparse import csr_array
 from sklearn.model_selection import GridSearchCV, LeaveOneOut, cross_val_predict
 from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import FunctionTransformer
+from sklearn.preprocessing import FunctionTransformer, StandardScaler
 from unequal import KINDS, OfSummaries, adjacency, graphs, images, sequences, summaries, tokens
 
 import widelimit as wl
@@ -177,6 +177,13 @@ def test_a_users_step_may_turn_them_into_a_table():
     x, new = tokens(14), tokens(3, seed=1)
     found = wl.KernelRegressor(wl.Rbf(1), preprocess=FunctionTransformer(summaries)).fit(x, Y).predict(new)
     np.testing.assert_allclose(found, wl.KernelRegressor(wl.Rbf(1)).fit(summaries(x), Y).predict(summaries(new)))
+
+
+def test_a_step_for_tables_is_not_given_anything_else():
+    with pytest.raises(wl.WidelimitError, match="StandardScaler could not be fitted to graphs or samples of unequal"):
+        wl.gram(OfSummaries(), tokens(5), preprocess=StandardScaler())
+    with pytest.raises(wl.WidelimitError, match="Reshape or resize"):
+        wl.gram(OfSummaries(), np.eye(2), np.eye(3), preprocess=StandardScaler())
 
 
 def test_a_store_tells_apart_graphs_that_differ_in_one_edge(tmp_path):

@@ -18,7 +18,7 @@ def sequences(count, seed=0):
 
 def images(count, seed=0):
     rng = np.random.default_rng(seed)
-    return [rng.integers(0, 256, (*rng.integers(4, 6, 2), 1), dtype=np.uint8) for _ in range(count)]
+    return [rng.integers(0, 256, (4 + at % 2, 4 + at % 3 // 2, 1), dtype=np.uint8) for at in range(count)]
 
 
 def graphs(count, seed=0):

@@ -29,8 +29,9 @@ def gathered(X: Any, size: Size | None, *, unequal: bool = False) -> Any:
 
     With `unequal`, tokens, sequences and volumes keep their own.
     """
-    if isinstance(X, pd.Series | np.ndarray) and X.ndim == 1 and X.dtype == object and len(X):
-        X = list(X) if isinstance(next(iter(X)), Image.Image | np.ndarray | list | Graph) else X
+    column = X.iloc[:, 0] if isinstance(X, pd.DataFrame) and X.shape[1] == 1 else X
+    if isinstance(column, pd.Series | np.ndarray) and column.ndim == 1 and len(column):
+        X = list(column) if isinstance(next(iter(column)), Image.Image | np.ndarray | list | Graph) else X
     if isinstance(X, Graph) or (isinstance(X, list | tuple) and X and _keep_their_sizes(X, unequal and not size)):
         return samples("X", X)
     if isinstance(X, pd.DataFrame | pd.Series):
@@ -50,7 +51,7 @@ def gathered(X: Any, size: Size | None, *, unequal: bool = False) -> Any:
         array = np.asarray(X)
     except ValueError:
         raise WidelimitError(
-            "X must be a data frame, images, or rows that all have the same length. Tokens of unequal length need a "
+            "X must be a data frame, images, or rows that all have the same length. Samples of unequal size need a "
             f"network that takes them, such as {argument('net', 'transformer2')}."
         ) from None
     if array.dtype.kind in "US" and not isinstance(X, np.ndarray):
@@ -90,7 +91,8 @@ def token_array(x: Any, names: Sequence[str] = ()) -> Array:
         x = x[list(names)] if len(names) else x
         if others := [name for name, kind in x.dtypes.items() if kind.kind not in "biuf"]:
             raise WidelimitError(
-                f"This network takes tokens, which are whole numbers, but {listed(others)} holds none."
+                f"This network takes tokens, but these columns hold no numbers: {listed(others)}. Leave them out, or "
+                "turn their text into token numbers first."
             )
         x = x.to_numpy(float, na_value=np.nan)
     return samples("X", x)

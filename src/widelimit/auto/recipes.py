@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from widelimit._util.arguments import argument
-from widelimit._util.checks import Array, of_one_shape, whole_number
+from widelimit._util.checks import Array, has_edges, of_one_shape, whole_number
 from widelimit._util.errors import WidelimitError
 from widelimit._util.ragged import first_shape
 from widelimit.data.preprocessing import ZCA, Standardize
@@ -157,6 +157,11 @@ class KernelRecipe:
         """For `count` of these samples, which each stand for so many `views`. It refuses what does not suit them."""
         if self.features:
             of_one_shape("X", x, argument("features"))
+        if _family(self.net) == "gnn" and not has_edges(x):
+            raise WidelimitError(
+                f"{argument('net', self.net)} needs edges, and these samples have none. Pass a list of Graph(nodes, "
+                "edges), a .npz file with x, lengths and edges, or Parquet with node_feat and edge_index."
+            )
         choice = self._choice(first_shape(x), count, views)
         choice.kernel._check_samples("X", x)
         return choice

@@ -10,9 +10,10 @@ from typing import Any, TypeGuard
 import numpy as np
 
 from widelimit._util.checks import Array
-from widelimit._util.errors import WidelimitError
+from widelimit._util.errors import WidelimitError, explained
 from widelimit._util.hashing import json_hash
 from widelimit._util.memory import require
+from widelimit._util.ragged import Ragged
 from widelimit.kernels.base import BaseKernel, LearningKernel
 from widelimit.matrices.samples import OwnStep, Samples, Step, as_step_takes, is_unaltered
 from widelimit.matrices.store import shared_fit
@@ -59,7 +60,10 @@ def fitted_step(step: Step | None, samples: Samples, store: Path | None, allowed
             raise WidelimitError(
                 f"A store cannot keep a {type(step).__name__}. Use ZCA or Standardize, or transform first."
             )
-        return step if ready else step.fit(x)
+        cause = f"{type(step).__name__} could not be fitted to graphs or samples of unequal size"
+        errors = (ValueError, TypeError) if isinstance(samples.raw, Ragged) else ()
+        with explained(cause, "Use a step that takes a list of them.", *errors, kind=WidelimitError):
+            return step if ready else step.fit(x)
     if ready:
         return _shared(step, None, store) if store else step
     needed = step._fit_bytes(x) + (x is not samples.raw) * x.nbytes

@@ -62,6 +62,8 @@ def gram(
         first, second = wrapped._sample_pair(x1, x2)
     else:
         first, second = sample_pair(x1, x2, unequal=True)
+        if second is not None and first.ndim == 2 and None not in (*first.shape, *second.shape):
+            sample_pair(first[:1], second[:1])  # to a step, rows of two lengths are two different tables
     allowed, root = budget(memory), None if store is None else store_root(store)
     cluster, columns = cluster_of(client, memory), Samples(first if second is None else second)
     columns = columns.through(fitted_step(preprocess, columns, root, allowed))
