@@ -70,7 +70,7 @@ def body_figures(net: Any, shape: tuple[int, ...], kind: str, bits: int, *, coun
     body = compiled_evaluator(lower(net, shape), kind == "ntk", 256, card.Launch()).inner.pairs.kernels(bits)
     real, table = getattr(types, f"float{bits}")[::1], types.int64[::1]
     pairs, tensor = types.int64[:, ::1], (table, table, real)
-    signature = (real, real, real, pairs, *[types.int64] * 3, pairs, *tensor, *tensor, types.float64[:, ::1])
+    signature = (real, real, real, pairs, *[types.int64] * 3, pairs, *tensor, *tensor, *[types.float64[:, ::1]] * 2)
     built(card.loaded(CLEAR).clear, (real, types.int64))
     kernels = [built(card.loaded(text).segment, signature, count=count) for text in body.texts]
     result: dict[str, Any] = {"kernels": kernels}
@@ -92,6 +92,9 @@ def every_kind_of_kernel() -> None:
     net = wl.Serial(conv, block, wl.Abs(), wl.AvgPool(2, stride=1), conv, wl.Erf(), wl.Flatten())
     for bits in (32, 64):
         body_figures(net, (3, 2, 9), "ntk", bits, count=False)
+    local = wl.Residual(wl.GaussianPool(2), wl.ConvLocal(4, dilation=2), shortcut=wl.GaussianPool(2))
+    text = wl.Serial(wl.Embedding(5, 4), wl.Positions(), wl.Conv(4, stride=2), local, wl.GlobalAvgPool())
+    body_figures(text, (5,), "nngp", 32, count=False)
     dense = wl.Serial(wl.Dense(4), wl.Residual(wl.LayerNorm(), wl.LeakyRelu(0.1), wl.Dense(4)), wl.Rff())
     code, matrix = EntriesCode(compiled_evaluator(lower(dense, 3), True, 256).head, everywhere), types.float64[:, ::1]
     built(

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
 from enum import Enum
 from typing import TypeAlias, assert_never
 
@@ -42,9 +43,15 @@ class Branch(Enum):
         return {"fork": 1, "swap": 0}.get(self.value, -1)
 
 
+@dataclass(frozen=True)
+class Swap:
+    """Like `Branch.SWAP`, for branches that have open ones inside: the `upper` go below the next `lower`."""
+
+    upper: int
+    lower: int
+
+
 Operation: TypeAlias = Affine | Scale | Pointwise | Normalize | Diagonal | Branch  # each works on one element at a time
-
-
 Mixing: TypeAlias = Average | Resample | Adaptive | Collapse
 
 
@@ -70,11 +77,11 @@ def flattened(steps: Iterable[Step]) -> Iterator[Operation]:
         yield step
 
 
-def _owner(operation: Operation) -> object:
+def _owner(operation: Operation | Swap) -> object:
     return operation.activation if isinstance(operation, Pointwise) else operation
 
 
-def settings_of(operation: Operation) -> dict[str, float]:
+def settings_of(operation: Operation | Swap) -> dict[str, float]:
     """Its floats. Whole numbers are part of the code."""
     return {name: value for name, value in vars(_owner(operation)).items() if isinstance(value, float)}
 
@@ -95,7 +102,7 @@ def without_settings(operation: Operation) -> Operation:
 
 def applied(
     xp: Maths,
-    operation: Operation,
+    operation: Operation | Swap,
     state: list[Term],
     summaries: Callable[[Nonlinear], tuple[Summary, Summary]],
     same: Term = 0.0,
@@ -109,7 +116,10 @@ def applied(
         case Branch.FORK:
             return [*state, cov, ntk]
         case Branch.SWAP:
-            return [*skips[:-2], cov, ntk, *skips[-2:]]
+            return applied(xp, Swap(1, 1), state, summaries)
+        case Swap(upper, lower):
+            start, middle = -2 * (upper + lower), -2 * upper
+            return state[:start] + state[middle:] + state[start:middle]
         case Branch.JOIN | Branch.MULTIPLY:
             return [*skips[:-2], *joined(operation is Branch.MULTIPLY, *state[-4:])]
         case Mask() | Shift() | Drop():

@@ -14,6 +14,7 @@ from widelimit.engines.compiled.head import Head
 from widelimit.engines.compiled.images import ImageEvaluator
 from widelimit.engines.compiled.limits import check_depth, check_size, obstacle
 from widelimit.engines.compiled.rewriting import rewritten
+from widelimit.engines.compiled.stages import Pool
 from widelimit.engines.compiled.vectors import VectorEvaluator
 from widelimit.engines.cpu.head import CpuHead
 from widelimit.engines.cpu.pairs import CpuPairs
@@ -28,7 +29,7 @@ from widelimit.engines.gpu.vectors import GpuVectorEvaluator
 from widelimit.engines.mixing import along
 from widelimit.engines.reference import ReferenceEvaluator
 from widelimit.networks.maths import NUMPY
-from widelimit.networks.plan import Average, Collapse, Plan, Step, is_integrated, walk
+from widelimit.networks.plan import Collapse, Plan, Step, axis_maps, is_integrated, walk
 
 ENGINES = ("auto", "cpu", "gpu", "reference")
 _USUAL = card.Launch()
@@ -129,19 +130,21 @@ def head_on_cpu(steps: tuple[Step, ...], tangent: bool) -> tuple[Head, Guard]:
 
 
 class _WithInputSteps(Wrapping[Ready]):
-    def __init__(self, inner: Evaluator[Ready], plan: Plan, steps: tuple[Average | Collapse, ...]) -> None:
+    def __init__(self, inner: Evaluator[Ready], plan: Plan, steps: tuple[Pool | Collapse, ...]) -> None:
         super().__init__(inner)
         self._shape, self._steps = (*plan.image, plan.channels), steps
+        self._values = plan.positions * plan.channels
 
     def working_bytes(self, side: int, values: float | None = None) -> int:
         pools = self._steps != (Collapse(all_pairs=False),)
-        return self.inner.working_bytes(side) + pools * 24 * side * math.prod(self._shape)
+        return self.inner.working_bytes(side) + pools * 24 * side * self._values
 
     def prepare(self, x: Block) -> Ready:
         x = np.asarray(x, np.float64).reshape(len(x), *self._shape)
         for step in self._steps:
-            if isinstance(step, Average):
-                x = along(NUMPY, along(NUMPY, x, 1, step.windows[0]), 2, step.windows[1])
+            if isinstance(step, Pool):
+                for axis, linear in enumerate(axis_maps(step), 1):
+                    x = along(NUMPY, x, axis, linear)
             elif step.all_pairs:
                 x = x.mean(axis=(1, 2))
         return self.inner.prepare(x)

@@ -11,41 +11,50 @@ import numpy as np
 
 from widelimit.engines.arc_cosine import float32_arc_cosine
 from widelimit.engines.compiled.maths import TracedMaths
-from widelimit.engines.compiled.planes import Planes, split_stages
+from widelimit.engines.compiled.planes import Planes
+from widelimit.engines.compiled.stages import split_stages
 from widelimit.engines.compiled.tracing import Raw, State, Traced, with_traced_settings
-from widelimit.engines.operations import Operation, flattened, settings_of
-from widelimit.networks.maths import Summary
-from widelimit.networks.plan import Affine, Nonlinear, Plan, Windows, is_kinked, summary_size, walk
+from widelimit.engines.operations import Operation, Swap, settings_of
+from widelimit.networks.maths import Summary, Term
+from widelimit.networks.plan import Affine, Drop, Mask, Nonlinear, Plan, Shift, Windows, is_kinked, summary_size, walk
 
 # Below this 1 − |cos θ|, float32's rounding error of 3e-7 would cost the NTK's factor more than 1e-5.
 SMALLEST_FLOAT32_GAP = 5e-5
 
 
 class Placed(NamedTuple):
-    operation: Operation
+    operation: Operation | Swap
     settings: int  # its offset among the settings
     fields: int  # a nonlinear step's offset among the fields
-    number: int  # and how many such steps come before it
+    number: int  # and how many such steps come before it in the plan
 
     @property
     def windows(self) -> Windows | None:
         return self.operation.windows if isinstance(self.operation, Affine) else None
 
-    def traced(self, setting: Callable[[int], Raw]) -> Operation:
+    def traced(self, setting: Callable[[int], Raw]) -> Operation | Swap:
+        if isinstance(self.operation, Swap):
+            return self.operation
         return with_traced_settings(self.operation, lambda at: setting(self.settings + at))
+
+    def same(self, on_diagonal: Callable[[], Raw], *, itself: bool = False) -> Term:
+        """For `applied`, from a value that is 1 in the plane d = 0, and 0 in the others."""
+        needed = isinstance(self.operation, Mask | Shift) or (itself and isinstance(self.operation, Drop))
+        return Traced(on_diagonal(), nonnegative=True) if needed else 0.0
 
 
 class Body:
     def __init__(self, plan: Plan, tangent: bool) -> None:
         self.planes, self.tangent, self.channels = Planes(split_stages(plan)), tangent, plan.channels
+        self.vocabulary = plan.vocabulary
         self.pixels = fields = plan.image[0] * plan.image[1] * plan.channels
         self.operations: list[list[Placed]] = []  # by stage
         settings, nonlinear = list[float](), 0
         for stage in self.planes.stages:
             positions = stage.axes[0].inputs * stage.axes[1].inputs
             self.operations.append([])
-            for operation in flattened(stage.steps):
-                self.operations[-1].append(placed := Placed(operation, len(settings), fields, nonlinear))
+            for operation, number in stage.steps:
+                self.operations[-1].append(placed := Placed(operation, len(settings), fields, number))
                 settings += settings_of(operation).values()
                 if placed.windows:
                     positions = placed.windows[0].outputs * placed.windows[1].outputs
@@ -57,7 +66,7 @@ class Body:
         self._kinked = any(map(is_kinked, walk(plan.body)))
 
     def start(self, products: Raw) -> State[Raw]:
-        """From the pixels' products, summed over the channels."""
+        """From the pixels' products, summed over the channels. That of two tokens is whether they are equal."""
         return [Traced(products) / self.channels, 0.0 if self.tangent else None]
 
     def summaries_in(self, placed: Placed, fields: list[tuple[Raw, Raw]]) -> tuple[Summary, Summary]:

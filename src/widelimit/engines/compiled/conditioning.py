@@ -6,6 +6,7 @@ different positions mostly average out, but not in a tiny image or a flat region
 """
 
 import math
+from types import UnionType
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,8 @@ import numpy as np
 from widelimit._util.checks import Array
 from widelimit.engines.accuracy.sensitivity import Sensitivity
 from widelimit.engines.compiled.body import SMALLEST_FLOAT32_GAP, Body
-from widelimit.networks.plan import nonlinear_steps
+from widelimit.engines.compiled.stages import Stage
+from widelimit.networks.plan import Average, Mask, Nonlinear, Resample
 
 _ROUNDING = float(np.finfo(np.float32).eps)
 _LARGEST_NNGP_ERROR = 4e-6  # if all of the rounding had one sign
@@ -21,6 +23,7 @@ _LARGEST_NTK_ERROR = 3e-5
 _IN_A_FLAT_REGION, _AT_ONE_POSITION = 2, 4  # times the above
 _KINK_ROUNDING = 4e-8  # the most that was measured at one position, rounded up
 _SMALLEST_HEAD_GAP = 4e-6  # its input is a mean, so its rounding error is far below that of one element
+_MOST_TOKENS = 2**24  # that float32 tells apart
 _LARGEST_FIELD = 1e10  # float32 then holds a product of three with room to spare
 
 
@@ -35,10 +38,12 @@ def conditioning(body: Body, found: Sensitivity, precision: float, fields: Array
     pixels, summaries, peaks = np.split(fields, [body.pixels, body.peaks.start], axis=1)
     sizes = np.column_stack([np.abs(pixels).max(axis=1), np.sqrt(peaks), np.sqrt(end)])
     in_range = _in_range(summaries) & _in_range(sizes) & _in_range(np.sqrt(np.abs(body.settings)))
+    in_range &= body.vocabulary <= _MOST_TOKENS
 
     # How much of one position's error is left in the mean, at the first step and at the last.
     images, terms = pixels.reshape(len(pixels), -1, body.channels), _last_terms(body)
     repeated = np.count_nonzero((images[:, 1:] == images[:, :-1]).all(axis=2), axis=1) / images.shape[1]
+    repeated += bool(body.vocabulary) or any(map(_repeats_values, body.planes.stages))
     first, last = (np.minimum(repeated + count**-0.5, 1) for count in (images.shape[1], min(images.shape[1], terms)))
 
     rounding = _ROUNDING * np.maximum(_IN_A_FLAT_REGION * last, max(1, _AT_ONE_POSITION / math.sqrt(terms)))
@@ -52,8 +57,23 @@ def conditioning(body: Body, found: Sensitivity, precision: float, fields: Array
 def _last_terms(body: Body) -> int:
     """Of the mean that follows the body's last nonlinear step. Pools and strides leave few."""
     stages = body.planes.stages
-    last = max((at for at, stage in enumerate(stages) if nonlinear_steps(stage.steps)), default=0)
-    return min(math.prod(stage.terms for stage in stages[last:]), body.pixels**2)
+    last = max((at for at, stage in enumerate(stages) if _has(stage, Nonlinear)), default=0)
+    return min(math.prod(map(_distinct_terms, stages[last:])), body.pixels**2)
+
+
+def _distinct_terms(stage: Stage) -> int:
+    if isinstance(stage.end, Average):
+        return math.prod(min(window.size, window.inputs) for window in stage.end.windows) ** 2
+    return stage.terms
+
+
+def _repeats_values(stage: Stage) -> bool:
+    """Zeros and copies make any image as bad as a flat one."""
+    return _has(stage, Mask) or (isinstance(stage.end, Resample) and any(m.outputs > m.inputs for m in stage.end.maps))
+
+
+def _has(stage: Stage, kind: type | UnionType) -> bool:
+    return any(isinstance(operation, kind) for operation, _ in stage.steps)
 
 
 def _in_range(values: Array) -> Array:

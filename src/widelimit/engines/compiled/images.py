@@ -69,7 +69,8 @@ class ImageEvaluator(Evaluator[Images]):
         body, (fields, ends) = self.body, self.recorder.record(x)
         own, guard = self.head.own(np.maximum(ends[0], 0), ends[1]), self._reference.guard
         pixels, peaks = fields[:, : body.pixels], [*fields[:, body.peaks].T, *own.variances]
-        found = guard.sensitivity(np.abs(pixels).max(axis=1) ** 2 / body.channels, peaks, own.end)
+        start = np.ones(len(x)) if body.vocabulary else np.abs(pixels).max(axis=1) ** 2 / body.channels
+        found = guard.sensitivity(start, peaks, own.end)
         safe, gaps, head_gaps = conditioning(body, found, guard.precision, fields, own.end)
         if (fragile := guard.safe_gaps(found) > 0).any():
             own.diagonal[fragile] = self._in_reference(pixels[fragile]).diagonal

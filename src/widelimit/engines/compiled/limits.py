@@ -4,21 +4,20 @@ import math
 
 from widelimit._util.arguments import argument
 from widelimit._util.errors import ResourceError
-from widelimit.networks.geometry import sliding
+from widelimit.engines.compiled.rewriting import rewritten
+from widelimit.engines.compiled.stages import Pool, pools_of, split_stages
 from widelimit.networks.interface import integrated_name
 from widelimit.networks.plan import (
     Affine,
     Attend,
-    Average,
     Collapse,
-    Diagonal,
     Gather,
     Join,
     Normalize,
     Plan,
     Pointwise,
-    Resample,
     Step,
+    axis_maps,
     is_long,
     nonlinear_steps,
     walk,
@@ -39,10 +38,9 @@ def obstacle(plan: Plan) -> str | None:
         return "positions that are kept"
     if len(plan.image) > 2:
         return "three spatial axes"
-    if cause := next(filter(None, map(_without_planes, walk(plan.body, joins=True))), None):
+    _, rest = rewritten(plan)
+    if cause := next(filter(None, map(_without_planes, walk(rest.body, joins=True))), None):
         return cause
-    if plan.vocabulary:
-        return "tokens"
     return "code too long to compile" if _too_long_to_compile(plan) else None
 
 
@@ -50,19 +48,11 @@ def _without_planes(step: Step) -> str | None:
     if isinstance(step, Attend | Gather):
         return "attention" if isinstance(step, Attend) else "a graph"
     if isinstance(step, Join):
-        inner = list(walk([step]))
-        windows = [window for one in inner if isinstance(one, Affine) for window in one.windows or ()]
-        moves = any(isinstance(one, Average | Collapse) for one in inner) or any(w.inputs != w.outputs for w in windows)
-        return "branches" if step.first or step.how != "sum" or moves else None
-    if isinstance(step, Average):
-        return "a padded pool" if any(window.before or window.after > 0 for window in step.windows) else None
-    if isinstance(step, Affine):
-        usual = (
-            w in (sliding(w.inputs, w.size, w.stride, padding) for padding in ("same", "valid", "circular"))
-            for w in step.windows or ()
-        )
-        return None if all(usual) else "a dilation or an unusual padding"
-    return "a map over positions" if isinstance(step, Resample | Diagonal) else None
+        if any(isinstance(inner, Collapse) for inner in walk([step])):
+            return "branches that end in vectors"
+        if pools_of(step.first) != pools_of(step.second):
+            return "branches whose pools or strides differ"
+    return None
 
 
 def _too_long_to_compile(plan: Plan) -> bool:
@@ -73,8 +63,9 @@ def _too_long_to_compile(plan: Plan) -> bool:
 
 def _convolutions(plan: Plan) -> int:
     """Or the pools, if they are more."""
-    windowed = [type(step) for step in walk(plan.body) if isinstance(step, Affine | Average) and step.windows]
-    return max(windowed.count(Affine), windowed.count(Average))
+    steps = list(walk(plan.body))
+    filters = sum(bool(step.windows) for step in steps if isinstance(step, Affine))
+    return max(filters, sum(isinstance(step, Pool) for step in steps))
 
 
 def check_depth(plan: Plan) -> None:
@@ -88,19 +79,20 @@ def check_depth(plan: Plan) -> None:
 
 
 def check_size(plan: Plan) -> None:
-    pairs = math.prod(length * min(length, 2 * _reach(plan, axis) + 1) for axis, length in enumerate(plan.image))
+    """Of a rewritten plan."""
+    pairs, lines = 0, [1, 1]  # the most displacements, along each axis
+    for stage in reversed(split_stages(plan)):
+        for at, axis in enumerate(stage.axes):
+            if isinstance(stage.end, Collapse):
+                lines[at] = 2 * axis.inputs if stage.end.all_pairs else 1
+            else:
+                pool = axis_maps(stage.end)[at]
+                spread = min(2 * pool.size - 1, -(-pool.inputs // pool.outputs))
+                lines[at] = 1 if stage.masked else (lines[at] - 1) * spread + 2 * pool.size - 1
+        pairs = max(pairs, math.prod(a.inputs * min(a.inputs, n) for a, n in zip(stage.axes, lines, strict=True)))
     if pairs > _LARGEST_SIDE**4:
         raise ResourceError(
             f"The exact kernel of two inputs of {plan.image[0]:,} × {plan.image[1]:,} relates {pairs:.2g} pairs of "
             f"positions. The limit is {_LARGEST_SIDE**4:.2g}, as in images of {_LARGEST_SIDE} × {_LARGEST_SIDE}. Use "
             "smaller inputs, begin the network with an AvgPool, or use RandomFeatures."
         )
-
-
-def _reach(plan: Plan, axis: int) -> int:
-    """The largest displacement that a pool brings into the result."""
-    reach = plan.image[axis] if Collapse(all_pairs=True) in plan.body else 0
-    for step in reversed(plan.body):
-        if isinstance(step, Average):
-            reach = step.windows[axis].stride * reach + step.windows[axis].size - 1
-    return reach

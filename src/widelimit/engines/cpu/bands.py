@@ -1,26 +1,28 @@
 """Generated code for the bands between stages: a pool adds planes to them, and the next stage takes its planes out."""
 
+from collections.abc import Callable
 from functools import partial
 
 from widelimit._llvm.vectors import Format, Vec
-from widelimit._llvm.writer import Code, Index, Int, Pointer
-from widelimit.engines.compiled.planes import LARGEST_FLOAT32_POOL, area
+from widelimit._llvm.writer import Index, Int, Pointer
+from widelimit.engines.compiled.stages import LARGEST_FLOAT32_POOL, Pool, area, is_weighted
 from widelimit.engines.compiled.tracing import State, mapped, registers
 from widelimit.engines.cpu.buffers import Sink, Source, Workspace
 from widelimit.engines.cpu.schedule import Line, Schedule
-from widelimit.networks.plan import Average
+from widelimit.networks.plan import axis_maps
 
 
 class Bands:
     def __init__(
-        self, code: Code, schedule: Schedule, form: Format, workspace: Workspace, targets: Pointer, tensors: int
+        self, schedule: Schedule, form: Format, workspace: Workspace, tables: tuple[Pointer, Pointer], tangent: bool
     ) -> None:
-        self._code, self._schedule, self._format = code, schedule, form
-        self._workspace, self._targets, self._tensors = workspace.start, targets, tensors
-        self._pools = [stage.end.windows for stage in schedule.stages if isinstance(stage.end, Average)]
+        self._code, self._schedule, self._format = workspace.start.code, schedule, form
+        self._workspace, (self._targets, self._weights) = workspace.start, tables
+        self._tensors = [(1 + tangent) * (1 + stage.waiting) for stage in schedule.stages]
+        self._pools = [axis_maps(stage.end) for stage in schedule.stages if isinstance(stage.end, Pool)]
         self._formats = [form, *(form if area(pool) <= LARGEST_FLOAT32_POOL else form.wide for pool in self._pools)]
-        sizes = zip(schedule.band_sizes, self._formats, strict=True)
-        self._starts = [workspace.reserve(size * tensors * band.bytes) for size, band in sizes]
+        sizes = zip(schedule.band_sizes, self._tensors, self._formats, strict=True)
+        self._starts = [workspace.reserve(size * tensors * band.bytes) for size, tensors, band in sizes]
 
     def source(self, stage: int, pooled: State[Vec], offset: Int) -> Source:
         """`pooled` is what the stage before gave to its sink."""
@@ -28,7 +30,7 @@ class Bands:
         bands, mean = (self._workspace + self._starts[stage]).to(form.type), 1 / self._schedule.stages[stage - 1].terms
 
         def take(ys: list[Int], x: Int, tensor: Vec) -> Vec:
-            at = [(offset + y * row_size + x) * self._tensors + registers(pooled).index(tensor) for y in ys]
+            at = [(offset + y * row_size + x) * self._tensors[stage] + registers(pooled).index(tensor) for y in ys]
             value = Vec.load(bands, form, at).converted(self._format)
             Vec.join([Vec.of(self._code, 0, form)] * len(ys)).store(bands, at)  # the next band in this slot adds to it
             return value
@@ -36,24 +38,31 @@ class Bands:
         return lambda ys: lambda x: mapped(pooled, partial(take, ys, x), mean)
 
     def sink(self, stage: int, rows: Line[Int], columns: Line[Int]) -> Sink:
-        form, overlapping = self._formats[stage + 1], any(window.size > window.stride for window in self._pools[stage])
+        form, tensors = self._formats[stage + 1], self._tensors[stage + 1]
+        weighted = any(map(is_weighted, self._pools[stage]))
 
-        def row_start(at: Index) -> Pointer:
-            offset = self._targets.integer(rows.targets + at) * self._tensors
-            return (self._workspace + self._starts[stage + 1]).to(form.type) + offset
-
-        def accumulate(starts: list[Pointer], at: Index, state: State[Vec]) -> State[Vec]:
-            column = self._targets.integer(columns.targets + at) * self._tensors
+        def accumulate(downs: list[Int], starts: list[Pointer], at: Index, state: State[Vec]) -> State[Vec]:
+            column = self._targets.integer(columns.targets + at) * tensors
             for tensor, value in enumerate(registers(state)):
+                value = value.converted(form)
+                if weighted:
+                    down = Vec.broadcast(self._weights, form.wide, [rows.targets + y for y in downs])
+                    across = Vec.broadcast(self._weights, form.wide, [columns.targets + at])
+                    value = value * (down * across).converted(form)
                 # Row by row, since two rows may share a target.
-                for start, part in zip(starts, value.converted(form).split(), strict=True):
+                for start, part in zip(starts, value.split(), strict=True):
                     (Vec.load(start, form, [column + tensor]) + part).store(start, [column + tensor])
             return state
 
+        def to_rows(downs: list[Int]) -> Callable[[Index, State[Vec]], State[Vec]]:
+            offsets = (self._targets.integer(rows.targets + at) * tensors for at in downs)
+            starts = [(self._workspace + self._starts[stage + 1]).to(form.type) + offset for offset in offsets]
+            return partial(accumulate, downs, starts)
+
         def to_every_window(ys: list[Int], x: Int, state: State[Vec]) -> State[Vec]:
             with self._code.loop(0, rows.fan_out) as down:
-                starts = [row_start(y * rows.fan_out + down) for y in ys]
+                add = to_rows([y * rows.fan_out + down for y in ys])
                 with self._code.loop(0, columns.fan_out) as across:
-                    return accumulate(starts, x * columns.fan_out + across, state)
+                    return add(x * columns.fan_out + across, state)
 
-        return lambda ys: partial(to_every_window, ys) if overlapping else partial(accumulate, list(map(row_start, ys)))
+        return lambda ys: partial(to_every_window, ys) if self._schedule.overlapping[stage] else to_rows(ys)

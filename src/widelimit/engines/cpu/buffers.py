@@ -8,11 +8,11 @@ from typing import NamedTuple, TypeAlias
 
 from widelimit._llvm.vectors import Format, Variable, Vec
 from widelimit._llvm.writer import Index, Int, Pointer
-from widelimit.engines.compiled.planes import Axis, Stage, convolutions
+from widelimit.engines.compiled.stages import Axis, Stage
 from widelimit.engines.compiled.tracing import State
 from widelimit.networks.plan import Window, Windows
 
-LARGEST_UNROLLED_WINDOW = 24
+_LARGEST_UNROLLED_WINDOW = 24
 
 Source: TypeAlias = Callable[[list[Int]], Callable[[Int], State[Vec]]]  # given rows, then a column
 Sink: TypeAlias = Callable[[list[Int]], Callable[[Int, State[Vec]], State[Vec]]]
@@ -52,6 +52,10 @@ class Plane:
     columns: Extent
     recording: bool
 
+    def displacement(self) -> Int:
+        """It is 0 only in the plane d = 0."""
+        return self.rows.p + self.rows.q + self.columns.p + self.columns.q
+
 
 @dataclass
 class Workspace:
@@ -75,7 +79,7 @@ class Frame(NamedTuple):
 
     @classmethod
     def around(cls, stage: Stage) -> "Frame":
-        filters = convolutions(stage.steps)
+        filters = stage.convolutions
         top = sum(down.before for down, _ in filters)  # each convolution in place moves the plane up
         left = max((across.before for _, across in filters), default=0)
         bottom, right = (max((windows[at].after for windows in filters), default=0) for at in (0, 1))
@@ -126,7 +130,7 @@ class Buffer:
     def box_filter(self, windows: Windows, rows: Extent, columns: Extent, ys: list[Int]) -> Callable[[Int], Vec]:
         """Start consecutive rows. The result gives their window sums, and must be called for x = 0, 1, ..."""
         down, across = windows
-        if max(down.size, across.size) > LARGEST_UNROLLED_WINDOW:
+        if is_looped(windows):
             return partial(self._looped_sums, windows, rows, columns, ys)
 
         def column_sums(x: Index) -> Vec:
@@ -157,11 +161,16 @@ class Buffer:
         """Each window on its own, in float64: so many terms would swell the code and the rounding error."""
         code, (down, across) = self.workspace.code, windows
         total = Variable(Vec.join([Vec.of(code, 0, self.format.wide)] * len(ys)))
-        with code.loop(0, down.size) as dy, code.loop(0, across.size) as dx:
+        with code.loop(0, down.span, down.dilation) as dy, code.loop(0, across.span, across.dilation) as dx:
             cells = self.read([y + dy - down.before for y in ys], x + dx - across.before).split()
             taps = Vec.join([rows.padded(down, y, dy, cell) for y, cell in zip(ys, cells, strict=True)])
             total.set(total.get() + columns.padded(across, x, dx, taps).widened())
         return total.get().converted(self.format)
+
+
+def is_looped(windows: Windows) -> bool:
+    """Such a filter reads its columns again, so it cannot write over them."""
+    return any(window.size > _LARGEST_UNROLLED_WINDOW or window.dilation > 1 for window in windows)
 
 
 def _wrapped(t: Int, window: Window) -> Int:

@@ -1,6 +1,6 @@
 """Generated code for the body of a plan: pairs of images in, their Σ and Θ out. Each SIMD lane is one pair.
 
-    run(workspace, samples, pack, settings, lines, targets, rows, count, out, stop)
+    run(workspace, samples, pack, settings, lines, targets, weights, rows, count, out, stop)
 
 pairs each of `count` chosen rows of `samples` with the pack. In the role "both" it instead pairs each of `count`
 packs with itself, and fills in its fields on the way: the plane d = 0 holds the variances, and it comes first.
@@ -16,14 +16,14 @@ from operator import add
 from widelimit._llvm.vectors import Format, Variable, Vec
 from widelimit._llvm.writer import Code, Index, Int, Pointer
 from widelimit.engines.compiled.body import SMALLEST_FLOAT32_GAP, Body, Placed
-from widelimit.engines.compiled.planes import MOST_FLOAT32_CHANNELS, area, convolutions
+from widelimit.engines.compiled.stages import MOST_FLOAT32_CHANNELS, Pool, area
 from widelimit.engines.compiled.tracing import State, Traced, mapped, registers
 from widelimit.engines.cpu.bands import Bands
-from widelimit.engines.cpu.buffers import LARGEST_UNROLLED_WINDOW, Buffer, Extent, Frame, Plane, Sink, Source, Workspace
+from widelimit.engines.cpu.buffers import Buffer, Extent, Frame, Plane, Sink, Source, Workspace, is_looped
 from widelimit.engines.cpu.pair_code import Pair, Role
 from widelimit.engines.cpu.schedule import Line, Schedule
-from widelimit.engines.operations import Branch
-from widelimit.networks.plan import Average, Windows, is_long
+from widelimit.engines.operations import Branch, Swap
+from widelimit.networks.plan import Windows, is_long
 
 _ROWS_TOGETHER = 2  # more spills registers under AVX2, and is no faster under AVX-512
 
@@ -35,12 +35,13 @@ class ImageCode:
         self._workspace = Workspace(code.pointer_argument("workspace", "i8"))
         samples, pack = code.pointer_argument("samples", form.scalar), code.pointer_argument("pack", form.type)
         settings = code.pointer_argument("settings", form.scalar)
-        self._lines, targets, rows = (code.pointer_argument(name, "i32") for name in ("lines", "targets", "rows"))
+        self._lines, targets = (code.pointer_argument(name, "i32") for name in ("lines", "targets"))
+        weights, rows = code.pointer_argument("weights", "double"), code.pointer_argument("rows", "i32")
         count = code.integer_argument("count")
         out, stop = code.pointer_argument("out", form.wide.type), code.pointer_argument("stop", "i8")
 
         # The workspace holds the bands between stages, and then the plane buffers, as they are asked for.
-        self._bands = Bands(code, schedule, form, self._workspace, targets, 1 + body.tangent)
+        self._bands = Bands(schedule, form, self._workspace, (targets, weights), body.tangent)
         band_bytes = self._workspace.bytes
         self._origins: dict[tuple[int, int], int] = {}  # by stage and number
         self._stored: dict[Vec, Buffer] = {}  # between sweeps, a register stands for the plane that it was written to
@@ -95,7 +96,7 @@ class ImageCode:
         if self._role != "both":
             self._plane(plane, incoming, rows, columns)
             return
-        displacement = rows.p + rows.q + columns.p + columns.q
+        displacement = plane.displacement()
         for relation in ("eq",) if self._schedule.displacements[number] == ([0], [0]) else ("eq", "ne"):
             with self._code.when(self._code.compare(relation, displacement, 0)):
                 self._plane(replace(plane, recording=relation == "eq"), incoming, rows, columns)
@@ -111,8 +112,8 @@ class ImageCode:
         def sweep(plane: Plane, height: Int, source: Source, at: int, before: State[Vec]) -> State[Vec]:
             if at < len(sweeps) - 1:
                 sink = self._buffer_sink(plane, before, sweeps[at][0].windows if at else None)
-            elif isinstance(self._schedule.stages[stage].end, Average):
-                sink = self._bands.sink(stage, rows, columns)
+            elif isinstance(self._schedule.stages[stage].end, Pool):
+                sink = self._all_loaded(self._bands.sink(stage, rows, columns))
             else:
                 sink = self._total_sink
             return self._sweep(plane, height, source, sweeps[at], sink)
@@ -120,7 +121,7 @@ class ImageCode:
         start, lead = rows.source + columns.source, self._leading_rows(plane, sweeps)
         source = self._bands.source(stage, incoming, start) if stage else self._pair.products(plane)
         state = sweep(plane, plane.rows.length.at_most(lead) if lead else plane.rows.length, source, 0, [])
-        for at, windows in enumerate(convolutions(self._body.planes.stages[stage].steps), 1):
+        for at, windows in enumerate(self._body.planes.stages[stage].convolutions, 1):
             after = replace(plane, rows=plane.rows.filtered(windows[0]), columns=plane.columns.filtered(windows[1]))
             with self._code.shared():
                 source = self._convolution(plane, windows, state)
@@ -140,8 +141,8 @@ class ImageCode:
         windows = sweeps[1][0].windows if sweeps[1:] and not sweeps[0] else None
         if plane.stage or not windows or self._body.channels > MOST_FLOAT32_CHANNELS:
             return 0
-        down, across = windows
-        zero_padded = down.before and across.outputs == across.inputs and not (down.circular or across.circular)
+        down = windows[0]
+        zero_padded = down.before and all(one.outputs == one.inputs and not one.circular for one in windows)
         return _ROWS_TOGETHER + down.after if zero_padded else 0
 
     def _with_products_ahead(self, plane: Plane, source: Source, products: Buffer, lead: int) -> Source:
@@ -188,10 +189,22 @@ class ImageCode:
 
         return source
 
+    def _loaded(self, state: State[Vec], count: int, ys: list[Int], x: Int) -> State[Vec]:
+        """With the last `count` values in registers."""
+        start = len(state) - count
+        last = mapped(state[start:], lambda raw: self._stored[raw].read(ys, x) if raw in self._stored else raw)
+        return state[:start] + last
+
+    def _all_loaded(self, sink: Sink) -> Sink:
+        def start(ys: list[Int]) -> Callable[[Int, State[Vec]], State[Vec]]:
+            give = sink(ys)
+            return lambda x, state: give(x, self._loaded(state, len(state), ys, x))
+
+        return start
+
     def _apply(self, plane: Plane, placed: Placed, state: State[Vec], ys: list[Int], x: Int) -> State[Vec]:
-        if placed.operation is Branch.JOIN:
-            skip = mapped(state[-4:-2], lambda raw: self._stored[raw].read(ys, x) if raw in self._stored else raw)
-            state = state[:-4] + skip + state[-2:]
+        if placed.operation is not Branch.FORK and not isinstance(placed.operation, Swap):
+            state = self._loaded(state, 4 if isinstance(placed.operation, Branch) else 2, ys, x)
         state, gaps = self._pair.through(plane, placed, state, ys, x)
         for gap in gaps if self._body.watches_gaps(self._format.bits) else ():
             self._least_gap.set(reduce(Vec.minimum, gap.split(), self._least_gap.get()))
@@ -201,8 +214,7 @@ class ImageCode:
         """Write the values that are in registers over the planes that were filtered, which keeps them in cache."""
         frame, form = Frame.around(self._body.planes.stages[plane.stage]), self._format
         busy, spent = {buffer.number for buffer in self._buffers(before)}, []
-        # A looped filter reads its columns again, so it cannot write over them.
-        if windows and max(window.size for window in windows) <= LARGEST_UNROLLED_WINDOW:
+        if windows and not is_looped(windows):
             skips = self._buffers(before[:-2])
             spent = [buffer.overwritten(windows[0]) for buffer in self._buffers(before[-2:]) if buffer not in skips]
 

@@ -8,7 +8,7 @@ from widelimit._llvm.vectors import Format, Variable, Vec
 from widelimit._llvm.writer import Index, Int, Pointer
 from widelimit.engines.compiled.body import Body, Placed
 from widelimit.engines.compiled.maths import TracedMaths
-from widelimit.engines.compiled.planes import MOST_FLOAT32_CHANNELS
+from widelimit.engines.compiled.stages import MOST_FLOAT32_CHANNELS
 from widelimit.engines.compiled.tracing import State
 from widelimit.engines.cpu.buffers import Plane, Source
 from widelimit.engines.operations import applied
@@ -44,7 +44,7 @@ class Pair:
         def products(ys: list[Int], x: Int) -> State[Vec]:
             def product(channel: Index) -> Vec:
                 first, second = self._fields(plane, channel, channels, ys, x)
-                return first * second
+                return first.choose("==", second, 1, first.constant(0)) if self._body.vocabulary else first * second
 
             if channels <= MOST_FLOAT32_CHANNELS:
                 return self._body.start(reduce(add, map(product, range(channels))))
@@ -77,5 +77,11 @@ class Pair:
             var.at().maximum(Vec.load(self._pack, self._format, peak)).store(self._pack, peak)
             return terms, terms
 
+        def on_diagonal() -> Vec:
+            here = self._pack.code.compare("eq", plane.displacement(), 0)
+            ones = Vec.join([Vec.of(self._pack.code, 1, self._format)] * len(ys))
+            return ones.each(f"select i1 {here}, {{type}} {{0}}, {{type}} zeroinitializer")
+
+        same = placed.same(on_diagonal, itself=self._role == "both")
         operation = placed.traced(lambda at: Vec.broadcast(self._settings, self._format, [given(at)]))
-        return applied(maths, operation, state, record if plane.recording else read), maths.gaps
+        return applied(maths, operation, state, record if plane.recording else read, same), maths.gaps

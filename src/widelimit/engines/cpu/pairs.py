@@ -33,7 +33,8 @@ class Variant:
         if (program := self._program) is None:
             with unforked():  # or each thread would compile its own
                 self._program = program = compiled(self.code.text)
-        out, tables = np.empty((len(rows), 3, self.format.lanes)), (self.schedule.lines, self.schedule.targets)
+        out = np.empty((len(rows), 3, self.format.lanes))
+        tables = self.schedule.lines, self.schedule.targets, self.schedule.weights
         data = job.workspace(self), samples, pack, self._settings
         program(*data, *tables, rows.astype(np.int32), len(rows), out, job.stop)
         return out.transpose(1, 0, 2)
@@ -69,7 +70,7 @@ class CpuPairs:
         return self._variants[bits, role]
 
     def working_bytes(self, side: int) -> int:
-        return 2 * self._schedule.targets.nbytes
+        return 2 * (self._schedule.targets.nbytes + self._schedule.weights.nbytes)
 
     def run(self, first: Array, second: Array, chosen: Array, ends: Array, done: Callable[[Place], None]) -> None:
         if not chosen.any():

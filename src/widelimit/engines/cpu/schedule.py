@@ -14,11 +14,11 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from widelimit._util.checks import Array
-from widelimit._util.memory import budget, require
-from widelimit.engines.compiled.planes import Axis, Planes, Stage
-from widelimit.networks.plan import Average, Window
-
-_SMALL_TABLES = 10_000_000  # bytes
+from widelimit._util.memory import require
+from widelimit.engines.compiled.planes import Planes
+from widelimit.engines.compiled.stages import Axis, Pool, Stage, is_weighted, links
+from widelimit.networks.geometry import Taps, Window
+from widelimit.networks.plan import axis_maps
 
 Number = TypeVar("Number")
 
@@ -34,6 +34,7 @@ class _Feed(NamedTuple):
     at: Array
     line: Array
     position: Array
+    weight: Array | None = None  # if not all are 1
 
 
 _NO_FEED = _Feed(*np.zeros((3, 0), np.int32))
@@ -46,34 +47,45 @@ def _feeds(planes: Planes, at: int) -> list[dict[int, _Feed]]:
     for stage, displacements in zip(planes.stages[::-1], planes.displacements[::-1], strict=True):
         axis = stage.axes[at]
         lines = [d for d in displacements[at] if d >= 0 or not axis.cyclic]
-        if consumer and isinstance(stage.end, Average):
-            feeds.insert(0, _feeding(axis, lines, stage.end.windows[at], consumer, list(feeds[0])))
+        if consumer and isinstance(stage.end, Pool):
+            feeds.insert(0, _feeding(axis, lines, axis_maps(stage.end)[at], consumer, list(feeds[0])))
         else:
             feeds.append(dict.fromkeys(lines, _NO_FEED))
         consumer = axis
     return feeds
 
 
-def _feeding(axis: Axis, lines: list[int], pool: Window, consumer: Axis, wanted: list[int]) -> dict[int, _Feed]:
-    overlap = np.arange(-(-pool.size // pool.stride))
-    if (size := 32 * len(lines) * axis.outputs * len(overlap) ** 2) > _SMALL_TABLES:
-        require(size, budget(None), f"Pooling all pairs of {axis.outputs:,} positions", "Use shorter inputs.")
+def _turns(keys: Array) -> Array:
+    """The place of each of the sorted keys among its equals."""
+    return np.arange(len(keys)) - np.searchsorted(keys, keys)
 
-    def covering(positions: Array) -> tuple[Array, Array]:
-        windows = positions[:, None] // pool.stride - overlap
-        inside = (windows >= 0) & (windows < pool.outputs) & (positions[:, None] - windows * pool.stride < pool.size)
-        return windows, inside
 
+def _uses(pool: Window | Taps) -> tuple[Array, Array]:
+    """Each input's outputs and weights."""
+    sources, weights = links(pool)
+    output, tap = np.nonzero(weights)
+    order = np.argsort(sources[output, tap], kind="stable")
+    output, tap = output[order], tap[order]
+    turn = _turns(source := sources[output, tap])
+    outputs, shares = np.zeros((2, pool.inputs, turn.max(initial=0) + 1))
+    outputs[source, turn], shares[source, turn] = output, weights[output, tap]
+    return outputs.astype(int), shares
+
+
+def _feeding(axis: Axis, lines: list[int], pool: Window | Taps, consumer: Axis, wanted: list[int]) -> dict[int, _Feed]:
+    (outputs, weights), weighted = _uses(pool), is_weighted(pool)
     feeds = {}
     for d in lines:
         length, p, q = _start(axis, d)
         along = np.arange(length - (axis.inputs - axis.outputs))
-        (ps, p_inside), (qs, q_inside) = covering(p + along), covering((q + along) % axis.inputs)
-        at, i, j = np.nonzero(p_inside[:, :, None] & q_inside[:, None, :])
-        ps, qs = ps[at, i], qs[at, j]
+        first, second = p + along, (q + along) % axis.inputs
+        products = weights[first, :, None] * weights[second, None, :]
+        at, i, j = np.nonzero(products)
+        ps, qs = outputs[first[at], i], outputs[second[at], j]
         line, position = ((qs - ps) % consumer.inputs, ps) if consumer.cyclic else (qs - ps, np.minimum(ps, qs))
         keep = np.isin(line, wanted)
-        feeds[d] = _Feed(*(values[keep].astype(np.int32) for values in (at, line, position)))
+        elements, targets, places = (values[keep].astype(np.int32) for values in (at, line, position))
+        feeds[d] = _Feed(elements, targets, places, products[at, i, j][keep] if weighted else None)
     return feeds
 
 
@@ -93,6 +105,8 @@ def _demand_order(lines: list[dict[int, _Feed]]) -> Iterator[tuple[int, int]]:
                 yield from visit(stage - 1, feeder)
             yield stage, d
 
+    for stage in range(len(lines)):
+        yield from visit(stage, 0)
     for d in lines[-1]:
         yield from visit(len(lines) - 1, d)
 
@@ -123,6 +137,7 @@ class Schedule:
     """The row lines in running order, each stage's column lines, and the memory of the bands between stages.
 
     Row 0 and column 0 of the bands are never read. Elements that no window needs are added there, without a branch.
+    `weights` has one for each of the `targets`, unless all are 1.
     """
 
     def __init__(self, planes: Planes) -> None:
@@ -132,20 +147,28 @@ class Schedule:
         self.band_sizes = [0] * len(self.stages)  # elements in all of each stage's input bands that are live at once
         self._records: list[Line[int]] = []
         self._tables: list[Array] = []
+        self._weights: dict[int, Array] = {}  # by where they start
+        self.overlapping = [False] * len(self.stages)  # whether an element may have several targets in its pool
         self._add_columns(_feeds(planes, 1))
         self._add_bands(_feeds(planes, 0))
         self.bands = range(self.columns[-1].stop, len(self._records))
         # Offsets have 32 bits.
         require(64 * max(self.band_sizes), 64 << 30, "One pair of inputs of this size", "Use smaller inputs.")
         self.lines, self.targets = np.array(self._records, np.int32), np.concatenate(self._tables)
-        del self._records, self._tables
+        self.weights = np.ones(len(self.targets) if self._weights else 1)
+        for start, table in self._weights.items():
+            self.weights[start : start + table.size] = table.ravel()
+        del self._records, self._tables, self._weights
 
-    def _add(self, stage: int, axis: int, d: int, source: int, at: Array, targets: Array) -> None:
-        length, p, q = _start(self.stages[stage].axes[axis], d)
-        turn = np.arange(len(at)) - np.searchsorted(at, at)  # among the targets of one element
-        table = np.zeros((length, turn.max(initial=-1) + 1), np.int32)
-        table[at, turn] = targets
+    def _add(self, stage: int, axis: int, d: int, source: int, feed: _Feed, targets: Array) -> None:
+        (length, p, q), turn = _start(self.stages[stage].axes[axis], d), _turns(feed.at)
+        table = np.zeros((length, 0 if feed is _NO_FEED else turn.max(initial=0) + 1), np.int32)
+        table[feed.at, turn] = targets
         start = self._records[-1].targets + len(self._tables[-1]) if self._records else 0
+        self.overlapping[stage] |= table.shape[1] > 1
+        if feed.weight is not None:
+            self._weights[start] = np.zeros(table.shape)
+            self._weights[start][feed.at, turn] = feed.weight
         self._records.append(Line(stage, length, p, q, source, start, table.shape[1]))
         self._tables.append(table.ravel())
 
@@ -160,7 +183,7 @@ class Schedule:
             self.columns.append(range(len(self._records), len(self._records) + len(feeds)))
             for d, feed in feeds.items():
                 targets = offsets[number + 1][feed.line] + feed.position if len(feed.at) else feed.at
-                self._add(number, 1, d, offsets[number][d] if number else 0, feed.at, targets)
+                self._add(number, 1, d, offsets[number][d] if number else 0, feed, targets)
 
     def _add_bands(self, lines: list[dict[int, _Feed]]) -> None:
         slots: list[dict[int, int]] = [{} for _ in self.stages]  # of the live bands, by displacement
@@ -168,14 +191,18 @@ class Schedule:
         def offset(stage: int, slot: int) -> int:
             return (1 + slot * self.stages[stage].axes[0].inputs) * self.row_sizes[stage]
 
+        def start(stage: int, d: int) -> int:
+            """Of a band. One that nothing feeds gets a slot too, which holds zeros."""
+            if d not in (live := slots[stage]):
+                live[d] = min(set(range(len(live) + 1)) - set(live.values()))
+                self.band_sizes[stage] = max(self.band_sizes[stage], offset(stage, len(live)))
+            return offset(stage, live[d])
+
         for number, d in _demand_order(lines):
             feed, after = lines[number][d], number + 1
             targets = np.zeros(len(feed.at), int)
             for line in np.unique(feed.line).tolist():
-                live = slots[after]
-                if line not in live:
-                    live[line] = min(set(range(len(live) + 1)) - set(live.values()))
-                    self.band_sizes[after] = max(self.band_sizes[after], offset(after, len(live)))
                 into = feed.line == line
-                targets[into] = offset(after, live[line]) + feed.position[into].astype(int) * self.row_sizes[after]
-            self._add(number, 0, d, offset(number, slots[number].pop(d)) if number else 0, feed.at, targets)
+                targets[into] = start(after, line) + feed.position[into].astype(int) * self.row_sizes[after]
+            self._add(number, 0, d, start(number, d) if number else 0, feed, targets)
+            slots[number].pop(d, None)

@@ -37,7 +37,7 @@ class Kernels:
         self.segments, self.dtype = split_segments(body), np.dtype(f"float{bits}")
         self._body, self._launch = body, launch
         # Strips overhang their plane, and so the fields of the first image and of the last.
-        overhang = (LONGEST_REACH + 1) * (self.segments[0].size[1] + 1) + launch.strip
+        overhang = (LONGEST_REACH + 1) * (max(segment.size[1] for segment in self.segments) + 1) + launch.strip
         self.margin = overhang * PACK * max([body.channels, *map(len, body.summaries.values())])
         self.tasks: list[Array] = []
         self.written: list[int] = []  # values for each pair
@@ -59,11 +59,10 @@ class Kernels:
     def _tables(self) -> list[list[card.CardArray]]:
         def tables(segment: Segment, tasks: Array) -> list[Array]:
             sides = (segment.reads, segment.writes)
-            return [tasks, *(lines[axis].offsets if lines else np.zeros(1) for lines in sides for axis in (0, 1))]
+            offsets = (lines[axis].offsets if lines else np.zeros(1) for lines in sides for axis in (0, 1))
+            return [segment.taps(), *(np.ascontiguousarray(table, np.int64) for table in (tasks, *offsets))]
 
-        to_device = card.cuda().to_device
-        every = map(tables, self.segments, self.tasks)
-        return [[to_device(np.ascontiguousarray(table, np.int64)) for table in part] for part in every]
+        return [list(map(card.cuda().to_device, part)) for part in map(tables, self.segments, self.tasks)]
 
     def _packed(self, fields: Array) -> card.CardArray:
         packs, size = -(-len(fields) // PACK), fields.shape[1]
@@ -94,11 +93,12 @@ class Kernels:
         for span in spans(len(rows), batch):
             count, pairs = span.stop - span.start, cuda.to_device(starts[span])
             ends, padded = cuda.to_device(np.tile([0.0, 0, 1], (count, 1))), -(-count // LANES) * LANES
-            for number, (segment, (tasks, *lines)) in enumerate(zip(self.segments, self._tables, strict=True)):
+            for number, (segment, (taps, tasks, *lines)) in enumerate(zip(self.segments, self._tables, strict=True)):
                 source, target, values = tensors[1 - number % 2], tensors[number % 2], padded * self.written[number]
                 if isinstance(segment.end, Average):
                     card.launch(clear, -(-values // 16), self._launch, target, values)
-                arguments = *fields, pairs, count, *segment.offsets, tasks, *lines[:2], source, *lines[2:], target, ends
+                data = *lines[:2], source, *lines[2:], target, taps, ends
+                arguments = *fields, pairs, count, *segment.offsets, tasks, *data
                 card.launch(card.loaded(self.texts[number]).segment, padded * len(tasks), self._launch, *arguments)
             yield images[span].T, ends.copy_to_host().T
 

@@ -6,6 +6,8 @@ its least gap at a kink. Offsets count from the segment's first, so repeated lay
 """
 
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
 from operator import add
@@ -13,18 +15,20 @@ from typing import NamedTuple, TypeAlias
 
 from widelimit.engines.compiled.body import Body, Placed
 from widelimit.engines.compiled.maths import TracedMaths
-from widelimit.engines.compiled.planes import MOST_FLOAT32_CHANNELS, area
+from widelimit.engines.compiled.stages import MOST_FLOAT32_CHANNELS, Pool, area
 from widelimit.engines.compiled.tracing import State, Traced, mapped, registers
 from widelimit.engines.gpu.segments import Segment, Size, outputs
 from widelimit.engines.gpu.source import Source, Value
 from widelimit.engines.operations import applied, settings_of
-from widelimit.networks.plan import Affine, Average, Collapse, Nonlinear, Window, Windows
+from widelimit.networks.geometry import Taps, Window
+from widelimit.networks.maths import Term
+from widelimit.networks.plan import Affine, Average, Collapse, Nonlinear, Resample, Windows, axis_maps
 
 LANES, PACK = 32, 8
 LARGEST_INDEX = (1 << 31) - 1  # in a tensor
 PARAMETERS = (
     "first, second, settings, pairs, count, first_field, first_setting, tasks, rows_in, columns_in, tensor_in, "
-    "rows_out, columns_out, tensor_out, ends"
+    "rows_out, columns_out, tensor_out, taps, ends"
 )
 
 Row: TypeAlias = dict[int, State[Value]]  # by column, counted from the strip's first
@@ -32,6 +36,12 @@ Row: TypeAlias = dict[int, State[Value]]  # by column, counted from the strip's 
 
 def _names(values: list[Value]) -> list[str]:
     return [value.name for value in values]
+
+
+def _pooled(window: Window, *positions: str) -> str:
+    """The windows that hold some positions. Between two windows it is −1."""
+    inside = "{0} // {1}" if window.size == window.stride else "cuda.selp({0} % {1} < {2}, {0} // {1}, -1)"
+    return ", ".join(inside.format(position, window.stride, window.size) for position in positions)
 
 
 class _Level(NamedTuple):
@@ -104,6 +114,8 @@ class SegmentCode:
         source, channels = self._source, self._body.channels
         with source.function("product", ["first", "second", "a", "b"]) as product:
             term = "first[at(a + {0})] * second[at(b + {0})]".format
+            if self._body.vocabulary:
+                term = "cuda.selp(first[at(a + {0})] == second[at(b + {0})], real(1), real(0))".format
             if channels <= MOST_FLOAT32_CHANNELS:
                 source.line(f"return {' + '.join(term(channel * PACK) for channel in range(channels))}")
             else:  # in float64, as the rounding errors of many channels would add up
@@ -125,9 +137,10 @@ class SegmentCode:
         places = range(placed.settings, placed.settings + len(settings_of(placed.operation)))
         settings = {at: Value(source, self._once(f"settings[first_setting + {at - setting}]")) for at in places}
         operation, fields = placed.traced(settings.__getitem__), list[tuple[Value, Value]]()
+        same = placed.same(lambda: Value(source, self._once("cuda.selp(abs(dy) + abs(dx) == 0, real(1), real(0))")))
 
         def apply(state: State[Value]) -> State[Value]:
-            return applied(maths, operation, state, lambda _: body.summaries_in(placed, fields))
+            return applied(maths, operation, state, lambda _: body.summaries_in(placed, fields), same)
 
         if not isinstance(operation, Nonlinear):
             return {at: apply(state) for at, state in row.items()}
@@ -190,59 +203,62 @@ class SegmentCode:
         source, (rows, columns), stored = self._source, self._segment.reads, registers(self._incoming)
         stride = len(stored) * LANES
         start = self._once(f"group * {rows.size * columns.size * stride} + lane")
-        with source.function("load", ["tensor", "index", "inside"]) as load:
-            source.line("return tensor[at(index)] if inside else real(0)")
-        across = self._once(f"columns_in[dx + {columns.positions - 1}] + x")
-        down = self._once(f"rows_in[dy + {rows.positions - 1}]")
-        here = source.let(f"{start} + (({down} + y) * {columns.size} + {across}) * {stride}")
+        step, row = self._segment.gathers, {at: list[Term]() for at in level.columns}
+        kept = len(self._incoming) if not step else 0 if isinstance(step, Pool) else len(self._incoming) - 2
 
         def called(call: str, state: State[Value], factor: float = 1.0) -> State[Value]:
             return mapped(state, lambda value: source.value(call.format(stored.index(value) * LANES)), factor)
 
-        def plain(at: int, state: State[Value]) -> State[Value]:
-            return called(f"{load}(tensor_in, {here} + {at * stride} + {{}}, {level.holds(at)})", state)
+        if kept:
+            with source.function("load", ["tensor", "index", "inside"]) as load:
+                source.line("return tensor[at(index)] if inside else real(0)")
+            across = self._once(f"columns_in[dx + {columns.positions - 1}] + x")
+            down = self._once(f"rows_in[dy + {rows.positions - 1}]")
+            here = source.let(f"{start} + (({down} + y) * {columns.size} + {across}) * {stride}")
+            for at, state in row.items():
+                call = f"{load}(tensor_in, {here} + {at * stride} + {{}}, {level.holds(at)})"
+                state += called(call, self._incoming[:kept])
+        if step:
+            gather = f"{self._gather_function(step, stride)}(tensor_in, {start} + {{}}, taps, rows_in, columns_in"
+            terms = 1 if isinstance(step, Resample) else area(axis_maps(step)) ** (1 + isinstance(step, Average))
+            for at, state in row.items():
+                state += called(f"{gather}, y, y + dy, x + {at}, x + {at} + dx)", self._incoming[kept:], 1 / terms)
+        return row
 
-        if not (windows := self._segment.gathers and self._segment.gathers.windows):
-            return {at: plain(at, self._incoming) for at in level.columns}
-        gather, terms = self._gather_function(windows, stride)
+    def _gather_function(self, step: Affine | Pool, stride: int) -> str:
+        """A window's weighted sum, in float64. In a pool, p and q move apart."""
+        source, (down, across), columns = self._source, axis_maps(step), self._segment.reads[1]
 
-        def gathered(at: int) -> State[Value]:
-            call = f"{gather}(tensor_in, {start} + {{}}, rows_in, columns_in, y, y + dy, x + {at}, x + {at} + dx)"
-            return called(call, self._incoming[-2:], 1 / terms)
+        @contextmanager
+        def taps(axis: str, linear: Window | Taps, first: int) -> Iterator[tuple[str, str]]:
+            """A loop over the pairs of positions that count. Yields their place and their weight."""
+            size, apart = linear.size, isinstance(step, Pool)
+            with source.block(f"for {axis}_tap in range({size ** (1 + apart)})"):
+                offsets = (f"{axis}_tap // {size}", f"{axis}_tap % {size}") if apart else (f"{axis}_tap",) * 2
+                p, q = (source.let(f"{first} + {a}{axis} * {size} + {k}") for a, k in zip("pq", offsets, strict=True))
+                place = source.let(f"{self._place}({axis}s, {linear.inputs}, int32(taps[{p}, 0]), int32(taps[{q}, 0]))")
+                weight = source.let(f"taps[{p}, 1] * taps[{q}, 1]")
+                with source.block(f"if {place} >= 0 and {weight} != 0"):
+                    yield place, weight
 
-        return {at: plain(at, self._incoming[:-2]) + gathered(at) for at in level.columns}
-
-    def _gather_function(self, windows: Windows, stride: int) -> tuple[str, int]:
-        """A window's sum, in float64, and its number of terms. In a pool, p and q move apart."""
-        source, pool, columns = self._source, isinstance(self._segment.gathers, Average), self._segment.reads[1]
-
-        def tap(axis: str, window: Window) -> str:
-            offsets = (f"{axis}_tap // {window.size}", f"{axis}_tap % {window.size}") if pool else (f"{axis}_tap",) * 2
-            places = (
-                f"{side}{axis} * {window.stride} + {offset} - {window.before}"
-                for side, offset in zip("pq", offsets, strict=True)
-            )
-            p, q = (f"({place}) % {window.inputs}" if window.circular else place for place in places)
-            return source.let(f"{self._place}({axis}_offsets, {window.inputs}, {p}, {q})")
-
-        with source.function("gather", ["tensor", "start", "y_offsets", "x_offsets", "py", "qy", "px", "qx"]) as name:
+        with source.function("gather", ["tensor", "start", "taps", "ys", "xs", "py", "qy", "px", "qx"]) as name:
             source.line("total = wide(0)")
-            with source.block(f"for y_tap in range({windows[0].size ** (1 + pool)})"):
-                row = tap("y", windows[0])
-                with source.block(f"for x_tap in range({windows[1].size ** (1 + pool)})"):
-                    column = tap("x", windows[1])
-                    with source.block(f"if {row} >= 0 and {column} >= 0"):
-                        source.line(
-                            f"total += wide(tensor[at(start + ({row} * {columns.size} + {column}) * {stride})])"
-                        )
+            inside = f"min(py, qy, px, qx) >= 0 and max(py, qy) < {down.outputs} and max(px, qx) < {across.outputs}"
+            with (
+                source.block(f"if {inside}"),
+                taps("y", down, 0) as (row, share),
+                taps("x", across, down.outputs * down.size) as (column, part),
+            ):
+                value = f"tensor[at(start + ({row} * {columns.size} + {column}) * {stride})]"
+                source.line(f"total += {share} * {part} * wide({value})")
             source.line("return real(total)")
-        return name, area(windows) ** (1 + pool)
+        return name
 
     def _write(self, level: _Level, row: Row) -> State[Value]:
         """Into the next segment's tensor: added to a pool's sums, or stored."""
         source, (rows, columns), end = self._source, self._segment.writes, self._segment.end
         pool = end.windows if isinstance(end, Average) else None
-        down, across = (pool[0].size, pool[1].size) if pool else (1, 1)
+        down, across = pool or [Window(1, 1, 0, 1, 1)] * 2
         stride = len(registers(row[0])) * LANES
         with source.function("put", ["tensor", "index", "value", "inside"]) as put, source.block("if inside"):
             # An atomic checks even an unsigned index for being negative, unless the compiler can see that it is not.
@@ -250,17 +266,16 @@ class SegmentCode:
                 f"cuda.atomic.add(tensor, index & {LARGEST_INDEX}, value)" if pool else "tensor[at(index)] = value"
             )
         start = self._once(f"group * {rows.size * columns.size * stride} + lane")
-        target = source.let(
-            f"{self._place}(rows_out, {rows.positions}, {level.row} // {down}, ({level.row} + dy) // {down})"
-        )
+        positions = _pooled(down, level.row, f"({level.row} + dy)")
+        target = source.let(f"{self._place}(rows_out, {rows.positions}, {positions})")
         here = source.let(f"{start} + {target} * {columns.size * stride}")
         with source.block(f"if {target} >= 0"):
             for at, state in row.items():
-                positions = f"(x + {at}) // {across}, (x + {at} + dx) // {across}"
+                positions = _pooled(across, f"(x + {at})", f"(x + {at} + dx)")
                 column = self._once(f"int32(max({self._place}(columns_out, {columns.positions}, {positions}), -1))")
                 for k, name in enumerate(_names(registers(state))):
                     source.line(f"{put}(tensor_out, {here} + {column} * {stride} + {k * LANES}, {name}, {column} >= 0)")
-        return [replace(v, scale=v.scale / (down * across) ** 2) if isinstance(v, Traced) else v for v in row[0]]
+        return [replace(v, scale=v.scale / area((down, across)) ** 2) if isinstance(v, Traced) else v for v in row[0]]
 
     def _add_up(self, level: _Level, row: Row, end: Collapse) -> State[Value]:
         inside = [self._zero_outside(level, at, state) for at, state in row.items()]

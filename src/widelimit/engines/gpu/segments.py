@@ -10,8 +10,8 @@ import numpy as np
 
 from widelimit._util.checks import Array
 from widelimit.engines.compiled.body import Body, Placed
-from widelimit.engines.compiled.planes import LARGEST_FLOAT32_POOL, area
-from widelimit.networks.plan import Affine, Average, Collapse, Windows
+from widelimit.engines.compiled.stages import LARGEST_FLOAT32_POOL, Maps, Pool, area, links
+from widelimit.networks.plan import Affine, Average, Collapse, Windows, axis_maps
 
 ABSENT = -(1 << 30)  # the offset of a line that nothing needs
 LONGEST_REACH = 6  # of a segment's convolutions together; more would not fit in the registers
@@ -19,8 +19,8 @@ LONGEST_REACH = 6  # of a segment's convolutions together; more would not fit in
 Size = tuple[int, int]
 
 
-def outputs(windows: Windows) -> Size:
-    return windows[0].outputs, windows[1].outputs
+def outputs(maps: Maps) -> Size:
+    return maps[0].outputs, maps[1].outputs
 
 
 @dataclass
@@ -43,7 +43,7 @@ class Segment:
     displacements: tuple[list[int], list[int]]  # of those planes
     reads: list[Lines]  # the tensor before it, along each axis
     # A pool or convolution that it applies as it reads, by loops. That serves those that cannot stream.
-    gathers: Affine | Average | None = None
+    gathers: Affine | Pool | None = None
     operations: list[Placed] = field(default_factory=list)
     end: Average | Collapse | None = None  # None stores the planes as they are
     writes: list[Lines] = field(default_factory=list)
@@ -67,6 +67,11 @@ class Segment:
         """The rows by which its output trails its input."""
         return sum(down.size - 1 - down.before for down, _ in self.convolutions)
 
+    def taps(self) -> Array:
+        """Of what it gathers: each one's source and weight, output by output, for the rows and then the columns."""
+        tables = [np.stack(links(one), -1).reshape(-1, 2) for one in axis_maps(self.gathers)] if self.gathers else []
+        return np.concatenate([*tables, np.zeros((1, 2))])  # a card takes no empty array
+
     def tasks(self, strip: int) -> Array:
         """Each strip's two displacements and first column. Neighbours read the same rows of both images."""
         width, (rows, columns) = self.last_size[1], self.displacements
@@ -78,25 +83,25 @@ def split_segments(body: Body) -> list[Segment]:
     stages, planes = body.planes.stages, body.planes.displacements
     segments = [Segment((stages[0].axes[0].inputs, stages[0].axes[1].inputs), planes[0], [])]
 
-    def begin(stage: int, size: Size, gathers: Affine | Average | None = None) -> None:
+    def begin(stage: int, size: Size, gathers: Affine | Pool | None = None) -> None:
         if gathers and len(segments) > 1 and not (segments[-1].operations or segments[-1].gathers):
             segments.pop()  # it would only copy
-        windows, read = gathers and gathers.windows, planes[stage - isinstance(gathers, Average)]
-        segments[-1].writes = [Lines(windows[at].inputs if windows else size[at], read[at]) for at in (0, 1)]
+        maps, read = gathers and axis_maps(gathers), planes[stage - isinstance(gathers, Pool)]
+        segments[-1].writes = [Lines(maps[at].inputs if maps else size[at], read[at]) for at in (0, 1)]
         segments.append(Segment(size, planes[stage], segments[-1].writes, gathers))
 
     for number, (stage, operations) in enumerate(zip(stages, body.operations, strict=True)):
         for placed in operations:
             if isinstance(step := placed.operation, Affine) and (windows := step.windows):
-                if any(window.circular for window in windows) or _reach([windows]) > LONGEST_REACH:
+                if any(one.circular or one.dilation > 1 for one in windows) or _reach([windows]) > LONGEST_REACH:
                     begin(number, outputs(windows), step)
                 elif _reach([*segments[-1].convolutions, windows]) > LONGEST_REACH:
                     begin(number, segments[-1].last_size)
             segments[-1].operations.append(placed)
-        if isinstance(stage.end, Collapse) or _adds_in_place(stage.end.windows):
+        if isinstance(stage.end, Collapse) or (isinstance(stage.end, Average) and _adds_in_place(stage.end.windows)):
             segments[-1].end = stage.end
-        if isinstance(stage.end, Average):
-            begin(number + 1, outputs(stage.end.windows), None if segments[-1].end else stage.end)
+        if isinstance(stage.end, Pool):
+            begin(number + 1, outputs(axis_maps(stage.end)), None if segments[-1].end else stage.end)
     return segments
 
 
@@ -105,4 +110,5 @@ def _reach(convolutions: list[Windows]) -> int:
 
 
 def _adds_in_place(pool: Windows) -> bool:
-    return all(window.size == window.stride for window in pool) and area(pool) <= LARGEST_FLOAT32_POOL
+    apart = all(window.size <= window.stride and window.before == 0 >= window.after for window in pool)
+    return apart and area(pool) <= LARGEST_FLOAT32_POOL
