@@ -49,7 +49,7 @@ def against_the_peer(peer: str, prototype: str | None, rounds: int) -> None:
             notes["nngp"] = f"{seconds['prototype'] / seconds['nngp']:.2f}× the prototype's speed"
         for kind, answer in zip(KINDS, answers, strict=True):
             ours, theirs = 1e3 * seconds[kind] / (2 * rows**2), 1e3 * answer["seconds"] / batch**2
-            difference = np.abs(values[kind] - answer["values"]).max() / np.abs(answer["values"]).max()
+            difference = np.abs(values[kind] - answer[kind]).max() / np.abs(answer[kind]).max()
             figures = f"{ours:.3g}", f"{theirs:.3g}", f"{theirs / ours:.0f}×", f"{difference:.0e}"
             print_row(name, kind.upper(), *figures, notes[kind])
 

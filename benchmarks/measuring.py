@@ -1,5 +1,6 @@
 """Time and memory measurements that the benchmarks share."""
 
+import ctypes
 import multiprocessing
 import time
 from collections.abc import Callable
@@ -39,16 +40,23 @@ def best_seconds(calls: dict[str, Callable[[], object]], rounds: int, rest: floa
     return best
 
 
+def _peak() -> int:
+    return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
+
+
 def time_and_memory(call: Callable[[], Any]) -> tuple[Any, float, int]:
     """A call's result, its seconds, and the most that the process's resident memory grew during it. Linux only."""
-
-    def peak() -> int:
-        return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
-
     Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before, start = peak(), time.perf_counter()
+    before, start = _peak(), time.perf_counter()
     result = call()
-    return result, time.perf_counter() - start, peak() - before
+    return result, time.perf_counter() - start, _peak() - before
+
+
+def peak_megabytes(call: Callable[[], np.ndarray]) -> tuple[float, float]:
+    """The process's most resident memory during a call, and the part that the call added. Both without its result."""
+    ctypes.CDLL(None).malloc_trim(0)  # what the allocator has kept would hide the growth
+    result, _, growth = time_and_memory(call)
+    return (_peak() - result.nbytes) / 1e6, max(growth - result.nbytes, 0) / 1e6
 
 
 def in_new_process(function: Callable[..., Any], *arguments: object) -> Any:

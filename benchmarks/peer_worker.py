@@ -1,4 +1,4 @@
-"""Neural Tangents, driven by widelimit's network JSON. It runs in the peer's own environment.
+"""Neural Tangents, driven by the jobs of peer.py. It runs in the peer's own environment.
 
 python peer_worker.py JOBS.json RESULTS.json
 """
@@ -6,60 +6,43 @@ python peer_worker.py JOBS.json RESULTS.json
 import json
 import os
 import sys
-import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from neural_tangents import stax
+from measuring import best_seconds, peak_megabytes
+from peer_layers import translate
 
 
-def translate(layer: dict[str, Any], axes: int) -> Any:
-    """The stax layer for one JSON layer, on inputs with this many spatial axes."""
-
-    def per_axis(size: int | list[int]) -> tuple[int, ...]:
-        return (size,) * axes if isinstance(size, int) else tuple(size)
-
-    match layer["type"]:
-        case "Serial":
-            return stax.serial(*(translate(part, axes) for part in layer["layers"]))
-        case "Residual":
-            branch = translate({**layer, "type": "Serial"}, axes)
-            return stax.serial(stax.FanOut(2), stax.parallel(stax.Identity(), branch), stax.FanInSum())
-        case "Dense":
-            return stax.Dense(layer["width"], layer["w_std"], layer["b_std"] or None)
-        case "Conv":
-            window = per_axis(layer["size"]), per_axis(layer["stride"]), layer["padding"].upper()
-            return stax.Conv(layer["width"], *window, layer["w_std"], layer["b_std"] or None)
-        case "AvgPool":
-            return stax.AvgPool(per_axis(layer["size"]), per_axis(layer["stride"] or layer["size"]))
-        case "LayerNorm":
-            return stax.LayerNorm(eps=0.0)
-        case "LeakyRelu":
-            return stax.LeakyRelu(layer["slope"])
-        case "Rff":
-            return stax.Rbf(layer["gamma"] / 2)
-        case "NormalizedRff":
-            return stax.ExpNormalized(layer["gamma"])
-        case "Tanh":
-            return stax.ElementwiseNumerical(jnp.tanh, deg=100)
-    return getattr(stax, layer["type"])()
+def by_rows(values: jax.Array, is_reversed: bool) -> jax.Array:
+    """The peer's axes are (n1, n2, H1, H2, W1, W2), or with W first. Ours are (n1, n2, H1 · W1, H2 · W2)."""
+    firsts = range(2, values.ndim, 2)[:: -1 if is_reversed else 1]
+    ordered = values.transpose(0, 1, *firsts, *(axis + 1 for axis in firsts))
+    return ordered.reshape(*values.shape[:2], np.prod([values.shape[axis] for axis in firsts]), -1)
 
 
 def run(job: dict[str, Any]) -> dict[str, Any]:
-    """The job's kernel and, if it asks for repeats, the best time of the compiled function."""
+    """The job's kernels and, if it asks for repeats, the compiled function's best time and its memory."""
     jax.config.update("jax_enable_x64", job["dtype"] == "float64")
-    x1, x2 = (jnp.asarray(np.array(job[name], job["dtype"])) for name in ("x1", "x2"))
-    kernel_fn = translate(job["network"], x1.ndim - 2)[2]
-    compiled = jax.jit(lambda a, b: kernel_fn(a, b, job["kind"]))
-    values, seconds = np.asarray(compiled(x1, x2)), []
-    for _ in range(job["repeats"]):
-        start = time.perf_counter()
-        compiled(x1, x2).block_until_ready()
-        seconds.append(time.perf_counter() - start)
-    return {"values": values.tolist(), "seconds": min(seconds, default=None)}
+    inputs = {name: jnp.asarray(np.array(values, job["dtype"])) for name, values in job["inputs"].items()}
+    kernel_fn = translate(job["network"], inputs["x1"].shape, job["parametrization"])[2]
+
+    def kernels(x1: Any, x2: Any = None, edges1: Any = None, edges2: Any = None) -> list[jax.Array]:
+        options = {"pattern": (edges1, edges2), "mask_constant": job["mask"]}
+        if not job["spatial"]:
+            return list(kernel_fn(x1, x2, tuple(job["kinds"]), **options))
+        found = kernel_fn(x1, x2, diagonal_spatial=False, **options)
+        return [by_rows(getattr(found, kind), found.is_reversed) for kind in job["kinds"]]
+
+    compiled = partial(jax.jit(kernels).lower(**inputs).compile(), **inputs)
+    answer = {}
+    if job["repeats"]:
+        answer["megabytes"] = peak_megabytes(lambda: np.asarray(compiled()[0]))
+        answer |= best_seconds({"seconds": lambda: jax.block_until_ready(compiled())}, job["repeats"])
+    return answer | {kind: values.tolist() for kind, values in zip(job["kinds"], compiled(), strict=True)}
 
 
 if __name__ == "__main__":

@@ -1,28 +1,30 @@
-"""Both engines against values recorded from Neural Tangents, by benchmarks/record_peer_values.py."""
+"""The engines against values recorded from Neural Tangents, by benchmarks/record_peer_values.py."""
 
 import json
-from pathlib import Path
 
 import numpy as np
 import pytest
 from architectures import relative_error
+from record_peer_values import FIXTURE, arguments
 
 import widelimit as wl
 
-RECORD = json.loads((Path(__file__).parent / "fixtures/neural_tangents.json").read_text())
+RECORD = json.loads(FIXTURE.read_text())
 CASES = {case["name"]: case for case in RECORD["cases"]}
+STAND_INS = ("Tanh", "Sigmoid", "Silu", "Softplus")  # sums of Erfs here, and quadrature in the peer
 
 
 def peer_error(case, kind, engine="reference", net=None):
-    x = np.array(RECORD["inputs"][case["inputs"]])
-    kernel = wl.Kernel(net or wl.from_json(json.dumps(case["network"])), kind=kind, engine=engine)
-    return relative_error(kernel(x[:2], x[2:]), np.array(case[kind]))
+    net = net or wl.from_json(json.dumps(case["network"]))
+    kernel = wl.Kernel(net, kind=kind, engine=engine, parametrization=case.get("parametrization", "ntk"))
+    values = (kernel.spatial if case.get("spatial") else kernel)(*arguments(case, RECORD["inputs"][case["inputs"]]))
+    return relative_error(values, np.array(case[kind]))
 
 
 @pytest.mark.parametrize("kind", ["nngp", "ntk"])
 @pytest.mark.parametrize("name", CASES)
 def test_reference_engine(name, kind):
-    assert peer_error(CASES[name], kind) < (1e-5 if "Tanh" in name else 1e-8)
+    assert peer_error(CASES[name], kind) < (1e-5 if name.startswith(STAND_INS) else 1e-8)
 
 
 @pytest.mark.parametrize("name", CASES)
