@@ -7,10 +7,13 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 QUIET_THREADS := OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4
 PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo test test-lowest lint bench bench-engine bench-solvers bench-finite bench-features bench-small bench-tables bench-held-out bench-cluster bench-explorer bench-gpu bench-gpu-build reproduce peer-values clean
+.PHONY: demo examples test test-lowest lint bench bench-architectures bench-engine bench-solvers bench-finite bench-features bench-small bench-tables bench-held-out bench-cluster bench-explorer bench-gpu bench-gpu-build reproduce peer-values clean
 
 demo: .venv/.base
 	$(BIN)/widelimit demo
+
+examples: .venv/.examples
+	for example in examples/real_data/*.py; do $(BIN)/python $$example || exit; done
 
 # Many tests start Python, which may be told not to keep the bytecode that it compiles.
 test: .venv/.dev
@@ -28,6 +31,9 @@ lint: .venv/.dev
 
 bench: .venv/.bench $(PEER)/.installed
 	$(BIN)/python benchmarks/kernel_speed.py --peer $(PEER)/bin/python $(FLAGS)
+
+bench-architectures: .venv/.base $(PEER)/.installed
+	$(BIN)/python benchmarks/architecture_speed.py --peer $(PEER)/bin/python $(FLAGS)
 
 bench-engine: .venv/.base
 	$(BIN)/python benchmarks/engine_limits.py $(FLAGS)
@@ -67,7 +73,7 @@ reproduce: .venv/.bench
 	$(BIN)/python benchmarks/reproduce.py $(FLAGS)
 
 peer-values: .venv/.base $(PEER)/.installed
-	$(BIN)/python benchmarks/record_peer_values.py --peer $(PEER)/bin/python
+	$(BIN)/python benchmarks/record_peer_values.py --peer $(PEER)/bin/python $(FLAGS)
 
 # It leaves build/, which holds hours of results from `make reproduce`.
 clean:
@@ -80,7 +86,7 @@ $(BIN)/python:
 	$(INSTALL) --editable .
 	touch $@
 
-.venv/.dev .venv/.bench: .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
+.venv/.dev .venv/.bench .venv/.examples: .venv/.%: pyproject.toml constraints.txt | $(BIN)/python
 	$(INSTALL) --editable ".[$*]"
 	touch $@
 
