@@ -344,3 +344,4 @@ def test_resnet_18_gives_a_compiled_kernel():
     (message,) = (str(one.message) for one in caught)
     assert all(word in message for word in ("resnet.embedder.pooler", "BatchNorm2d", "shortcut"))
     assert names(net) == "Conv LayerNorm Relu AvgPool " + "Residual Relu " * 8 + "GlobalAvgPool Dense"
+    assert wl.Kernel(net, parametrization="standard").path((32, 32, 3)).startswith("compiled")
