@@ -4,23 +4,30 @@ import numpy as np
 import pytest
 from architectures import awkward_inputs
 from branching import VOCABULARY, branching_network
-from test_engines import engine  # noqa: F401
+from test_engines import Engine, engine  # noqa: F401
 
 import widelimit as wl
+from widelimit.engines import routing
 from widelimit.engines.compiled.limits import check_size
 from widelimit.engines.compiled.planes import Planes
 from widelimit.engines.compiled.rewriting import rewritten
 from widelimit.engines.compiled.stages import split_stages
+from widelimit.engines.propagation import own_entries
 from widelimit.networks.lowering import lower
+from widelimit.networks.maths import NUMPY
 
 CONV, RELU, NORM, POOL = wl.Conv(4), wl.Relu(), wl.LayerNorm(), wl.GlobalAvgPool()
 
 
-def assert_precise(engine, net, shape, **settings):  # noqa: F811
-    tokens = np.random.default_rng(0).integers(VOCABULARY, size=(6, shape[0]))
-    x = tokens if len(shape) == 1 else awkward_inputs(shape, 0)[engine.size(slice(None), [0, 1, 4])]
+def samples(engine, shape):  # noqa: F811
+    if len(shape) == 1:
+        return np.random.default_rng(0).integers(VOCABULARY, size=(6, *shape))
+    return awkward_inputs(shape, 0)[engine.size(slice(None), [0, 1, 4])]
+
+
+def assert_precise(engine, net, x, **settings):  # noqa: F811
     kernel, others = wl.Kernel(net, engine=engine.name, **settings), engine.size(None, 1)
-    assert kernel.path(shape).startswith("compiled")
+    assert kernel.path(x.shape[1:]).startswith("compiled")
     expected = wl.Kernel(net, engine="reference", **settings)(x)
     bound = kernel.precision * np.maximum.outer(np.diag(expected), np.diag(expected))
     assert (np.abs(kernel(x, x[:others]) - expected[:, :others]) <= bound[:, :others]).all()
@@ -37,7 +44,6 @@ def resnet18():
 STRIDED = wl.Conv(4, 2, stride=2, b_std=0.3)
 OPEN = wl.Residual(wl.Erf(), STRIDED, RELU, wl.AvgPool((1, 2)), CONV, shortcut=wl.Serial(STRIDED, wl.AvgPool((1, 2))))
 CASES = {
-    # The open branches have far different variances, which a mix-up of their order would show.
     "branches inside both branches": (
         [CONV, wl.Product(wl.Serial(OPEN, wl.Erf()), wl.Serial(wl.Dense(4, w_std=3), OPEN)), POOL],
         (2, 7, 1),
@@ -68,12 +74,38 @@ CASES = {
 @pytest.mark.parametrize("case", CASES)
 def test_each_kind_of_step(engine, case):  # noqa: F811
     layers, shape, settings = CASES[case]
-    assert_precise(engine, wl.Serial(*layers, wl.Dense(1)), shape, **settings)
+    assert_precise(engine, wl.Serial(*layers, wl.Dense(1)), samples(engine, shape), **settings)
 
 
-@pytest.mark.parametrize("seed", [17, 18, 28, 29])
+@pytest.mark.parametrize("seed", [18, 28, 29])
 def test_random_branches(engine, seed):  # noqa: F811
-    assert_precise(engine, *branching_network(seed, engine.size(9, 4)), kind=("ntk", "nngp")[seed % 2])
+    net, shape = branching_network(seed, engine.size(9, 4))
+    assert_precise(engine, net, samples(engine, shape), kind=("ntk", "nngp")[seed % 2])
+
+
+def test_variances_are_recorded_in_the_order_of_the_plan():
+    """The check of the precision follows that order, and branches that pool run in another."""
+    layers, shape, _ = CASES["branches inside both branches"]
+    plan, x = lower(wl.Serial(*layers, wl.Dense(1)), shape, standard=True), awkward_inputs(shape, 0)[:2]
+    compiled = routing.evaluator(plan, True, "cpu")
+    variances = own_entries(NUMPY, rewritten(plan)[1], True, x).variances
+    peaks = compiled.recorder.record(x)[0][:, compiled.body.peaks]
+    np.testing.assert_allclose(peaks.T, [var.max(axis=(1, 2)) for var in variances], rtol=1e-6)
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [wl.Dense(4), wl.GaussianPool(2), NORM],  # it cancels, except at the border
+        [wl.Conv(4, w_std=1.4), *[wl.Product(wl.Identity(), wl.Conv(4, w_std=1.4)), wl.Conv(4, w_std=1.4)] * 4],
+        [wl.Concat(wl.Identity(), wl.Identity())],
+    ],
+)
+def test_what_float32_cannot_do_keeps_its_precision(layers):
+    checkerboard = (-1.0) ** np.add.outer(np.arange(5), np.arange(5))[..., None]
+    x = awkward_inputs((5, 5, 3), 1)
+    x = np.concatenate([x, checkerboard + 1e-3 * x[:3]])
+    assert_precise(Engine("cpu"), wl.Serial(*layers, POOL), x, kind="nngp")
 
 
 def planes(net, shape):

@@ -5,6 +5,7 @@ magnify rounding error. At a kink, the generated code itself reports the pairs t
 different positions mostly average out, but not in a tiny image or a flat region.
 """
 
+import itertools
 import math
 from types import UnionType
 from typing import NamedTuple
@@ -14,8 +15,10 @@ import numpy as np
 from widelimit._util.checks import Array
 from widelimit.engines.accuracy.sensitivity import Sensitivity
 from widelimit.engines.compiled.body import SMALLEST_FLOAT32_GAP, Body
-from widelimit.engines.compiled.stages import Stage
-from widelimit.networks.plan import Average, Mask, Nonlinear, Resample
+from widelimit.engines.compiled.stages import Pool, Stage, area
+from widelimit.engines.operations import Branch, Swap
+from widelimit.networks.maths import NUMPY
+from widelimit.networks.plan import Affine, Average, Mask, Nonlinear, Normalize, Pointwise, Resample, axis_maps
 
 _ROUNDING = float(np.finfo(np.float32).eps)
 _LARGEST_NNGP_ERROR = 4e-6  # if all of the rounding had one sign
@@ -38,7 +41,6 @@ def conditioning(body: Body, found: Sensitivity, precision: float, fields: Array
     pixels, summaries, peaks = np.split(fields, [body.pixels, body.peaks.start], axis=1)
     sizes = np.column_stack([np.abs(pixels).max(axis=1), np.sqrt(peaks), np.sqrt(end)])
     in_range = _in_range(summaries) & _in_range(sizes) & _in_range(np.sqrt(np.abs(body.settings)))
-    in_range &= body.vocabulary <= _MOST_TOKENS
 
     # How much of one position's error is left in the mean, at the first step and at the last.
     images, terms = pixels.reshape(len(pixels), -1, body.channels), _last_terms(body)
@@ -50,13 +52,22 @@ def conditioning(body: Body, found: Sensitivity, precision: float, fields: Array
     smooth = (found.cov * rounding <= _LARGEST_NNGP_ERROR) & (found.ntk * rounding <= _LARGEST_NTK_ERROR)
     usual, worst = ((found.kinks * share * _KINK_ROUNDING / precision) ** 2 / 2 for share in (first, last))
     head_gaps = np.maximum(worst, np.maximum(last * SMALLEST_FLOAT32_GAP, _SMALLEST_HEAD_GAP))
-    safe = in_range & smooth & (found.jumps == 0) & (usual <= SMALLEST_FLOAT32_GAP)
+    safe = _suits_float32(body) & in_range & smooth & (found.jumps == 0) & (usual <= SMALLEST_FLOAT32_GAP)
     return Conditioning(safe, np.maximum(worst, SMALLEST_FLOAT32_GAP), head_gaps)
+
+
+def _suits_float32(body: Body) -> bool:
+    """A body that only pools is held to float64's precision."""
+    stages = body.planes.stages
+    only_pools = not any(_has(stage, Affine | Nonlinear) for stage in stages)
+    return body.vocabulary <= _MOST_TOKENS and not (only_pools or _normalizes_cancelled_sums(stages))
 
 
 def _last_terms(body: Body) -> int:
     """Of the mean that follows the body's last nonlinear step. Pools and strides leave few."""
     stages = body.planes.stages
+    if any(operation is Branch.MULTIPLY for stage in stages for operation, _ in stage.steps):
+        return 1  # products let a few positions outweigh the rest
     last = max((at for at, stage in enumerate(stages) if _has(stage, Nonlinear)), default=0)
     return min(math.prod(map(_distinct_terms, stages[last:])), body.pixels**2)
 
@@ -70,6 +81,22 @@ def _distinct_terms(stage: Stage) -> int:
 def _repeats_values(stage: Stage) -> bool:
     """Zeros and copies make any image as bad as a flat one."""
     return _has(stage, Mask) or (isinstance(stage.end, Resample) and any(m.outputs > m.inputs for m in stage.end.maps))
+
+
+def _normalizes_cancelled_sums(stages: list[Stage]) -> bool:
+    """A pool may cancel in only a part of an image, which the largest variances do not show."""
+    signed, cancelled = True, False
+    for stage, following in itertools.pairwise(stages):
+        for operation, _ in stage.steps:
+            if isinstance(operation, Pointwise):
+                unit = operation.summarize(NUMPY, np.ones(1))
+                signed = not np.all(operation.apply(NUMPY, -np.ones(1), None, unit, unit)[0] >= 0)
+            signed |= isinstance(operation, Branch | Swap) and operation is not Branch.FORK
+        if isinstance(stage.end, Pool) and area(axis_maps(stage.end)) > 1:
+            cancelled |= signed or following.waiting > 0
+        if cancelled and _has(following, Normalize):
+            return True
+    return False
 
 
 def _has(stage: Stage, kind: type | UnionType) -> bool:

@@ -6,8 +6,6 @@ its least gap at a kink. Offsets count from the segment's first, so repeated lay
 """
 
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager
 from dataclasses import replace
 from functools import reduce
 from operator import add
@@ -19,8 +17,9 @@ from widelimit.engines.compiled.stages import MOST_FLOAT32_CHANNELS, Pool, area
 from widelimit.engines.compiled.tracing import State, Traced, mapped, registers
 from widelimit.engines.gpu.segments import Segment, Size, outputs
 from widelimit.engines.gpu.source import Source, Value
+from widelimit.engines.gpu.tensors import gather_function, place_function, pooled
 from widelimit.engines.operations import applied, settings_of
-from widelimit.networks.geometry import Taps, Window
+from widelimit.networks.geometry import Window
 from widelimit.networks.maths import Term
 from widelimit.networks.plan import Affine, Average, Collapse, Nonlinear, Resample, Windows, axis_maps
 
@@ -36,12 +35,6 @@ Row: TypeAlias = dict[int, State[Value]]  # by column, counted from the strip's 
 
 def _names(values: list[Value]) -> list[str]:
     return [value.name for value in values]
-
-
-def _pooled(window: Window, *positions: str) -> str:
-    """The windows that hold some positions. Between two windows it is −1."""
-    inside = "{0} // {1}" if window.size == window.stride else "cuda.selp({0} % {1} < {2}, {0} // {1}, -1)"
-    return ", ".join(inside.format(position, window.stride, window.size) for position in positions)
 
 
 class _Level(NamedTuple):
@@ -61,7 +54,7 @@ class SegmentCode:
         """`incoming` is the last segment's `outgoing`: what its tensor holds. It is empty for the first."""
         self._source = source = Source(bits)
         self._body, self._segment, self._incoming, self._strip = body, segment, incoming, strip
-        self._place = self._place_function()
+        self._place = place_function(source)
         (height, _), line = segment.last_size, source.line
         threads = f"(count + {LANES - 1}) // {LANES} * len(tasks) * {LANES}"
         with (
@@ -193,12 +186,6 @@ class SegmentCode:
         inside = self._source.let(level.holds(column))
         return mapped(state, lambda value: value.into(f"cuda.selp({inside}, {{0}}, real(0))"))
 
-    def _place_function(self) -> str:
-        """Where a pair of positions is along an axis of a tensor. It is negative if the tensor has no such pair."""
-        with self._source.function("place", ["offsets", "n", "p", "q"]) as function:
-            self._source.line("return offsets[at(q - p + n - 1)] + p if min(p, q) >= 0 and max(p, q) < n else -1")
-        return function
-
     def _read(self, level: _Level) -> Row:
         source, (rows, columns), stored = self._source, self._segment.reads, registers(self._incoming)
         stride = len(stored) * LANES
@@ -219,40 +206,12 @@ class SegmentCode:
                 call = f"{load}(tensor_in, {here} + {at * stride} + {{}}, {level.holds(at)})"
                 state += called(call, self._incoming[:kept])
         if step:
-            gather = f"{self._gather_function(step, stride)}(tensor_in, {start} + {{}}, taps, rows_in, columns_in"
+            function = gather_function(source, step, self._place, columns.size, stride)
+            gather = f"{function}(tensor_in, {start} + {{}}, taps, rows_in, columns_in"
             terms = 1 if isinstance(step, Resample) else area(axis_maps(step)) ** (1 + isinstance(step, Average))
             for at, state in row.items():
                 state += called(f"{gather}, y, y + dy, x + {at}, x + {at} + dx)", self._incoming[kept:], 1 / terms)
         return row
-
-    def _gather_function(self, step: Affine | Pool, stride: int) -> str:
-        """A window's weighted sum, in float64. In a pool, p and q move apart."""
-        source, (down, across), columns = self._source, axis_maps(step), self._segment.reads[1]
-
-        @contextmanager
-        def taps(axis: str, linear: Window | Taps, first: int) -> Iterator[tuple[str, str]]:
-            """A loop over the pairs of positions that count. Yields their place and their weight."""
-            size, apart = linear.size, isinstance(step, Pool)
-            with source.block(f"for {axis}_tap in range({size ** (1 + apart)})"):
-                offsets = (f"{axis}_tap // {size}", f"{axis}_tap % {size}") if apart else (f"{axis}_tap",) * 2
-                p, q = (source.let(f"{first} + {a}{axis} * {size} + {k}") for a, k in zip("pq", offsets, strict=True))
-                place = source.let(f"{self._place}({axis}s, {linear.inputs}, int32(taps[{p}, 0]), int32(taps[{q}, 0]))")
-                weight = source.let(f"taps[{p}, 1] * taps[{q}, 1]")
-                with source.block(f"if {place} >= 0 and {weight} != 0"):
-                    yield place, weight
-
-        with source.function("gather", ["tensor", "start", "taps", "ys", "xs", "py", "qy", "px", "qx"]) as name:
-            source.line("total = wide(0)")
-            inside = f"min(py, qy, px, qx) >= 0 and max(py, qy) < {down.outputs} and max(px, qx) < {across.outputs}"
-            with (
-                source.block(f"if {inside}"),
-                taps("y", down, 0) as (row, share),
-                taps("x", across, down.outputs * down.size) as (column, part),
-            ):
-                value = f"tensor[at(start + ({row} * {columns.size} + {column}) * {stride})]"
-                source.line(f"total += {share} * {part} * wide({value})")
-            source.line("return real(total)")
-        return name
 
     def _write(self, level: _Level, row: Row) -> State[Value]:
         """Into the next segment's tensor: added to a pool's sums, or stored."""
@@ -266,12 +225,12 @@ class SegmentCode:
                 f"cuda.atomic.add(tensor, index & {LARGEST_INDEX}, value)" if pool else "tensor[at(index)] = value"
             )
         start = self._once(f"group * {rows.size * columns.size * stride} + lane")
-        positions = _pooled(down, level.row, f"({level.row} + dy)")
+        positions = pooled(down, level.row, f"({level.row} + dy)")
         target = source.let(f"{self._place}(rows_out, {rows.positions}, {positions})")
         here = source.let(f"{start} + {target} * {columns.size * stride}")
         with source.block(f"if {target} >= 0"):
             for at, state in row.items():
-                positions = _pooled(across, f"(x + {at})", f"(x + {at} + dx)")
+                positions = pooled(across, f"(x + {at})", f"(x + {at} + dx)")
                 column = self._once(f"int32(max({self._place}(columns_out, {columns.positions}, {positions}), -1))")
                 for k, name in enumerate(_names(registers(state))):
                     source.line(f"{put}(tensor_out, {here} + {column} * {stride} + {k * LANES}, {name}, {column} >= 0)")
