@@ -227,6 +227,7 @@ TEXT, GRAPH = wl.transformer(1, vocabulary=3, width=8), wl.gnn(1, width=8)
         (TEXT, 3, TOKENS, r"sample 0 .* has shape \(4,\). Build the network for the largest"),
         (TEXT, 3, [], "empty"),
         (TEXT, 3, [0, 1, 2], "same axes"),
+        (TEXT, 3, 1, "same axes"),
         (GRAPH, (5, 4), SEQUENCES, "needs edges"),
         (GRAPH, (4, 4), graphs()[0], r"Pass \[graph\]"),
         (GRAPH, (4, 3), graphs(), "as many channels"),

@@ -33,14 +33,12 @@ class Samples(NamedTuple):
 
 def through(module: nn.Module, x: Tensor, samples: Samples | None) -> Tensor:
     """Like a call, but for any size, and it hands `samples` to the layers that need them."""
-    if isinstance(module, nn.Sequential):
+    if type(module) is nn.Sequential or type(module) is Skip:
         result = x
         for inner in module:
             result = through(inner, result, samples)
         return x + result if isinstance(module, Skip) else result
-    if type(module) is Weights and any(
-        one.inputs != size for one, size in zip(module.windows, x.shape[1:], strict=False)
-    ):
+    if type(module) is Weights and module.windows and x.shape[1:-1] != tuple(one.inputs for one in module.windows):
         return module.scaled(convolve(x, module.weight, lowered(module.layer, x.shape[1:]).windows), module.bias)
     result = module(x, samples) if getattr(module, "_takes_samples", False) else module(x)
     return result

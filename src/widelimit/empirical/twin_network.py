@@ -67,7 +67,7 @@ class FiniteNetwork(nn.Module):
         if isinstance(x, Graph):
             raise WidelimitError("The input is one Graph, but must be a list of them. Pass [graph].")
         if not (isinstance(x, list | tuple | Ragged) or getattr(x, "dtype", None) == np.dtype(object)):
-            yield range(len(values := _tensor(x))), values, None
+            yield range(len(values := torch.atleast_1d(_tensor(x)))), values, None
         elif not len(items := x.items if isinstance(x, Ragged) else list(x)):
             raise WidelimitError("The input is empty. Pass at least one sample.")
         elif any(isinstance(one, Graph) for one in items):
