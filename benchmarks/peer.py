@@ -20,7 +20,8 @@ def peer_job(
     kernel: wl.Kernel, x1: Any, x2: Any, *, kinds: Sequence[str] = (), spatial: bool = False, repeats: int = 0
 ) -> dict[str, Any]:
     """The peer takes tokens as one-hot rows, unequal sizes as a mask, and edges as a dense matrix. `x2` may be None."""
-    network = json.loads(wl.to_json(kernel.net))["network"]
+    text = wl.to_json(kernel.net)
+    network = json.loads(text.replace('"Positions"', '"TimedPositions"') if repeats else text)["network"]
     sets = [x1] if x2 is None else [x1, x2]
     arrays = [[channels(sample, network["layers"][0]) for sample in x] for x in sets]
     masked = any(len({array.shape for array in x}) > 1 for x in arrays)

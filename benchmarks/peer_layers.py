@@ -54,6 +54,8 @@ def translate(layer: Json, shape: Shape, parametrization: str) -> Any:
             local = stax.ConvLocal(shape[-1], per_axis(1), **scales(1.0, layer["std"]))
             biases = stax.serial(stax.Dense(1, W_std=0.0), local)
             return joined("Sum", [stax.Identity(), biases])
+        case "TimedPositions":
+            return timed_positions(layer["std"])
         case "Attention" if not layer["causal"] and parametrization == "ntk":
             return attention(layer)
         case "Aggregate":
@@ -94,6 +96,18 @@ def attention(layer: Json, **positions: object) -> Any:
     head = math.ceil(layer["width"] / layer["heads"])
     scales = {"W_key_std": layer["qk_std"], "W_out_std": layer["w_std"], "b_std": layer["b_std"] or None}
     return stax.GlobalSelfAttention(layer["width"], head, head, layer["heads"], **scales, **positions)
+
+
+@stax.layer
+def timed_positions(std: float) -> Any:
+    """Positions of a sequence as one addition. Through a ConvLocal they would cost the peer a tenth of its time."""
+
+    def kernel_fn(k: Any, **_: object) -> Any:
+        shift = std**2 * jnp.eye(k.nngp.shape[-1], dtype=k.nngp.dtype)
+        parts = {name: getattr(k, name) for name in ("cov1", "cov2", "nngp", "ntk")}
+        return k.replace(**{name: values + shift for name, values in parts.items() if values is not None})
+
+    return *stax.Identity()[:2], kernel_fn
 
 
 def pattern(layer: Json, adjacency: jax.Array) -> jax.Array:
