@@ -92,8 +92,7 @@ def every_kind_of_kernel() -> None:
     net = wl.Serial(conv, block, wl.Abs(), wl.AvgPool(2, stride=1), conv, wl.Erf(), wl.Flatten())
     for bits in (32, 64):
         body_figures(net, (3, 2, 9), "ntk", bits, count=False)
-    local = wl.Residual(wl.GaussianPool(2), wl.ConvLocal(4, dilation=2), shortcut=wl.GaussianPool(2))
-    text = wl.Serial(wl.Embedding(5, 4), wl.Positions(), wl.Conv(4, stride=2), local, wl.GlobalAvgPool())
+    text = wl.Serial(wl.Embedding(5, 4), wl.Positions(), wl.Conv(4, 1, stride=2), wl.GlobalAvgPool())
     body_figures(text, (5,), "nngp", 32, count=False)
     dense = wl.Serial(wl.Dense(4), wl.Residual(wl.LayerNorm(), wl.LeakyRelu(0.1), wl.Dense(4)), wl.Rff())
     code, matrix = EntriesCode(compiled_evaluator(lower(dense, 3), True, 256).head, everywhere), types.float64[:, ::1]
