@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 QUIET_THREADS := OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4
 PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo examples test test-lowest lint bench bench-architectures bench-engine bench-solvers bench-finite bench-features bench-small bench-tables bench-held-out bench-cluster bench-explorer bench-gpu bench-gpu-build reproduce peer-values clean
+.PHONY: demo examples test test-peer test-lowest lint bench bench-architectures bench-engine bench-solvers bench-finite bench-features bench-small bench-tables bench-held-out bench-cluster bench-explorer bench-gpu bench-gpu-build reproduce peer-values clean
 
 demo: .venv/.base
 	$(BIN)/widelimit demo
@@ -19,6 +19,9 @@ examples: .venv/.examples
 test: .venv/.dev
 	$(BIN)/python -m compileall -q src
 	$(QUIET_THREADS) $(BIN)/python $(PYTEST) $(FLAGS)
+
+test-peer: .venv/.dev
+	ALL_PEER_VALUES=1 $(BIN)/python -m pytest tests/test_peer_values.py $(FLAGS)
 
 test-lowest: $(LOWEST)/.installed
 	$(QUIET_THREADS) $(LOWEST)/bin/python $(PYTEST) $(FLAGS)

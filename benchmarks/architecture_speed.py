@@ -38,7 +38,7 @@ class Row(NamedTuple):
 
 
 ROWS = {
-    "resnet": Row("`wide_resnet(16)`, 32×32", wl.wide_resnet(16), partial(noise, shape=(32, 32, 3)), 32, (1, 2, 4)),
+    "resnet": Row("`wide_resnet(16)`, 32×32", wl.wide_resnet(16), partial(noise, shape=(32, 32, 3)), 64, (2, 4, 6)),
     "transformer": Row(
         f"`transformer(2)`, {TOKENS} tokens", wl.transformer(2, vocabulary=VOCABULARY), tokens, 128, (4, 8, 16, 32, 64)
     ),

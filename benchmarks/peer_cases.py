@@ -142,6 +142,9 @@ def convolutions() -> Iterator[Case]:
     yield Case("ConvLocal flat", wl.Serial(wl.ConvLocal(4, b_std=0.3), wl.Relu(), *FLAT), "images")
     for layer in (wl.ConvTranspose(4, 2, stride=(2, 1, 1)), wl.ConvLocal(4, 2, b_std=0.2)):
         yield Case(f"{type(layer).__name__} 3-D", wl.Serial(layer, wl.Relu(), end), "volumes")
+    for inputs in ("unequal sequences", "unequal images"):  # a mask gives own borders only with "same" at stride 1
+        layers = CONV, wl.Relu(), wl.AvgPool(2, stride=1, padding="same"), wl.Conv(4, 2), wl.Relu()
+        yield Case(f"Conv on {inputs}", wl.Serial(*layers, *POOLED), inputs)
     layers = wl.Conv(4, stride=2), wl.Relu(), wl.AvgPool(2, padding="same"), wl.ConvTranspose(4, stride=2), wl.Relu()
     yield Case("two sizes", wl.Serial(CONV, wl.Relu(), *layers, *POOLED), "two sizes")
 

@@ -6,6 +6,7 @@ python peer_worker.py JOBS.json RESULTS.json
 import json
 import os
 import sys
+import time
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,8 +14,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from measuring import best_seconds, peak_megabytes
+from measuring import peak_megabytes
 from peer_layers import translate
+
+LONG_ENOUGH = 10  # seconds, after which a job is not repeated
 
 
 def by_rows(values: jax.Array, is_reversed: bool) -> jax.Array:
@@ -38,11 +41,19 @@ def run(job: dict[str, Any]) -> dict[str, Any]:
         return [by_rows(getattr(found, kind), found.is_reversed) for kind in job["kinds"]]
 
     compiled = partial(jax.jit(kernels).lower(**inputs).compile(), **inputs)
-    answer = {}
-    if job["repeats"]:
-        answer["megabytes"] = peak_megabytes(lambda: np.asarray(compiled()[0]))
-        answer |= best_seconds({"seconds": lambda: jax.block_until_ready(compiled())}, job["repeats"])
-    return answer | {kind: values.tolist() for kind, values in zip(job["kinds"], compiled(), strict=True)}
+    values, seconds = [], []
+
+    def call() -> np.ndarray:
+        start = time.perf_counter()
+        values[:] = jax.block_until_ready(compiled())
+        seconds.append(time.perf_counter() - start)
+        return np.asarray(values[0])
+
+    megabytes = peak_megabytes(call)
+    while len(seconds) <= job["repeats"] and sum(seconds) < LONG_ENOUGH:
+        call()
+    costs = {"seconds": min(seconds), "megabytes": megabytes} if job["repeats"] else {}
+    return costs | {kind: matrix.tolist() for kind, matrix in zip(job["kinds"], values, strict=True)}
 
 
 if __name__ == "__main__":

@@ -1,10 +1,12 @@
 """The engines against values recorded from Neural Tangents, by benchmarks/record_peer_values.py."""
 
 import json
+import os
 
 import numpy as np
 import pytest
 from architectures import relative_error
+from peer_cases import chains
 from record_peer_values import FIXTURE, arguments
 
 import widelimit as wl
@@ -12,6 +14,12 @@ import widelimit as wl
 RECORD = json.loads(FIXTURE.read_text())
 CASES = {case["name"]: case for case in RECORD["cases"]}
 STAND_INS = ("Tanh", "Sigmoid", "Silu", "Softplus")  # sums of Erfs here, and quadrature in the peer
+# Each network on images takes most of a second to compile. `make test-peer` compiles them all.
+QUICK = {name for name, case in CASES.items() if "images" not in case["inputs"] or name.startswith("random")}
+QUICK |= {case.name for case in chains()} | {"shortcut", "ConvTranspose same 3 by 2", "ConvLocal same", "Resize(5)"}
+COMPILED = [(name, "ntk") for name in sorted(QUICK)]
+if os.environ.get("ALL_PEER_VALUES"):
+    COMPILED = [(name, kind) for name in CASES for kind in ("nngp", "ntk")]
 
 
 def peer_error(case, kind, engine="reference", net=None):
@@ -27,9 +35,9 @@ def test_reference_engine(name, kind):
     assert peer_error(CASES[name], kind) < (1e-5 if name.startswith(STAND_INS) else 1e-8)
 
 
-@pytest.mark.parametrize("name", CASES)
-def test_cpu_engine(name):
-    assert peer_error(CASES[name], "ntk", "cpu") < 1e-5
+@pytest.mark.parametrize(("name", "kind"), COMPILED)
+def test_cpu_engine(name, kind):
+    assert peer_error(CASES[name], kind, "cpu") < 1e-5
 
 
 @pytest.mark.parametrize("engine", ["reference", "cpu"])
