@@ -64,7 +64,7 @@ def any_network(seed, inputs="arrays", *, width=4, unequal=False):
 
     def ending():
         pools = wl.GlobalAvgPool(), wl.GlobalSumPool(), wl.Select(*[pick(0, -1)] * axes)
-        both = wl.Concat(wl.Serial(branch(), pools[0]), pools[2])
+        both = wl.Concat(wl.Serial(weights(), pick(*SMOOTH_OR_KINKED), pools[0]), pools[2])
         return pick(*pools, both, *[wl.Flatten()] * 2 * (not unequal))
 
     while True:

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 from any_architecture import any_network, any_samples
 from peaks import with_peak
-from threadpoolctl import threadpool_info
 
 import widelimit as wl
 from widelimit._util import gpu
@@ -34,7 +33,7 @@ def with_attention(net):
 
 @pytest.mark.parametrize("seed", range(20))
 def test_random_architectures(seed, monkeypatch):
-    monkeypatch.setattr(evaluator, "_VALUES_PER_BATCH", 1 << 8 * (seed % 3))
+    monkeypatch.setattr(evaluator, "_VALUES_PER_TASK", 1 << 8 * (seed % 3))
     monkeypatch.setattr(by_size, "_VALUES_WORTH_THREADS", 1 << 6 * (seed % 4))
     net, x, settings = case(seed)
     kernel, expected = wl.Kernel(net, **settings), wl.Kernel(net, engine="reference", **settings)(x)
@@ -142,11 +141,9 @@ def test_gradients_through_any_layer(seed):
 def test_it_stays_inside_memory_and_reports_all_pairs():
     kernel, reports = wl.Kernel(wl.transformer(1, vocabulary=9)), []
     x = [RNG.integers(9, size=length) for length in [300, *RNG.integers(4, 9, 150)]]
-    threads = [library["num_threads"] for library in threadpool_info()]
     kernel(x[1:3])
     _, peak = with_peak(lambda: kernel(x, memory="50MB", progress=lambda *report: reports.append(report)))
     assert peak < 50e6
     assert reports[-1] == (151 * 152 // 2,) * 2 == max(reports)
-    assert threads == [library["num_threads"] for library in threadpool_info()][: len(threads)]
     with pytest.raises(wl.ResourceError, match="memory"):
         kernel([np.zeros(100_000, int), np.ones(3, int)])

@@ -84,7 +84,8 @@ class Program:
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine, use_lmm=True)
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(binary))
             self._engine.finalize_object()
-            self._function = ctypes.CFUNCTYPE(None)(self._engine.get_function_address(ENTRY_POINT))
+            self.address = self._engine.get_function_address(ENTRY_POINT)
+            self._function = ctypes.CFUNCTYPE(None)(self.address)
 
     def __call__(self, *arguments: Array | int) -> None:
         self._function(

@@ -1,40 +1,10 @@
 """Matrix products of any size."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from functools import cache
-from typing import Any
-
 import numpy as np
 
 from widelimit._util.checks import Array, spans
-from widelimit._util.forking import fork_safe_lock
 
 _MOST_ROWS = 2048
-_limited, _users, _lock = ExitStack(), list[None](), fork_safe_lock()
-
-
-@cache
-def _libraries() -> Any:
-    from threadpoolctl import ThreadpoolController
-
-    return ThreadpoolController().select(user_api="blas")
-
-
-@contextmanager
-def one_thread_each() -> Iterator[None]:
-    """For small products on many threads. The limit is the whole process's, so the last user to leave lifts it."""
-    with _lock:
-        if not _users:
-            _limited.enter_context(_libraries().limit(limits=1))
-        _users.append(None)
-    try:
-        yield
-    finally:
-        with _lock:
-            _users.pop()
-            if not _users:
-                _limited.close()
 
 
 def row_products(a: Array, b: Array | None = None) -> Array:

@@ -1,8 +1,8 @@
 """The reference engine: the formulas in NumPy's float64, a batch of pairs at a time."""
 
+import itertools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -17,14 +17,6 @@ from widelimit.networks.plan import Adaptive, Plan, walk
 
 _VALUES_PER_BATCH = 1 << 17
 _LIVE_TENSORS = 14  # Σ, Θ, their skip connections and an activation's temporaries
-
-
-class Shortcut(NamedTuple):
-    """A faster way to the entries of some rows and columns, for samples whose gaps need no watching."""
-
-    entries: Callable[[slice, slice], Array]
-    values_per_batch: int
-    threads: int
 
 
 class ReferenceEvaluator(BatchedEvaluator[Checked]):
@@ -61,41 +53,28 @@ class ReferenceEvaluator(BatchedEvaluator[Checked]):
             x, Own(np.concatenate(diagonals), variances_by_step, np.concatenate(ends), mixers_by_step)
         )
 
-    def tile(
-        self,
-        first: Checked,
-        second: Checked,
-        wanted: Array,
-        advance: Advance,
-        out: Array,
-        shortcut: Shortcut | None = None,
-    ) -> None:
-        doubtful, per_pair = np.zeros_like(wanted), values_per_pair(first.plan, second.plan)
+    def tile(self, first: Checked, second: Checked, wanted: Array, advance: Advance, out: Array) -> None:
+        doubtful, watched = np.zeros_like(wanted), self.guard.watched(first, second)
 
-        def run(chosen: Array, way: Callable[[slice, slice], Array], values: int, threads: int) -> None:
-            def work(batch: tuple[slice, slice]) -> int:
-                with np.errstate(all="ignore"):
-                    out[batch][chosen[batch]] = way(*batch)[chosen[batch]]
-                return int(np.count_nonzero(chosen[batch]))
-
-            pairs, (height, width) = max(1, values // per_pair), chosen.shape
-            across = min(width, max(math.isqrt(pairs), pairs // height))
-            every = ((rows, columns) for rows in spans(height, pairs // across) for columns in spans(width, across))
-            run_all(work, (batch for batch in every if chosen[batch].any()), threads=threads, finished=advance)
-
-        def plain(rows: slice, columns: slice) -> Array:
-            entries, gaps = batch_entries(NUMPY, self._tangent, first, rows, second, columns, np.asarray, watched)
+        def work(batch: tuple[slice, slice]) -> int:
+            (rows, columns), marks = batch, wanted[batch]
+            with np.errstate(all="ignore"):
+                entries, gaps = batch_entries(NUMPY, self._tangent, first, rows, second, columns, np.asarray, watched)
             safe = (gaps >= np.maximum(first.safe_gaps[rows, None], second.safe_gaps[columns])) & all_finite(entries, 2)
-            doubtful[rows, columns] = wanted[rows, columns] & ~safe
-            return entries
+            out[batch][marks], doubtful[batch] = entries[marks], marks & ~safe
+            return int(np.count_nonzero(marks))
 
-        if shortcut:
-            run(easy := wanted & (first.safe_gaps[:, None] <= 0) & (second.safe_gaps <= 0), *shortcut)
-            if not (wanted := wanted & ~easy).any():
-                return
-        watched = self.guard.watched(first, second)
-        run(wanted, plain, _VALUES_PER_BATCH, min(self._threads, thread_count()))
+        batches = batches_of(wanted, _VALUES_PER_BATCH // values_per_pair(first.plan, second.plan))
+        run_all(work, batches, threads=min(self._threads, thread_count()), finished=advance)
         self.guard.mend(first, second, doubtful, out)
+
+
+def batches_of(chosen: Array, pairs: int) -> Iterator[tuple[slice, slice]]:
+    """Rectangles of about so many pairs, which hold all the chosen ones."""
+    height, width = chosen.shape
+    across = min(width, max(1, math.isqrt(pairs), pairs // height))
+    every = itertools.product(spans(height, max(1, pairs // across)), spans(width, across))
+    return (batch for batch in every if chosen[batch].any())
 
 
 def batch_entries(

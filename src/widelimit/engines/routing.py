@@ -8,6 +8,7 @@ import numpy as np
 
 from widelimit._llvm.machine import host
 from widelimit._util import gpu
+from widelimit._util.threads import thread_count
 from widelimit.engines.accuracy.guard import Guard
 from widelimit.engines.compiled.body import Body
 from widelimit.engines.compiled.head import Head
@@ -54,14 +55,16 @@ def batched_evaluator(plan: Plan, tangent: bool, engine: str) -> BatchedEvaluato
     if engine == "reference":
         return ReferenceEvaluator(plan, tangent)
     check_depth(plan)
-    return DenseEvaluator(plan, tangent, _card_from(plan, engine))
+    if any(map(is_integrated, walk(plan.steps))):  # only NumPy can run these, and they take nearly all of the time
+        return ReferenceEvaluator(plan, tangent, thread_count(), compiled=True)
+    return DenseEvaluator(plan, tangent, _card_from(engine))
 
 
-def _card_from(plan: Plan, engine: str) -> float:
+def _card_from(engine: str) -> float:
     """The values in a tile from which the dense engine asks PyTorch for a GPU."""
     if engine == "gpu" and not gpu.torch_card():
         card.require_card()
-    if engine == "cpu" or any(map(is_integrated, walk(plan.steps))):
+    if engine == "cpu":
         return math.inf
     return 0 if engine == "gpu" else _VALUES_WORTH_A_CARD
 
@@ -72,7 +75,9 @@ def describe_path(plan: Plan, engine: str) -> str:
     if series := _compilable_series(plan):
         return f"{describe_path(series, engine)}, up to variance {reach(series):.2g}, and general beyond it"
     if cause := obstacle(plan):
-        on_card = bool(_card_from(plan, engine) < math.inf and gpu.torch_card())
+        if any(map(is_integrated, walk(plan.steps))):
+            return f"general: slow NumPy in float64, because of {cause}"
+        on_card = bool(_card_from(engine) < math.inf and gpu.torch_card())
         where = f" on the GPU{'' if engine == 'gpu' else ' once the job is large'}" if on_card else ""
         return f"general: the dense engine in float64{where}, because of {cause}"
     on_card, (_, rest) = _on_card(plan, engine), rewritten(plan)

@@ -1,1 +1,1 @@
-"""The dense engine: whole tensors of pairs, in batched products with fused passes between them."""
+"""The dense engine: the whole tensors of one pair, in products of matrices with fused passes between them."""

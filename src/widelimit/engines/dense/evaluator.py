@@ -1,28 +1,27 @@
 """Any plan, on all cores or through PyTorch on a GPU. The reference engine prepares the samples."""
 
 import logging
-import threading
-from collections import defaultdict
-from contextlib import nullcontext
+from collections.abc import Iterator
 from functools import partial
 
 import numpy as np
 
 from widelimit._util import gpu
-from widelimit._util.blas import one_thread_each
-from widelimit._util.checks import Array
+from widelimit._util.checks import Array, spans
 from widelimit._util.progress import Advance
-from widelimit._util.threads import thread_count
+from widelimit._util.threads import run_all, thread_count
 from widelimit.engines.accuracy.guard import nowhere
-from widelimit.engines.dense.batch import Batch, Samples, stage_data
-from widelimit.engines.dense.stages import stages_of
+from widelimit.engines.dense.layout import row_length
+from widelimit.engines.dense.pair import pair_script
+from widelimit.engines.dense.stages import Samples, stages_of, with_data
 from widelimit.engines.evaluator import BatchedEvaluator
 from widelimit.engines.propagation import values_per_pair
-from widelimit.engines.reference import ReferenceEvaluator, Shortcut, batch_entries
-from widelimit.networks.plan import Plan, nonlinear_steps, summary_size
+from widelimit.engines.reference import ReferenceEvaluator, batch_entries, batches_of
+from widelimit.networks.plan import Adaptive, Plan, nonlinear_steps, summary_size, walk
 
 _log = logging.getLogger(__name__)
-_VALUES_PER_BATCH = 1 << 17  # a few such tensors stay in cache
+_VALUES_PER_TASK = 1 << 21
+_COLUMNS_TOGETHER = 4  # the data of so many samples stays in cache
 _VALUES_ON_CARD = 1 << 24  # about 2 GB in all
 _CARD_TOLERANCE = 1e-7
 
@@ -36,51 +35,69 @@ class DenseEvaluator(BatchedEvaluator[Samples]):
         self.plan, self._tangent, self._card_from, self._stages = plan, tangent, card_from, stages_of(plan)
         self._reference = ReferenceEvaluator(plan, tangent, thread_count(), compiled=True)
         self._card_works: bool | None = None
-        fields = sum(map(summary_size, nonlinear_steps(plan.steps)))
-        self.sample_bytes = self._reference.sample_bytes + 16 * fields * plan.positions
+        matrices = sum(isinstance(step, Adaptive) for step in walk(plan.body))
+        rows = plan.channels + matrices * plan.positions + sum(map(summary_size, nonlinear_steps(plan.steps)))
+        self.sample_bytes = self._reference.sample_bytes + 8 * rows * row_length(plan.positions)
 
     def batch_bytes(self, side: int, per_pair: int) -> int:
         return self._reference.batch_bytes(side, per_pair)
 
     def prepare(self, x: Array) -> Samples:
-        with one_thread_each() if len(x) > 1 else nullcontext():
-            checked = self._reference.prepare(x)
-        return Samples(checked, self._stages, list(stage_data(self._stages, checked)))
+        return with_data(self._reference.prepare(x), self._stages)
 
     def tile(self, first: Samples, second: Samples, wanted: Array, advance: Advance, out: Array) -> None:
-        batches: dict[int, Batch] = defaultdict(partial(Batch, self._tangent))
+        left, right = first.checked, second.checked
+        easy = wanted & (left.safe_gaps[:, None] <= 0) & (right.safe_gaps <= 0)
+        if (hard := wanted & ~easy).any():
+            self._reference.tile(left, right, hard, advance, out)
+        if np.count_nonzero(easy) * values_per_pair(left.plan, right.plan) >= self._card_from:
+            self._on_card(first, second, easy, advance, out)
+        if easy.any():
+            self._on_cpu(first, second, easy, advance, out)
 
-        def on_cpu(rows: slice, columns: slice) -> Array:
-            return batches[threading.get_ident()].entries(first, rows, second, columns)
+    def _on_cpu(self, first: Samples, second: Samples, chosen: Array, advance: Advance, out: Array) -> None:
+        script, threads = pair_script(first, second, self._tangent), thread_count()
+        table, per_pair = script.table(), values_per_pair(first.checked.plan, second.checked.plan)
+        pairs = max(1, min(_VALUES_PER_TASK // (per_pair + 256), np.count_nonzero(chosen) // (4 * threads - 3)))
 
-        def on(device: str, rows: slice, columns: slice) -> Array:
-            return on_cpu(rows, columns) if device == "cpu" else self._in_pytorch(device, first, rows, second, columns)
+        def tasks() -> Iterator[tuple[Array, Array]]:
+            for strip in spans(chosen.shape[1], max(_COLUMNS_TOGETHER, pairs // len(chosen))):
+                rows, columns = np.nonzero(chosen[:, strip])
+                yield from ((rows[at], columns[at] + strip.start) for at in spans(len(rows), pairs))
 
-        def on_card(rows: slice, columns: slice) -> Array:
-            try:
-                return on(card if self._card_works and (card := gpu.torch_card()) else "cpu", rows, columns)
-            except RuntimeError as error:  # such as full memory
-                self._card_works = False
-                _log.warning("The GPU failed, so the CPU computes this kernel. %s", error)
-                return on_cpu(rows, columns)
+        def work(task: tuple[Array, Array]) -> int:
+            out[task] = script.run(table, *task)
+            return len(task[0])
 
-        pairs = int(np.count_nonzero(wanted))
-        large = pairs * values_per_pair(first.checked.plan, second.checked.plan) >= self._card_from
-        if large and self._card_works is None:
-            sample = partial(on, rows=slice(1), columns=slice(-1, None))
-            self._card_works = gpu.agrees("general kernels", lambda device: sample(device).copy(), _CARD_TOLERANCE)
-        if large and self._card_works:
-            way = Shortcut(on_card, _VALUES_ON_CARD, 1)
-        else:
-            way = Shortcut(on_cpu, _VALUES_PER_BATCH, thread_count())
-        with one_thread_each() if pairs > 1 else nullcontext():  # one large pair is best left to BLAS's threads
-            self._reference.tile(first.checked, second.checked, wanted, advance, out, way)
+        run_all(work, tasks(), threads=threads, finished=advance)
+
+    def _on_card(self, first: Samples, second: Samples, chosen: Array, advance: Advance, out: Array) -> None:
+        """It clears in `chosen` what it has computed."""
+
+        def corner(device: str) -> Array:
+            if device != "cpu":
+                return self._in_pytorch(device, first, slice(1), second, slice(-1, None))
+            script = pair_script(first, second, self._tangent)
+            return script.run(script.table(), np.array([0]), np.array([chosen.shape[1] - 1]))
+
+        if self._card_works is None:
+            self._card_works = gpu.agrees("general kernels", corner, _CARD_TOLERANCE)
+        if not (self._card_works and (card := gpu.torch_card())):
+            return
+        pairs = _VALUES_ON_CARD // values_per_pair(first.checked.plan, second.checked.plan)
+        try:
+            for rows, columns in batches_of(chosen, pairs):
+                marks = chosen[rows, columns]
+                out[rows, columns][marks] = self._in_pytorch(card, first, rows, second, columns)[marks]
+                advance(int(np.count_nonzero(marks)))
+                marks[:] = False
+        except RuntimeError as error:  # such as full memory
+            self._card_works = False
+            _log.warning("The GPU failed, so the CPU computes this kernel. %s", error)
 
     def _in_pytorch(self, device: str, first: Samples, rows: slice, second: Samples, columns: slice) -> Array:
         from widelimit._util.pytorch import torch
         from widelimit.networks.torch_maths import TORCH
 
-        taken = partial(torch.tensor, device=device)
-        return TORCH.rounded(
-            batch_entries(TORCH, self._tangent, first.checked, rows, second.checked, columns, taken, nowhere)[0]
-        )
+        pairs, taken = (first.checked, rows, second.checked, columns), partial(torch.tensor, device=device)
+        return TORCH.rounded(batch_entries(TORCH, self._tangent, *pairs, taken, nowhere)[0])

@@ -1,51 +1,49 @@
-"""The generated code of a run: one pass in float64 over tensors of the shape (sheets, rows, columns).
-
-Each SIMD lane is one entry of a row. The last vectors of a row reach into the next, which is written afterwards. So
-every array needs `SLACK` values after its end, and no output may be an input.
-"""
+"""The generated code of a run: one pass over a pair's tensors. Each SIMD lane is one entry of a row."""
 
 import itertools
 from typing import TypeAlias
 
-from widelimit._llvm.machine import compiled, host
-from widelimit._llvm.vectors import Format, Vec
-from widelimit._llvm.writer import Code
-from widelimit._util.forking import unforked
+from widelimit._llvm.vectors import Vec
+from widelimit._llvm.writer import Code, Pointer
 from widelimit.engines.arc_cosine import float64_arc_cosine
 from widelimit.engines.compiled.maths import TracedMaths
 from widelimit.engines.compiled.tracing import Traced, with_traced_settings
+from widelimit.engines.dense.layout import VECTORS_ACROSS, program_of, vector_format
 from widelimit.engines.operations import Operation, applied
 from widelimit.networks.maths import Term
 from widelimit.networks.plan import Diagonal, Nonlinear, is_long, summary_size
 
-_VECTORS_TOGETHER = 4
-SLACK = 8 * _VECTORS_TOGETHER
-
-# For Σ and Θ, after those of any waiting branches: the number of its tensor, or "zero", or None for the NNGP's Θ.
+# For Σ and Θ, after those of any waiting branches: the number of its tensor, a constant as text, or None for no Θ.
 Places: TypeAlias = tuple[int | str | None, ...]
 
 
 class Pass:
-    """`program(first, second, settings, sheets, rows, columns, *inputs, *outputs)`.
+    """`program(first, second, settings, rows, columns, first's row length, row length, *inputs, *outputs)`.
 
-    The two samples' fields have the shapes (fields, sheets, rows) and (fields, sheets, columns). In `after`, the
-    numbers of the outputs follow those of the inputs.
+    Each sample has a row for each field. Unless it is `pooled`, a tensor is one row, which holds the pairs p = q.
+    In `after`, the numbers of the outputs follow those of the inputs.
     """
 
-    def __init__(self, operations: tuple[Operation, ...], before: Places) -> None:
-        code, form = Code(), Format(64, host().vector_bits // 64)
-        together = range(1 if any(map(is_long, operations)) else _VECTORS_TOGETHER)
+    def __init__(self, operations: tuple[Operation, ...], before: Places, pooled: bool) -> None:
+        code, form, long = Code(), vector_format(), any(map(is_long, operations))
+        down, across = 2 if pooled and not long else 1, 1 if long else VECTORS_ACROSS
         first, second, settings = (code.pointer_argument(name, "double") for name in ("first", "second", "settings"))
-        sheets, rows, columns = map(code.integer_argument, ("sheets", "rows", "columns"))
+        rows, columns, first_length, length = map(code.integer_argument, ("rows", "columns", "left", "length"))
         count = len({place for place in before if isinstance(place, int)})
         inputs = [code.pointer_argument(f"input{at}", "double") for at in range(count)]
         maths = TracedMaths[Vec](float64_arc_cosine())
         fields, numbers = itertools.count(), itertools.count()
 
+        def vectors(starts: list[Pointer]) -> list[Pointer]:
+            return [(start + column).to(form.type) + vector for vector in range(across) for start in starts]
+
+        def loaded(starts: list[Pointer]) -> Traced[Vec]:
+            return Traced(Vec.join([Vec.load(place, form, [0]) for place in vectors(starts)]))
+
         def field() -> tuple[Traced[Vec], Traced[Vec]]:
-            line = sheets * next(fields) + sheet
-            across = (second + (line * columns + column)).to(form.type)
-            return Traced(Vec.broadcast(first, form, [line * rows + row])), Traced(Vec.load(across, form, together))
+            number = next(fields)
+            own, others = first + first_length * number, loaded([second + length * number] * down)
+            return Traced(Vec.broadcast(own, form, lines)) if pooled else loaded([own]), others
 
         def through(operation: Operation, state: list[Term]) -> list[Term]:
             traced = with_traced_settings(operation, lambda _: Vec.broadcast(settings, form, [next(numbers)]))
@@ -57,22 +55,24 @@ class Pass:
             same = Traced(q.raw.choose("==", p.raw, 1, p.raw.constant(0)), nonnegative=True)
             return applied(maths, traced, state, lambda _: summaries, same)
 
-        block = len(together) * form.lanes
-        with code.loop(0, sheets) as sheet, code.loop(0, rows) as row, code.loop(0, columns, block) as column:
-            at = (sheet * rows + row) * columns + column
-            tensors = [Traced(Vec.load((one + at).to(form.type), form, together)) for one in inputs]
-            state: list[Term] = [tensors[one] if isinstance(one, int) else one and 0.0 for one in before]
+        with code.loop(0, rows, down) as top, code.loop(0, columns, across * form.lanes) as column:
+            lines = [(top + line).at_most(rows - 1) for line in range(down)]  # the last may be made again
+            tensors = [loaded([one + line * length for line in lines]) for one in inputs]
+            state: list[Term] = [tensors[one] if isinstance(one, int) else one and float(one) for one in before]
             for operation in operations:
                 state = through(operation, state)
-            # A formula may give a constant, or a value that is the same along the row.
-            state = [Traced(Vec.of(code, one, form)) if isinstance(one, int | float) and one else one for one in state]
+            # A formula may give a constant. Only Θ may stay one, and only if it is 0.
+            state = [
+                Traced(Vec.of(code, one, form)) if isinstance(one, int | float) and (one or at % 2 == 0) else one
+                for at, one in enumerate(state)
+            ]
             tensors = list(dict.fromkeys([*tensors, *(value for value in state if isinstance(value, Traced))]))
             for number, value in enumerate(tensors[count:]):
-                output, parts = code.pointer_argument(f"output{number}", "double") + at, value.at().split()
-                Vec.join(parts * (len(together) // len(parts))).store(output.to(form.type), together)
+                output = code.pointer_argument(f"output{number}", "double")
+                places = vectors([output + line * length for line in lines])
+                for place, part in zip(places, itertools.cycle(value.at().split())):
+                    part.store(place, [0])
         self.after: Places = tuple(
-            tensors.index(value) if isinstance(value, Traced) else None if value is None else "zero" for value in state
+            tensors.index(value) if isinstance(value, Traced) else None if value is None else "0" for value in state
         )
-        self.outputs = len(tensors) - count
-        with unforked():  # or each thread would compile its own
-            self.program = compiled(code.text(form.bits * form.lanes))
+        self.outputs, self.program = len(tensors) - count, program_of(code)

@@ -4,34 +4,37 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache, lru_cache, partial
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
 from widelimit._util.checks import Array
+from widelimit.engines.accuracy.guard import Checked
+from widelimit.engines.dense.layout import padded
 from widelimit.engines.dense.passes import Pass, Places
 from widelimit.engines.operations import Branch, Mixing, Operation, in_order, settings_of, without_settings
 from widelimit.engines.propagation import position_numbers
 from widelimit.networks.maths import NUMPY, Term
 from widelimit.networks.plan import (
+    Adaptive,
     Affine,
     Average,
     Collapse,
     Diagonal,
     Drop,
+    Mask,
     Nonlinear,
     Plan,
     Resample,
     Scale,
     axis_maps,
-    is_integrated,
 )
 
 _LONGEST_RUN = 16  # operations. Runs that repeat share their code, so a deep network compiles few.
 
 
 @lru_cache(maxsize=256)
-def _compiler(kind: tuple[Operation, ...]) -> Callable[[Places], Pass]:
+def _compiler(kind: tuple[Operation, ...]) -> Callable[[Places, bool], Pass]:
     """Runs that differ only in their settings share one."""
     return cache(partial(Pass, kind))
 
@@ -39,44 +42,29 @@ def _compiler(kind: tuple[Operation, ...]) -> Callable[[Places], Pass]:
 class Run:
     """Operations on one pair of positions at a time."""
 
-    def __init__(self, operations: list[Operation], image: tuple[int, ...]) -> None:
-        self.operations, self._image = operations, image
-        self.compiled = _compiler(tuple(map(without_settings, operations)))
+    def __init__(self, operations: list[Operation]) -> None:
+        self.operations, self.compiled = operations, _compiler(tuple(map(without_settings, operations)))
         self.settings = np.array([value for one in operations for value in settings_of(one).values()])
 
-    def fields(self, count: int, variances: Iterator[Array]) -> Array:
-        """What its operations need of some samples, as (fields, samples, positions)."""
-        terms: list[Term] = []
-        for operation in self.operations:
-            if isinstance(operation, Nonlinear):
-                terms += operation.summarize(NUMPY, next(variances).reshape(count, -1))
-            elif isinstance(operation, Diagonal):
-                terms.append(position_numbers(self._image).ravel())
-        fields = np.empty((len(terms), count, math.prod(self._image)))
-        for field, term in zip(fields, terms, strict=True):
-            field[:] = term
-        return fields
 
-
-class Swap(NamedTuple):
-    """The next branch may have another shape, so no run goes across it."""
-
-
-Stage: TypeAlias = Run | Swap | Mixing | Affine  # of an Affine, only its windows
+class Stage(NamedTuple):
+    step: Run | Mixing | Affine | None  # of an Affine, only its windows. None swaps two branches.
+    image: tuple[int, ...]  # before it
 
 
 def stages_of(plan: Plan) -> list[Stage]:
+    """The first Σ of tokens is all ones, with a mask that takes them for its positions."""
     stages: list[Stage] = []
-    run: list[Operation] = [] if plan.vocabulary else [Scale(1 / plan.channels)]
+    run: list[Operation] = [Mask()] if plan.vocabulary else [Scale(1 / plan.channels)]
     images = [plan.image]  # of the waiting branches, and then the current one
 
-    def end_run(*following: Stage) -> None:
-        stages.extend([*[Run(run.copy(), images[-1])] * bool(run), *following])
+    def end_run(*following: Mixing | Affine | None) -> None:
+        stages.extend(Stage(step, images[-1]) for step in [*[Run(run.copy())] * bool(run), *following])
         run.clear()
 
     for step in in_order(plan.steps):
-        if step is Branch.SWAP:
-            end_run(Swap())
+        if step is Branch.SWAP:  # the next branch may have another shape
+            end_run(None)
             images[-2:] = images[:-3:-1]
         elif isinstance(step, Mixing) or (isinstance(step, Affine) and step.windows):
             end_run(step)
@@ -86,13 +74,47 @@ def stages_of(plan: Plan) -> list[Stage]:
                 images[-1] = (1,)
             run += [replace(step, windows=None)] if isinstance(step, Affine) else []
         elif not isinstance(step, Drop):
-            alone = not isinstance(step, Branch) and is_integrated(step)
-            if alone or len(run) == _LONGEST_RUN:
+            if len(run) == _LONGEST_RUN:
                 end_run()
             run.append(step)
             if isinstance(step, Branch):
                 images[-1:] = images[-1:] * (1 + step.opens)
-            if alone:
-                end_run()
     end_run()
     return stages
+
+
+class Samples(NamedTuple):
+    """Their arrays have the shape (samples, rows, positions), padded."""
+
+    checked: Checked
+    stages: list[Stage]
+    pixels: Array  # a row for each channel
+    data: list[Array]  # for each stage: a run's fields, or an adaptive step's matrix, transposed
+
+    @property
+    def diagonal(self) -> Array:
+        return self.checked.diagonal
+
+
+def with_data(checked: Checked, stages: list[Stage]) -> Samples:
+    count, plan = len(checked.diagonal), checked.plan
+    pixels = np.reshape(checked.x[..., : plan.channels], (count, -1, plan.channels)).mT
+    variances, mixers, tokens = iter(checked.variances), iter(checked.mixers), [pixels[:, 0]] * bool(plan.vocabulary)
+
+    def terms(stage: Stage, run: Run) -> Iterator[Term]:
+        for operation in run.operations:
+            if isinstance(operation, Nonlinear):
+                yield from operation.summarize(NUMPY, next(variances).reshape(count, -1))
+            elif isinstance(operation, Diagonal):
+                yield tokens.pop() if tokens else position_numbers(stage.image).ravel()
+
+    def data(stage: Stage) -> Array:
+        if isinstance(stage.step, Adaptive):
+            return padded(next(mixers).mT)
+        shape = count, math.prod(stage.image)
+        rows = (
+            [np.broadcast_to(term, shape) for term in terms(stage, stage.step)] if isinstance(stage.step, Run) else []
+        )
+        return padded(np.stack(rows, axis=1)) if rows else np.empty((count, 0))
+
+    return Samples(checked, stages, padded(pixels), list(map(data, stages)))

@@ -7,15 +7,16 @@ The tables say all about strides, padding and unequal sizes, so one program serv
 
 import math
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from widelimit._llvm.machine import Program, compiled
+from widelimit._llvm.machine import Program
 from widelimit._llvm.vectors import Format, Vec
 from widelimit._llvm.writer import Code
 from widelimit._util.checks import Array
-from widelimit._util.forking import unforked
+from widelimit.engines.dense.layout import program_of
+from widelimit.engines.dense.script import Address
 from widelimit.networks.geometry import Taps, Window
 
 _MOST_TAPS_TOGETHER = 4
@@ -26,7 +27,7 @@ class Table(NamedTuple):
 
     sources: Array
     weights: Array
-    shape: tuple[int, ...]  # of the samples and positions that the result's side stands for
+    shape: tuple[int, ...]  # of the positions that the result's side stands for
 
 
 def _together(taps: int) -> int:
@@ -52,12 +53,18 @@ def unchanged(shape: tuple[int, ...], taps: int) -> Table:
     return Table(np.tile(np.arange(size, dtype=np.int32), (taps, 1)), np.ones((taps, size)), shape)
 
 
-def apply_taps(source: Array, width: int, down: Table, across: Table, out: Array) -> None:
-    """`source` and `out` are contiguous, and `width` is the length of the source's rows."""
-    taps = len(down.sources)
-    _program(_together(taps))(
-        source, out, *down[:2], *across[:2], taps, down.sources.shape[1], across.sources.shape[1], width
-    )
+@lru_cache(maxsize=64)
+def diagonal_mean(size: int) -> tuple[Table, Table]:
+    whole = Window(size, 1, 0, size, 1)
+    return table((size,), 0, whole), table((size,), 0, whole, summed=True)
+
+
+def tap_sums(
+    source: Address, length: int, down: Table, across: Table, out: Address, out_length: int
+) -> tuple[Any, ...]:
+    """A call for a script, with the row lengths of both matrices."""
+    (taps, height), width = down.sources.shape, across.sources.shape[1]
+    return _program(_together(taps)), source, out, *down[:2], *across[:2], taps, height, width, length, out_length
 
 
 @cache
@@ -66,9 +73,9 @@ def _program(together: int) -> Program:
     source, out = (code.pointer_argument(name, form.type) for name in ("source", "out"))
     rows, down = code.pointer_argument("rows", "i32"), code.pointer_argument("down", form.type)
     columns, across = code.pointer_argument("columns", "i32"), code.pointer_argument("across", form.type)
-    taps, height, width, stride = map(code.integer_argument, ("taps", "height", "width", "stride"))
+    taps, height, width, stride, length = map(code.integer_argument, ("taps", "height", "width", "stride", "length"))
     with code.loop(0, height) as row:
-        target = out + row * width
+        target = out + row * length
         with code.loop(0, width) as column:
             Vec.of(code, 0, form).store(target, [column])
         with code.loop(0, taps, together) as first:
@@ -80,5 +87,4 @@ def _program(together: int) -> Program:
                     at = (first + tap) * width + column
                     total += Vec.load(start, form, [columns.integer(at)]) * Vec.load(across, form, [at]) * factor
                 total.store(target, [column])
-    with unforked():  # or each thread would compile its own
-        return compiled(code.text(128))
+    return program_of(code)
