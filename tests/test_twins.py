@@ -241,3 +241,18 @@ TEXT, GRAPH = wl.transformer(1, vocabulary=3, width=8), wl.gnn(1, width=8)
 def test_mistakes_are_named(net, shape, x, message):
     with pytest.raises(wl.WidelimitError, match=message):
         wl.to_torch(net, shape)(x)
+
+
+@pytest.mark.parametrize(
+    ("net", "x"), [(TEXT, TOKENS), (GRAPH, graphs()), (wl.Serial(conv(), MEAN, dense(1)), SEQUENCES)]
+)
+def test_the_empirical_kernels_take_graphs_and_unequal_sizes(net, x, tmp_path):
+    module = wl.to_torch(net, largest(x), dtype=torch.float64)
+    (nngp, ntk), kernel, y = sampled_kernels(module, x), wl.EmpiricalKernel(module), [1.0, -2.0, 0.5]
+    np.testing.assert_allclose(wl.empirical_nngp(module, x), nngp)
+    np.testing.assert_allclose(wl.empirical_ntk(module, x, x[1:]), ntk[:, 1:])
+    np.testing.assert_allclose(wl.ntk_product(module, x, x, np.array(y)[:, None]).ravel(), ntk @ y)
+    np.testing.assert_allclose(kernel.diag(x), ntk.diagonal())
+    for order in ([0, 1, 2], [0, 2, 1]):
+        stored = wl.gram(kernel, [x[at] for at in order], store=tmp_path)
+        np.testing.assert_allclose(np.asarray(stored), ntk[np.ix_(order, order)], rtol=1e-5)

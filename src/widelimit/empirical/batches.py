@@ -1,4 +1,7 @@
-"""A module's inputs: an array or a tensor, or tuples and dicts of them, with the samples on the first axis."""
+"""A module's inputs: an array or a tensor, or tuples and dicts of them, with the samples on the first axis.
+
+Graphs, and samples of unequal size, reach the module as a list.
+"""
 
 import numbers
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -13,9 +16,10 @@ from torch import Tensor
 
 from widelimit._util.checks import Array, real_array
 from widelimit._util.errors import WidelimitError
+from widelimit._util.ragged import Graph, Ragged, as_ragged_if_needed
 
 ModuleInputs: TypeAlias = ArrayLike | Tensor | Sequence[object] | Mapping[str, object]
-Part: TypeAlias = Array | Tensor
+Part: TypeAlias = Array | Tensor  # a `Ragged` passes for an array
 _Part = TypeVar("_Part", bound=Part)
 
 SEVERAL_INPUTS = "A tuple, or a list of tensors, is read as several inputs. If its parts are samples, stack them."
@@ -38,6 +42,12 @@ def _mapped(change: Callable[[Any], object], x: Any) -> Any:
     return x if x is None or isinstance(x, str | numbers.Number) else change(x)
 
 
+def _dtype(part: Any) -> str:
+    if not isinstance(part, Ragged):
+        return str(part.dtype)
+    return "float" if part.has_edges else str(np.result_type(*{one.dtype for one in part.items}))
+
+
 @dataclass(frozen=True)
 class Batch:
     form: object  # the inputs, with `...` in place of each array
@@ -47,10 +57,11 @@ class Batch:
 
     @classmethod
     def of(cls, name: str, x: object) -> Self:
-        arrays: list[Part] = []
+        arrays: list[Any] = []
 
         def take(part: ArrayLike | Tensor) -> EllipsisType:
-            arrays.append(part if isinstance(part, Tensor) else real_array(name, part))
+            given = as_ragged_if_needed(name, part)
+            arrays.append(given if isinstance(given, Tensor | Ragged) else real_array(name, given))
             return ...
 
         form = _mapped(take, x)
@@ -69,16 +80,22 @@ class Batch:
 
     @property
     def integers(self) -> list[int]:
-        return [at for at, array in enumerate(self.arrays) if "float" not in str(array.dtype)]
+        return [at for at, array in enumerate(self.arrays) if "float" not in _dtype(array)]
+
+    @property
+    def suits_vmap(self) -> bool:
+        return not (self.differentiable or any(isinstance(array, Ragged) for array in self.arrays))
 
     def tensors(self, rows: slice | list[int], like: Tensor) -> list[Tensor]:
         """Copies, since a module may change its input in place."""
-        parts = (array[rows] for array in self.arrays)
-        copies = (part.clone() if isinstance(part, Tensor) else torch.from_numpy(np.array(part)) for part in parts)
-        return self._flagged(
-            part.to(like if at in self.floats or part.is_floating_point() else like.device)
-            for at, part in enumerate(copies)
-        )
+
+        def converted(at: int, part: Any) -> Any:
+            if isinstance(part, Ragged):
+                return [one if isinstance(one, Graph) else converted(at, one) for one in part.items]
+            copy = part.clone() if isinstance(part, Tensor) else torch.from_numpy(np.array(part))
+            return copy.to(like if at in self.floats or copy.is_floating_point() else like.device)
+
+        return self._flagged(converted(at, array[rows]) for at, array in enumerate(self.arrays))
 
     def _flagged(self, parts: Iterable[_Part]) -> list[_Part]:
         flagged = list(parts)

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode, resolve_name
 
 from widelimit._util.hashing import data_hash
+from widelimit._util.ragged import Ragged
 from widelimit.empirical.batches import ModuleInputs
 from widelimit.empirical.function import ModuleFunction, differentiating
 from widelimit.empirical.working_copy import Args, Kwargs, TorchCall
@@ -28,6 +29,8 @@ def _parts(value: Any) -> Iterator[object]:
         dense = value.detach() if value.layout == torch.strided else value.detach().to_dense()
         flat = dense.cpu().contiguous().reshape(-1).view(torch.uint8)
         yield value.dtype, tuple(value.shape), xxhash.xxh3_128_hexdigest(flat.numpy().data)
+    elif isinstance(value, Ragged):
+        yield from map(xxhash.xxh3_128_hexdigest, value.contents())
     elif getattr(value, "ndim", 0) and value.size and value.dtype.kind in "biuf":
         yield value.dtype.kind, data_hash(value)
     elif isinstance(value, Mapping | tuple | list):

@@ -10,6 +10,7 @@ import numpy as np
 from widelimit._util.checks import Array, one_of, samples, spans
 from widelimit._util.memory import Memory
 from widelimit._util.progress import Progress, tracked
+from widelimit._util.ragged import Ragged
 from widelimit._util.rows import Rows, dense, is_sparse, plain
 from widelimit.empirical.batches import Batch, ModuleInputs
 from widelimit.empirical.function import ModuleFunction, Output, Parameters
@@ -90,6 +91,17 @@ class EmpiricalKernel(PublicKernel):
         return _ByRow(self, first.copy(), second and second.copy()), np.arange(len(first))[:, None], columns
 
 
+def _size(part: Any) -> int:
+    return part.size if isinstance(part, Ragged) else math.prod(part.shape)
+
+
+def _content(sample: Any) -> bytes:
+    if isinstance(sample, Ragged):
+        return next(sample.contents())
+    array = sample if isinstance(sample, np.ndarray) else sample.cpu().double().numpy()
+    return bytes(np.add(array, 0.0, dtype="float64").tobytes())
+
+
 @dataclass(frozen=True, eq=False)
 class _Bundle(Rows):
     """A module's inputs, as an estimator's samples."""
@@ -102,7 +114,7 @@ class _Bundle(Rows):
 
     @property
     def shape(self) -> tuple[int, int]:
-        return len(self.batch), sum(math.prod(array.shape[1:]) for array in self.batch.arrays)
+        return len(self.batch), sum(_size(array[:1]) for array in self.batch.arrays)
 
     @property
     def nbytes(self) -> int:
@@ -110,9 +122,7 @@ class _Bundle(Rows):
 
     def contents(self) -> Iterator[bytes]:
         for row in range(len(self)):
-            parts = (array[row : row + 1] for array in self.batch.arrays)
-            arrays = (part if isinstance(part, np.ndarray) else part.cpu().double().numpy() for part in parts)
-            yield b"".join(np.add(array, 0.0, dtype="float64").tobytes() for array in arrays)
+            yield b"".join(_content(array[row : row + 1]) for array in self.batch.arrays)
 
     def _picked(self, rows: Any) -> Self:
         return type(self)(replace(self.batch, arrays=[array[rows] for array in self.batch.arrays]))

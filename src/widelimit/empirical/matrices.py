@@ -117,7 +117,7 @@ def tangent_kernel(
             result = _assembled(plan, batches[0], batches[-1], job, np.zeros(shape), progress)
             return np.divide(result, survey.outputs if reduce == "mean" else 1, out=result)
 
-        if not any(batch.differentiable for batch in batches):
+        if all(batch.suits_vmap for batch in batches):
             with suppress(NotVectorizableError):  # outside a handler, the failed attempt's memory is free again
                 return attempt(vectorized=True)
         return attempt(vectorized=False)

@@ -76,7 +76,7 @@ def ntk_product(
                 total += passes.product(first, second, np.outer(vector, np.arange(outputs) == at))[:, at]
             return total / outputs
 
-        if not any(batch.differentiable for batch in batches):
+        if all(batch.suits_vmap for batch in batches):
             with suppress(NotVectorizableError):
                 return attempt(vectorized=True)
         return attempt(vectorized=False)
