@@ -49,6 +49,10 @@ def run_all(
     cancel: Callable[[], object] = lambda: None,
 ) -> None:
     """Call `work` on each item. `finished` runs in the caller's thread; `cancel` tells running work to give up."""
+    if _alone.get() and threading.current_thread() is not threading.main_thread():  # no Ctrl-C comes to a worker
+        for item in items:
+            finished(work(item))
+        return
     pending: deque[Future[Result]] = deque()
     pool = ThreadPoolExecutor(threads)
     try:

@@ -19,8 +19,9 @@ _Q_SERIES = tuple(math.sqrt(2) / math.pi * term / 2**k for k, term in enumerate(
 _P_SERIES = tuple(term / (k + 1.5) for k, term in enumerate(_Q_SERIES))
 
 
-def float64_arc_cosine() -> ArcCosine:
-    return shortened(_P_SERIES, 0, 1, 15), shortened(_Q_SERIES, 0, 1, 17)
+def float64_arc_cosine(fewer_terms: int = 0) -> ArcCosine:
+    """Each term that is left out multiplies the error by six."""
+    return shortened(_P_SERIES, 0, 1, 15 - fewer_terms), shortened(_Q_SERIES, 0, 1, 17 - fewer_terms)
 
 
 def float32_arc_cosine(*, tangent: bool) -> ArcCosine:

@@ -13,6 +13,8 @@ from widelimit.engines.operations import Operation, applied
 from widelimit.networks.maths import Term
 from widelimit.networks.plan import Diagonal, Nonlinear, is_long, summary_size
 
+_FEWER_TERMS = 6  # at a kink, which leaves errors of 1e-11
+
 # For Σ and Θ, after those of any waiting branches: the number of its tensor, a constant as text, or None for no Θ.
 Places: TypeAlias = tuple[int | str | None, ...]
 
@@ -31,7 +33,7 @@ class Pass:
         rows, columns, first_length, length = map(code.integer_argument, ("rows", "columns", "left", "length"))
         count = len({place for place in before if isinstance(place, int)})
         inputs = [code.pointer_argument(f"input{at}", "double") for at in range(count)]
-        maths = TracedMaths[Vec](float64_arc_cosine())
+        maths = TracedMaths[Vec](float64_arc_cosine(_FEWER_TERMS))
         fields, numbers = itertools.count(), itertools.count()
 
         def vectors(starts: list[Pointer]) -> list[Pointer]:

@@ -4,6 +4,7 @@ So a pair's tensors stay in cache, and Python takes no part.
 """
 
 from functools import cache
+from itertools import chain
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -51,7 +52,9 @@ class Script:
 
     def table(self) -> Array:
         longest = -(-max(map(len, self._calls)) // 8) * 8
-        return np.array([call + [Address(0)] * (longest - len(call)) for call in self._calls], np.int64)
+        filled = (call + [Address(0)] * (longest - len(call)) for call in self._calls)
+        flat = np.fromiter(chain.from_iterable(chain.from_iterable(filled)), np.int64)
+        return flat.reshape(len(self._calls), longest, -1)
 
     def run(self, table: Array, rows: Array, columns: Array) -> Array:
         results = np.empty((len(rows), *self._result_shape))

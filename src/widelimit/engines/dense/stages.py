@@ -22,6 +22,7 @@ from widelimit.networks.plan import (
     Collapse,
     Diagonal,
     Drop,
+    Gather,
     Mask,
     Nonlinear,
     Plan,
@@ -100,6 +101,10 @@ def with_data(checked: Checked, stages: list[Stage]) -> Samples:
     count, plan = len(checked.diagonal), checked.plan
     pixels = np.reshape(checked.x[..., : plan.channels], (count, -1, plan.channels)).mT
     variances, mixers, tokens = iter(checked.variances), iter(checked.mixers), [pixels[:, 0]] * bool(plan.vocabulary)
+
+    # A graph's first sum over neighbours is far cheaper on its channels than on its pairs.
+    if not plan.vocabulary and plan.body and isinstance(plan.body[0], Gather):
+        pixels, stages = pixels @ next(mixers).mT, [stages[0], *stages[2:]]
 
     def terms(stage: Stage, run: Run) -> Iterator[Term]:
         for operation in run.operations:
