@@ -40,7 +40,7 @@ class Row(NamedTuple):
 ROWS = {
     "resnet": Row("`wide_resnet(16)`, 32×32", wl.wide_resnet(16), partial(noise, shape=(32, 32, 3)), 64, (2, 4, 6)),
     "transformer": Row(
-        f"`transformer(2)`, {TOKENS} tokens", wl.transformer(2, vocabulary=VOCABULARY), tokens, 128, (8, 16, 32, 64, 96)
+        f"`transformer(2)`, {TOKENS} tokens", wl.transformer(2, vocabulary=VOCABULARY), tokens, 256, (8, 16, 32, 64, 96)
     ),
     "gnn": Row(f"`gnn(3)`, {NODES} nodes", wl.gnn(3), graphs, 300, (8, 16, 32, 64, 128)),
 }

@@ -17,7 +17,7 @@ from widelimit.engines.dense.stages import Samples, stages_of, with_data
 from widelimit.engines.evaluator import BatchedEvaluator
 from widelimit.engines.propagation import values_per_pair
 from widelimit.engines.reference import ReferenceEvaluator, batch_entries, batches_of
-from widelimit.networks.plan import Adaptive, Plan, nonlinear_steps, summary_size, walk
+from widelimit.networks.plan import Plan, nonlinear_steps, summary_size
 
 _log = logging.getLogger(__name__)
 _VALUES_PER_TASK = 1 << 21
@@ -35,8 +35,7 @@ class DenseEvaluator(BatchedEvaluator[Samples]):
         self.plan, self._tangent, self._card_from, self._stages = plan, tangent, card_from, stages_of(plan)
         self._reference = ReferenceEvaluator(plan, tangent, thread_count(), compiled=True)
         self._card_works: bool | None = None
-        matrices = sum(isinstance(step, Adaptive) for step in walk(plan.body))
-        rows = plan.channels + matrices * plan.positions + sum(map(summary_size, nonlinear_steps(plan.steps)))
+        rows = plan.channels + sum(map(summary_size, nonlinear_steps(plan.steps)))
         self.sample_bytes = self._reference.sample_bytes + 8 * rows * row_length(plan.positions)
 
     def batch_bytes(self, side: int, per_pair: int) -> int:

@@ -10,7 +10,7 @@ from typing import NamedTuple, assert_never
 import numpy as np
 
 from widelimit.engines.dense.layout import row_length
-from widelimit.engines.dense.products import column_products, matrix_product
+from widelimit.engines.dense.products import column_products, matrix_product, sparse_product
 from widelimit.engines.dense.script import RESULT, Address, Argument, Script
 from widelimit.engines.dense.stages import Run, Samples
 from widelimit.engines.dense.taps import Table, diagonal_mean, table, tap_sums, unchanged
@@ -40,6 +40,7 @@ class _Writer:
         self.script = script = Script((plan.kept, other.kept) if plan.kept else ())
         self._pooled = holds_all_pairs(plan, other)
         self._largest = (plan.positions if self._pooled else 1) * row_length(other.positions)
+        self._sparse = bool(plan.vocabulary)  # until something relates unequal tokens
         self._places: list[Address] = []
         self._state: list[_Tensor | str | None] = []  # as in `Places`
         self._state = ["1" if plan.vocabulary else self._products(first, second), "0" if tangent else None]
@@ -50,6 +51,7 @@ class _Writer:
             if isinstance(step, Run):
                 assert isinstance(other_step, Run)
                 self._run(step, other_step, left, right, *map(math.prod, images))
+                self._sparse &= step.keeps_zeros
             elif step is None:
                 self._state[-4:] = self._state[-2:] + self._state[-4:-2]
             else:
@@ -58,6 +60,7 @@ class _Writer:
                     if isinstance(tensor := self._state[at], _Tensor):
                         mixed[tensor] = mixed.get(tensor) or self._mixed(step, other_step, images, tensor, left, right)
                         self._state[at] = mixed[tensor]
+                self._sparse = False
         result, cov = self._state[tangent], self._state[0]
         assert isinstance(cov, _Tensor)
         down, across = unchanged((cov.rows,), 1), unchanged((cov.columns,), 1)
@@ -73,7 +76,17 @@ class _Writer:
         return _Tensor(next(place for place in self._places if place not in taken), rows, columns)
 
     def _multiply(self, a: Argument, steps: tuple[int, int], b: Argument, terms: int, out: _Tensor) -> _Tensor:
-        self.script.call(matrix_product(), a, *steps, b, out.place, out.rows, terms, out.columns, out.length)
+        self.script.call(
+            matrix_product(out.rows),
+            a,
+            *steps,
+            b,
+            out.place,
+            out.rows,
+            terms,
+            out.columns,
+            out.length,
+        )
         return out
 
     def _products(self, first: Samples, second: Samples) -> _Tensor:
@@ -114,8 +127,13 @@ class _Writer:
                 assert isinstance(other, Fixed)
                 return self._along_axes(step, other, tensor, *images)
             case Attend() | Gather():
-                half = self._multiply(left, (1, row_length(rows)), tensor.place, rows, self._new(rows, columns))
-                return self._multiply(half.place, (half.length, 1), right, columns, self._new(rows, columns, half))
+                half = self._new(rows, columns)
+                if self._sparse:
+                    sizes = rows, columns, columns, half.length, self.script.reserve(columns)
+                    self.script.call(sparse_product(), tensor.place, tensor.length, right, half.place, *sizes)
+                else:
+                    self._multiply(tensor.place, (tensor.length, 1), right, columns, half)
+                return self._multiply(left, (1, row_length(rows)), half.place, rows, self._new(rows, columns, half))
             case Collapse() if self._pooled and not step.all_pairs:
                 return self._tapped(tensor, *diagonal_mean(rows))
             case Collapse():

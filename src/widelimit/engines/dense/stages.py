@@ -26,6 +26,7 @@ from widelimit.networks.plan import (
     Mask,
     Nonlinear,
     Plan,
+    Pointwise,
     Resample,
     Scale,
     axis_maps,
@@ -46,6 +47,7 @@ class Run:
     def __init__(self, operations: list[Operation]) -> None:
         self.operations, self.compiled = operations, _compiler(tuple(map(without_settings, operations)))
         self.settings = np.array([value for one in operations for value in settings_of(one).values()])
+        self.keeps_zeros = not any(isinstance(one, Pointwise) or getattr(one, "b_var", 0) for one in operations)
 
 
 class Stage(NamedTuple):
@@ -100,11 +102,13 @@ class Samples(NamedTuple):
 def with_data(checked: Checked, stages: list[Stage]) -> Samples:
     count, plan = len(checked.diagonal), checked.plan
     pixels = np.reshape(checked.x[..., : plan.channels], (count, -1, plan.channels)).mT
-    variances, mixers, tokens = iter(checked.variances), iter(checked.mixers), [pixels[:, 0]] * bool(plan.vocabulary)
+    transposed = [padded(matrix.mT) for matrix in checked.mixers]
+    checked = checked._replace(mixers=[matrix[..., : matrix.shape[1]].mT for matrix in transposed])  # one copy will do
+    variances, mixers, tokens = iter(checked.variances), iter(transposed), [pixels[:, 0]] * bool(plan.vocabulary)
 
     # A graph's first sum over neighbours is far cheaper on its channels than on its pairs.
     if not plan.vocabulary and plan.body and isinstance(plan.body[0], Gather):
-        pixels, stages = pixels @ next(mixers).mT, [stages[0], *stages[2:]]
+        pixels, stages = pixels @ next(mixers)[..., : pixels.shape[2]], [stages[0], *stages[2:]]
 
     def terms(stage: Stage, run: Run) -> Iterator[Term]:
         for operation in run.operations:
@@ -115,7 +119,7 @@ def with_data(checked: Checked, stages: list[Stage]) -> Samples:
 
     def data(stage: Stage) -> Array:
         if isinstance(stage.step, Adaptive):
-            return padded(next(mixers).mT)
+            return next(mixers)
         shape = count, math.prod(stage.image)
         rows = (
             [np.broadcast_to(term, shape) for term in terms(stage, stage.step)] if isinstance(stage.step, Run) else []
