@@ -60,7 +60,8 @@ def test_each_order_adds_the_next_term_of_the_series(make):
         with torch.no_grad():
             for weight, change in zip(model.parameters(), step, strict=True):
                 weight += distance * change
-            return model(x).numpy().ravel()
+        with torch.inference_mode():
+            return model(x.clone()).numpy().ravel()
 
     distances = 0.05 * np.cos(np.linspace(0, np.pi, 12))
     terms = np.polynomial.polynomial.polyfit(distances, [moved(copy.deepcopy(module), t) for t in distances], 9)

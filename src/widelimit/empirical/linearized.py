@@ -4,9 +4,11 @@ import inspect
 import math
 from contextlib import nullcontext, suppress
 from dataclasses import replace
+from typing import cast
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
 
 from widelimit._util.checks import whole_number
 from widelimit.empirical.derivatives import Outputs, Weights, backward_derivatives, forward_mode
@@ -49,6 +51,13 @@ class Linearized(nn.Module):
         self._function, self._state_names = replace(function, state={}), tuple(function.state)
         self._recurrent = any(isinstance(layer, nn.RNNBase) for layer in function.module.modules())
         self._forward_signature = inspect.signature(function.module.forward)
+
+    def __call__(self, *args: object, **kwargs: object) -> Tensor:
+        if not torch.is_inference_mode_enabled():
+            return cast(Tensor, super().__call__(*args, **kwargs))
+        with torch.inference_mode(False), torch.no_grad():  # plain autograd cannot use that mode's tensors
+            args, kwargs = tree_map_only(Tensor, Tensor.clone, (args, kwargs))
+            return self(*args, **kwargs)
 
     def forward(self, *args: object, **kwargs: object) -> Tensor:
         state = {name: getattr(self, f"start_{number}") for number, name in enumerate(self._state_names)}
