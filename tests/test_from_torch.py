@@ -3,6 +3,7 @@
 import copy
 import re
 import warnings
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -64,6 +65,11 @@ GEOMETRIES = {
     "adaptive": lambda: then(lambda h: f.adaptive_avg_pool2d(h, (3, 2))),
     "resized": lambda: then(lambda h: f.interpolate(f.interpolate(h, (7, 8), mode="bilinear"), scale_factor=(2, 1))),
     "indexed": lambda: then(lambda h: -h.permute(0, 2, 3, 1)[:, 1:-1, ::2, 1:].movedim(-1, 1)[:, :, -1]),
+    "repeated": lambda: then(lambda h: f.adaptive_avg_pool2d(h, (12, 5))),
+    "factors": lambda: Net(lambda x, a: -0.3 * f.avg_pool2d(a(x / 4), 2) * torch.full((3, 1, 1), 5.0), conv(2)),
+    "scaled weights": lambda: Net(lambda x, a: f.conv2d(x, a.weight / 3, a.bias * -0.6, 2), conv(2)),
+    "scaled bias": lambda: Net(lambda x, a: f.conv2d(x, a.weight) / 3 + 2 * a.bias[:, None, None], conv(2)),
+    "scaled positions": lambda: Net(lambda x, a, p: a(x) * 2 + p / 3, conv(2), torch.randn(3, 6, 5)),
     "one axis": lambda: then(lambda h: f.avg_pool1d(h.sum(2), 2, 1)),
 }
 
@@ -91,11 +97,69 @@ def test_positions_go_where_pytorch_puts_them(name):
         (Net(lambda x, a: a(x.transpose(1, 2))[..., 0], nn.Conv1d(4, 3, 2)), (5, 4), lambda x: x),
         (Net(lambda x, a: a(x[:, None]).flatten(1), nn.Conv1d(1, 3, 2)), (5,), lambda x: x[..., None]),
         (Net(lambda x, w, b: (x @ w.T + b).mean(1), torch.eye(4).cos() - 0.9, torch.zeros(4)), (4, 4), lambda x: x),
+        (Net(lambda x, a: torch.addmm(a.bias, x, a.weight.T, beta=3, alpha=0.5), nn.Linear(4, 3)), (4,), lambda x: x),
     ],
 )
 def test_the_layers_show_which_axis_has_the_channels(module, shape, last):
     x = torch.randn(3, *shape)
     assert relative_error(standard_ntk(wl.from_torch(module, x), last(x)), wl.empirical_ntk(module, x)) < 1e-5
+
+
+def test_a_text_cnn_may_take_the_channels_for_an_axis():
+    def forward(x, words, *filters):
+        plane = words(x).unsqueeze(1)
+        return torch.cat([one(plane).relu().squeeze(3).mean(2) for one in filters], 1)
+
+    filters = nn.Conv2d(1, 5, (2, 64)), nn.Conv2d(1, 7, (3, 64), (2, 1), (1, 0), bias=False)
+    module, tokens = Net(forward, nn.Embedding(4, 64), *filters), torch.tensor([[0, 1, 2, 3], [2, 1, 0, 0]])
+    branches = [wl.Conv(5, 2, padding="valid"), wl.Conv(7, 3, stride=2, padding=1)]
+    for number, one in enumerate(filters):
+        w_std, b_std = (float(part.detach().square().mean().sqrt()) for part in (one.weight, filters[0].bias))
+        layer = replace(branches[number], w_std=w_std * one.weight[0].numel() ** 0.5, b_std=b_std * (not number))
+        branches[number] = wl.Serial(layer, wl.Relu(), wl.GlobalAvgPool())
+    expected = standard_ntk(wl.Serial(wl.Embedding(4, 64), wl.Concat(*branches)), tokens)
+    assert relative_error(standard_ntk(wl.from_torch(module, tokens), tokens), expected) < 1e-4
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda h: torch.sin(3 * h) / 2,
+        lambda h: 2 * h * torch.sigmoid(1.7 * h),
+        lambda h: h * (h / 3),
+        lambda h: h.relu() ** 2,
+        lambda h: f.softplus(h, 3),
+        lambda h: f.celu(h, 0.4),
+        f.logsigmoid,
+        f.glu,
+    ],
+)
+def test_activations_keep_their_factors(function):
+    """Each output has weights of its own, so the NTK of their sum is the sum of theirs."""
+    x, module = torch.tensor([[1.0, 0.0], [0.6, -1.1]]), Net(lambda x, a: function(a(x)), nn.Linear(2, 200_000))
+    for weight in module.parameters():
+        nn.init.normal_(weight, std=0.5)
+    net, outputs = wl.from_torch(module, x), module(x).detach()
+    gradients = [torch.autograd.grad(module(row).sum(), list(module.parameters())) for row in x]
+    jacobian = torch.stack([torch.cat([part.flatten() for part in parts]) for parts in gradients])
+    for rows, exact in ((outputs, wl.Kernel(net, kind="nngp")(x)), (jacobian, standard_ntk(net, x))):
+        assert relative_error(exact, (rows @ rows.T / outputs.shape[1]).numpy()) < 0.02
+
+
+@pytest.mark.filterwarnings("ignore:The network differs")
+@pytest.mark.parametrize("gain", [0, 0.5])
+@pytest.mark.parametrize("norm", [nn.LayerNorm, nn.BatchNorm1d])
+def test_a_normalization_keeps_its_gain(norm, gain):
+    module = nn.Sequential(nn.Linear(20, 8), changed(norm(8), lambda it: it.weight.fill_(gain)))
+    net = wl.from_torch(module, ROWS, replace=norm is nn.BatchNorm1d)
+    np.testing.assert_allclose(wl.Kernel(net, kind="nngp").diag(ROWS), gain**2)
+
+
+def test_small_embeddings_keep_their_size():
+    module, tokens = changed(nn.Embedding(2, 4000), lambda it: it.weight.mul_(0.02)), [[0], [1]]
+    with pytest.warns(UserWarning, match="size 0.02"):
+        net = wl.from_torch(module, tokens, replace=True)
+    np.testing.assert_allclose(wl.Kernel(net, kind="nngp").spatial(tokens)[..., 0, 0], 4e-4 * np.eye(2), rtol=0.05)
 
 
 def linears(*sizes):
@@ -105,7 +169,7 @@ def linears(*sizes):
 def preactivated(width):
     def forward(x, stem, first, second, shortcut, head):
         h = stem(x)
-        h = h + first(f.gelu(h))
+        h = h + 0.5 * first(f.gelu(h))
         h = shortcut(f.avg_pool2d(h, 2)) - second(f.avg_pool2d(h.relu(), 2))
         return head(f.adaptive_avg_pool2d(h.tanh_(), 1)).flatten(1)
 
@@ -139,7 +203,7 @@ def crossed(width):
 
 def of_tokens(width):
     def forward(x, words, places, hidden, head):
-        return head(hidden(words(x) + places(torch.arange(x.shape[1]))).relu().mean(1))
+        return head(hidden(1.5 * words(x) + places(torch.arange(x.shape[1]))).relu().mean(1))
 
     return Net(forward, nn.Embedding(4, width), nn.Embedding(9, width), *linears(*[(width, width)] * 2))
 
@@ -147,28 +211,31 @@ def of_tokens(width):
 @pytest.mark.parametrize(
     ("build", "x", "width"),
     [
-        (preactivated, IMAGES, 128),
-        (densely_connected, ROWS, 256),
-        (crossed, ROWS, 384),
-        (of_tokens, torch.tensor([[0, 1, 2], [2, 1, 0], [3, 3, 2]]), 384),
+        (preactivated, np.random.default_rng(1).standard_normal((8, 2, 5, 5)), 128),
+        (densely_connected, np.random.default_rng(2).standard_normal((24, 20)), 192),
+        (crossed, np.random.default_rng(3).standard_normal((24, 20)), 256),
+        (of_tokens, np.random.default_rng(4).integers(0, 4, (24, 3)), 256),
     ],
 )
 def test_both_kernels_are_the_mean_over_fresh_initializations(build, x, width):
-    """The NTK's mean over outputs is that of a random unit mix of them, so eight mixes stand for all."""
-    nngps, ntks = [], []
-    for _ in range(12):
-        module, mixes = build(width), f.normalize(torch.randn(width, 8), dim=0)
-        for weight in module.parameters():
-            if weight.ndim > 1 and weight.abs().max() < 1:  # He's size, or the biases would be all there is
-                nn.init.kaiming_normal_(weight)
+    """The NTK's mean over outputs is that of a random unit mix of them, so four mixes stand for all.
+
+    Orthogonal weights of a fixed size have the same limit as Gaussian ones, and far less noise.
+    """
+    module, x, nngps, ntks = build(width), torch.tensor(x), [], []
+    for _ in range(16):
+        for weight in (one.detach() for one in module.parameters() if one.min() != one.max()):
+            size = 0.3 if weight.ndim == 1 else 1 if len(weight) < width else (2 / weight[0].numel()) ** 0.5
+            (nn.init.normal_ if weight.ndim == 1 else nn.init.orthogonal_)(weight)
+            weight *= size / weight.square().mean().sqrt()
+        mixes = f.normalize(torch.randn(width, 4), dim=0)
         nngps.append(wl.empirical_nngp(module, x))
         ntks.append(wl.empirical_ntk(module, x, output=lambda outputs, mixes=mixes: outputs @ mixes))
     net, last = wl.from_torch(module, x), x.movedim(1, -1)
     for draws, exact in ((nngps, wl.Kernel(net, kind="nngp")(last)), (ntks, standard_ntk(net, last))):
-        # Three standard errors of the mean, and 5% for the width and for the spreads that one module gives.
-        allowed = 3 * np.std(draws, 0) / 12**0.5 + 0.05 * exact.max()
-        assert (np.abs(np.mean(draws, 0) - exact) < allowed).all()
-        assert allowed.max() < 0.25 * exact.max()
+        mean = np.mean(draws, 0)
+        assert mean.trace() == pytest.approx(exact.trace(), rel=0.04)  # its standard error is 0.3% to 2%
+        assert np.abs(mean - exact).max() < 0.1 * exact.max()
 
 
 def test_spreads_dropout_and_blank_biases():
@@ -248,8 +315,8 @@ def after_a_convolution(layer):
         (lambda: nn.BatchNorm2d(4), "over the batch", "LayerNorm"),
         (lambda: nn.LayerNorm(4), "just the channels", "LayerNorm"),
         (
-            lambda: nn.Sequential(nn.AdaptiveAvgPool2d(1), changed(nn.GroupNorm(1, 4), lambda it: it.weight.mul_(2))),
-            "gain",
+            lambda: nn.Sequential(nn.AdaptiveAvgPool2d(1), changed(nn.GroupNorm(1, 4), lambda it: it.bias.add_(2))),
+            "bias other than 0",
             "GlobalAvgPool LayerNorm",
         ),
         (lambda: nn.AvgPool2d(3, 1, 1, count_include_pad=False), "count_include_pad", "AvgPool"),
@@ -267,7 +334,10 @@ def after_a_convolution(layer):
         (lambda: twice(square()), "shares its weights", "Conv Relu Conv"),
         (lambda: twice(square(), copy.deepcopy), "shares its weights", "Conv Relu Conv"),
         (lambda: nn.Sequential(nn.ReLU(), nn.Tanh()), "Gaussian", "Relu Conv Tanh"),
-        (lambda: Net(lambda x: x / 3), "factor", ""),
+        (lambda: nn.Sequential(nn.ReLU(), nn.ReLU()), "another Relu", "Relu"),
+        (lambda: nn.Sequential(changed(square(bias=False), lambda it: it.weight.zero_()), nn.ReLU()), "zeros", "Conv"),
+        (lambda: Net(lambda x: x * torch.arange(4)), "factors that differ", "Polynomial"),
+        (lambda: Net(torch.mul, torch.tensor(0.1)), "trained gain", "Polynomial"),
         (lambda: Net(lambda x: x + 1), "adds a term", ""),
         (lambda: Net(lambda x: x.detach()), "gradients", ""),
         (lambda: Net(Reversed.apply), "gradients", ""),

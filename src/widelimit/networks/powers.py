@@ -55,6 +55,13 @@ class _Polynomial(Activation):
     def _weights(self) -> tuple[float, ...]:
         raise NotImplementedError
 
+    def _lower(self, signal: Signal) -> None:
+        match self._weights():
+            case (0, factor) if factor >= 0:  # it is linear, so it takes any input. A plan's Scale has no sign.
+                signal.multiply(factor)
+            case _:
+                super()._lower(signal)
+
     def _value(self, xp: FiniteMaths, z: Term) -> Term:
         *lower, highest = self._weights()
         result: Term = z * 0 + highest
@@ -85,7 +92,10 @@ class _Polynomial(Activation):
 
 
 class Polynomial(_Polynomial):
-    """σ(z) = Σ coefficients[n] zⁿ, so the lowest power comes first."""
+    """σ(z) = Σ coefficients[n] zⁿ, so the lowest power comes first.
+
+    `Polynomial((0, c))` with c ≥ 0 is a constant factor. It takes any input, and a Gaussian one stays Gaussian.
+    """
 
     coefficients: Sequence[float]
 

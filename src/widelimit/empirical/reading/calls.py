@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, NoReturn, Self, TypeAlias
+from typing import Any, NamedTuple, NoReturn, Self, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -13,6 +13,13 @@ from widelimit.networks.convolutions import Conv
 from widelimit.networks.layers import Dense, Weighted
 
 Reader: TypeAlias = Callable[..., object]  # it takes a Call, and then the operation's arguments in ATen's order
+
+
+class Spread(NamedTuple):
+    """Of a tensor that is `factor` times parameters whose root mean square is `size`."""
+
+    size: float
+    factor: float = 1.0
 
 
 class UnreadableError(Exception):
@@ -62,14 +69,13 @@ class Call:
         self.record.rows += layer.width
         return flow.weighed(layer, range(self.record.rows - layer.width, self.record.rows))
 
-    def refreshed(self, flow: Flow, w_std: float = 1.0) -> Flow:
+    def refreshed(self, flow: Flow) -> Flow:
         """Through new weights at each position. They keep the covariance, and make it Gaussian and independent."""
         width = flow.signal.channels
-        layer = Conv(width, 1, w_std=w_std) if flow.signal.spatial[1:] else Dense(width, w_std=w_std)
-        return self.weighed(flow, layer)
+        return self.weighed(flow, Conv(width, 1) if flow.signal.spatial[1:] else Dense(width))
 
-    def spread(self, tensor: Tensor, noun: str) -> float:
-        """The root mean square of what should be fresh, trainable and random parameters."""
+    def spread(self, tensor: Tensor, noun: str) -> Spread:
+        """Of what should be fresh, trainable and random parameters."""
         values = tensor.detach().double()
         mean, size = values.mean().item(), values.square().mean().sqrt().item()
         if not math.isfinite(size):
@@ -79,31 +85,35 @@ class Call:
         if size and (constant or off_centre or values.count_nonzero() < values.numel() / 2):
             self.change(f"has {noun} that do not look randomly drawn around 0", "they become such, of the same size")
         content = rounded(mean, 12), rounded(size, 12)  # a copy is as correlated as the original
-        if self._used_before(tensor, noun) or (size and not constant and content in self.record.contents):
+        factor, used_before = self._origin(tensor, noun)
+        if used_before or (size and not constant and content in self.record.contents):
             self.change(f"shares its {noun} with an earlier layer or call", "it gets its own")
         self.record.contents.add(content)
-        return size
+        return Spread(size / factor, factor)
 
-    def expect_size_one(self, size: float, count: int) -> None:
+    def has_size_one(self, size: float, count: int, relative: str = "they get size 1") -> bool:
         """For weights whose layer has no setting for their size."""
-        if abs(size - 1) > 5 / math.sqrt(2 * count):  # five standard errors
-            self.change(f"has weights of size {size:.2g}, where its limit has 1", "they get size 1")
+        if differs := abs(size - 1) > 5 / math.sqrt(2 * count):  # five standard errors
+            self.change(f"has weights of size {size:.2g}, where its limit has 1", relative)
+        return not differs
 
-    def _used_before(self, tensor: Tensor, noun: str) -> bool:
-        """The gradient of its sum shows of which entries of which parameters it consists."""
+    def _origin(self, tensor: Tensor, noun: str) -> tuple[float, bool]:
+        """Its factor, and whether its parameters were used before. The gradient of its sum shows both."""
         if not (tensor.requires_grad and self.record.parameters):
             self.change(f"has frozen {noun}, which a network's NTK cannot leave out", "they count as trainable")
-            return False
+            return 1.0, False
         found = torch.autograd.grad(tensor.sum(), self.record.parameters, retain_graph=True, allow_unused=True)
         counts = {number: count.to_dense() for number, count in enumerate(found) if count is not None}
-        once = sum(int((count == 1).sum()) for count in counts.values())
+        factor = max((count.abs().max().item() for count in counts.values()), default=1.0)
+        once = sum(int((count.abs() == factor).sum()) for count in counts.values())
         if not once == sum(int(count.count_nonzero()) for count in counts.values()) == tensor.numel():
             self.change(f"computes its {noun} from other parameters", "they count as parameters themselves")
+            factor = 1.0
         uses, again = self.record.uses, False
         for number, count in counts.items():
             again |= number in uses and bool((uses[number] & (count != 0)).any())
             uses[number] = uses.get(number, False) | (count != 0)
-        return again
+        return factor, again
 
 
 def rounded(value: float, digits: int = 6) -> float:

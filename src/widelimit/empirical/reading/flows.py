@@ -1,14 +1,16 @@
 """From a graph, in which any value may feed any other, to layers in series and in branches."""
 
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Self
 
 from widelimit._util.errors import ArchitectureError
 from widelimit.networks.activations import Identity
 from widelimit.networks.containers import Container, Residual, Serial, Sum, leaves
 from widelimit.networks.layers import Dropout, Layer
 from widelimit.networks.lowering import Signal
+from widelimit.networks.powers import Polynomial
 
 _MOST_LAYERS_IN_A_JOIN = 5000
 
@@ -52,13 +54,21 @@ class Flow:
             flow = flow._next[key]
         return flow
 
+    @property
+    def unscaled(self) -> tuple["Flow", float]:
+        """Without the constant factor that it ends in, and that factor."""
+        if self.before and isinstance(self.layer, Polynomial):
+            return self.before, self.layer.coefficients[1]
+        return self, 1.0
+
+    def scaled(self, factor: float) -> "Flow":
+        """A sign changes no kernel: Gaussian values are symmetric, and others go only into products of two."""
+        flow, earlier = self.unscaled
+        factor = abs(factor * earlier)
+        return flow if math.isclose(factor, 1, rel_tol=1e-14) else flow.then(Polynomial((0, factor)))
+
     def weighed(self, layer: Layer, rows: Sequence[int]) -> "Flow":
         return Flow(self._through(layer), self, layer, rows, frozenset(rows))
-
-    def with_settings(self, rows: Sequence[int] = (), **settings: Any) -> "Flow":
-        """The same weights again, or some of their rows."""
-        assert self.before
-        return self.before.weighed(replace(self.layer, **settings), rows or self.own_rows)
 
     def _through(self, layer: Layer) -> Signal:
         return replace(self.signal, steps=self.signal.steps[-1:], flattened=[]).through(layer)

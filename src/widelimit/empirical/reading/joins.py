@@ -8,8 +8,10 @@ import torch
 from torch import Tensor
 
 from widelimit._util.errors import ArchitectureError
-from widelimit.empirical.reading.calls import Call, Reader, rounded
+from widelimit.empirical.reading.calls import Call, Reader
 from widelimit.empirical.reading.flows import Flow, joined
+from widelimit.empirical.reading.pointwise import bent, size_of
+from widelimit.empirical.reading.shapes import part
 from widelimit.empirical.reading.values import Value
 from widelimit.empirical.reading.weights import added
 from widelimit.networks.containers import Concat, Container, Product, Sum
@@ -20,19 +22,12 @@ Operand = Value | Tensor | float
 
 
 def _scaled(call: Call, x: Value, factor: Tensor | float) -> Value:
-    """A sign changes no kernel: Gaussian values are symmetric, and others go only into products of two."""
     factor = torch.as_tensor(factor, dtype=torch.float64)
     if call.result.shape != x.places.shape:
         call.refuse("broadcasts the values to another shape, which no layer does.")
-    if not factor.requires_grad and factor.numel() == 1 and factor.abs() == 1:
-        return x
-    size, problem = factor.square().mean().sqrt().item(), "multiplies by a factor, which no layer does"
-    if x.flow.own_rows and hasattr(layer := x.flow.layer, "w_std"):
-        call.change(problem, "it goes into the weights before it, which keeps the NNGP but not the NTK")
-        w_std, b_std = (rounded(size * getattr(layer, key)) for key in ("w_std", "b_std"))
-        return x.on(x.flow.with_settings(w_std=w_std, b_std=b_std))
-    call.change(problem, "a fresh 1×1 convolution or Dense of that size takes its place")
-    return x.on(call.refreshed(x.flow, rounded(size)))
+    if factor.requires_grad:
+        call.change("multiplies by a trained gain, which no layer has", "that is a constant")
+    return x.on(x.flow.scaled(size_of(call, factor)))
 
 
 def _aligned(call: Call, values: Sequence[Value]) -> list[Value]:
@@ -63,7 +58,7 @@ def _independent(call: Call, how: type[Container], first: Value, second: Value) 
 
 def _sum(call: Call, first: Operand, second: Operand, factor: float = 1) -> Value:
     if isinstance(second, Value):
-        second = second if abs(factor) == 1 else _scaled(call, second, factor)
+        second = second.on(second.flow.scaled(factor))
         return _independent(call, Sum, first, second) if isinstance(first, Value) else added(call, second, first)
     assert isinstance(first, Value)
     return added(call, first, second * factor)
@@ -76,12 +71,18 @@ def _product(call: Call, first: Operand, second: Operand) -> Value:
     if not isinstance(second, Value):
         return _scaled(call, first, second)
     for x, other in ((first, second), (second, first)):  # activations that are written out
-        if x.flow.gaussian and torch.equal(x.places, other.places):
-            if other.flow is x.flow:
-                return x.on(x.flow.then(Monomial(2)))
-            if other.flow.before is x.flow and other.flow.layer == Sigmoid():
-                return x.on(x.flow.then(Silu()))
+        (flow, factor), (gate, gain) = x.flow.unscaled, other.flow.unscaled
+        if flow.gaussian and torch.equal(x.places, other.places):
+            if gate is flow:
+                return x.on(flow.then(Monomial(2)).scaled(factor * gain))
+            if gate.before and gate.layer == Sigmoid() and (inner := gate.before.unscaled)[0] is flow and inner[1]:
+                return x.on(gate.before.then(Silu()).scaled(factor * gain / inner[1]))
     return _independent(call, Product, first, second)
+
+
+def _gated(call: Call, x: Value, dim: int) -> Value:
+    value, gate = (part(call, x, half, False, False) for half in x.places.chunk(2, dim))
+    return _independent(call, Product, value, gate.on(bent(call, gate.flow, Sigmoid())))
 
 
 def _quotient(call: Call, x: Operand, divisor: Operand, rounding: str | None = None) -> Value:
@@ -91,7 +92,7 @@ def _quotient(call: Call, x: Operand, divisor: Operand, rounding: str | None = N
 
 
 def _concatenation(call: Call, parts: list[Value | Tensor], dim: int) -> Value:
-    found = [part.as_vectors(dim) if isinstance(part, Value) and not part.wrapped else None for part in parts]
+    found = [one.as_vectors(dim) if isinstance(one, Value) and not one.wrapped else None for one in parts]
     if len(parts) == 1 and isinstance(parts[0], Value):
         return parts[0]
     if None in found:
@@ -108,4 +109,5 @@ READERS: dict[str, Reader] = {
     **dict.fromkeys(("div", "divide", "true_divide"), _quotient),
     **dict.fromkeys(("cat", "concat", "concatenate"), _concatenation),
     "neg": lambda call, x: _scaled(call, x, -1),
+    "glu": _gated,
 }

@@ -8,24 +8,34 @@ from torch import Tensor
 from widelimit.empirical.reading.calls import Call, Reader, rounded
 from widelimit.empirical.reading.flows import Flow, joined
 from widelimit.empirical.reading.values import Value
+from widelimit.empirical.reading.weights import BLANK_BIAS
 from widelimit.networks.activations import Abs, Activation, Cos, Erf, Gelu, LeakyRelu, Relu, Sin, Tanh
 from widelimit.networks.containers import Concat, Sum
 from widelimit.networks.exponentials import Exp
 from widelimit.networks.layers import Dropout, Layer, LayerNorm
 from widelimit.networks.pools import AvgPool, GlobalAvgPool, GlobalSumPool, Resize, Select, SumPool
-from widelimit.networks.powers import Monomial, Sign
+from widelimit.networks.powers import Monomial, Polynomial, RectifiedMonomial, Sign
 from widelimit.networks.smooth import Elu, Sigmoid, Silu, Softplus
 
-_OVER_POSITIONS = (AvgPool, SumPool, GlobalAvgPool, GlobalSumPool, Resize, Select)
+_LINEAR = (AvgPool, SumPool, GlobalAvgPool, GlobalSumPool, Resize, Select, Polynomial)  # the last is a factor
 _LARGEST_EPSILON = 1e-4
 
 
 def bent(call: Call, flow: Flow, layer: Activation | LayerNorm) -> Flow:
+    origin, later = flow, list[Layer]()
+    while origin.before and isinstance(origin.layer, _LINEAR):
+        origin, later = origin.before, [origin.layer, *later]
+    blank = getattr(origin.layer, "w_std", None) == 0 and getattr(origin.layer, "b_std", 0) <= BLANK_BIAS
+    if blank and (isinstance(layer, LayerNorm) or layer._kinked or layer._jumps):
+        call.change("gets only zeros from a layer that starts at 0, and has no derivative there", "it is left out")
+        return flow
     if flow.gaussian:
         return flow.then(layer)
-    origin, later = flow, list[Layer]()
-    while origin.before and isinstance(origin.layer, _OVER_POSITIONS):
-        origin, later = origin.before, [origin.layer, *later]
+    if flow.before and flow.layer == Relu() and isinstance(layer, Monomial):
+        return flow.before.then(RectifiedMonomial(layer.degree))
+    if origin.layer == layer == Relu():  # not exact, since a sign between them is not known
+        call.change("needs Gaussian input, but follows another Relu", "it is left out")
+        return flow
     if origin.how is Concat:
         if isinstance(layer, LayerNorm):
             call.change("normalizes a concatenation of unequal branches", "each branch is normalized alone")
@@ -38,13 +48,21 @@ def bent(call: Call, flow: Flow, layer: Activation | LayerNorm) -> Flow:
             "that gets a fresh 1×1 convolution or Dense",
         )
         parts = (part if part.gaussian else call.refreshed(part) for part in origin.parts)
-        return call.record.gaussian_sums.setdefault(origin, joined(Sum, parts)).then(*later, layer)
+        mended = call.record.gaussian_sums
+        return mended.setdefault(flow, mended.setdefault(origin, joined(Sum, parts)).then(*later)).then(layer)
     problem = f"needs Gaussian input, but follows {type(origin.layer).__name__ if origin.before else 'the input'}"
     if isinstance(layer, LayerNorm):
         call.change(problem, "it is left out")
         return flow
     call.change(problem, "a fresh 1×1 convolution or Dense comes before it")
     return call.record.gaussian_copies.setdefault(flow, call.refreshed(flow)).then(layer)
+
+
+def size_of(call: Call, factors: Tensor) -> float:
+    if factors.min() == factors.max():
+        return factors.max().item()
+    call.change("has factors that differ between channels or positions", "all have their root mean square")
+    return rounded(factors.double().square().mean().sqrt().item())
 
 
 def _activation(layer: Activation, is_exact: Callable[..., bool] = lambda *_: True) -> Reader:
@@ -58,6 +76,19 @@ def _activation(layer: Activation, is_exact: Callable[..., bool] = lambda *_: Tr
 
 def _like(layer: Activation) -> Reader:
     return _activation(layer, lambda *_: False)
+
+
+def _stretched(call: Call, x: Value, layer: Activation, rate: float) -> Value:
+    """σ(rate · z) / rate."""
+    if rate <= 0:
+        call.refuse("has a setting that is not above 0, which no activation has.")
+    return x.on(bent(call, x.flow.scaled(rate), layer).scaled(1 / rate))
+
+
+def _softplus(call: Call, x: Value, beta: float, threshold: float) -> Value:
+    if threshold < 20:  # beyond that, it differs from z by 2e-9
+        call.change("has a low threshold", "it has none")
+    return _stretched(call, x, Softplus(), beta)
 
 
 def _leaky(call: Call, x: Value, slope: float) -> Value:
@@ -100,22 +131,21 @@ def _rms_norm(call: Call, x: Value, shape: list[int], gain: Any, epsilon: float 
 
 def _group_norm(call: Call, x: Value, groups: int, gain: Any, bias: Any, epsilon: float, _: bool) -> Value:
     if groups > 1 or not x.has_channels_on(*range(1, x.places.ndim)):
-        return _other_norm(call, x)
+        return _other_norm(call, x, gain, bias)
     return _normalized(call, x, gain, bias, epsilon)
 
 
 def _normalized(call: Call, x: Value, gain: Any, bias: Any, epsilon: float | None) -> Value:
-    for part, start in ((gain, 1), (bias, 0)):
-        if part is not None and (part != start).any():
-            call.change("has a gain other than 1 or a bias other than 0", "they are left out")
+    if bias is not None and bias.any():
+        call.change("has a bias other than 0", "that is left out")
     if (epsilon or 0) > _LARGEST_EPSILON:
         call.change("has a large eps", "that is 0")
-    return x.on(bent(call, x.flow, LayerNorm()))
+    return x.on(bent(call, x.flow, LayerNorm()).scaled(1 if gain is None else size_of(call, gain)))
 
 
-def _other_norm(call: Call, x: Value, *_: object) -> Value:
+def _other_norm(call: Call, x: Value, gain: Any, bias: Any, *_: object) -> Value:
     call.change("normalizes over the batch, the positions or groups, which no layer does", "it becomes LayerNorm()")
-    return x.on(bent(call, x.flow, LayerNorm()))
+    return _normalized(call, x, gain, bias, None)
 
 
 def _dropout(call: Call, x: Value, share: float, training: bool) -> Value:
@@ -138,10 +168,11 @@ _PLAIN = {"relu": Relu, "tanh": Tanh, "sigmoid": Sigmoid, "silu": Silu, "erf": E
 READERS: dict[str, Reader] = {
     **{name: _activation(kind()) for name, kind in (_PLAIN | {"exp": Exp, "sign": Sign, "sgn": Sign}).items()},
     "gelu": _activation(Gelu(), lambda approximation: approximation == "none"),
-    "softplus": _activation(Softplus(), lambda beta, threshold: beta == 1 and threshold >= 20),
-    **dict.fromkeys(("elu", "celu"), _activation(Elu(), lambda *scales: set(scales) == {1})),
+    **{"softplus": _softplus, "celu": lambda call, x, alpha: _stretched(call, x, Elu(), 1 / alpha)},
+    "elu": _activation(Elu(), lambda *scales: set(scales) == {1}),
+    "log_sigmoid": _activation(Softplus()),  # but for two signs
     **{"relu6": _like(Relu()), "selu": _like(Elu()), "mish": _like(Silu()), "hardswish": _like(Silu())},
-    **{"hardsigmoid": _like(Sigmoid()), "threshold": _like(Relu()), "log_sigmoid": _like(Softplus())},
+    **{"hardsigmoid": _like(Sigmoid()), "threshold": _like(Relu())},
     **{"leaky_relu": _leaky, "prelu": _learned_slopes, "rrelu": _random_slopes},
     **dict.fromkeys(("clamp", "clip", "clamp_min", "hardtanh"), _clamp),
     **dict.fromkeys(("pow", "square"), _power),

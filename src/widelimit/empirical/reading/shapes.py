@@ -38,11 +38,11 @@ def _picked(call: Call, x: Value, *settings: Any) -> Value | list[Value]:
     bounds = [*settings[1:3], 0] if call.name in ("select", "slice") else [0, 0]
     from_end = [(bound or 0) < 0 for bound in bounds[:2]]
     if isinstance(picks, Tensor):
-        return _part(call, x, picks, *from_end)
-    return [_part(call, x, one, *from_end) for one in picks]
+        return part(call, x, picks, *from_end)
+    return [part(call, x, one, *from_end) for one in picks]
 
 
-def _part(call: Call, x: Value, picks: Tensor, starts_from_end: bool, stops_from_end: bool) -> Value:
+def part(call: Call, x: Value, picks: Tensor, starts_from_end: bool, stops_from_end: bool) -> Value:
     """An index that counts from the end stays one, for samples of other sizes."""
     kept = [at.unique().tolist() for at in x.coordinates(picks)]
     if not math.prod(map(len, kept)) == picks.numel() == len(picks.unique()) or len(kept[0]) != x.samples:
@@ -69,7 +69,9 @@ def _narrowed(call: Call, flow: Flow, channels: list[int]) -> Flow:
         if not flow.before or flow.how or isinstance(flow.layer, Flatten):
             call.refuse("picks some of the channels of the input, a join or a flattened value, which no layer does.")
         return _narrowed(call, flow.before, channels).then(flow.layer)
-    return flow.with_settings([flow.own_rows[channel] for channel in channels], width=len(channels))
+    assert flow.before
+    narrower = replace(flow.layer, width=len(channels))  # type: ignore[call-arg]
+    return flow.before.weighed(narrower, [flow.own_rows[channel] for channel in channels])
 
 
 def _reduced(call: Call, x: Value, dims: Any = None, keeps_dims: Any = False, *_: object) -> Value:

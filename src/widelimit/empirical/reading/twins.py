@@ -6,7 +6,7 @@ from dataclasses import replace
 from torch import nn
 
 from widelimit.empirical.reading.calls import Call, Record, rounded
-from widelimit.empirical.reading.weights import stds
+from widelimit.empirical.reading.weights import spreads
 from widelimit.empirical.twin_dropout import Masks
 from widelimit.empirical.twin_layers import Heads, Lookup, Offsets, Weights
 from widelimit.networks.containers import Container
@@ -33,12 +33,12 @@ def _measured(part: nn.Module, path: str, record: Record) -> Iterator[Layer]:
         yield replace(layer, **_stds(call, part))
     elif isinstance(part, Heads):
         for inner in (part.keys, part.values):
-            call.expect_size_one(_stds(call, inner)["w_std"], inner.weight.numel())
+            call.has_size_one(_stds(call, inner)["w_std"], inner.weight.numel())
         yield replace(layer, **_stds(call, part.output))
     elif isinstance(part, Offsets):
-        yield replace(part.layer, std=rounded(part.scale * call.spread(part.weight, "vectors")))
+        yield replace(part.layer, std=rounded(part.scale * call.spread(part.weight, "vectors").size))
     elif isinstance(part, Lookup):
-        call.expect_size_one(call.spread(part.weight, "weights"), part.weight.numel())
+        call.has_size_one(call.spread(part.weight, "weights").size, part.weight.numel())
         yield layer
     else:
         yield Dropout(0) if isinstance(part, Masks) and not part.dropping else layer
@@ -46,5 +46,5 @@ def _measured(part: nn.Module, path: str, record: Record) -> Iterator[Layer]:
 
 def _stds(call: Call, part: Weights) -> dict[str, float]:
     outputs = part.weight.shape[: -1 - len(part.windows)].numel()
-    found = stds(call, part.weight, part.bias, outputs)
-    return {"w_std": rounded(found["w_std"] * part.w_scale), "b_std": rounded(found["b_std"] * part.b_scale)}
+    w, b = spreads(call, part.weight, part.bias, outputs)
+    return {"w_std": rounded(w.size * part.w_scale), "b_std": rounded(b.size * part.b_scale)}

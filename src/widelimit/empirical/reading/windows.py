@@ -131,6 +131,8 @@ def _adaptive(call: Call, x: Value, _: object) -> Value:
     if max(counts) == 1:
         vectors = Value.in_order(x.flow.then(GlobalAvgPool()), x.samples)
         return replace(vectors, places=vectors.places.view(shape))
+    if all(count % length == 0 for length, count in zip(lengths, counts, strict=True)):  # as in VGG on small images
+        return x if shape == x.places.shape else _interpolate(replace(call, name="nearest"), x, None, None)
     strides = [max(length // count, 1) for length, count in zip(lengths, counts, strict=True)]
     sizes = [-(-length // count) for length, count in zip(lengths, counts, strict=True)]
     if any(length % count > 1 or count > length for length, count in zip(lengths, counts, strict=True)):
