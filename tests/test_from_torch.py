@@ -355,6 +355,12 @@ def test_what_has_no_limit_is_named_or_replaced(make, message, relative):
     assert len(caught) == 1
 
 
+@pytest.mark.parametrize("function", [lambda h: h.roll(1, 0).flatten(1), lambda h: h.flip(3), lambda h: h.mT])
+def test_the_result_must_keep_its_order(function):
+    with pytest.raises(wl.ArchitectureError, match="another order"):
+        wl.from_torch(then(function), IMAGES)
+
+
 def test_attention_becomes_its_relative():
     mask, attention = nn.Transformer.generate_square_subsequent_mask(7), nn.MultiheadAttention(6, 2, batch_first=True)
     module = Net(lambda x, attend: attend(x, x, x, attn_mask=mask)[0][:, -1], attention)

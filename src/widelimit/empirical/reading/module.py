@@ -74,8 +74,7 @@ def _of_any(function: ModuleFunction, example: ModuleInputs, replace: bool) -> t
         except UnreadableError as error:
             failures.append((walk.done, str(error)))
         else:
-            flow = (result.flattened() if result.places.ndim <= 2 else result).flow
-            return Serial(*(link.layer for link in flow.chain[1:])), walk.record
+            return Serial(*(link.layer for link in result.flow.chain[1:])), walk.record
     raise ArchitectureError(max(failures, key=lambda failure: failure[0])[1])  # of the start that got furthest
 
 
@@ -106,9 +105,16 @@ class _Walk:
                 readers[earlier] -= 1
                 if not readers[earlier]:
                     del known[earlier]
-        if known[trace.result].wrapped:
+        return self._finished(known[trace.result])
+
+    def _finished(self, result: Value) -> Value:
+        if result.wrapped:
             raise UnreadableError("the module", "ends in a circular padding, which no layer is.")
-        return known[trace.result]
+        result = result.flattened() if result.places.ndim <= 2 else result
+        reached = result.sites.flatten().cummax(0).values
+        if reached[0] or (reached.diff() > 1).any():
+            self.record.change("the module", "returns its samples or positions in another order", "they keep theirs")
+        return result
 
     def _current(self, found: Any) -> Any:
         return found.on(self.record.gaussian_sums.get(found.flow, found.flow)) if isinstance(found, Value) else found
