@@ -31,23 +31,33 @@ def mixed(xp: ArrayMaths, steps: tuple[Fixed, Fixed], tensor: Term, starts: Sequ
 def along(xp: ArrayMaths, tensor: Term, axis: int, linear: Window | Taps) -> Term:
     if isinstance(linear, Window):
         return window_mean(xp, tensor, {axis: linear})
-    shape = (-1, *[1] * (tensor.ndim - axis - 1))
     taps = zip(np.transpose(linear.sources), np.transpose(linear.weights), strict=True)
-    return reduce(add, (tensor[*[slice(None)] * axis, at] * xp.like(by.reshape(shape), tensor) for at, by in taps))
+    return reduce(add, (_picked(xp, tensor, axis, *tap) for tap in taps))
+
+
+def _picked(xp: ArrayMaths, tensor: Term, axis: int, sources: Array, weights: Array) -> Term:
+    weights = weights.reshape(-1, *[1] * (tensor.ndim - axis - 1))
+    return tensor[*[slice(None)] * axis, sources] * xp.like(weights, tensor)
 
 
 def window_mean(xp: ArrayMaths, tensor: Term, windows: dict[int, Window]) -> Term:
     """The mean over the taps of equally large windows, by axis. Each tap is applied to all of the axes at once."""
+    # Padding that is longer than its input would take more memory than the tensor is allowed.
+    gathered = {axis: window.taps for axis, window in windows.items() if window.padding > window.inputs}
     for axis, window in windows.items():
-        if any(padding := (window.before, max(window.after, 0))):
-            tensor = xp.pad(tensor, [axis], *padding, window.circular)
+        if window.padding and axis not in gathered:
+            tensor = xp.pad(tensor, [axis], window.before, max(window.after, 0), window.circular)
 
     def shifted(tap: int) -> Term:
-        index = [slice(None)] * tensor.ndim
+        part = tensor
         for axis, window in windows.items():
-            start = tap * window.dilation
-            index[axis] = slice(start, start + (window.outputs - 1) * window.stride + 1, window.stride)
-        return tensor[*index]
+            if taps := gathered.get(axis):
+                inside = [1.0 * bool(row[tap]) for row in taps.weights]
+                part = _picked(xp, part, axis, np.array([row[tap] for row in taps.sources]), np.array(inside))
+            else:
+                start, steps = tap * window.dilation, (window.outputs - 1) * window.stride
+                part = part[*[slice(None)] * axis, start : start + steps + 1 : window.stride]
+        return part
 
     return shifted(0) if window.size == 1 else reduce(add, map(shifted, range(window.size))) / window.size
 

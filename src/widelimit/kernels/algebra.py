@@ -62,6 +62,10 @@ class CompoundKernel(PublicKernel):
     _allows_card = _in_all_parts(lambda part: part._allows_card)
     _takes_unequal_sizes = _in_all_parts(lambda part: part._takes_unequal_sizes)
 
+    @property
+    def _has_dropout(self) -> bool:  # type: ignore[override]
+        return any(part._has_dropout for part in self._parts)
+
     def fit(self, x: ArrayLike, *, memory: Memory = None) -> BaseKernel:
         """This kernel, with those of its parts that need data fitted to the samples."""
         return self._with_leaves(lambda leaf: leaf.fit(x, memory=memory) if isinstance(leaf, LearningKernel) else leaf)

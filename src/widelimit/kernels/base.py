@@ -99,6 +99,7 @@ class BaseKernel:
     _allows_card = True  # a solver may keep its entries on a GPU
     _takes_any_inputs = False  # its samples may be whatever a PyTorch module takes, and it defines `_bundled`
     _takes_unequal_sizes = False  # its samples may be `Ragged`, and the two sets may differ in size
+    _has_dropout = False  # it jumps where two samples are equal, so the last bit of their preprocessing counts
 
     def _check_samples(self, name: str, x: Array) -> None:
         """Refuse a whole set of checked samples before any work, while they have the user's own numbers."""

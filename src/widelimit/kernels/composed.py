@@ -22,11 +22,12 @@ from widelimit.kernels.base import BaseKernel, KernelLike, digest
 from widelimit.kernels.feature_form import FeatureForm
 from widelimit.kernels.users import as_kernel
 from widelimit.networks.activations import own_values, refuse_own_activations
+from widelimit.networks.containers import has_dropout
 from widelimit.networks.interface import integrated_name
 from widelimit.networks.layers import Layer, check_layer
 from widelimit.networks.lowering import lower_head
 from widelimit.networks.maths import NUMPY
-from widelimit.networks.plan import Affine, Drop, is_kinked, walk
+from widelimit.networks.plan import Affine, is_kinked, walk
 
 _SHALLOW = 10  # layers, which together magnify the inner kernel's rounding no more than one does
 
@@ -69,6 +70,10 @@ class Composed(CompoundKernel):
     @property
     def _inner(self) -> BaseKernel:
         return as_kernel(self.kernel)
+
+    @property
+    def _has_dropout(self) -> bool:  # type: ignore[override]
+        return has_dropout(self.net) or self._inner._has_dropout
 
     def _fingerprint_from(self, parts: list[str]) -> str:
         return digest(f"{parts[0]} then {self.kind} {self.net!r}{own_values(self.net) or ''}")
@@ -115,9 +120,8 @@ class Composed(CompoundKernel):
         ]
         fragile, equal = max(gap.max() for gap in gaps) > 0, None
         with np.errstate(all="ignore"):
-            if (
-                fragile or any(isinstance(step, Drop) for step in walk(steps))
-            ) and wanted is None:  # samples that the inner kernel cannot tell apart count as equal
+            # Samples that the inner kernel cannot tell apart count as equal.
+            if (fragile or has_dropout(self.net)) and wanted is None:
                 equal = np.maximum(np.abs(cov - var1[:, None]), np.abs(cov - var2)) <= rounding * var2
                 wanted = ~equal
             if self.kind == "ntk" and any(map(is_kinked, walk(steps))):

@@ -46,7 +46,8 @@ class Flips:
         # A fitted step is what it is, so try it: on noise, which has a part in every direction.
         probe = x[:1] + np.random.default_rng(0).standard_normal((2, *x.shape[1:])) * (float(x[:16].std()) or 1)
         seen, other = preprocess(probe), preprocess(mirror(probe))
-        commutes = seen.ndim == 4 and np.abs(mirror(seen) - other).max() <= 1e-7 * np.abs(seen).max()
+        allowed = 0 if kernel._has_dropout else 1e-7
+        commutes = seen.ndim == 4 and np.abs(mirror(seen) - other).max() <= allowed * np.abs(seen).max()
         folds = commutes and kernel._ignores_mirroring(seen.shape[1:])
         _log.info("Mirror images: %s.", "folded into the kernel" if folds else "twice the samples")
         return Flips("folded" if folds else "doubled")

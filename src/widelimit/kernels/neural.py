@@ -15,11 +15,12 @@ from widelimit.engines.accuracy.sensitivity import stated_precision
 from widelimit.engines.by_size import BySize
 from widelimit.engines.evaluator import Evaluator
 from widelimit.engines.inputs import check_inputs, kept_positions
-from widelimit.engines.routing import ENGINES, batched_evaluator, describe_path, evaluator
+from widelimit.engines.routing import ENGINES, describe_path, evaluator
 from widelimit.engines.tiling import kernel_blocks
 from widelimit.kernels.base import digest
 from widelimit.kernels.tiled import TiledKernel
 from widelimit.networks.activations import own_values, refuse_own_activations
+from widelimit.networks.containers import has_dropout
 from widelimit.networks.layers import Layer, check_layer
 from widelimit.networks.lowering import lower, outline, sample_shape
 from widelimit.networks.plan import Affine, Attend, Average, Plan, Resample, Step, axis_maps, walk
@@ -96,6 +97,10 @@ class Kernel(TiledKernel):
         return self.engine in ("auto", "gpu")
 
     @property
+    def _has_dropout(self) -> bool:  # type: ignore[override]
+        return has_dropout(self.net)
+
+    @property
     def fingerprint(self) -> str:
         """Identifies the kernel as a function, whichever engine computes it."""
         return digest(f"{'standard ' * self._is_standard}{self.kind} {self.net!r} {own_values(self.net)}")
@@ -116,7 +121,7 @@ class Kernel(TiledKernel):
         if not needs_groups(sets[0], sets[-1]):
             return evaluator(plan_for(sets[0].shape[1:]), tangent, self.engine), list(sets)
         ragged = [Ragged.of("x", x) for x in sets]
-        return BySize(lambda shape: batched_evaluator(plan_for(shape), tangent, self.engine), *ragged), ragged
+        return BySize(plan_for, tangent, self.engine, *ragged), ragged
 
     def _prepared(self, *sets: Array) -> tuple[Evaluator, list[Array]]:
         return self._evaluated(self._plan, *sets)

@@ -58,6 +58,7 @@ class OwnStep(Saved):
 class Samples:
     raw: Array
     step: Step | None = None  # fitted
+    singly: bool = False  # whether the step gets one sample at a time
 
     def __len__(self) -> int:
         return len(self.raw)
@@ -68,6 +69,12 @@ class Samples:
         other = Samples(self.raw, step)
         vars(other).update({name: vars(self)[name] for name in vars(self).keys() & {"hash", "row_hashes"}})
         return other
+
+    def keep_equal_samples_equal(self) -> None:
+        """A matrix product rounds a row by its place among the others. A row that is alone has no such place."""
+        if not self.singly:
+            self.singly = True
+            vars(self).pop("preprocessed", None)
 
     @lazy_property
     def hash(self) -> str:
@@ -100,6 +107,9 @@ class Samples:
         """Any checked samples, preprocessed as these are."""
         if (step := self.step) is None:
             return x
+        if self.singly and len(x) > 1 and not isinstance(x, Ragged) and isinstance(self.example, np.ndarray):
+            rows = (self.transform(x[at : at + 1])[0] for at in range(len(x)))
+            return np.fromiter(rows, np.dtype((np.float64, self.example.shape[1:])), len(x))
         given = as_step_takes(step, x)
         result = step._transform_checked(given) if is_unaltered(step) else step.transform(given)
         return samples("The preprocessing's result", result)

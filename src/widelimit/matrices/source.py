@@ -24,6 +24,10 @@ class Source:
     columns: Samples | None = None  # None if they are the rows
     working_bytes: int = 0  # for each call of the kernel
 
+    def __post_init__(self) -> None:
+        for side in self.sides if self.kernel._has_dropout else ():
+            side.keep_equal_samples_equal()
+
     @staticmethod
     def of(kernel: BaseKernel, rows: Samples, columns: Samples | None) -> "Source":
         """It notices columns that equal the rows."""

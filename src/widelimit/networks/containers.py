@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 
 from widelimit._util.checks import whole_number
 from widelimit._util.errors import ArchitectureError
-from widelimit.networks.layers import NEWER, Layer, Weighted, check_layer
+from widelimit.networks.layers import NEWER, Dropout, Layer, Weighted, check_layer
 from widelimit.networks.lowering import Signal, count_parameters
 from widelimit.networks.plan import How
 
@@ -183,6 +183,10 @@ class Concat(_Branches, init=False):
 
     def __init__(self, *branches: Layer) -> None:
         super().__init__(*branches)
+
+
+def has_dropout(net: Layer) -> bool:
+    return any(isinstance(layer, Dropout) and layer.p > 0 for layer in leaves(net))
 
 
 def leaves(net: Layer) -> Iterator[Layer]:

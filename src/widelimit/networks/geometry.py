@@ -34,6 +34,11 @@ class Window:
         return (self.outputs - 1) * self.stride + self.span - self.before - self.inputs
 
     @property
+    def padding(self) -> int:
+        """At both ends together."""
+        return self.before + max(self.after, 0)
+
+    @property
     def is_symmetric(self) -> bool:
         """Whether mirroring the input only mirrors the output."""
         return self.before == self.after

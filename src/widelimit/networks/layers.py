@@ -101,6 +101,8 @@ class Embedding(Weighted):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(vocabulary=whole_number("Embedding's vocabulary", self.vocabulary))
+        if self.vocabulary > 2**53:
+            raise WidelimitError("Embedding's vocabulary must be at most 2**53, where float64 tells tokens apart.")
 
     def _lower(self, signal: Signal) -> None:
         signal.embed(self.vocabulary, self.width)

@@ -258,6 +258,7 @@ class Signal:
             f"has a window of {tuple(window.span for window in self.windows)}, which is larger than its input of "
             f"{self.spatial}. Use larger inputs, a smaller window or fewer pools.",
         )
+        self.limit_length(window.inputs + window.padding for window in self.windows if window.padding > window.inputs)
         if any(window.stride > 1 or window.inputs != window.outputs for window in self.windows):
             self.moved_since = f"layer {self._name}"
         self.spatial = tuple(window.outputs for window in self.windows)
