@@ -1,13 +1,15 @@
-"""Dropout after preprocessing, windows far wider than their input, and one odd size among many."""
+"""Dropout after preprocessing, windows far wider than their input, and sets of many sizes."""
 
 import tracemalloc
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import widelimit as wl
 from widelimit.engines import by_size
 from widelimit.engines.compiled.images import ImageEvaluator
+from widelimit.engines.reference import ReferenceEvaluator
 
 HEAD = wl.Serial(wl.Dense(4), wl.Relu(), wl.Dropout(0.5), wl.Dense(1))
 DROPPING = wl.Kernel(wl.Serial(wl.Flatten(), HEAD))
@@ -88,3 +90,45 @@ def test_one_long_sample_does_not_shrink_the_tiles(monkeypatch):
     shares = np.array([np.bincount(tokens, minlength=5) / len(tokens) for tokens in x])
     np.testing.assert_allclose(kernel(x, memory="10MB"), shares @ shares.T, atol=1e-14)
     assert len(tiles) == 1
+
+
+def test_samples_of_one_size_share_a_tile(monkeypatch):
+    rng, groups, prepare = np.random.default_rng(0), [], by_size.BySize.prepare
+    x = [rng.integers(0, 5, 6 - at % 3) for at in range(12)]
+    x[9] = x[0]
+    kernel = wl.Kernel(wl.Serial(wl.Embedding(5, 4), wl.GlobalSumPool()), kind="nngp", engine="reference")
+
+    def counted(self, block):
+        groups.append(len(block.rows_by_shape()))
+        return prepare(self, block)
+
+    monkeypatch.setattr(by_size.BySize, "prepare", counted)
+    monkeypatch.setattr(ReferenceEvaluator, "largest_tile", 4)
+    counts = np.array([np.bincount(tokens, minlength=5) for tokens in x])
+    np.testing.assert_allclose(kernel(x), counts @ counts.T, atol=1e-13)
+    assert set(groups) == {1}
+    np.testing.assert_allclose(kernel(x[:7], x[2:]), counts[:7] @ counts[2:].T, atol=1e-13)
+
+
+def test_a_preset_needs_no_depth():
+    x, y = np.random.default_rng(0).integers(0, 3, (6, 4)), [0, 1] * 3
+    bare, numbered = (
+        wl.AutoClassifier(net=name, engine="reference").fit(x, y).estimator_.kernel_
+        for name in ("transformer", "transformer2")
+    )
+    assert bare == numbered
+
+
+def test_masked_tokens_are_dropped(tmp_path):
+    cells = {"input_ids": [[4, 2, 0], [0, 1, 3]], "attention_mask": [[1, 1, 0], [1, 1, 1]], "label": [0, 1]}
+    pd.DataFrame(cells).to_parquet(path := tmp_path / "tokens.parquet")
+    assert [list(tokens) for tokens in wl.read(path)[0]] == [[4, 2], [0, 1, 3]]
+    pd.DataFrame(cells | {"attention_mask": [[1], [1]]}).to_parquet(path)
+    with pytest.raises(wl.WidelimitError, match="one value for each token"):
+        wl.read(path)
+
+
+@pytest.mark.parametrize("lengths", [(1, 2), (1, 1)])
+def test_a_file_of_graphs_may_have_no_edges(tmp_path, lengths):
+    np.savez(path := tmp_path / "graphs.npz", x=np.ones((sum(lengths), 1)), lengths=lengths, edges=[], y=[0.5, 1.5])
+    assert list(wl.read(path)[0]) == [wl.Graph(np.ones((count, 1)), []) for count in lengths]

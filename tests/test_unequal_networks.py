@@ -156,7 +156,7 @@ def test_automatic_models_leave_the_samples_as_they_are(setting, net, x, new):
         ({"preprocess": "zca"}, graphs(8), "ZCA takes only"),
         ({"features": 8}, graphs(8), "features= takes only"),
         ({"net": "wide_resnet12"}, images(8), r"depth 6n \+ 4"),
-        ({"net": "gnn"}, graphs(8), "such as wide_resnet16"),
+        ({"net": "gnn0"}, graphs(8), "such as wide_resnet16"),
     ],
 )
 def test_automatic_models_say_what_they_cannot_take(settings, x, message):

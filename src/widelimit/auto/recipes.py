@@ -29,7 +29,8 @@ from widelimit.networks.presets import gnn, mlp, myrtle, pyramid, transformer, w
 MYRTLES = {"myrtle5": 5, "myrtle7": 7, "myrtle10": 10}
 PYRAMIDS = {"pyramid5": 5, "pyramid7": 7, "pyramid10": 10}
 _FIXED = (*MYRTLES, *PYRAMIDS, "mlp")
-_OF_ANY_DEPTH = re.compile(r"(wide_resnet|transformer|gnn)([1-9]\d{0,2})")
+_OF_ANY_DEPTH = re.compile(r"(wide_resnet|transformer|gnn)([1-9]\d{0,2})?")
+_USUAL_DEPTHS = {"wide_resnet": 16, "transformer": 2, "gnn": 3, "mlp": 3}
 PRESET_NAMES = f"{', '.join(_FIXED)}, a name with any depth such as wide_resnet16, transformer2 or gnn3,"
 _FOR_IMAGES = ("myrtle", "pyramid", "wide_resnet")
 _FOR_GRAPHS = "gnn3"
@@ -61,8 +62,8 @@ def _family(name: object) -> str | None:
 
 def _preset(name: str, activation: Layer, axes: int, *, small: bool) -> Layer:
     """For samples with so many axes. A `small` one is for features."""
-    family = _family(name)
-    depth = int(name.removeprefix(family or "") or 3)
+    family = _family(name) or ""
+    depth = int(name.removeprefix(family) or _USUAL_DEPTHS[family])
     match family:
         case "myrtle":
             return myrtle(depth, activation=activation, width=_MYRTLE_COPY_WIDTH if small else 64)

@@ -86,7 +86,9 @@ def _named_arrays(request: Request, names: Sequence[str], array: Callable[[str],
         )
     target = request.choose_target([name for name in keys if name != inputs[0]], {"arr_1"} & set(keys))
     x, y = array(keys[inputs[0]]), None if target is None else array(keys[target])
-    if "lengths" in keys and target != "lengths" and (lengths := array(keys["lengths"])).shape != x.shape[:1]:
+    lengths = array(keys["lengths"]) if "lengths" in keys and target != "lengths" else None
+    # One length for each row is some other array, unless every sample is one row.
+    if lengths is not None and (lengths.shape != x.shape[:1] or np.array_equal(lengths, np.ones(lengths.shape))):
         x = cut_apart(request, x, lengths, array(keys["edges"]) if "edges" in keys else None)
     return _paired(request, x, y, request.target)
 

@@ -75,7 +75,7 @@ def _lists(request: Request, shards: list[Request], columns: tuple[str, ...]) ->
             for found, name in zip(cells, columns, strict=True):
                 found += file.read(columns=[name])[0].to_pylist()
     _log.info("The inputs are in %s. No other column is one.", " and ".join(columns))
-    return from_lists(request, cells)
+    return from_lists(request, columns, cells)
 
 
 def _encoded(shards: list[Request], column: str) -> Iterator[tuple[io.BytesIO, str]]:

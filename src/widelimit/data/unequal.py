@@ -10,7 +10,8 @@ from widelimit._util.ragged import Graph
 from widelimit._util.rows import plain
 from widelimit.data.request import Request
 
-LIST_COLUMNS = (("node_feat", "edge_index"), ("input_ids",))  # the Hugging Face hub's names
+# The Hugging Face hub's names.
+LIST_COLUMNS = (("node_feat", "edge_index"), ("input_ids", "attention_mask"), ("input_ids",))
 
 
 def cut_apart(request: Request, x: Array, lengths: Array, edges: Array | None) -> Array:
@@ -26,6 +27,7 @@ def cut_apart(request: Request, x: Array, lengths: Array, edges: Array | None) -
     parts = np.split(x, ends[:-1])
     if edges is None:
         return _checked(request, parts)
+    edges = edges if edges.size else np.zeros((0, 2), int)
     if edges.shape[1:] != (2,) or edges.dtype.kind not in "iu":
         raise request.problem(f"its edges must be (count, 2) pairs of rows of x, not {edges.dtype} of {edges.shape}.")
     owners = np.searchsorted(ends[:-1], edges[:, 0], "right")
@@ -34,10 +36,15 @@ def cut_apart(request: Request, x: Array, lengths: Array, edges: Array | None) -
     return _checked(request, parts, np.split(local[order], np.searchsorted(owners[order], np.arange(1, len(ends)))))
 
 
-def from_lists(request: Request, columns: list[list[Any]]) -> Array:
+def from_lists(request: Request, names: tuple[str, ...], columns: list[list[Any]]) -> Array:
     """From the cells of one group of `LIST_COLUMNS`. Those of edge_index have shape (2, count)."""
     if len(columns) == 1:
         return _checked(request, columns[0])
+    if "attention_mask" in names:
+        cause = "a cell of attention_mask does not have one value for each token"
+        with request.explained(cause, "Save it again.", ValueError, TypeError):
+            cells = [[token for token, kept in zip(*row, strict=True) if kept] for row in zip(*columns, strict=True)]
+        return _checked(request, cells)
     with request.explained(
         "a cell of edge_index is not two lists of one length", "Save it again.", ValueError, TypeError
     ):

@@ -1,6 +1,7 @@
 """A whole kernel matrix from tiles that fit in memory, for any engine."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from widelimit._util.equal_samples import sample_numbering
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory, budget, require
 from widelimit._util.progress import Progress, tracked
+from widelimit._util.ragged import Ragged
 from widelimit._util.rows import SparseRows
 from widelimit.engines.evaluator import Evaluator, for_samples
 
@@ -36,13 +38,14 @@ def kernel_diagonal(evaluator: Evaluator, x: Array, progress: Progress, memory: 
 
 
 def kernel_matrix(evaluator: Evaluator, x1: Array, x2: Array | None, progress: Progress, memory: Memory) -> Array:
-    shape = len(x1), len(x1 if x2 is None else x2)
+    shape, alone = (len(x1), len(x1 if x2 is None else x2)), x2 is None
     job = f"A {shape[0]:,} × {shape[1]:,} kernel matrix of samples of shape {x1.shape[1:]}"
     evaluator = for_samples(evaluator, x1) if x2 is None else for_samples(evaluator, x1, x2)
     side = tile_side(evaluator, 8 * shape[0] * shape[1], memory, job)
+    (x1, places1), (x2, places2) = _by_size(x1), _by_size(x1 if x2 is None else x2)
     identify = sample_numbering(as_sparse=isinstance(x1, SparseRows) or isinstance(x2, SparseRows))
     ids1 = identify(x1)
-    x2, ids2 = (x1, ids1) if x2 is None else (x2, identify(x2))
+    ids2 = ids1 if alone else identify(x2)
     symmetric = np.array_equal(ids1, ids2)
 
     result = np.empty(shape)
@@ -69,7 +72,18 @@ def kernel_matrix(evaluator: Evaluator, x1: Array, x2: Array | None, progress: P
                 del second
     if symmetric:
         _equalize_copies(result, ids1, side)
+    for view, places in ((result, places2), (result.T, places1)):
+        for span in () if places is None else spans(len(view), max(1, side * side // len(places))):
+            view[span] = view[span, places]
     return result
+
+
+def _by_size(x: Array) -> tuple[Any, Array | None]:
+    """Samples of one size side by side, since each pair of sizes costs time in each tile. And where each one went."""
+    if not isinstance(x, Ragged):
+        return x, None
+    order = np.concatenate([rows for _, rows in sorted(x.rows_by_shape().items())])
+    return Ragged(x.items[order]), np.argsort(order)
 
 
 def kernel_blocks(
