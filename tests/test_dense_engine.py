@@ -58,6 +58,24 @@ def test_more_digits_give_the_same(seed, monkeypatch):
     assert mended
 
 
+@pytest.mark.parametrize("kind", ["nngp", "ntk"])
+@pytest.mark.parametrize("length", [33, 200])
+def test_float32_keeps_the_precision_on_flat_and_nearly_equal_sequences(kind, length, monkeypatch):
+    x = np.random.default_rng(1).integers(4, size=(5, length))
+    x[1, 1:], x[1, 0], x[2:4], x[3, -1] = x[0, 1:], 3 - x[0, 0], 0, 1
+    pairs, on_cpu = dict.fromkeys((32, 64), 0), evaluator.DenseEvaluator._on_cpu
+
+    def counted(self, first, second, chosen, advance, out, bits):
+        pairs[bits] += chosen.sum()
+        on_cpu(self, first, second, chosen, advance, out, bits)
+
+    monkeypatch.setattr(evaluator.DenseEvaluator, "_on_cpu", counted)
+    kernel = wl.Kernel(net := wl.transformer(2, vocabulary=4), kind=kind)
+    expected = wl.Kernel(net, kind=kind, engine="reference")(x)
+    assert np.all(np.abs(kernel(x) - expected) <= kernel.precision * np.maximum.outer(*[np.diag(expected)] * 2))
+    assert pairs[32] == 10 > pairs[64] >= (kind == "ntk")
+
+
 def test_steep_attention_keeps_its_precision():
     """The second sample is the first with its positions swapped, which the network cannot see."""
     net = wl.Serial(wl.Dense(4), wl.Attention(4, qk_std=1e-15), wl.Sin(), wl.GlobalAvgPool(), wl.Dense(1))

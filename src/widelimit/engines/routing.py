@@ -79,7 +79,7 @@ def describe_path(plan: Plan, engine: str) -> str:
             return f"general: slow NumPy in float64, because of {cause}"
         on_card = bool(_card_from(engine) < math.inf and gpu.torch_card())
         where = f" on the GPU{'' if engine == 'gpu' else ' once the job is large'}" if on_card else ""
-        return f"general: the dense engine in float64{where}, because of {cause}"
+        return f"general: the dense engine{where}, because of {cause}"
     on_card, (_, rest) = _on_card(plan, engine), rewritten(plan)
     mixed = "in float32 (float64 where accuracy needs it)"
     if on_card and (engine == "gpu" or card.has_card()):

@@ -26,7 +26,7 @@ _LARGEST_NTK_ERROR = 3e-5
 _IN_A_FLAT_REGION, _AT_ONE_POSITION = 2, 4  # times the above
 _KINK_ROUNDING = 4e-8  # the most that was measured at one position, rounded up
 _SMALLEST_HEAD_GAP = 4e-6  # its input is a mean, so its rounding error is far below that of one element
-_MOST_TOKENS = 2**24  # that float32 tells apart
+MOST_TOKENS = 2**24  # that float32 tells apart
 _LARGEST_FIELD = 1e10  # float32 then holds a product of three with room to spare
 
 
@@ -40,7 +40,7 @@ def conditioning(body: Body, found: Sensitivity, precision: float, fields: Array
     """`end` is each image's variance at the end of the body."""
     pixels, summaries, peaks = np.split(fields, [body.pixels, body.peaks.start], axis=1)
     sizes = np.column_stack([np.abs(pixels).max(axis=1), np.sqrt(peaks), np.sqrt(end)])
-    in_range = _in_range(summaries) & _in_range(sizes) & _in_range(np.sqrt(np.abs(body.settings)))
+    ranged = in_range(summaries) & in_range(sizes) & in_range(np.sqrt(np.abs(body.settings)))
 
     # How much of one position's error is left in the mean, at the first step and at the last.
     images, terms = pixels.reshape(len(pixels), -1, body.channels), _last_terms(body)
@@ -49,18 +49,27 @@ def conditioning(body: Body, found: Sensitivity, precision: float, fields: Array
     first, last = (np.minimum(repeated + count**-0.5, 1) for count in (images.shape[1], min(images.shape[1], terms)))
 
     rounding = _ROUNDING * np.maximum(_IN_A_FLAT_REGION * last, max(1, _AT_ONE_POSITION / math.sqrt(terms)))
-    smooth = (found.cov * rounding <= _LARGEST_NNGP_ERROR) & (found.ntk * rounding <= _LARGEST_NTK_ERROR)
-    usual, worst = ((found.kinks * share * _KINK_ROUNDING / precision) ** 2 / 2 for share in (first, last))
+    usual, worst = (widest_gaps(found, precision, share) for share in (first, last))
     head_gaps = np.maximum(worst, np.maximum(last * SMALLEST_FLOAT32_GAP, _SMALLEST_HEAD_GAP))
-    safe = _suits_float32(body) & in_range & smooth & (found.jumps == 0) & (usual <= SMALLEST_FLOAT32_GAP)
+    safe = _suits_float32(body) & ranged & smooth_enough(found, rounding) & (usual <= SMALLEST_FLOAT32_GAP)
     return Conditioning(safe, np.maximum(worst, SMALLEST_FLOAT32_GAP), head_gaps)
+
+
+def smooth_enough(found: Sensitivity, rounding: Array | float = _ROUNDING * _IN_A_FLAT_REGION) -> Array:
+    errors = found.cov * rounding, found.ntk * rounding
+    return (errors[0] <= _LARGEST_NNGP_ERROR) & (errors[1] <= _LARGEST_NTK_ERROR) & (found.jumps == 0)
+
+
+def widest_gaps(found: Sensitivity, precision: float, share: Array | float = 1.0) -> Array:
+    """At a kink, if this `share` of one position's error is left in the result."""
+    return (found.kinks * share * _KINK_ROUNDING / precision) ** 2 / 2
 
 
 def _suits_float32(body: Body) -> bool:
     """A body that only pools is held to float64's precision."""
     stages = body.planes.stages
     only_pools = not any(_has(stage, Affine | Nonlinear) for stage in stages)
-    return body.vocabulary <= _MOST_TOKENS and not (only_pools or _normalizes_cancelled_sums(stages))
+    return body.vocabulary <= MOST_TOKENS and not (only_pools or _normalizes_cancelled_sums(stages))
 
 
 def _last_terms(body: Body) -> int:
@@ -103,5 +112,5 @@ def _has(stage: Stage, kind: type | UnionType) -> bool:
     return any(isinstance(operation, kind) for operation, _ in stage.steps)
 
 
-def _in_range(values: Array) -> Array:
+def in_range(values: Array) -> Array:
     return ((values == 0) | ((np.abs(values) < _LARGEST_FIELD) & (np.abs(values) > 1 / _LARGEST_FIELD))).all(axis=-1)

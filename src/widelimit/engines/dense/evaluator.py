@@ -12,6 +12,7 @@ from widelimit._util.progress import Advance
 from widelimit._util.threads import run_all, thread_count
 from widelimit.engines.accuracy.guard import nowhere
 from widelimit.engines.dense.layout import row_length
+from widelimit.engines.dense.narrow import float32_gaps, suits_float32
 from widelimit.engines.dense.pair import pair_script
 from widelimit.engines.dense.stages import Samples, stages_of, with_data
 from widelimit.engines.evaluator import BatchedEvaluator
@@ -35,14 +36,18 @@ class DenseEvaluator(BatchedEvaluator[Samples]):
         self.plan, self._tangent, self._card_from, self._stages = plan, tangent, card_from, stages_of(plan)
         self._reference = ReferenceEvaluator(plan, tangent, thread_count(), compiled=True)
         self._card_works: bool | None = None
-        rows = plan.channels + sum(map(summary_size, nonlinear_steps(plan.steps)))
+        self._narrow = suits_float32(plan, tangent)
+        rows = 2 * (plan.channels + sum(map(summary_size, nonlinear_steps(plan.steps))))
         self.sample_bytes = self._reference.sample_bytes + 8 * rows * row_length(plan.positions)
 
     def batch_bytes(self, side: int, per_pair: int) -> int:
         return self._reference.batch_bytes(side, per_pair)
 
     def prepare(self, x: Array) -> Samples:
-        return with_data(self._reference.prepare(x), self._stages)
+        checked, gaps = self._reference.prepare(x), np.full(len(x), np.inf)
+        if self._narrow:
+            gaps = float32_gaps(checked, self._reference.guard.precision)
+        return with_data(checked, self._stages, gaps)
 
     def tile(self, first: Samples, second: Samples, wanted: Array, advance: Advance, out: Array) -> None:
         left, right = first.checked, second.checked
@@ -51,11 +56,15 @@ class DenseEvaluator(BatchedEvaluator[Samples]):
             self._reference.tile(left, right, hard, advance, out)
         if np.count_nonzero(easy) * values_per_pair(left.plan, right.plan) >= self._card_from:
             self._on_card(first, second, easy, advance, out)
+        if (narrow := easy & np.isfinite(first.gaps)[:, None] & np.isfinite(second.gaps)).any():
+            self._on_cpu(first, second, narrow, advance, out, 32)
+            easy[narrow] = ~np.isfinite(out[narrow])
         if easy.any():
-            self._on_cpu(first, second, easy, advance, out)
+            self._on_cpu(first, second, easy, advance, out, 64)
 
-    def _on_cpu(self, first: Samples, second: Samples, chosen: Array, advance: Advance, out: Array) -> None:
-        script, threads = pair_script(first, second, self._tangent), thread_count()
+    def _on_cpu(self, first: Samples, second: Samples, chosen: Array, advance: Advance, out: Array, bits: int) -> None:
+        """In float32, a pair that is too close at a kink gives NaN."""
+        script, threads = pair_script(first, second, self._tangent, bits), thread_count()
         table, per_pair = script.table(), values_per_pair(first.checked.plan, second.checked.plan)
         pairs = max(1, min(_VALUES_PER_TASK // (per_pair + 256), np.count_nonzero(chosen) // (4 * threads - 3)))
 
@@ -65,8 +74,8 @@ class DenseEvaluator(BatchedEvaluator[Samples]):
                 yield from ((rows[at], columns[at] + strip.start) for at in spans(len(rows), pairs))
 
         def work(task: tuple[Array, Array]) -> int:
-            out[task] = script.run(table, *task)
-            return len(task[0])
+            out[task] = entries = script.run(table, *task)
+            return len(entries) if bits == 64 else int(np.isfinite(entries).sum())
 
         run_all(work, tasks(), threads=threads, finished=advance)
 

@@ -1,8 +1,6 @@
-"""How the dense engine's matrices lie in memory: float64, row by row, with room for whole vectors."""
+"""How the dense engine's matrices lie in memory: row by row, with room for whole vectors."""
 
 from functools import cache
-
-import numpy as np
 
 from widelimit._llvm.machine import Program, aligned_zeros, compiled, host
 from widelimit._llvm.vectors import Format
@@ -14,18 +12,18 @@ VECTORS_ACROSS = 2  # that generated code takes from a row at once
 
 
 @cache
-def vector_format() -> Format:
-    return Format(64, host().vector_bits // 64)
+def vector_format(bits: int = 64) -> Format:
+    return Format(bits, host().vector_bits // bits)
 
 
-def row_length(columns: int) -> int:
+def row_length(columns: int, bits: int = 64) -> int:
     """An odd number of blocks, so that a column is spread over the whole cache. No result depends on the padding."""
-    block = VECTORS_ACROSS * vector_format().lanes
+    block = VECTORS_ACROSS * vector_format(bits).lanes
     return (-(-columns // block) | 1) * block
 
 
-def padded(values: Array) -> Array:
-    result = aligned_zeros((*values.shape[:-1], row_length(values.shape[-1])), np.dtype(np.float64))
+def padded(values: Array, bits: int = 64) -> Array:
+    result = aligned_zeros((*values.shape[:-1], row_length(values.shape[-1], bits)), vector_format(bits).dtype)
     result[..., : values.shape[-1]] = values
     return result
 

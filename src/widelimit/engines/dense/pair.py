@@ -10,7 +10,7 @@ from typing import NamedTuple, assert_never
 import numpy as np
 
 from widelimit.engines.dense.layout import row_length
-from widelimit.engines.dense.products import column_products, matrix_product, sparse_product
+from widelimit.engines.dense.products import column_products, column_sums, matrix_product
 from widelimit.engines.dense.script import RESULT, Address, Argument, Script
 from widelimit.engines.dense.stages import Run, Samples
 from widelimit.engines.dense.taps import Table, diagonal_mean, table, tap_sums, unchanged
@@ -24,34 +24,36 @@ class _Tensor(NamedTuple):
     place: Address
     rows: int
     columns: int
+    bits: int
 
     @property
     def length(self) -> int:
-        return row_length(self.columns)
+        return row_length(self.columns, self.bits)
 
 
-def pair_script(first: Samples, second: Samples, tangent: bool) -> Script:
-    return _Writer(first, second, tangent).script
+def pair_script(first: Samples, second: Samples, tangent: bool, bits: int = 64) -> Script:
+    """`bits` holds up to the global pool."""
+    return _Writer(first, second, tangent, bits).script
 
 
 class _Writer:
-    def __init__(self, first: Samples, second: Samples, tangent: bool) -> None:
+    def __init__(self, first: Samples, second: Samples, tangent: bool, bits: int) -> None:
         plan, other = first.checked.plan, second.checked.plan
         self.script = script = Script((plan.kept, other.kept) if plan.kept else ())
-        self._pooled = holds_all_pairs(plan, other)
-        self._largest = (plan.positions if self._pooled else 1) * row_length(other.positions)
-        self._sparse = bool(plan.vocabulary)  # until something relates unequal tokens
+        self._pooled, self._bits = holds_all_pairs(plan, other), bits
+        self._gaps = script.of_samples(first.gaps, second.gaps)
+        self._largest = (plan.positions if self._pooled else 1) * row_length(other.positions, bits)
         self._places: list[Address] = []
         self._state: list[_Tensor | str | None] = []  # as in `Places`
         self._state = ["1" if plan.vocabulary else self._products(first, second), "0" if tangent else None]
-        for (step, image), (other_step, other_image), *data in zip(
-            first.stages, second.stages, first.data, second.data, strict=True
+        for number, ((step, image), (other_step, other_image)) in enumerate(
+            zip(first.stages, second.stages, strict=True)
         ):
-            images, (left, right) = (image if self._pooled else (1,), other_image), script.of_samples(*data)
+            left, right = script.of_samples(first.data[self._bits][number], second.data[self._bits][number])
+            images = image if self._pooled else (1,), other_image
             if isinstance(step, Run):
                 assert isinstance(other_step, Run)
                 self._run(step, other_step, left, right, *map(math.prod, images))
-                self._sparse &= step.keeps_zeros
             elif step is None:
                 self._state[-4:] = self._state[-2:] + self._state[-4:-2]
             else:
@@ -60,7 +62,7 @@ class _Writer:
                     if isinstance(tensor := self._state[at], _Tensor):
                         mixed[tensor] = mixed.get(tensor) or self._mixed(step, other_step, images, tensor, left, right)
                         self._state[at] = mixed[tensor]
-                self._sparse = False
+                self._bits = 64 if isinstance(step, Collapse) else self._bits
         result, cov = self._state[tangent], self._state[0]
         assert isinstance(cov, _Tensor)
         down, across = unchanged((cov.rows,), 1), unchanged((cov.columns,), 1)
@@ -73,11 +75,11 @@ class _Writer:
         taken = {one.place for one in (*self._state, *busy) if isinstance(one, _Tensor)}
         if len(taken) == len(self._places):
             self._places.append(self.script.reserve(self._largest))
-        return _Tensor(next(place for place in self._places if place not in taken), rows, columns)
+        return _Tensor(next(place for place in self._places if place not in taken), rows, columns, self._bits)
 
     def _multiply(self, a: Argument, steps: tuple[int, int], b: Argument, terms: int, out: _Tensor) -> _Tensor:
         self.script.call(
-            matrix_product(out.rows),
+            matrix_product(out.rows, out.bits),
             a,
             *steps,
             b,
@@ -90,10 +92,11 @@ class _Writer:
         return out
 
     def _products(self, first: Samples, second: Samples) -> _Tensor:
-        (left, right), channels = self.script.of_samples(first.pixels, second.pixels), first.pixels.shape[1]
+        left, right = self.script.of_samples(first.pixels[self._bits], second.pixels[self._bits])
+        channels = first.checked.plan.channels
         rows, columns = (math.prod(one.checked.plan.image) for one in (first, second))
         if self._pooled:
-            return self._multiply(left, (1, row_length(rows)), right, channels, self._new(rows, columns))
+            return self._multiply(left, (1, row_length(rows, self._bits)), right, channels, self._new(rows, columns))
         out = self._new(1, columns)
         self.script.call(column_products(), left, right, out.place, channels, columns, out.length)
         return out
@@ -101,15 +104,23 @@ class _Writer:
     def _run(self, run: Run, other: Run, left: Address, right: Address, rows: int, columns: int) -> None:
         tensors = list(dict.fromkeys(one for one in self._state if isinstance(one, _Tensor)))
         before = tuple(tensors.index(one) if isinstance(one, _Tensor) else one for one in self._state)
-        code = run.compiled(before, self._pooled)
+        code = run.compiled(before, self._pooled, self._bits)
         for _ in range(code.outputs):
             tensors.append(self._new(rows, columns, *tensors))
         # Only a sum over all positions differs between the samples, and scales each by its own size.
         own, others = run.settings, other.settings
         settings = own if run is other else np.where(own == others, own, np.sqrt(own * others))
-        sizes = rows, columns, row_length(rows if self._pooled else columns), row_length(columns)
+        sizes = rows, columns, *(row_length(one, self._bits) for one in (rows if self._pooled else columns, columns))
         if code.outputs:
-            self.script.call(code.program, left, right, settings, *sizes, *(one.place for one in tensors))
+            self.script.call(
+                code.program,
+                left,
+                right,
+                settings.astype(f"float{self._bits}"),
+                *self._gaps,
+                *sizes,
+                *(one.place for one in tensors),
+            )
         self._state = [tensors[one] if isinstance(one, int) else one for one in code.after]
 
     def _mixed(
@@ -121,29 +132,27 @@ class _Writer:
         left: Address,
         right: Address,
     ) -> _Tensor:
-        _, rows, columns = tensor
+        rows, columns = tensor.rows, tensor.columns
         match step:
             case Affine() | Average() | Resample():
                 assert isinstance(other, Fixed)
                 return self._along_axes(step, other, tensor, *images)
             case Attend() | Gather():
-                half = self._new(rows, columns)
-                if self._sparse:
-                    sizes = rows, columns, columns, half.length, self.script.reserve(columns)
-                    self.script.call(sparse_product(), tensor.place, tensor.length, right, half.place, *sizes)
-                else:
-                    self._multiply(tensor.place, (tensor.length, 1), right, columns, half)
-                return self._multiply(left, (1, row_length(rows)), half.place, rows, self._new(rows, columns, half))
+                half = self._multiply(tensor.place, (tensor.length, 1), right, columns, self._new(rows, columns))
+                steps = 1, row_length(rows, self._bits)
+                return self._multiply(left, steps, half.place, rows, self._new(rows, columns, half))
             case Collapse() if self._pooled and not step.all_pairs:
                 return self._tapped(tensor, *diagonal_mean(rows))
             case Collapse():
-                means = self._multiply(np.array([1 / rows]), (0, 0), tensor.place, rows, self._new(1, columns))
-                return self._tapped(means, unchanged((1,), len((across := diagonal_mean(columns)[0]).sources)), across)
+                sums, across = self._new(1, columns)._replace(bits=64), diagonal_mean(columns)[0]
+                self.script.call(column_sums(tensor.bits), tensor.place, sums.place, rows, columns, tensor.length)
+                down = unchanged((1,), len(across.sources))
+                return self._tapped(sums, down._replace(weights=down.weights / rows), across)
             case _:
                 assert_never(step)
 
     def _tapped(self, tensor: _Tensor, down: Table, across: Table) -> _Tensor:
-        out = self._new(math.prod(down.shape), math.prod(across.shape), tensor)
+        out = self._new(math.prod(down.shape), math.prod(across.shape), tensor)._replace(bits=64)
         self.script.call(*tap_sums(tensor.place, tensor.length, down, across, out.place, out.length))
         return out
 

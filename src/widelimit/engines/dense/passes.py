@@ -1,6 +1,7 @@
 """The generated code of a run: one pass over a pair's tensors. Each SIMD lane is one entry of a row."""
 
 import itertools
+import math
 from typing import TypeAlias
 
 from widelimit._llvm.vectors import Vec
@@ -11,29 +12,31 @@ from widelimit.engines.compiled.tracing import Traced, with_traced_settings
 from widelimit.engines.dense.layout import VECTORS_ACROSS, program_of, vector_format
 from widelimit.engines.operations import Operation, applied
 from widelimit.networks.maths import Term
-from widelimit.networks.plan import Diagonal, Nonlinear, is_long, summary_size
+from widelimit.networks.plan import Diagonal, Nonlinear, is_kinked, is_long, summary_size
 
-_FEWER_TERMS = 6  # at a kink, which leaves errors of 1e-11
+_FEWER_TERMS = {32: 10, 64: 6}  # at a kink, by bits. That leaves errors of 2e-8 and 1e-11.
 
 # For Σ and Θ, after those of any waiting branches: the number of its tensor, a constant as text, or None for no Θ.
 Places: TypeAlias = tuple[int | str | None, ...]
 
 
 class Pass:
-    """`program(first, second, settings, rows, columns, first's row length, row length, *inputs, *outputs)`.
+    """`program(first, second, settings, *gaps, rows, columns, first's row length, row length, *inputs, *outputs)`.
 
     Each sample has a row for each field. Unless it is `pooled`, a tensor is one row, which holds the pairs p = q.
-    In `after`, the numbers of the outputs follow those of the inputs.
+    In `after`, the numbers of the outputs follow those of the inputs. In float32, Θ becomes NaN where a kink meets
+    less than either sample's gap.
     """
 
-    def __init__(self, operations: tuple[Operation, ...], before: Places, pooled: bool) -> None:
-        code, form, long = Code(), vector_format(), any(map(is_long, operations))
+    def __init__(self, operations: tuple[Operation, ...], before: Places, pooled: bool, bits: int) -> None:
+        code, form, long = Code(), vector_format(bits), any(map(is_long, operations))
         down, across = 2 if pooled and not long else 1, 1 if long else VECTORS_ACROSS
-        first, second, settings = (code.pointer_argument(name, "double") for name in ("first", "second", "settings"))
+        names = "first", "second", "settings", "gap1", "gap2"
+        first, second, settings, *gaps = (code.pointer_argument(name, form.scalar) for name in names)
         rows, columns, first_length, length = map(code.integer_argument, ("rows", "columns", "left", "length"))
         count = len({place for place in before if isinstance(place, int)})
-        inputs = [code.pointer_argument(f"input{at}", "double") for at in range(count)]
-        maths = TracedMaths[Vec](float64_arc_cosine(_FEWER_TERMS))
+        inputs = [code.pointer_argument(f"input{at}", form.scalar) for at in range(count)]
+        maths = TracedMaths[Vec](float64_arc_cosine(_FEWER_TERMS[bits]))
         fields, numbers = itertools.count(), itertools.count()
 
         def vectors(starts: list[Pointer]) -> list[Pointer]:
@@ -63,6 +66,9 @@ class Pass:
             state: list[Term] = [tensors[one] if isinstance(one, int) else one and float(one) for one in before]
             for operation in operations:
                 state = through(operation, state)
+                if bits == 32 and is_kinked(operation) and isinstance(ntk := state[-1], Traced):
+                    least = Vec.maximum(*(Vec.broadcast(gap, form, [0]) for gap in gaps))
+                    state[-1] = ntk.holding(maths.gaps[-1].choose("<", least, math.nan, ntk.raw))
             # A formula may give a constant. Only Θ may stay one, and only if it is 0.
             state = [
                 Traced(Vec.of(code, one, form)) if isinstance(one, int | float) and (one or at % 2 == 0) else one
@@ -70,7 +76,7 @@ class Pass:
             ]
             tensors = list(dict.fromkeys([*tensors, *(value for value in state if isinstance(value, Traced))]))
             for number, value in enumerate(tensors[count:]):
-                output = code.pointer_argument(f"output{number}", "double")
+                output = code.pointer_argument(f"output{number}", form.scalar)
                 places = vectors([output + line * length for line in lines])
                 for place, part in zip(places, itertools.cycle(value.at().split())):
                     part.store(place, [0])

@@ -26,17 +26,17 @@ from widelimit.networks.plan import (
     Mask,
     Nonlinear,
     Plan,
-    Pointwise,
     Resample,
     Scale,
     axis_maps,
 )
 
 _LONGEST_RUN = 16  # operations. Runs that repeat share their code, so a deep network compiles few.
+_NEGLIGIBLE_WEIGHT = 1e-20  # of attention. Its products could be subnormal, which is slow.
 
 
 @lru_cache(maxsize=256)
-def _compiler(kind: tuple[Operation, ...]) -> Callable[[Places, bool], Pass]:
+def _compiler(kind: tuple[Operation, ...]) -> Callable[[Places, bool, int], Pass]:
     """Runs that differ only in their settings share one."""
     return cache(partial(Pass, kind))
 
@@ -47,7 +47,6 @@ class Run:
     def __init__(self, operations: list[Operation]) -> None:
         self.operations, self.compiled = operations, _compiler(tuple(map(without_settings, operations)))
         self.settings = np.array([value for one in operations for value in settings_of(one).values()])
-        self.keeps_zeros = not any(isinstance(one, Pointwise) or getattr(one, "b_var", 0) for one in operations)
 
 
 class Stage(NamedTuple):
@@ -87,19 +86,18 @@ def stages_of(plan: Plan) -> list[Stage]:
 
 
 class Samples(NamedTuple):
-    """Their arrays have the shape (samples, rows, positions), padded."""
-
     checked: Checked
     stages: list[Stage]
-    pixels: Array  # a row for each channel
-    data: list[Array]  # for each stage: a run's fields, or an adaptive step's matrix, transposed
+    pixels: dict[int, Array]  # by bits, as (samples, channels, positions), padded
+    data: dict[int, list[Array]]  # likewise, for each stage: a run's fields, or an adaptive step's matrix, transposed
+    gaps: Array  # the least that a kink can take in float32
 
     @property
     def diagonal(self) -> Array:
         return self.checked.diagonal
 
 
-def with_data(checked: Checked, stages: list[Stage]) -> Samples:
+def with_data(checked: Checked, stages: list[Stage], gaps: Array) -> Samples:
     count, plan = len(checked.diagonal), checked.plan
     pixels = np.reshape(checked.x[..., : plan.channels], (count, -1, plan.channels)).mT
     transposed = [padded(matrix.mT) for matrix in checked.mixers]
@@ -124,6 +122,17 @@ def with_data(checked: Checked, stages: list[Stage]) -> Samples:
         rows = (
             [np.broadcast_to(term, shape) for term in terms(stage, stage.step)] if isinstance(stage.step, Run) else []
         )
-        return padded(np.stack(rows, axis=1)) if rows else np.empty((count, 0))
+        return padded(np.stack(rows, axis=1)) if rows else np.empty((count, 0, 0))
 
-    return Samples(checked, stages, padded(pixels), list(map(data, stages)))
+    wide = list(map(data, stages))
+    found = Samples(checked, stages, {64: padded(pixels)}, {64: wide}, gaps.astype(np.float32))
+    if np.isfinite(gaps).any():
+        found.pixels[32], found.data[32] = padded(pixels, 32), list(map(_narrowed, stages, wide))
+    return found
+
+
+def _narrowed(stage: Stage, data: Array) -> Array:
+    narrow = padded(data[..., : math.prod(stage.image)], 32)
+    if isinstance(stage.step, Adaptive):
+        narrow[narrow < _NEGLIGIBLE_WEIGHT] = 0
+    return narrow
