@@ -21,8 +21,20 @@ pytestmark = pytest.mark.filterwarnings("ignore::sklearn.exceptions.Inconsistent
 FOLDERS = sorted(RECORDS.iterdir())
 EXPECTED = {folder: json.loads((folder / "expected.json").read_text()) for folder in FOLDERS}
 # Public names, members and flags that no record has yet.
-UNRELEASED = {"SumPool", "GlobalSumPool", "pyramid", "SmallNetworks"} | {
-    f"SmallNetworks.{name}" for name in ("__call__", "diag", "fingerprint", "precision", "transform")
+NEW_ACTIVATIONS = """ABRelu Activation Elu Exp Gabor Gaussian Hermite Monomial Polynomial RectifiedMonomial Sigmoid
+    Sign Silu Softplus"""
+OLD_ACTIVATIONS = "Abs Cos Elementwise Erf Gelu Identity LeakyRelu NormalizedRff Relu Rff Sin Tanh"
+NEW_NAMES = """Aggregate Attention Concat ConvLocal ConvTranspose Dropout Embedding GaussianPool GlobalSumPool Graph
+    Positions Product Resize Select SmallNetworks Sum SumPool from_torch gnn ntk_product pyramid taylor transformer
+    wide_resnet"""
+NEW_MEMBERS = {
+    "Kernel": "spatial",
+    "SmallNetworks": "__call__ diag fingerprint precision transform",
+    "Concat Product Sum": "parameter_count with_width",
+    f"{NEW_ACTIVATIONS} {OLD_ACTIVATIONS}": "expectations value",
+}
+UNRELEASED = {*NEW_NAMES.split(), *NEW_ACTIVATIONS.split()} | {
+    f"{owner}.{name}" for owners, names in NEW_MEMBERS.items() for owner in owners.split() for name in names.split()
 }
 
 

@@ -55,7 +55,7 @@ def conditioning(body: Body, found: Sensitivity, precision: float, fields: Array
     return Conditioning(safe, np.maximum(worst, SMALLEST_FLOAT32_GAP), head_gaps)
 
 
-def smooth_enough(found: Sensitivity, rounding: Array | float = _ROUNDING * _IN_A_FLAT_REGION) -> Array:
+def smooth_enough(found: Sensitivity, rounding: Array | float) -> Array:
     errors = found.cov * rounding, found.ntk * rounding
     return (errors[0] <= _LARGEST_NNGP_ERROR) & (errors[1] <= _LARGEST_NTK_ERROR) & (found.jumps == 0)
 

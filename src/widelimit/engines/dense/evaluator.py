@@ -66,7 +66,7 @@ class DenseEvaluator(BatchedEvaluator[Samples]):
         """In float32, a pair that is too close at a kink gives NaN."""
         script, threads = pair_script(first, second, self._tangent, bits), thread_count()
         table, per_pair = script.table(), values_per_pair(first.checked.plan, second.checked.plan)
-        pairs = max(1, min(_VALUES_PER_TASK // (per_pair + 256), np.count_nonzero(chosen) // (4 * threads - 3)))
+        pairs = max(1, min(_VALUES_PER_TASK // (per_pair + 256), int(chosen.sum()) // (4 * threads - 3)))
 
         def tasks() -> Iterator[tuple[Array, Array]]:
             for strip in spans(chosen.shape[1], max(_COLUMNS_TOGETHER, pairs // len(chosen))):

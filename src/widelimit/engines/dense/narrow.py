@@ -26,6 +26,7 @@ from widelimit.networks.plan import (
 
 _POSITIONS = range(32, 257)  # fewer average too little, and more add up too many roundings
 _MOST_CHANNELS = 256
+_ROUNDING = 3 * float(np.finfo(np.float32).eps)  # of a product of matrices, on a flat sequence
 
 
 def suits_float32(plan: Plan, tangent: bool) -> bool:
@@ -61,4 +62,4 @@ def float32_gaps(checked: Checked, precision: float) -> Array:
     count, found = len(checked.diagonal), checked.sensitivity
     sizes = (np.abs(checked.x), *map(np.sqrt, checked.variances), np.sqrt(np.abs(checked.diagonal)))
     ranged = in_range(np.concatenate([size.reshape(count, -1) for size in sizes], axis=1))
-    return np.where(ranged & smooth_enough(found), widest_gaps(found, precision), np.inf)
+    return np.where(ranged & smooth_enough(found, _ROUNDING), widest_gaps(found, precision), np.inf)

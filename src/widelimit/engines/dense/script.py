@@ -3,14 +3,15 @@
 So a pair's tensors stay in cache, and Python takes no part.
 """
 
-from functools import cache
+from functools import cache, reduce
 from itertools import chain
+from operator import add
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from widelimit._llvm.machine import Program, aligned_zeros
-from widelimit._llvm.writer import Code, Int
+from widelimit._llvm.writer import Code, Index, Int
 from widelimit._util.checks import Array
 from widelimit.engines.dense.layout import program_of
 
@@ -74,9 +75,9 @@ def _caller(longest: int) -> Program:
     rows, columns = (code.pointer_argument(name, "i32") for name in ("rows", "columns"))
     pairs, results, step, workspace = map(code.integer_argument, ("pairs", "results", "step", "workspace"))
     with code.loop(0, pairs) as pair, code.loop(0, calls) as call:
-        changing = 1, rows.integer(pair), columns.integer(pair), results + pair * step, workspace
+        changing: list[Index] = [1, rows.integer(pair), columns.integer(pair), results + pair * step, workspace]
         function, *arguments = (
-            sum(Int(code, table.read((call * longest + at) * size + k)) * value for k, value in enumerate(changing))
+            reduce(add, (Int(code, table.read((call * longest + at) * size + k)) * x for k, x in enumerate(changing)))
             for at in range(longest)
         )
         code.do(
