@@ -122,6 +122,5 @@ class WorkerSource(Source):
         if folder:
             rows = slice(rows.start - rows.start % folder.height, rows.stop + -rows.stop % folder.height)
         room, window = self.working_bytes // 2, folder and folder.window(rows)
-        samples = Samples(self.sides[side].raw[rows], self.rows.step, self.rows.singly)
-        recipe = Recipe(form.map, samples, window, room, room)
+        recipe = Recipe(form.map, Samples(self.sides[side].raw[rows], self.rows.step), window, room, room)
         return FeatureTable(recipe, holds=False), rows.start

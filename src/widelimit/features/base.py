@@ -17,7 +17,6 @@ from widelimit.matrices.feature_table import FeatureTable, Recipe
 from widelimit.matrices.samples import Samples
 from widelimit.matrices.source import Source
 from widelimit.networks.activations import own_values
-from widelimit.networks.containers import has_dropout
 from widelimit.networks.layers import Layer
 from widelimit.networks.lowering import lower
 
@@ -72,10 +71,6 @@ class NetworkFeatures(FeatureKernel):
     def fingerprint(self) -> str:
         """Identifies the kernel as a function."""
         return digest(f"{self!r}{own_values(self.net) or ''}")
-
-    @property
-    def _has_dropout(self) -> bool:  # type: ignore[override]
-        return has_dropout(self.net)
 
     def _check_samples(self, name: str, x: Array) -> None:
         super()._check_samples(name, x)
