@@ -74,9 +74,10 @@ def _detached(X: Any) -> Any:
 def same_shape(estimator: BaseEstimator, x: Array, *, any_size: bool = False) -> Array:
     found, fitted = (open_shape(shape) if any_size else shape for shape in (x.shape[1:], estimator.input_shape_))
     if found != fitted:
+        these = "do not all have one shape" if None in x.shape and not any_size else f"have shape {x.shape[1:]}"
         raise WidelimitError(
-            f"{type(estimator).__name__} was fitted on samples of shape {estimator.input_shape_}, but these have "
-            f"shape {x.shape[1:]}. Resize or reshape them, with the samples on the first axis."
+            f"{type(estimator).__name__} was fitted on samples of shape {estimator.input_shape_}, but these {these}. "
+            "Resize or reshape them, with the samples on the first axis."
         )
     return x
 

@@ -7,11 +7,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._util.checks import Array, of_one_shape, sample_pair, samples, spans
+from widelimit._util.checks import Array, sample_pair, samples, spans
 from widelimit._util.equal_samples import sample_numbering
 from widelimit._util.errors import AccuracyError, WidelimitError
 from widelimit._util.memory import budget, require
 from widelimit._util.pytorch import Tensor, checkpoint, torch
+from widelimit._util.ragged import Ragged
 from widelimit.engines.accuracy.guard import Checked, Guard
 from widelimit.engines.inputs import check_inputs
 from widelimit.engines.propagation import Own, Side, own_entries, pair_entries, products, values_per_pair
@@ -113,7 +114,9 @@ def _corrected(tensor: Tensor, values: Array) -> Tensor:
 
 def _tensor(name: str, x: ArrayLike | Tensor, device: torch.device | None) -> Tensor:
     if not isinstance(x, Tensor):
-        return torch.from_numpy(np.array(of_one_shape(name, samples(name, x), "Kernel.torch"), np.float64)).to(device)
+        if isinstance(checked := samples(name, x), Ragged):
+            raise WidelimitError(f"Kernel.torch takes only arrays, but {name} holds graphs or samples of unequal size.")
+        return torch.from_numpy(np.array(checked, np.float64)).to(device)
     if x.is_complex():
         raise WidelimitError(f"{name} must hold real numbers, not {x.dtype} values. Convert it first.")
     return x.to(device, torch.float64)

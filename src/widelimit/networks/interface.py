@@ -5,6 +5,7 @@ two variances. A summary is computed once per input, and the expectations once p
 code, the settings that are floats are traced values too, so a formula may compute with them but not branch on them.
 """
 
+import hashlib
 import math
 import numbers
 from collections.abc import Iterable
@@ -15,7 +16,6 @@ import numpy as np
 
 from widelimit._util.checks import Array
 from widelimit._util.errors import AccuracyError, ArchitectureError
-from widelimit._util.hashing import data_hash
 from widelimit.networks.derivatives import derivative
 from widelimit.networks.layers import Layer
 from widelimit.networks.lowering import Signal
@@ -96,7 +96,7 @@ class Activation(Layer):
         if self._defines("expectations"):
             pairs = _pairs(np.r_[0, _VARIANCES, 30, 1e3, 1e6])
             found += checked_formula(f"{name}.expectations", IN_EXPECTATIONS, 2, self.expectations, *pairs)
-        return data_hash(np.nan_to_num(np.concatenate(found))[:, None])
+        return hashlib.sha256(np.nan_to_num(np.concatenate(found)).tobytes()).hexdigest()
 
     def _lower(self, signal: Signal) -> None:
         signal.bend(Pointwise(self._formulas()))
