@@ -1,5 +1,7 @@
 """The dense engine against the reference, and what only it computes against derivations."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 from any_architecture import any_network, any_samples
@@ -9,7 +11,7 @@ import widelimit as wl
 from widelimit._util import gpu
 from widelimit.engines import by_size
 from widelimit.engines.accuracy import guard
-from widelimit.engines.dense import evaluator
+from widelimit.engines.dense import evaluator, layout, products, stages
 
 INPUTS = ("arrays", "arrays", "tokens", "graphs")
 SETTINGS = ({"kind": "ntk"}, {"kind": "nngp"}, {"parametrization": "standard"})
@@ -74,6 +76,28 @@ def test_float32_keeps_the_precision_on_flat_and_nearly_equal_sequences(kind, le
     expected = wl.Kernel(net, kind=kind, engine="reference")(x)
     assert np.all(np.abs(kernel(x) - expected) <= kernel.precision * np.maximum.outer(*[np.diag(expected)] * 2))
     assert pairs[32] == 10 > pairs[64] >= (kind == "ntk")
+
+
+@pytest.mark.parametrize("bits", [128, 256, 512])
+def test_every_vector_width(bits, monkeypatch):
+    cached = (
+        layout.vector_format,
+        stages._compiler,
+        products._matrix_product,
+        products.column_products,
+        products.column_sums,
+    )
+    monkeypatch.setattr(layout, "host", lambda: SimpleNamespace(vector_bits=bits))
+    volumes = wl.Serial(wl.Conv(2, stride=2), wl.Relu(), wl.Flatten()), RNG.standard_normal((3, 3, 5, 7, 2))
+    sequences = wl.transformer(1), [RNG.standard_normal((length, 2)) for length in (1, 17, 33, 49)]
+    try:
+        for function in cached:
+            function.cache_clear()
+        for net, x in (volumes, sequences):
+            assert_close(wl.Kernel(net)(x), wl.Kernel(net, engine="reference")(x), 1e-6)
+    finally:
+        for function in cached:
+            function.cache_clear()
 
 
 def test_steep_attention_keeps_its_precision():
