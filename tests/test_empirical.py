@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from architectures import relative_error
+from old_style import Cube
 from torch import nn
 from torch.nn import functional
 from torch.nn.utils import prune
@@ -42,17 +43,6 @@ class Custom(nn.Module):
 
     def forward(self, x):
         return self.function(self, x)
-
-
-class Cube(torch.autograd.Function):  # in the old style, which torch.func refuses
-    @staticmethod
-    def forward(ctx, x):
-        ctx.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    def backward(ctx, gradient):
-        return 3 * gradient * ctx.saved_tensors[0] ** 2
 
 
 def slope(m, x):

@@ -6,23 +6,13 @@ import numpy as np
 import pytest
 import torch
 from architectures import relative_error
+from old_style import Cube
 from torch import nn
 
 import widelimit as wl
 
 RNG = np.random.default_rng(0)
 X, OTHER = RNG.standard_normal((5, 4, 3)), RNG.standard_normal((3, 4, 3))
-
-
-class Cube(torch.autograd.Function):
-    @staticmethod
-    def forward(context, x):
-        context.save_for_backward(x)
-        return x**3
-
-    @staticmethod
-    def backward(context, gradient):
-        return 3 * context.saved_tensors[0] ** 2 * gradient
 
 
 class Calls(nn.Module):

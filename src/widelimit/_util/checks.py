@@ -84,8 +84,13 @@ def _check_form(name: str, array: Array) -> None:
         raise WidelimitError(f"{name} is empty (shape {array.shape}). Pass at least one sample with one value.")
 
 
+def scan_spans(x: Array) -> Iterator[slice]:
+    """Blocks of samples so small that checking one takes little memory."""
+    return spans(len(x), max(1, _VALUES_PER_SCAN // math.prod(x.shape[1:])))
+
+
 def _check_finite(name: str, array: Array) -> None:
-    for span in spans(len(array), max(1, _VALUES_PER_SCAN // array[0].size)):
+    for span in scan_spans(array):
         finite = np.isfinite(array[span])
         if not finite.all():
             where = np.unravel_index(np.argmin(finite), finite.shape)

@@ -16,7 +16,7 @@ from widelimit._util.rows import real_numbers
 from widelimit.empirical.twin_layers import Samples, through
 from widelimit.networks.containers import leaves
 from widelimit.networks.layers import Aggregate, Embedding, Layer
-from widelimit.networks.lowering import Signal
+from widelimit.networks.lowering import Signal, entering
 
 _Layer = TypeVar("_Layer", bound=Layer)
 
@@ -117,7 +117,7 @@ class FiniteNetwork(nn.Module):
     def _lowered(self, shape: tuple[int, ...]) -> Signal:
         assert self._net is not None
         shape = (*shape[1:], shape[0]) if self.channels_first else shape
-        return Signal(shape[:-1], shape[-1]).through(self._net)
+        return entering(shape).through(self._net)
 
 
 class GeneralNetwork(FiniteNetwork):

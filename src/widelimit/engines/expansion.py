@@ -9,16 +9,16 @@ from widelimit._util.checks import Array
 from widelimit._util.progress import Advance
 from widelimit.engines.evaluator import Block, Evaluator, Prepared
 from widelimit.networks.interface import Integrated, is_expandable
-from widelimit.networks.plan import Plan, Pointwise, is_integrated, walk
+from widelimit.networks.plan import Plan, Pointwise, walk
 from widelimit.networks.series import Series, series_of
 
 
 def expanded(plan: Plan) -> Plan | None:
     """With its series in place of each integrated activation, if it has such and all of them have one."""
-    if not any(map(is_integrated, walk(plan.steps))):
+    if not plan.integrated:
         return None
     result = _with_series(plan)
-    return None if any(map(is_integrated, walk(result.steps))) else result
+    return None if result.integrated else result
 
 
 def reach(series: Plan) -> float:

@@ -4,12 +4,10 @@ from collections.abc import Callable
 
 import numpy as np
 
-from widelimit._util.checks import Array, has_edges, spans
-from widelimit._util.errors import ArchitectureError, WidelimitError
+from widelimit._util.checks import Array, has_edges, scan_spans
+from widelimit._util.errors import ArchitectureError, WidelimitError, prefixed
 from widelimit._util.ragged import Ragged
 from widelimit.networks.plan import Plan
-
-_VALUES_PER_SCAN = 1 << 20
 
 
 def check_inputs(name: str, x: Array, plan_for: Callable[[tuple[int, ...]], Plan]) -> None:
@@ -38,10 +36,8 @@ def _common_plan(name: str, samples: dict[tuple[int, ...], int], plan_for: Calla
     plans: list[Plan] = []
     for shape, number in samples.items():
         subject = f"Sample {number} of {name} (counting from 0) has shape {shape}"
-        try:
+        with prefixed(f"{subject}."):
             plans.append(plan := plan_for(shape))
-        except ArchitectureError as error:
-            raise ArchitectureError(f"{subject}. {error}") from None
         if plan.channels != plans[0].channels:
             raise WidelimitError(
                 f"{subject}, and sample 0 has {next(iter(samples))}. Vectors must all have one shape. Pass sequences "
@@ -60,7 +56,7 @@ def _check_tokens(name: str, x: Array, vocabulary: int) -> None:
     if isinstance(x, Ragged):
         blocks = ((number, sample[None]) for number, sample in enumerate(x.items))
     else:
-        blocks = ((at.start, np.asarray(x[at])) for at in spans(len(x), max(1, _VALUES_PER_SCAN // x.shape[1])))
+        blocks = ((at.start, np.asarray(x[at])) for at in scan_spans(x))
     for start, tokens in blocks:
         if (wrong := (tokens < 0) | (tokens >= vocabulary) | (tokens != np.floor(tokens, dtype=float))).any():
             row, position = np.argwhere(wrong)[0]

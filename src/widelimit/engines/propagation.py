@@ -55,7 +55,7 @@ def _propagate(xp: ArrayMaths, steps: Sequence[Step], others: Sequence[Step], st
                 state = _both(state, lambda tensor: mixed(xp, (step, other), tensor, starts))  # type: ignore[arg-type]  # noqa: B023
                 state = step.apply(*state) if isinstance(step, Affine) else state
             case Scale():
-                state = shared_scale(step, other).apply(cov, ntk)
+                state = _shared_scale(step, other).apply(cov, ntk)
             case Collapse():
                 state = _both(state, lambda tensor: _collapsed(xp, step, tensor))  # noqa: B023
             case Attend() | Gather():
@@ -74,7 +74,7 @@ def _propagate(xp: ArrayMaths, steps: Sequence[Step], others: Sequence[Step], st
     return state
 
 
-def shared_scale(step: Scale, other: object) -> Scale:
+def _shared_scale(step: Scale, other: object) -> Scale:
     """A sum over all positions scales each sample by its own size."""
     assert isinstance(other, Scale)
     return step if step == other else Scale(math.sqrt(step.factor * other.factor))

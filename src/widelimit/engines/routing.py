@@ -30,7 +30,7 @@ from widelimit.engines.gpu.vectors import GpuVectorEvaluator
 from widelimit.engines.mixing import along
 from widelimit.engines.reference import ReferenceEvaluator
 from widelimit.networks.maths import NUMPY
-from widelimit.networks.plan import Collapse, Plan, Step, axis_maps, is_integrated, walk
+from widelimit.networks.plan import Collapse, Plan, Step, axis_maps
 
 ENGINES = ("auto", "cpu", "gpu", "reference")
 _USUAL = card.Launch()
@@ -55,7 +55,7 @@ def batched_evaluator(plan: Plan, tangent: bool, engine: str) -> BatchedEvaluato
     if engine == "reference":
         return ReferenceEvaluator(plan, tangent)
     check_depth(plan)
-    if any(map(is_integrated, walk(plan.steps))):  # only NumPy can run these, and they take nearly all of the time
+    if plan.integrated:  # only NumPy can run these, and they take nearly all of the time
         return ReferenceEvaluator(plan, tangent, thread_count(), compiled=True)
     return DenseEvaluator(plan, tangent, _card_from(engine))
 
@@ -75,7 +75,7 @@ def describe_path(plan: Plan, engine: str) -> str:
     if series := _compilable_series(plan):
         return f"{describe_path(series, engine)}, up to variance {reach(series):.2g}, and general beyond it"
     if cause := obstacle(plan):
-        if any(map(is_integrated, walk(plan.steps))):
+        if plan.integrated:
             return f"general: slow NumPy in float64, because of {cause}"
         on_card = bool(_card_from(engine) < math.inf and gpu.torch_card())
         where = f" on the GPU{'' if engine == 'gpu' else ' once the job is large'}" if on_card else ""

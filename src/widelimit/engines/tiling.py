@@ -42,7 +42,8 @@ def kernel_matrix(evaluator: Evaluator, x1: Array, x2: Array | None, progress: P
     job = f"A {shape[0]:,} × {shape[1]:,} kernel matrix of samples of shape {x1.shape[1:]}"
     evaluator = for_samples(evaluator, x1) if x2 is None else for_samples(evaluator, x1, x2)
     side = tile_side(evaluator, 8 * shape[0] * shape[1], memory, job)
-    (x1, places1), (x2, places2) = _by_size(x1), _by_size(x1 if x2 is None else x2)
+    x1, places1 = _by_size(x1)
+    x2, places2 = (x1, places1) if x2 is None else _by_size(x2)
     identify = sample_numbering(as_sparse=isinstance(x1, SparseRows) or isinstance(x2, SparseRows))
     ids1 = identify(x1)
     ids2 = ids1 if alone else identify(x2)

@@ -29,7 +29,7 @@ from widelimit.networks.layers import (
     check_layer,
 )
 from widelimit.networks.layers import Weighted as WithWeights
-from widelimit.networks.lowering import Signal, after, lower
+from widelimit.networks.lowering import Signal, after, entering, lower
 from widelimit.networks.plan import Join, Mask, Window, walk
 
 Shape: TypeAlias = tuple[int, ...]
@@ -155,7 +155,7 @@ def build_ensemble(net: Layer, input_shape: tuple[int, ...], count: int, last_wi
 
 def _has_unlike_channels(copies: Copies) -> bool:
     """Whether its first channels may have another kernel than the rest, or be hard to tell apart."""
-    signal = Signal(copies.input_shape[:-1], copies.input_shape[-1]).through(copies.body)
+    signal = entering(copies.input_shape).through(copies.body)
     steps = list(walk(signal.steps, joins=True))
     branched = any(isinstance(step, Join) and (step.first or step.how != "sum") for step in steps)
     return signal.uneven and (branched or Mask() in steps)

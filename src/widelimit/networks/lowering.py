@@ -35,7 +35,7 @@ class Lowerable(Protocol):
 def lower(
     net: Lowerable, input_shape: int | Sequence[int], *, standard: bool = False, keep_positions: bool = False
 ) -> Plan:
-    signal = _entering(shape := sample_shape(input_shape), standard).through(net)
+    signal = entering(shape := sample_shape(input_shape), standard).through(net)
     if signal.spatial and not keep_positions:
         raise ArchitectureError(
             f"The network still has spatial axes {signal.spatial} after {signal.source}, but a kernel needs it to end "
@@ -72,11 +72,11 @@ def after(layer: Lowerable, shape: tuple[int, ...]) -> "Signal":
 
 
 def count_parameters(net: Lowerable, input_shape: int | Sequence[int]) -> int:
-    return _entering(sample_shape(input_shape)).through(net).parameters
+    return entering(sample_shape(input_shape)).through(net).parameters
 
 
-def _entering(shape: tuple[int, ...], standard: bool = False) -> "Signal":
-    return Signal(shape[:-1], shape[-1], standard=standard)
+def entering(shape: Sequence[int], standard: bool = False) -> "Signal":
+    return Signal(tuple(shape[:-1]), shape[-1], standard=standard)
 
 
 def sample_shape(input_shape: int | Sequence[int]) -> tuple[int, ...]:

@@ -224,6 +224,11 @@ class Plan:
             [math.prod(self.image), *(math.prod(max(axis.inputs, axis.outputs) for axis in one) for one in maps)]
         )
 
+    @property
+    def integrated(self) -> bool:
+        """Whether an activation has no closed form."""
+        return any(map(is_integrated, walk(self.steps)))
+
     @cached_property
     def needs_edges(self) -> bool:
         return any(isinstance(step, Gather) for step in walk(self.body))

@@ -9,7 +9,7 @@ from widelimit._util.errors import ArchitectureError
 from widelimit.networks.activations import Identity
 from widelimit.networks.containers import Container, Residual, Serial, Sum, leaves
 from widelimit.networks.layers import Dropout, Layer
-from widelimit.networks.lowering import Signal
+from widelimit.networks.lowering import Signal, entering
 from widelimit.networks.powers import Polynomial
 
 _MOST_LAYERS_IN_A_JOIN = 5000
@@ -30,7 +30,7 @@ class Flow:
 
     @classmethod
     def start(cls, shape: Sequence[int]) -> Self:
-        return cls(Signal(tuple(shape[:-1]), shape[-1]))
+        return cls(entering(shape))
 
     @property
     def gaussian(self) -> bool:

@@ -7,6 +7,7 @@ from widelimit._util.errors import ResourceError
 from widelimit.engines.compiled.rewriting import rewritten
 from widelimit.engines.compiled.stages import Pool, pools_of, split_stages
 from widelimit.networks.interface import integrated_name
+from widelimit.networks.lowering import collapses
 from widelimit.networks.plan import (
     Affine,
     Attend,
@@ -48,7 +49,7 @@ def _without_planes(step: Step) -> str | None:
     if isinstance(step, Attend | Gather):
         return "attention" if isinstance(step, Attend) else "a graph"
     if isinstance(step, Join):
-        if any(isinstance(inner, Collapse) for inner in walk([step])):
+        if collapses(step):
             return "branches that end in vectors"
         if pools_of(step.first) != pools_of(step.second):
             return "branches whose pools or strides differ"

@@ -44,7 +44,7 @@ class _Writer:
         self._gaps = script.of_samples(first.gaps, second.gaps)
         self._largest = (plan.positions if self._pooled else 1) * row_length(other.positions, bits)
         self._places: list[Address] = []
-        self._state: list[_Tensor | str | None] = []  # as in `Places`
+        self._state: list[_Tensor | str | None] = []  # as in `Places`, and read by `_products`
         self._state = ["1" if plan.vocabulary else self._products(first, second), "0" if tangent else None]
         for number, ((step, image), (other_step, other_image)) in enumerate(
             zip(first.stages, second.stages, strict=True)
@@ -79,15 +79,7 @@ class _Writer:
 
     def _multiply(self, a: Argument, steps: tuple[int, int], b: Argument, terms: int, out: _Tensor) -> _Tensor:
         self.script.call(
-            matrix_product(out.rows, out.bits),
-            a,
-            *steps,
-            b,
-            out.place,
-            out.rows,
-            terms,
-            out.columns,
-            out.length,
+            matrix_product(out.rows, out.bits), a, *steps, b, out.place, out.rows, terms, out.columns, out.length
         )
         return out
 
