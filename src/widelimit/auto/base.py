@@ -31,6 +31,7 @@ from widelimit.data.sampling import subsample
 from widelimit.data.tables.encoding import TableEncoding
 from widelimit.data.validation import record_shape
 from widelimit.estimators.base import given_ridge, given_target
+from widelimit.estimators.factor_cache import FactorCache
 from widelimit.estimators.kernel_models import KernelClassifier, KernelRegressor
 from widelimit.estimators.leave_one_out import HeldOut
 from widelimit.estimators.regression import sample_weights
@@ -83,6 +84,8 @@ class AutoModel(EstimatorWithClient):
     data_name_: str | None
     conventions_: tuple[str | None, ...]
     _added: ClassVar = {"keep": (), "training_rows_": None, "token_columns_": (), **_OF_A_FILE}
+    _unsaved: ClassVar = ("_factor_cache",)
+    _factor_cache: FactorCache | None = None  # for the estimator of a fit
 
     def __init__(
         self,
@@ -225,6 +228,7 @@ class AutoModel(EstimatorWithClient):
         settings = {"ridge": self.ridge, "solver": self.solver, **self._placement}
         settings |= {"preprocess": recipe.step(step)} | ({"flips": self.flips} if self._classifies else {})
         estimator = (KernelClassifier if self._classifies else KernelRegressor)(kernel, **settings)
+        estimator._factor_cache = self._factor_cache
         searched_rows = plan_kernel_search(len(chosen), budget(self.memory)) * searches
         return Prepared(x, targets, weights, chosen, encoding, estimator, name, searched_rows, names)
 

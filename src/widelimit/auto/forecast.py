@@ -23,6 +23,7 @@ from widelimit.matrices.samples import Samples
 from widelimit.matrices.store import store_root
 from widelimit.planning.fit import FitPlan, leave_one_out_bytes
 from widelimit.planning.gram import Matrix
+from widelimit.solvers.cholesky import factor_bytes
 from widelimit.solvers.flow import GradientFlow
 from widelimit.solvers.spectrum import eigh_flops
 
@@ -83,6 +84,9 @@ def _forecast(job: Prepared, given: KernelModel) -> Forecast:
     evaluations += _LEARNING_SAMPLES * bool(filtering)
     flops = plan.flops + (seen + 4 * rows) * values * directions + eigh_flops(directions)
     flops += eigh_flops(job.searched_rows) + _SEARCHED_MATRICES * eigh_flops(min(job.searched_rows, SEARCHED_ROWS))
+    factored = bool((cache := given._factor_cache) and cache.takes(rows) and not (given._classifies or matrix.features))
+    factor = factor_bytes(rows) * (factored and factor_bytes(rows) <= placement.spare_bytes)
+    flops += rows**3 // 2 * bool(factor)
 
     learned = whitening + len(pickle.dumps(kernel))  # a kernel's size is that of its filters
     file = chosen.nbytes + 8 * _NUMBERS_PER_SAMPLE * len(chosen) + 8 * rows * targets
@@ -95,7 +99,8 @@ def _forecast(job: Prepared, given: KernelModel) -> Forecast:
     copies = allowed - work.memory  # of the samples
     # The step learns from all the samples and their views, a chunk at a time.
     learning += (x.nbytes * flips.views * (flips.views > 1) * limited + chunk_bytes(seen * values)) * (step is not None)
-    phases = search + min(2 * search, TILE_BYTES), copies + max(learning, filtering, plan.memory_bytes), 2 * file
+    fitting = max(learning, filtering, plan.memory_bytes, (placement.kept_bytes + factor) * bool(factor))
+    phases = search + min(2 * search, TILE_BYTES), copies + fitting, 2 * file
     memory = data + learned + max(phases) + _PROGRAM_BYTES
     return Forecast(kernel, work.source.rows, len(chosen), evaluations, flops, memory, disk, plan)
 

@@ -1,7 +1,9 @@
 """The commands and their flags. Each imports its work only when it runs, so that --help is instant."""
 
+import gc
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
@@ -35,6 +37,17 @@ def _command(run: Callable[..., Outcome | None]) -> None:
     signature = inspect.Signature([flag.replace(kind=flag.KEYWORD_ONLY) for flag in flat])
     with_groups.__signature__ = signature  # type: ignore[attr-defined]
     app.command(run.__name__, help=run.__doc__)(with_groups)
+
+
+@contextmanager
+def _lasting() -> Iterator[None]:
+    """For imports. The garbage collector would look through all that they make many times, and again at exit."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 def _show_version(wanted: bool) -> None:
@@ -107,7 +120,8 @@ def predict(
     placement: Placement,
 ) -> Outcome | None:
     """Write MODEL's predictions for DATA, with probabilities or standard deviations."""
-    from widelimit.cli.predicting import run_predict
+    with _lasting():
+        from widelimit.cli.predicting import run_predict
 
     return run_predict(model, reading.request(data), output, plain, placement)
 

@@ -22,6 +22,7 @@ from widelimit.cluster.connection import cluster_of
 from widelimit.data.images.shaping import Size, checked_size
 from widelimit.data.reading import read_request
 from widelimit.data.request import Data, Request, listed
+from widelimit.estimators.factor_cache import FactorCache
 from widelimit.matrices.store import store_root
 from widelimit.networks.activations import Activation
 from widelimit.networks.layers import Layer
@@ -63,6 +64,8 @@ def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Pl
         model.training_rows_ = data.rows[model.training_rows_]
     model.estimator_._add_weights(progress=True)
     wl.save(model, output)
+    if task == "regress":  # after saving, so that Ctrl-C loses nothing
+        model.estimator_._fill_cache(progress=True)
     count, solver = min(len(y), recipe.limit or len(y)), type(model.solver_).__name__
     text = f"Saved {output}: {count:,} samples, ridge {model.ridge_:.3g}, {solver} (residual {model.residual_:.1e})."
     lines = [text, f"Held-out estimate. {score_text(model.held_out_)}"] if model.held_out_ else [text]
@@ -117,6 +120,7 @@ def _regressor(recipe: Recipe, placement: Placement) -> wl.AutoRegressor:
         engine=placement.engine,
     )
     model.set_params(**{name: vars(recipe)[name] for name in _PASSED_ON}, **placement.settings)._check_settings()
+    model._factor_cache = factor_cache(placement)
     return model
 
 
@@ -143,6 +147,10 @@ def check_placement(placement: Placement) -> None:
     budget(placement.memory)
     if placement.store is not None:
         store_root(placement.store)
+
+
+def factor_cache(placement: Placement) -> FactorCache | None:
+    return None if placement.no_cache else FactorCache()
 
 
 def _activation(name: str) -> Activation:

@@ -92,6 +92,9 @@ class Placement:
     )
     scheduler: Annotated[str | None, Option(metavar="ADDRESS", help="Compute on this Dask scheduler's workers.")] = None
     memory: Annotated[str | None, Option(metavar="SIZE", help="Such as 2GB. Default: most of what is free.")] = None
+    no_cache: Annotated[
+        bool, Option("--no-cache", help="Neither keep nor use the factored matrix that standard deviations need.")
+    ] = False
     dry_run: Annotated[
         bool, Option("--dry-run", help="Print the path and the expected time, memory and disk, and stop.")
     ] = False

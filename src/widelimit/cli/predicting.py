@@ -15,7 +15,7 @@ from widelimit._util.ragged import holds_samples
 from widelimit.auto.forecast import forecast_prediction
 from widelimit.auto.recipes import on_engine
 from widelimit.cli.estimates import dry_run
-from widelimit.cli.fitting import check_output, check_placement, read_labelled, refuse_overwriting
+from widelimit.cli.fitting import check_output, check_placement, factor_cache, read_labelled, refuse_overwriting
 from widelimit.cli.flags import Placement, Reading
 from widelimit.cli.output import Outcome, flag, say, score_text
 from widelimit.cli.prediction_files import Columns, check_length, format_of, print_columns, save_columns
@@ -24,6 +24,7 @@ from widelimit.data.reading import read_request
 from widelimit.data.request import Conventions, Data, Inputs, Request
 from widelimit.data.tables.spellings import caseless, cell_text, positions
 from widelimit.estimators.scores import accuracy_score, error_score
+from widelimit.saving import load
 from widelimit.views.evaluation import (
     Fitted,
     Model,
@@ -34,12 +35,13 @@ from widelimit.views.evaluation import (
     flattened,
     predictions,
 )
-from widelimit.views.reporting import check_destination, write_report
 
 
 def run_evaluate(
     path: Path, request: Request, limit: int | None, seed: int, placement: Placement, report: Path | None
 ) -> Outcome:
+    from widelimit.views.reporting import check_destination, write_report  # only here, so that predict starts sooner
+
     if report:
         refuse_overwriting("--report", report, path, request.path)
         check_destination(report)
@@ -93,10 +95,11 @@ def run_predict(path: Path, request: Request, output: Path | None, plain: bool, 
 def _opened(path: Path, placement: Placement) -> Fitted:
     """With its estimator set to run where the flags say."""
     check_placement(placement)
-    if not isinstance(last := flattened(model := wl.load(path))[-1], Model):
+    if not isinstance(last := flattened(model := load(path))[-1], Model):
         raise WidelimitError(f"{path} holds a {type(last).__name__}, which makes no predictions. Name a model.")
     saved = Fitted.of(model)
     saved.estimator.set_params(**placement.settings).kernel_ = on_engine(saved.estimator.kernel_, placement.engine)
+    saved.estimator._factor_cache = factor_cache(placement)
     return saved
 
 

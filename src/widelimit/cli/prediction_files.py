@@ -13,7 +13,6 @@ from typing import TextIO, TypeAlias
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-import xlsxwriter
 
 from widelimit._util.atomic import replacing
 from widelimit.cli.output import as_text
@@ -76,6 +75,8 @@ def _inert(cell: Cell, unquoted: str) -> Cell:
 
 
 def _workbook(path: Path, columns: Columns) -> bytes:
+    import xlsxwriter  # only here, so that other formats start sooner
+
     at_most(_SHEET_COLUMNS, len(columns), "columns", f"The sheet in {path}", _OTHER_FORMAT)
     content = io.BytesIO()
     options = {"constant_memory": True, "nan_inf_to_errors": True, "use_zip64": True}

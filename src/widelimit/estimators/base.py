@@ -19,6 +19,7 @@ from widelimit._util.rows import is_sparse, plain
 from widelimit.cluster.connection import cluster_of
 from widelimit.data.preprocessing import ZCA, Standardize
 from widelimit.data.validation import fitting_samples, record_shape, requires_grad
+from widelimit.estimators.factor_cache import FactorCache
 from widelimit.estimators.leave_one_out import HeldOut, LeaveOneOut
 from widelimit.estimators.new_samples import new_samples, restored
 from widelimit.estimators.regression import Distinct, Regression, sample_weights
@@ -101,7 +102,8 @@ class KernelModel(EstimatorWithParts):
     history_: Array | None
     target_name_: str | None  # only in the files of the first command line
     _added: ClassVar = dict.fromkeys(("feature_weights_", "features_", "history_", "ridge_search_", "target_name_"))
-    _unsaved: ClassVar = ("_held_out",)  # the automatic estimators read it just after the fit
+    _unsaved: ClassVar = ("_held_out", "_factor_cache")  # the automatic estimators read the first just after the fit
+    _factor_cache: FactorCache | None = None  # for error bars; only the command line gives one
 
     def __init__(
         self,

@@ -18,11 +18,14 @@ from widelimit._util.memory import Memory
 from widelimit._util.progress import Progress
 from widelimit.data.validation import as_widelimit_errors
 from widelimit.estimators.base import Fit, KernelModel
-from widelimit.estimators.posterior import Posterior
+from widelimit.estimators.factor_cache import FactorCache
+from widelimit.estimators.posterior import Posterior, cache_key
+from widelimit.estimators.regression import Regression
 from widelimit.estimators.scores import best_sharpness
 from widelimit.estimators.training_set import TrainingSet
 from widelimit.kernels.base import KernelLike
 from widelimit.matrices.samples import Step
+from widelimit.solvers.cholesky import cholesky_fits
 from widelimit.solvers.flow import GradientFlow
 from widelimit.solvers.interface import LARGEST_AUTOMATIC_CHOLESKY
 from widelimit.solvers.system import Solver
@@ -65,9 +68,9 @@ class KernelRegressor(RegressorMixin, KernelModel):
 
     def _finish(self, fit: Fit) -> None:
         self.noise_, self.scale_ = self._noise_and_scale(fit)
-        # A small matrix is kept, so that the first error bars do not compute it again.
-        small = len(self.support_) <= LARGEST_AUTOMATIC_CHOLESKY and not self._precomputed
-        self._error_bars: dict[str, Any] = {"regression": fit.regression, "client": self.client} if small else {}
+        # A small matrix is kept, so that the first error bars do not compute it again. So is one for the cache.
+        keep = (len(self.support_) <= LARGEST_AUTOMATIC_CHOLESKY or self._cache) and not self._precomputed
+        self._error_bars: dict[str, Any] = {"regression": fit.regression, "client": self.client} if keep else {}
 
     def _noise_and_scale(self, fit: Fit) -> tuple[float, Array | None]:
         """The noise's variance in units of s², and s = √(yᵀα / (N − 1)) for each target (None for one sample)."""
@@ -120,10 +123,32 @@ class KernelRegressor(RegressorMixin, KernelModel):
             kept.clear()
             kept["client"] = self.client
         if "posterior" not in kept:
-            regression = kept.pop("regression", None)
-            regression = regression or self._regression(training.matrix().gram(), progress is True)
-            kept["posterior"] = Posterior(regression, self.noise_)
+            kept["posterior"] = self._new_posterior(training, kept.pop("regression", None), progress is True)
         return kept["posterior"]
+
+    def _new_posterior(self, training: TrainingSet, regression: Regression | None, progress: bool) -> Posterior:
+        cache, system = self._cache, (self.weights_, self.centred_, self.noise_)
+        key = cache_key(training, *system) if cache else None
+        if cache and key and regression is None and (numbers := cache.read(key, training.memory)) is not None:
+            return Posterior.unpacked(*system, numbers, training.memory - numbers.nbytes)
+        regression = regression or self._regression(training.matrix().gram(), progress)
+        posterior = Posterior.of(regression, self.noise_, progress)
+        if cache and key and (parts := posterior.packed()):
+            cache.write(key, parts)
+        return posterior
+
+    @property
+    def _cache(self) -> FactorCache | None:
+        return cache if (cache := self._factor_cache) and cache.takes(len(self.support_)) else None
+
+    def _fill_cache(self, progress: Progress) -> None:
+        """Just after a fit, which still has the matrix. One that may be singular could take thirty times as long."""
+        if not self._cache or self._why_no_error_bars():
+            return
+        training, sizes = self._training_set(), self._error_bars["regression"].system(self.noise_).sizes
+        cacheable = cache_key(training, self.weights_, self.centred_, self.noise_)
+        if cacheable and cholesky_fits(sizes) and not sizes.may_be_singular:
+            self._posterior(training, progress)
 
 
 class KernelClassifier(ClassifierMixin, KernelModel):

@@ -1,39 +1,63 @@
 """The Gaussian process's variance at new samples."""
 
 from collections.abc import Callable
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
+from widelimit import __version__
 from widelimit._util.checks import Array, spans
+from widelimit._util.hashing import data_hash, json_hash
 from widelimit._util.progress import Progress, tracked
 from widelimit.estimators.regression import Regression
 from widelimit.estimators.training_set import TrainingSet
 from widelimit.matrices.base import Gram
 from widelimit.matrices.feature_source import FeatureGram
-from widelimit.solvers.cholesky import cholesky_fits, factorize
+from widelimit.matrices.samples import is_unaltered
+from widelimit.solvers.cholesky import Factor, cholesky_fits, factorize
 from widelimit.solvers.conjugate_gradient import ConjugateGradient
-from widelimit.solvers.interface import solve_system
+from widelimit.solvers.interface import reporting, solve_system
 
 _LARGEST_BATCH = 2048
 _LARGEST_ITERATIVE_BATCH = 128
+_BATCH_BYTES = 400  # for each entry of k(Z, X)
+_CACHED_FORM = 1  # a change to what `packed` means needs another
 
 
+@dataclass(frozen=True)
 class Posterior:
     """It factors the training matrix once if that fits in memory, and otherwise solves for each batch."""
 
-    def __init__(self, regression: Regression, ridge: float) -> None:
+    weights: Array
+    centred: bool
+    ridge: float
+    means: Array  # of the kernel's rows
+    inverse: Factor | Callable[[Array], Array]
+    memory: int
+    largest_batch: int = _LARGEST_BATCH
+    features: Array | None = None
+
+    @classmethod
+    def of(cls, regression: Regression, ridge: float, progress: Progress) -> "Posterior":
         system, gram = regression.system(ridge), regression.gram
-        self._roots, self._shares, self._means = gram.roots, gram.shares * gram.centred, gram.means
-        self._intercept_variance = gram.centred * ridge / gram.weights.sum()
-        self._features = table.held if (table := regression.plain._features) else None
-        self._solve: Callable[[Array], Array]
+        features = table.held if (table := regression.plain._features) else None
+        made = partial(cls, gram.weights, gram.centred, ridge, gram.means, memory=system.memory, features=features)
         if cholesky_fits(system.sizes):
-            self._solve, largest = factorize(system).solve, _LARGEST_BATCH
-        else:
-            solver, largest = ConjugateGradient(tol=1e-8), _LARGEST_ITERATIVE_BATCH
-            self._solve = lambda y: solve_system(system, y, [solver], None).coef
-        self._batch = max(1, min(largest, system.memory // (400 * system.size)))
+            with reporting(system, progress, "Factor") as watched:
+                inverse = factorize(watched)
+            return made(inverse.factor or inverse.solve)
+        solvers = [ConjugateGradient(tol=1e-8)]
+        return made(lambda y: solve_system(system, y, solvers, None).coef, largest_batch=_LARGEST_ITERATIVE_BATCH)
+
+    def packed(self) -> list[Array] | None:
+        """What is costly in it, as vectors, if that is a factor."""
+        return [self.means, *self.inverse.packed()] if isinstance(self.inverse, Factor) else None
+
+    @classmethod
+    def unpacked(cls, weights: Array, centred: bool, ridge: float, numbers: Array, memory: int) -> "Posterior":
+        means, factor = np.split(numbers, [len(weights)])
+        return cls(weights, centred, ridge, means, Factor.unpacked(len(weights), factor), memory)
 
     def predict(
         self, samples: TrainingSet, new: Array, coef: Array, weights: Array | None, progress: Progress
@@ -42,8 +66,8 @@ class Posterior:
         if weights is None and not samples.is_series:
             return self._from_entries(samples.matrix(new).gram(), samples.diagonal(new), coef, progress)
         # Features that are computed again can differ in their last bit, and a small ridge would magnify that.
-        if self._features is not None:
-            samples = replace(samples, features=self._features, memory=samples.memory - self._features.nbytes)
+        if self.features is not None:
+            samples = replace(samples, features=self.features, memory=samples.memory - self.features.nbytes)
         cross = samples.streaming.matrix(new).gram().compute(progress=progress is True)
         assert isinstance(cross, FeatureGram)
         outputs, variances = self._from_entries(cross, cross._row_features.squared_norms(), coef, progress)
@@ -51,14 +75,33 @@ class Posterior:
 
     def _from_entries(self, cross: Gram, diagonal: Array, coef: Array, progress: Progress) -> tuple[Array, Array]:
         outputs, variances, everything = np.empty((cross.shape[0], coef.shape[1])), [], np.arange(cross.shape[1])
+        total, batch = self.weights.sum(), min(self.largest_batch, self.memory // (_BATCH_BYTES * len(self.weights)))
+        roots, shares = np.sqrt(self.weights), self.weights / total * self.centred
         with tracked(progress, cross.shape[0]) as advance:
-            for rows in spans(cross.shape[0], self._batch):
+            for rows in spans(cross.shape[0], max(1, batch)):
                 entries = cross._block(np.arange(rows.start, rows.stop), everything)
                 np.matmul(entries, coef, out=outputs[rows])
                 # In the feature space centred on the training mean, the intercept's share of the variance separates.
-                own_means, grand_mean = entries @ self._shares, self._means @ self._shares
-                centred = self._roots[:, None] * (entries.T - self._means[:, None] - own_means + grand_mean)
-                prior = diagonal[rows] - 2 * own_means + grand_mean + self._intercept_variance
-                variances.append(prior - np.vecdot(centred.T, self._solve(centred).T))
+                own_means, grand_mean = entries @ shares, self.means @ shares
+                centred = roots[:, None] * (entries.T - self.means[:, None] - own_means + grand_mean)
+                prior = diagonal[rows] - 2 * own_means + grand_mean + self.centred * self.ridge / total
+                variances.append(prior - self._explained(centred))
                 advance(len(entries))
         return outputs, np.maximum(np.concatenate(variances), 0)
+
+    def _explained(self, centred: Array) -> Array:
+        if isinstance(self.inverse, Factor):
+            return self.inverse.quadratic(centred)
+        return np.vecdot(centred.T, self.inverse(centred).T)
+
+
+def cache_key(samples: TrainingSet, weights: Array, centred: bool, ridge: float) -> str | None:
+    """Of all that decides the factor, or None if it must not be cached.
+
+    Features that are computed again can differ in their last bit, and would not be those that were factored.
+    """
+    kernel, x = samples.solved_kernel, samples.solved_samples
+    if kernel._feature_form or samples.cluster or not (x.step is None or is_unaltered(x.step)):
+        return None
+    matrix = kernel.fingerprint, kernel.precision, x.hash, x.step_identity
+    return json_hash([__version__, _CACHED_FORM, matrix, data_hash(weights), bool(centred), float(ridge)])

@@ -5,7 +5,6 @@ import math
 import numpy as np
 from scipy.optimize import brentq
 from scipy.special import softmax
-from sklearn.metrics import r2_score
 
 from widelimit._util.checks import Array
 
@@ -56,6 +55,8 @@ def squared_errors(truth: Array, predicted: Array) -> Array:
 
 def error_score(truth: Array, predicted: Array, weights: Array | None = None) -> Score:
     """The standard error is the RMSE's, by the delta method: that of the mean square, over twice the root."""
+    from sklearn.metrics import r2_score  # only here, so that a prediction starts sooner
+
     squares = squared_errors(truth, predicted)
     mean = float(np.average(squares, weights=weights))
     error = None if len(truth) < 2 else mean and math.sqrt(mean) * standard_error(squares / mean, weights) / 2

@@ -32,12 +32,13 @@ class Cholesky(Solver):
         if is_primal(sizes):
             return Cost(sizes.size * sizes.width**2 + eigh_flops(sizes.width), _primal_bytes(sizes))
         pseudo_inverse = min(eigh_bytes(sizes.size), sizes.memory) * sizes.may_be_singular
-        return Cost(sizes.size**3 // 2, max(_factor_bytes(sizes.size, _tile_side(sizes)), pseudo_inverse))
+        return Cost(sizes.size**3 // 2, max(factor_bytes(sizes.size, _tile_side(sizes)), pseudo_inverse))
 
 
 class Inverse(NamedTuple):
     solve: Callable[[Array], Array]
     singular: bool
+    factor: "Factor | None" = None
 
 
 def is_primal(sizes: SystemSizes) -> bool:
@@ -46,7 +47,7 @@ def is_primal(sizes: SystemSizes) -> bool:
 
 
 def cholesky_fits(sizes: SystemSizes) -> bool:
-    dual_bytes = eigh_bytes(sizes.size) if sizes.may_be_singular else _factor_bytes(sizes.size, _SMALLEST_TILE)
+    dual_bytes = eigh_bytes(sizes.size) if sizes.may_be_singular else factor_bytes(sizes.size, _SMALLEST_TILE)
     return is_primal(sizes) or dual_bytes <= sizes.memory
 
 
@@ -58,25 +59,25 @@ def _primal_bytes(sizes: SystemSizes) -> int:
     return eigh_bytes(sizes.width) + 24 * sizes.width * _strip_rows(sizes)
 
 
-def _factor_bytes(size: int, side: int) -> int:
+def factor_bytes(size: int, side: int = _LARGEST_TILE) -> int:
     return 4 * size * (size + min(size, side)) + 8 * min(size, side) ** 2
 
 
 def _tile_side(sizes: SystemSizes) -> int:
     size, side = sizes.size, _LARGEST_TILE
-    while side > _SMALLEST_TILE and _factor_bytes(size, side) > sizes.memory:
+    while side > _SMALLEST_TILE and factor_bytes(size, side) > sizes.memory:
         side //= 2
     job = f"Factoring a matrix of {size:,} rows"
-    require(_factor_bytes(size, side), sizes.memory, job, "Allow more memory, or use conjugate gradients.")
+    require(factor_bytes(size, side), sizes.memory, job, "Allow more memory, or use conjugate gradients.")
     return -(-size // -(-size // side))
 
 
 def factorize(system: System) -> Inverse:
     if is_primal(system.sizes):
         return _primal_inverse(system)
-    factor = _Factor.of(system)
+    factor = Factor.of(system)
     if factor and (not system.may_be_singular or factor.smallest_eigenvalue() > 2 * system.noise):
-        return Inverse(factor.solve, singular=False)
+        return Inverse(factor.solve, singular=False, factor=factor)
     del factor
     remedy = f"Allow more memory, or use a ridge above {2 * system.noise:.1e}."
     job = f"The pseudo-inverse of a singular matrix of {system.size:,} rows"
@@ -116,7 +117,7 @@ def _primal_inverse(system: System) -> Inverse:
     return Inverse(solve, system.may_be_singular)
 
 
-class _Factor:
+class Factor:
     """L in K + λI = L Lᵀ, as tiles. One LAPACK call could overflow 32-bit indices, and would ignore Ctrl-C.
 
     All arithmetic goes through SciPy. NumPy has a BLAS of its own, and their idle threads would fight for the cores.
@@ -127,7 +128,7 @@ class _Factor:
         self._tiles: list[list[Array]] = []
 
     @classmethod
-    def of(cls, system: System) -> "_Factor | None":
+    def of(cls, system: System) -> "Factor | None":
         factor, indices = cls(system.size, _tile_side(system.sizes)), np.arange(system.size)
         for i, rows in enumerate(factor._spans):
             # The transposes of the tiles above the diagonal are in the column order that BLAS overwrites in place.
@@ -146,12 +147,37 @@ class _Factor:
             system.report((rows.stop / system.size) ** 3)
         return factor
 
-    def solve(self, y: Array) -> Array:
+    def packed(self) -> list[Array]:
+        """As vectors, with no copies: the side of a tile, and then the tiles."""
+        return [np.array([self._spans[0].stop], float), *(tile.ravel("F") for row in self._tiles for tile in row)]
+
+    @classmethod
+    def unpacked(cls, size: int, numbers: Array) -> "Factor":
+        """From those vectors, end to end."""
+        factor, end = cls(size, int(numbers[0])), 1
+        sides = [rows.stop - rows.start for rows in factor._spans]
+        for i, height in enumerate(sides):
+            factor._tiles.append([])
+            for width in sides[: i + 1]:
+                start, end = end, end + height * width
+                factor._tiles[i].append(numbers[start:end].reshape(height, width, order="F"))
+        return factor
+
+    def _forward(self, y: Array) -> list[Array]:
+        """L⁻¹y, in a part for each row of tiles."""
         parts = [y[rows] for rows in self._spans]
         for i, row in enumerate(self._tiles):
             for j in range(i):
                 parts[i] = blas.dgemm(-1.0, row[j], parts[j], 1.0, parts[i])
             parts[i] = blas.dtrsm(1.0, row[i], parts[i], lower=True)
+        return parts
+
+    def quadratic(self, y: Array) -> Array:
+        """yᵀ (K + λI)⁻¹ y for each column, which is half the work of solving."""
+        return np.sum([np.einsum("ij,ij->j", part, part) for part in self._forward(y)], axis=0)
+
+    def solve(self, y: Array) -> Array:
+        parts = self._forward(y)
         for i, row in reversed(list(enumerate(self._tiles))):
             parts[i] = blas.dtrsm(1.0, row[i], parts[i], lower=True, trans_a=True)
             for j in range(i):

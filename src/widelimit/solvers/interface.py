@@ -2,7 +2,8 @@
 
 import math
 import warnings
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -102,17 +103,23 @@ def chosen_solvers(given: Solver | None, sizes: SystemSizes, iterative: Conjugat
     return replace(iterative, steps=sizes.size // 100), Cholesky()  # by then, factoring would have been as quick
 
 
+@contextmanager
+def reporting(system: System, progress: Progress, label: str) -> Iterator[System]:
+    """The system, with a solver's reports going to `progress`."""
+    with tracked(progress, _PROGRESS_UNITS, label) as advance:
+        forward = forwarding(advance, _PROGRESS_UNITS)
+        yield replace(system, report=lambda share: forward(int(share * (_PROGRESS_UNITS - 1)), _PROGRESS_UNITS))
+        forward(1, 1)
+
+
 def solve_system(system: System, y: Array, solvers: Sequence[Solver], progress: Progress) -> Solution:
     """By the first of the `solvers` that converges."""
     if (diagonal := system.gram._diagonal()).min() < -100 * system.noise:
         raise WidelimitError(f"The matrix is not positive semidefinite: its diagonal holds {diagonal.min():.3g}.")
-    with tracked(progress, _PROGRESS_UNITS, "Solve ") as advance:
-        forward = forwarding(advance, _PROGRESS_UNITS)
-        system = replace(system, report=lambda share: forward(int(share * (_PROGRESS_UNITS - 1)), _PROGRESS_UNITS))
+    with reporting(system, progress, "Solve ") as watched:
         for solver in solvers:
-            if (solution := _judged(system, y, solver)).converged:
+            if (solution := _judged(watched, y, solver)).converged:
                 break
-        forward(1, 1)
     if not solution.converged:
         if isinstance(solution.solver, GradientFlow):
             remedy = 'Allow more memory, add a ridge, or use a shorter time or the method "eigh".'

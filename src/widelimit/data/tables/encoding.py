@@ -10,8 +10,6 @@ from typing import ClassVar, Self
 import numpy as np
 import pandas as pd
 from numpy.typing import ArrayLike
-from sklearn.impute import SimpleImputer
-from sklearn.preprocessing import OneHotEncoder, QuantileTransformer, StandardScaler
 
 from widelimit._util.arguments import argument
 from widelimit._util.checks import Array
@@ -83,6 +81,9 @@ class TableEncoding(Saved):
     @classmethod
     def learn(cls, table: ArrayLike | pd.DataFrame, keep: Sequence[str], weights: Array, targets: Array | None) -> Self:
         """From the rows whose weight is not 0. With their `targets`, it pulls in strays that those do not explain."""
+        from sklearn.impute import SimpleImputer  # only here, so that a prediction starts sooner
+        from sklearn.preprocessing import QuantileTransformer, StandardScaler
+
         used = weights > 0
         everything, weights = typed(as_frame(table), {})[0][used], weights[used]
         frame, identifiers = _informative(everything, keep, isinstance(table, pd.DataFrame))
@@ -222,6 +223,8 @@ def _is_identifier(column: pd.Series, even_numbers: bool) -> bool:
 
 
 def _categories(column: pd.Series) -> tuple[str, ...]:
+    from sklearn.preprocessing import OneHotEncoder
+
     codes, texts = distinct_texts(column)
     remedy = f"Remove it, or read the file with {argument('ignore', column.name)}."
     at_most(MOST_CATEGORIES, len(texts), "categories", f"The column '{column.name}'", remedy)

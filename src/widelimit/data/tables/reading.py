@@ -11,7 +11,7 @@ from widelimit._util.arguments import argument
 from widelimit._util.checks import Array
 from widelimit._util.errors import ResourceError, WidelimitError
 from widelimit.data.request import Conventions, Data, Request, listed
-from widelimit.data.tables import delimited, excel
+from widelimit.data.tables import delimited
 from widelimit.data.tables.columns import check_finite, kind_of, place, typed
 from widelimit.data.tables.layout import text_frame
 from widelimit.data.tables.spellings import as_period, caseless, cell_text, is_missing, is_value, positions
@@ -26,6 +26,8 @@ def read_delimited(request: Request) -> Data:
 
 
 def read_workbook(request: Request) -> Data:
+    from widelimit.data.tables import excel  # only here, so that other formats start sooner
+
     rows, faults = excel.read_rows(request)
     return table_data(request, text_frame(request, rows, "row"), faults=faults)
 
