@@ -33,7 +33,8 @@ NEW_MEMBERS = {
     "Concat Product Sum": "parameter_count with_width",
     f"{NEW_ACTIVATIONS} {OLD_ACTIVATIONS}": "expectations value",
 }
-UNRELEASED = {*NEW_NAMES.split(), *NEW_ACTIVATIONS.split()} | {
+NEW_FLAGS = [f"widelimit {command} --no-cache" for command in ("fit", "evaluate", "predict")]
+UNRELEASED = {*NEW_NAMES.split(), *NEW_ACTIVATIONS.split(), *NEW_FLAGS} | {
     f"{owner}.{name}" for owners, names in NEW_MEMBERS.items() for owner in owners.split() for name in names.split()
 }
 
