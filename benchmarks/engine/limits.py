@@ -115,7 +115,7 @@ def first_result() -> None:
             print_row(f"`{net}`", *(seconds(one, shape, cache) for one in (net, net, other)))
 
 
-if __name__ == "__main__":
+def run() -> None:
     arithmetic_limit()
     growth()
     strides()
