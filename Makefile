@@ -38,7 +38,7 @@ bench: .venv/.bench $(PEER)/.installed
 bench-architectures: .venv/.base $(PEER)/.installed
 	$(BIN)/python benchmarks/architecture_speed.py --peer $(PEER)/bin/python $(FLAGS)
 
-bench-engine: .venv/.base
+bench-engine: .venv/.bench
 	$(BIN)/python benchmarks/engine_limits.py $(FLAGS)
 
 bench-solvers: .venv/.base
