@@ -12,12 +12,12 @@ from widelimit.engines.inputs import check_inputs
 from widelimit.kernels.algebra import PublicKernel
 from widelimit.kernels.base import FLOAT32_PRECISION, BaseKernel, digest
 from widelimit.kernels.feature_form import FeatureForm, FeatureMap
+from widelimit.kernels.of_network import NetworkKernel
 from widelimit.matrices.feature_source import FeatureSource
 from widelimit.matrices.feature_table import FeatureTable, Recipe
 from widelimit.matrices.samples import Samples
 from widelimit.matrices.source import Source
 from widelimit.networks.activations import own_values
-from widelimit.networks.layers import Layer
 from widelimit.networks.lowering import lower
 
 
@@ -62,10 +62,8 @@ class FeatureKernel(PublicKernel, FeatureMap):
         return FeatureTable(Recipe(self, Samples(x), working_bytes=room // 3, map_bytes=room // 3), holds=False)
 
 
-class NetworkFeatures(FeatureKernel):
+class NetworkFeatures(FeatureKernel, NetworkKernel):
     """Its columns come from copies of a network."""
-
-    net: Layer
 
     @property
     def fingerprint(self) -> str:

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import methodcaller
 from typing import Any, ClassVar, cast
@@ -96,6 +96,29 @@ class CompoundKernel(PublicKernel):
 
     def _with_leaves(self, change: Callable[[BaseKernel], BaseKernel]) -> BaseKernel:
         return self._with_parts([part._with_leaves(change) for part in self._parts])
+
+    @property
+    def settings(self) -> dict[str, float]:
+        """Its own continuous settings, and those of its parts after their names, as in `first.sigma`."""
+        parts = zip(self._part_names, self._parts, strict=True)
+        inner = {f"{name}.{key}": value for name, part in parts for key, value in part.settings.items()}
+        return self._own_settings | inner
+
+    def _changed(self, values: Mapping[str, float]) -> BaseKernel:
+        def within(prefix: str) -> dict[str, float]:
+            return {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
+
+        parts = zip(self._part_names, self._parts, strict=True)
+        own = {key: values[key] for key in values.keys() & self._own_settings.keys()}
+        changed = self._with_own_settings(own) if own else self
+        return changed._with_parts([part._with_settings(within(f"{name}.")) for name, part in parts])
+
+    @property
+    def _own_settings(self) -> dict[str, float]:
+        return {}
+
+    def _with_own_settings(self, values: Mapping[str, float]) -> "CompoundKernel":
+        return replace(self, **values)  # type: ignore[type-var]
 
     def _check_samples(self, name: str, x: Array) -> None:
         for part in self._parts:
@@ -224,6 +247,10 @@ class ScaledKernel(_Arithmetic):
     def __post_init__(self) -> None:
         super().__post_init__()
         object.__setattr__(self, "factor", real_number("A kernel's factor", self.factor, positive=True))
+
+    @property
+    def _own_settings(self) -> dict[str, float]:
+        return {"factor": self.factor}
 
     def _fingerprint_from(self, parts: list[str]) -> str:
         return digest(f"{self.factor!r} * {parts}")

@@ -2,7 +2,7 @@
 
 import hashlib
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -15,6 +15,7 @@ from widelimit._util.progress import Progress
 from widelimit._util.ragged import needs_groups, one_of_each_shape
 from widelimit._util.rows import Rows
 from widelimit.kernels.feature_form import FeatureForm
+from widelimit.networks.settings import check_names
 
 KernelLike: TypeAlias = Callable[..., ArrayLike]  # one of our kernels, or a user's function of (x1, x2)
 
@@ -47,6 +48,20 @@ class BaseKernel:
     def precision(self) -> float:
         """The most rounding error of an entry k(x, x'), as a share of the larger of k(x, x) and k(x', x')."""
         return 1e-13
+
+    @property
+    def settings(self) -> dict[str, float]:
+        """The continuous settings by name, such as `sigma`, `layers.0.w_std` or, in a sum, `first.sigma`."""
+        return {}
+
+    def _with_settings(self, values: Mapping[str, float]) -> "BaseKernel":
+        """A copy in which some of `settings` have other values."""
+        check_names(values, self.settings)
+        return self._changed(values) if values else self
+
+    def _changed(self, values: Mapping[str, float]) -> "BaseKernel":
+        """The same, for known names. A kernel that has settings defines it."""
+        raise NotImplementedError
 
     # What every kernel defines.
 

@@ -1,7 +1,8 @@
 """The linear and Gaussian kernels. Both treat each sample as one flat vector."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -56,6 +57,14 @@ class Rbf(_FlatKernel):
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "sigma", real_number("sigma", self.sigma, positive=True))
+
+    @property
+    def settings(self) -> dict[str, float]:
+        """The one continuous setting, `sigma`."""
+        return {"sigma": self.sigma}
+
+    def _changed(self, values: Mapping[str, float]) -> "Rbf":
+        return replace(self, **values)
 
     def _evaluator(self, input_shape: tuple[int, ...]) -> Evaluator:
         return _Gaussians(math.prod(input_shape), self.sigma)

@@ -1,7 +1,8 @@
 """Exact fully connected layers on top of any kernel."""
 
 import math
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import NamedTuple, cast
 
 import numpy as np
@@ -28,6 +29,7 @@ from widelimit.networks.layers import Layer, check_layer
 from widelimit.networks.lowering import lower_head
 from widelimit.networks.maths import NUMPY
 from widelimit.networks.plan import Affine, is_kinked, walk
+from widelimit.networks.settings import settings_of, with_settings
 
 _SHALLOW = 10  # layers, which together magnify the inner kernel's rounding no more than one does
 
@@ -74,6 +76,13 @@ class Composed(CompoundKernel):
     @property
     def _has_dropout(self) -> bool:  # type: ignore[override]
         return has_dropout(self.net) or self._inner._has_dropout
+
+    @property
+    def _own_settings(self) -> dict[str, float]:
+        return settings_of(self.net)
+
+    def _with_own_settings(self, values: Mapping[str, float]) -> "Composed":
+        return replace(self, net=with_settings(self.net, values))
 
     def _fingerprint_from(self, parts: list[str]) -> str:
         return digest(f"{parts[0]} then {self.kind} {self.net!r}{own_values(self.net) or ''}")

@@ -18,6 +18,7 @@ from widelimit.engines.inputs import check_inputs, kept_positions
 from widelimit.engines.routing import ENGINES, describe_path, evaluator
 from widelimit.engines.tiling import kernel_blocks
 from widelimit.kernels.base import digest
+from widelimit.kernels.of_network import NetworkKernel
 from widelimit.kernels.tiled import TiledKernel
 from widelimit.networks.activations import own_values, refuse_own_activations
 from widelimit.networks.containers import has_dropout
@@ -30,7 +31,7 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
-class Kernel(TiledKernel):
+class Kernel(TiledKernel, NetworkKernel):
     """The NTK, E ⟨∇f(x), ∇f(x')⟩, or the NNGP, E f(x) f(x'), of `net` at infinite width, per output unit.
 
     Inputs are (n, d), or up to three spatial axes and then the channels; or tokens, graphs, or a list of arrays of
