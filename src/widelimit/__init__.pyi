@@ -11,7 +11,11 @@ from ._util.errors import (
     WidelimitError as WidelimitError,
 )
 from ._util.ragged import Graph as Graph
+from .analysis.chaos import critical_w_std as critical_w_std
+from .analysis.depth import Propagation as Propagation, propagation as propagation
 from .analysis.dynamics import Dynamics as Dynamics, Prediction as Prediction
+from .analysis.selection import select as select
+from .analysis.spectra import Spectrum as Spectrum, spectrum as spectrum
 from .auto.estimators import AutoClassifier as AutoClassifier, AutoRegressor as AutoRegressor
 from .data.preprocessing import ZCA as ZCA, Standardize as Standardize
 from .data.reading import read as read

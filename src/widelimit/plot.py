@@ -3,6 +3,7 @@
 They need the extra `plot`. Text from the data is shown as it is, and never read as Plotly's tags.
 """
 
+from widelimit.views.figures.analysis import propagation, selection, spectrum
 from widelimit.views.figures.convergence import convergence, ridge_search
 from widelimit.views.figures.functions import curves, training
 from widelimit.views.figures.grids import loss_surface, matrix
@@ -18,7 +19,10 @@ __all__ = [
     "matrix",
     "mistakes",
     "predicted_against_true",
+    "propagation",
     "report",
     "ridge_search",
+    "selection",
+    "spectrum",
     "training",
 ]

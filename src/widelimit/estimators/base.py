@@ -1,7 +1,6 @@
 """What the regressor and the classifier share."""
 
 import os
-import warnings
 from collections.abc import Callable, Mapping
 from typing import Any, ClassVar, NamedTuple, Self
 
@@ -10,15 +9,15 @@ from numpy.typing import ArrayLike
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
-from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, real_number, spans, whole_number
-from widelimit._util.errors import SingularMatrixWarning, WidelimitError
+from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory, budget, require
 from widelimit._util.progress import Progress, forwarding, tracked
 from widelimit._util.rows import is_sparse, plain
 from widelimit.cluster.connection import cluster_of
-from widelimit.data.preprocessing import ZCA, Standardize
+from widelimit.data.preprocessing import ZCA
 from widelimit.data.validation import fitting_samples, record_shape, requires_grad
+from widelimit.estimators.collapse import warn_if_constant
 from widelimit.estimators.factor_cache import FactorCache
 from widelimit.estimators.leave_one_out import HeldOut, LeaveOneOut
 from widelimit.estimators.new_samples import new_samples, restored
@@ -212,14 +211,8 @@ class KernelModel(EstimatorWithParts):
     def _fit(self, matrix: Matrix | GivenMatrix, distinct: Distinct, progress: Progress) -> None:
         plan = self._plan(matrix, distinct)
         regression = self._regression(matrix.gram(plan.placement), progress)
-        if len(distinct.firsts) > 1 and regression.sees_no_differences():
-            scaling = f"Centre and scale the inputs, for example with {argument('preprocess', Standardize())}."
-            warnings.warn(
-                "To this kernel the samples differ by little more than rounding error, so the model can learn little. "
-                + (scaling if self.input_shape_ else "Make the kernel from module.double()."),
-                SingularMatrixWarning,
-                stacklevel=3,
-            )
+        if len(distinct.firsts) > 1:
+            warn_if_constant(regression, self.kernel_, takes_arrays=bool(self.input_shape_))
         self.ridge_, self.ridge_search_, search = plan.ridge or 0.0, None, None
         if plan.left_out:
             search = LeaveOneOut(regression, distinct.observations, self.fit_intercept, plan.left_out)

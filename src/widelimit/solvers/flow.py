@@ -9,6 +9,7 @@ from scipy.linalg import expm
 from widelimit._util.checks import Array, one_of, real_number
 from widelimit._util.memory import require
 from widelimit.solvers.descent import WORKING_VECTORS
+from widelimit.solvers.lanczos import Krylov, krylov_bytes
 from widelimit.solvers.spectrum import Spectrum, eigh_bytes, eigh_flops
 from widelimit.solvers.system import Attempt, Cost, Solver, System, SystemSizes
 
@@ -110,7 +111,7 @@ def _krylov_basis(sizes: SystemSizes, columns: int) -> tuple[int, int]:
     least = vector_bytes + 8 * size * min(size, 4 * columns)
     require(least, sizes.memory, f"The gradient flow of {size:,} rows", "Allow more memory, or use fewer samples.")
     capacity = min(size, _LARGEST_KRYLOV_BASIS)
-    while (taken := vector_bytes + 8 * capacity * (size + capacity) + eigh_bytes(capacity)) > sizes.memory:
+    while (taken := vector_bytes + krylov_bytes(size, capacity)) > sizes.memory:
         if capacity <= columns:
             break
         capacity = capacity * 7 // 8
@@ -118,29 +119,25 @@ def _krylov_basis(sizes: SystemSizes, columns: int) -> tuple[int, int]:
 
 
 def _by_lanczos(system: System, y: Array, duration: float) -> Attempt:
-    """Block Lanczos with full reorthogonalization: the flow of K's projection on a growing Krylov space."""
-    size, capacity = system.size, _krylov_basis(system.sizes, y.shape[1])[0]
-    basis, projected = np.empty((capacity, size)), np.zeros((capacity, capacity))
-    sizes = np.linalg.norm(y, axis=0)
-    new = _beyond(basis[:0], y / np.where(sizes > 0, sizes, 1), 1e-14)
-    best, used, next_check = Attempt(np.zeros_like(y), [], accurate=not new.shape[1]), 0, 1
-    while new.shape[1] and used + new.shape[1] <= capacity:
-        start, used = used, used + new.shape[1]
-        basis[start:used], image = new.T, system.gram._product(new)
-        projected[start:used, :used] = (basis[:used] @ image).T  # eigh reads only the lower triangle
-        new = _beyond(basis[:used], image, 1e-15 * np.abs(projected.diagonal()).sum())[:, : size - used]
-        if used < next_check and new.shape[1] and used + new.shape[1] <= capacity:
+    """The flow of K's projection on a growing Krylov space."""
+    capacity = _krylov_basis(system.sizes, y.shape[1])[0]
+    space, next_check = Krylov(system.gram, y, capacity), 1
+    best = Attempt(np.zeros_like(y), [], accurate=space.is_complete)
+    while space.can_grow:
+        image = space.grow()
+        basis, start, used = space.basis, space.last.start, space.last.stop
+        if used < next_check and space.can_grow:
             continue
-        spectrum = Spectrum.of(projected[:used, :used], system.noise)
-        small = _filtered(spectrum, system, basis[:used] @ y, duration)
-        coef, next_check = basis[:used].T @ small.coef, used + max(3 * y.shape[1], used // 5)
+        spectrum = Spectrum.of(space.projected, system.noise)
+        small = _filtered(spectrum, system, basis @ y, duration)
+        coef, next_check = basis.T @ small.coef, used + max(3 * y.shape[1], used // 5)
         # Rounding limits the accuracy to the condition number times 1e-16.
         gain = min(duration, spectrum.inverse_values(system.ridge).max())
         tolerance = max(_LANCZOS_TOLERANCE, 1e-15 * gain * spectrum.values[-1])
         # Kα must not leave the basis either: a huge part of α near the null space can hide an error in the rest.
-        outside = (image - basis[:used].T @ (basis[:used] @ image)) @ small.coef[start:]
+        outside = (image - basis.T @ (basis @ image)) @ small.coef[start:]
         steady = _small(coef - best.coef, coef, min(tolerance, 1e-6)) and _small(outside, y, min(tolerance, 1e-4))
-        settled = not new.shape[1] or (start > 0 and steady)
+        settled = space.is_complete or (start > 0 and steady)
         best = Attempt(coef, [], small.singular, accurate=bool(settled))
         system.report(used / capacity)
         if settled:
@@ -150,12 +147,3 @@ def _by_lanczos(system: System, y: Array, duration: float) -> Attempt:
 
 def _small(errors: Array, values: Array, tolerance: float) -> bool:
     return bool((np.linalg.norm(errors, axis=0) <= tolerance * np.linalg.norm(values, axis=0)).all())
-
-
-def _beyond(basis: Array, vectors: Array, floor: float) -> Array:
-    """Orthonormal columns for the part of `vectors`, stronger than `floor`, that the rows of `basis` do not span."""
-    for least in (floor, 0.5):  # a weak part is mostly rounding error, and no longer orthogonal once it is scaled up
-        vectors = vectors - basis.T @ (basis @ vectors)
-        left, singular, _ = np.linalg.svd(vectors - basis.T @ (basis @ vectors), full_matrices=False)
-        vectors = left[:, singular > least]
-    return vectors

@@ -63,12 +63,8 @@ def solve(
     check_solver(solver)
     if precision is not None:
         precision = real_number("precision", precision, minimum=0)
-    K = dense(K, "A solver", memory)
-    gram = K if isinstance(K, Gram) else array_gram("K", real_array("K", K), precision, budget(memory))
-    if not gram._symmetric:
-        raise WidelimitError("K must be the Gram matrix of the training samples with themselves: gram(kernel, x).")
-    if targets.ndim > 2 or len(targets) != gram.shape[0]:
-        raise WidelimitError(f"y must have one row for each of K's {gram.shape[0]}, but its shape is {targets.shape}.")
+    gram = symmetric_gram(K, precision, memory)
+    check_rows(targets, gram)
     allowed, reserved = gram._spare_bytes if memory is None else budget(memory), 8 * _TARGET_COPIES * targets.size
     require(reserved, allowed, f"Solving for y of shape {targets.shape}", "Allow more memory, or use fewer targets.")
     noise = noise_level(gram._diagonal(), gram.precision if precision is None else precision)
@@ -85,6 +81,19 @@ def check_solver(solver: object) -> None:
         raise WidelimitError(
             f"solver must be None, Cholesky(), ConjugateGradient(), Boosting() or GradientFlow(), not {solver!r}."
         )
+
+
+def symmetric_gram(K: ArrayLike | Gram, precision: float | None, memory: Memory) -> Gram:
+    K = dense(K, "A solver", memory)
+    gram = K if isinstance(K, Gram) else array_gram("K", real_array("K", K), precision, budget(memory))
+    if not gram._symmetric:
+        raise WidelimitError("K must be the Gram matrix of the training samples with themselves: gram(kernel, x).")
+    return gram
+
+
+def check_rows(y: Array, gram: Gram) -> None:
+    if y.ndim > 2 or len(y) != gram.shape[0]:
+        raise WidelimitError(f"y must have one row for each of K's {gram.shape[0]}, but its shape is {y.shape}.")
 
 
 def array_gram(name: str, matrix: Array, precision: float | None, allowed: int) -> Gram:
