@@ -47,6 +47,30 @@ def test_matrix_takes_a_gram():
     assert_allclose(wl.plot.matrix(wl.gram(wl.Linear(), X, X[:3])).data[0].z, X @ X[:3].T)
 
 
+def test_the_spectrum_of_a_diagonal_matrix():
+    found = wl.spectrum(np.diag([1.0, 4, 0, 2]), [1, 2, 2, 1])
+    values, shares, errors = wl.plot.spectrum(found, ridge=0.5).data
+    assert_allclose([values.x, values.y, shares.y], [[1, 2, 3], [4, 2, 1], [0.4, 0.5, 0.6]])
+    assert_allclose(errors.y, found.learning_curve([1, 2], 0.5))
+    assert [line.name for line in wl.plot.spectrum({"a": found, "b": wl.spectrum([[1]])}).data] == ["a", "b"]
+    with pytest.raises(wl.WidelimitError, match=r"what wl\.spectrum returns"):
+        wl.plot.spectrum(np.eye(2))
+
+
+def test_propagation_is_drawn_after_the_layers_with_weights():
+    variance, _, gain = wl.plot.propagation(wl.propagation(wl.mlp(2, w_std=2, b_std=0), variance=3)).data
+    assert_allclose([variance.x, variance.y, gain.y], [[0, 1, 3, 5], [3, 12, 24, 48], [1, 4, 8, 16]])
+    assert "smaller w_std" in wl.plot.propagation(wl.propagation(wl.mlp(20, activation=wl.Exp()))).layout.title.text
+
+
+def test_a_selection_keeps_the_distances_within_a_plane():
+    plane = np.random.default_rng(0).standard_normal((30, 2))
+    pool = plane @ np.linalg.qr(np.vander([1.0, 2, 3, 4], 2))[0].T + 5
+    others, known, chosen = wl.plot.selection(pool, [7, 3], known=pool[:1], most=10).data
+    assert (len(others.x), chosen.customdata.tolist(), chosen.text) == (10, [7, 3], ("1", "2"))
+    assert_allclose(np.hypot(chosen.x - known.x, chosen.y - known.y), np.linalg.norm(plane[[7, 3]] - plane[0], axis=1))
+
+
 def test_convergence_takes_solutions_and_pairs():
     solution = wl.solve(np.diag([1.0, 2, 3]), [1, 1, 1], solver=wl.ConjugateGradient(rank=0))
     steps, pairs = wl.plot.convergence({"steps": solution, "pairs": [[10, 0.5], [1000, 0]]}).data

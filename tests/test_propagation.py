@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import torch
 from numpy.testing import assert_allclose
+from scipy.optimize import brentq
 from scipy.special import expit
 
 import widelimit as wl
@@ -38,8 +39,6 @@ def test_the_published_edges_of_chaos():
     ],
 )
 def test_the_edge_of_any_activation_meets_its_definition(activation, function, slope):
-    from scipy.optimize import brentq
-
     w_var = wl.critical_w_std(activation, 0.3) ** 2
     variance = brentq(lambda q: w_var * mean_square(slope, q) - 1, 0.09, 10)
     assert w_var * mean_square(function, variance) + 0.09 == pytest.approx(variance, rel=1e-5)

@@ -27,6 +27,8 @@ OLD_ACTIVATIONS = "Abs Cos Elementwise Erf Gelu Identity LeakyRelu NormalizedRff
 NEW_NAMES = """Aggregate Attention Concat ConvLocal ConvTranspose Dropout Embedding GaussianPool GlobalSumPool Graph
     Positions Product Resize Select SmallNetworks Sum SumPool from_torch gnn ntk_product pyramid taylor transformer
     wide_resnet"""
+NEW_ANALYSIS = """Propagation Spectrum Spectrum.alignment Spectrum.centred_alignment Spectrum.effective_dimension
+    Spectrum.learning_curve critical_w_std plot.propagation plot.selection plot.spectrum propagation select spectrum"""
 NEW_MEMBERS = {
     "Kernel": "spatial",
     "SmallNetworks": "__call__ diag fingerprint precision transform",
@@ -34,7 +36,7 @@ NEW_MEMBERS = {
     f"{NEW_ACTIVATIONS} {OLD_ACTIVATIONS}": "expectations value",
 }
 NEW_FLAGS = [f"widelimit {command} --no-cache" for command in ("fit", "evaluate", "predict")]
-UNRELEASED = {*NEW_NAMES.split(), *NEW_ACTIVATIONS.split(), *NEW_FLAGS} | {
+UNRELEASED = {*NEW_NAMES.split(), *NEW_ACTIVATIONS.split(), *NEW_ANALYSIS.split(), *NEW_FLAGS} | {
     f"{owner}.{name}" for owners, names in NEW_MEMBERS.items() for owner in owners.split() for name in names.split()
 }
 

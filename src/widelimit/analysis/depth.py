@@ -20,7 +20,7 @@ from widelimit.networks.layers import Layer, check_layer
 from widelimit.networks.plan import Affine, Pointwise, Step, walk
 
 EXTREME = 1e4  # a factor by which the variance, the gain or the distance between inputs has changed too much
-_MOST_ROWS = 40  # that are printed
+_MOST_ROWS = 30  # that are printed
 _FINDINGS = {
     "healthy": "The signal keeps its size, and tells inputs apart.",
     "explodes": "The signal explodes: its variance reaches {variance:.2g}.",
@@ -48,9 +48,11 @@ class Propagation:
     gradient_gain: Array  # the factor of a gradient's squared norm, on its way back to the input, at equal widths
     verdict: str  # "healthy", "explodes", "collapses", "dies", "chaotic" or "forgets"
     advice: str  # the verdict in words, with the remedy
+    _landmarks: Array  # the ends, and the layers with weights: the values between those only make a zigzag
 
     def __repr__(self) -> str:
-        shown = np.unique(np.linspace(0, len(self.layers) - 1, _MOST_ROWS).round().astype(int))
+        shown = np.arange(len(self.layers)) if len(self.layers) <= _MOST_ROWS else self._landmarks
+        shown = np.unique(shown[np.linspace(0, len(shown) - 1, _MOST_ROWS).round().astype(int)])
         width = max(map(len, self.layers))
         rows = (
             f"{self.layers[at]:{width}} {self.variance[at]:10.4g} {self.correlation[at]:12.6f} "
@@ -93,7 +95,9 @@ def propagation(
     verdict, advice = _judged(stages, table)
     if verdict != "healthy":
         advice += f" {_at_the_edge(stages, table) or _USUAL_REMEDIES[verdict]}"
-    return Propagation(("input", *(stage.name for stage in stages)), table[0], table[1], table[2], verdict, advice)
+    weighted = (at for at, one in enumerate(stages, 1) if any(isinstance(step, Affine) for step in walk(one.steps)))
+    names, landmarks = ("input", *(stage.name for stage in stages)), np.unique([0, *weighted, len(stages)])
+    return Propagation(names, table[0], table[1], table[2], verdict, advice, landmarks)
 
 
 def _table(stages: Sequence[Stage], inputs: Inputs) -> Array:

@@ -42,8 +42,8 @@ def spectrum(spectra: Spectrum | Mapping[str, Spectrum], *, ridge: float = 0.0) 
     panels = [_Panel("n-th eigenvalue", [(n, one.values[: len(n)]) for n, one in zip(ranks, found, strict=True)])]
     if all(one._has_targets for one in found):
         shares = [(n, one._explained[: len(n)]) for n, one in zip(ranks, found, strict=True)]
-        panels.append(_Panel("share of y in the first n", shares, logarithmic=False))
-        panels.append(_Panel("test MSE from n samples", [_learning_curve(one, ridge) for one in found]))
+        panels.append(_Panel("share of y in first n", shares, logarithmic=False))
+        panels.append(_Panel("MSE from n samples", [_learning_curve(one, ridge) for one in found]))
     x_axis = theme.axis("n", **logarithmic(np.array([1.0, max(one.size for one in found)])))
     return _stacked(list(given), panels, x_axis)
 
@@ -58,16 +58,19 @@ def _learning_curve(found: Spectrum, ridge: float) -> tuple[Array, Array]:
 
 
 def propagation(results: Propagation | Mapping[str, Propagation]) -> "theme.Figure":
-    """The variance, the correlation and the gradient's gain by layer, of a `Propagation` or a dictionary of them."""
+    """The variance, the correlation and the gradient's gain after each layer with weights.
+
+    `results` is a `Propagation`, or a dictionary of them.
+    """
     given = _results("results", results, Propagation, "propagation")
     found, panels = list(given.values()), []
     for name in ("variance", "correlation", "gradient_gain"):
-        lines = [(np.arange(len(one.layers)), getattr(one, name)) for one in found]
+        lines = [(one._landmarks, getattr(one, name)[one._landmarks]) for one in found]
         panels.append(_Panel(name.replace("_", " "), lines, logarithmic=name != "correlation"))
     note = "<br>".join(textwrap.wrap(found[0].advice, _NOTE_WIDTH)) if len(found) == 1 else None
     figure = _stacked([f"{name}: {one.verdict}" for name, one in given.items()], panels, theme.axis("layer"), note)
     for trace, one in zip(figure.data, found * len(panels), strict=True):
-        trace.text = list(map(theme.literal, one.layers))
+        trace.text = [theme.literal(one.layers[at]) for at in one._landmarks]
     return figure
 
 
@@ -86,7 +89,9 @@ def _stacked(names: list[str], panels: list[_Panel], x_axis: theme.Settings, not
             place = {"yaxis": f"y{row + 1}", "legendgroup": str(number), "showlegend": not row and len(names) > 1}
             traces.append(theme.line(theme.literal(name), x, y, theme.numbered_style(number), **place))
         values = np.concatenate([[0.0], *(y[np.isfinite(y)] for _, y in panel.lines)])
-        scale = logarithmic(values) if panel.logarithmic else {"rangemode": "tozero"}
+        scale: dict[str, object] = logarithmic(values) if panel.logarithmic else {"rangemode": "tozero"}
+        if panel.logarithmic and scale["dtick"] is None:
+            scale["dtick"] = "D2"  # 1, 2 and 5, since a low panel has no room for every digit
         top = 1 - row * height
         axes.append(theme.axis(panel.title, domain=[max(top - height + _PANEL_GAP, 0), top], **scale))
     others = {f"yaxis{number}": axis for number, axis in enumerate(axes[1:], 2)}
