@@ -54,14 +54,6 @@ def against_the_peer(peer: str, prototype: str | None, rounds: int) -> None:
             print_row(name, kind.upper(), *figures, notes[kind])
 
 
-def dense_kernel(rounds: int) -> None:
-    x1, x2 = np.split(noise(8000, (784,)).astype(np.float64), 2)
-    seconds = best_seconds({"kernel": partial(wl.Kernel(wl.mlp(3)), x1, x2), "product": lambda: x1 @ x2.T}, rounds)
-    print_header("4,000 × 4,000 rows of 784", "Float64 matrix product", "Ratio")
-    ratio = seconds["kernel"] / seconds["product"]
-    print_row(f"NTK of `mlp(3)`: {seconds['kernel']:.2f} s", f"{seconds['product']:.2f} s", f"{ratio:.2f}×")
-
-
 def working_megabytes(net: wl.Serial, shape: tuple[int, ...], rows: int, columns: int) -> float:
     kernel, (x1, x2) = wl.Kernel(net), np.split(noise(rows + columns, shape), [rows])
     result, _, growth = time_and_memory(partial(kernel, x1, x2))
@@ -85,7 +77,6 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     against_the_peer(arguments.peer, arguments.prototype, arguments.rounds)
-    dense_kernel(arguments.rounds)
     working_memory()
 
 

@@ -78,6 +78,11 @@ class Pointer:
     def write(self, value: str, index: Index = 0) -> None:
         self.code.do(f"store {self.type} {value}, ptr {(self + index).name}, align 4")
 
+    def prefetch(self) -> None:
+        """Into the second level of the cache."""
+        self.code.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
+        self.code.do(f"call void @llvm.prefetch.p0(ptr {self.name}, i32 0, i32 2, i32 1)")
+
     def integer(self, index: Index = 0) -> Int:
         """An element of an int32 table."""
         return Int(self.code, self.code.value(f"sext i32 {self.to('i32').read(index)} to i64"))
@@ -120,9 +125,12 @@ class Code:
         self.do(f"{name} = {instruction}")
         return name
 
+    def declare(self, function: str) -> None:
+        self._declarations[f"declare {function}"] = None
+
     def intrinsic(self, name: str, value_type: str, *operands: str) -> str:
         """Call an LLVM intrinsic whose operands and result have one type."""
-        self._declarations[f"declare {value_type} @{name}({', '.join([value_type] * len(operands))})"] = None
+        self.declare(f"{value_type} @{name}({', '.join([value_type] * len(operands))})")
         return self.value(f"call {value_type} @{name}({', '.join(f'{value_type} {one}' for one in operands)})")
 
     def compare(self, relation: str, left: Index, right: Index) -> str:
@@ -141,7 +149,7 @@ class Code:
         self.do(f"br label %{label}.end\n{label}.end:")
 
     @contextmanager
-    def loop(self, start: Index, stop: Index, step: int = 1) -> Iterator[Int]:
+    def loop(self, start: Index, stop: Index, step: Index = 1) -> Iterator[Int]:
         label, counter = f"loop{next(self._numbers)}", self.variable("i64")
         counter.write(str(start))
         self.do(f"br label %{label}.test\n{label}.test:")

@@ -69,6 +69,15 @@ def run_all(
     pool.shutdown()
 
 
+def run_brief(work: Callable[[Item], object], items: Iterable[Item], *, alone: bool = False) -> None:
+    """For items of some milliseconds at most. A single one is not worth starting a thread."""
+    if len(items := list(items)) > 1 and not alone and thread_count() > 1:
+        run_all(work, items, threads=thread_count())
+    else:
+        for item in items:
+            work(item)
+
+
 def interruptible(work: Callable[[], Result], *, quick: bool = False) -> Result:
     """Make one long LAPACK or LLVM call in a side thread, since Python handles Ctrl-C only between calls."""
     if quick:

@@ -33,6 +33,7 @@ class Evaluator(ABC, Generic[Ready]):
 
     largest_tile: int  # the most samples on a side of a tile that still lets Ctrl-C and progress through
     tile_bytes = TILE_BYTES
+    mends_overflow = False  # if so, a tile's entries are finite wherever its samples' diagonals all are
     takes_sparse = False  # if so, `prepare` may get float64 `csr_array`s, for both sides of a tile
 
     @abstractmethod
@@ -67,6 +68,7 @@ class BatchedEvaluator(Evaluator[Ready]):
 class Wrapping(Evaluator[Ready]):
     def __init__(self, inner: Evaluator[Ready]) -> None:
         self.inner, self.largest_tile, self.tile_bytes = inner, inner.largest_tile, inner.tile_bytes
+        self.mends_overflow = inner.mends_overflow
 
     def working_bytes(self, side: int, values: float | None = None) -> int:
         return self.inner.working_bytes(side)

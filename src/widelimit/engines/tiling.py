@@ -1,18 +1,22 @@
 """A whole kernel matrix from tiles that fit in memory, for any engine."""
 
 import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 
 from widelimit._util.checks import Array, spans
-from widelimit._util.equal_samples import sample_numbering
+from widelimit._util.equal_samples import first_equals
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory, budget, require
 from widelimit._util.progress import Progress, tracked
 from widelimit._util.ragged import Ragged
-from widelimit._util.rows import SparseRows
+from widelimit._util.threads import run_brief
 from widelimit.engines.evaluator import Evaluator, for_samples
+
+_STRIP = 128  # rows, which stay in cache while they are compared or mirrored
+_WORTH_THREADS = 1 << 20  # entries to copy
 
 
 def tile_side(evaluator: Evaluator, result_bytes: int, memory: Memory, job: str) -> int:
@@ -44,9 +48,7 @@ def kernel_matrix(evaluator: Evaluator, x1: Array, x2: Array | None, progress: P
     side = tile_side(evaluator, 8 * shape[0] * shape[1], memory, job)
     x1, places1 = _by_size(x1)
     x2, places2 = (x1, places1) if x2 is None else _by_size(x2)
-    identify = sample_numbering(as_sparse=isinstance(x1, SparseRows) or isinstance(x2, SparseRows))
-    ids1 = identify(x1)
-    ids2 = ids1 if alone else identify(x2)
+    ids1, ids2 = first_equals(x1) * 2 if alone else first_equals(x1, x2)
     symmetric = np.array_equal(ids1, ids2)
 
     result = np.empty(shape)
@@ -56,20 +58,24 @@ def kernel_matrix(evaluator: Evaluator, x1: Array, x2: Array | None, progress: P
             first = evaluator.prepare(x1[rows])
             for columns in spans(rows.stop if symmetric else shape[1], side):
                 on_diagonal = symmetric and rows == columns
-                # Equal samples take the diagonal's value, so that it cannot depend on how it was asked for.
-                equal = ids1[rows, None] == ids2[columns]
-                needed = np.tri(len(equal), dtype=bool) if on_diagonal else np.ones_like(equal)
+                tile, ids = result[rows, columns], (ids1[rows], ids2[columns])
+                wanted = np.tri(len(tile), dtype=bool) if on_diagonal else np.ones(tile.shape, bool)
+                spared = 0
+                for place, equal in _equal_pairs(*ids):
+                    spared += int(np.count_nonzero(wanted[place] & equal))
+                    wanted[place] &= ~equal
                 second = first if on_diagonal else evaluator.prepare(x2[columns])
-                tile = result[rows, columns]
-                evaluator.tile(first, second, needed & ~equal, advance, tile)
-                if equal.any():
-                    np.copyto(tile, first.diagonal[:, None], where=equal)
+                evaluator.tile(first, second, wanted, advance, tile)
+                # Equal samples take the diagonal's value, so that it cannot depend on how it was asked for.
+                for place, equal in _equal_pairs(*ids):
+                    np.copyto(tile[place], first.diagonal[place[0], None], where=equal)
                 if on_diagonal:
                     copy_lower_triangle(tile)
                 elif symmetric:
-                    result[columns, rows] = tile.T
-                finite(tile)
-                advance(int(np.count_nonzero(needed & equal)))
+                    _copy_transposed(tile, result[columns, rows])
+                if not (evaluator.mends_overflow and all(np.isfinite(one.diagonal).all() for one in (first, second))):
+                    finite(tile)
+                advance(spared)
                 del second
     if symmetric:
         _equalize_copies(result, ids1, side)
@@ -77,6 +83,14 @@ def kernel_matrix(evaluator: Evaluator, x1: Array, x2: Array | None, progress: P
         for span in () if places is None else spans(len(view), max(1, side * side // len(places))):
             view[span] = view[span, places]
     return result
+
+
+def _equal_pairs(ids1: Array, ids2: Array) -> Iterator[tuple[tuple[slice, slice], Array]]:
+    """The parts of a tile that may have pairs of equal samples, each with its mask."""
+    for rows in spans(len(ids1), _STRIP) if ids2.min() <= ids1.max() else ():
+        if len(near := np.flatnonzero((ids2 >= ids1[rows].min()) & (ids2 <= ids1[rows].max()))):
+            columns = slice(near[0], near[-1] + 1)
+            yield (rows, columns), ids1[rows, None] == ids2[columns]
 
 
 def _by_size(x: Array) -> tuple[Any, Array | None]:
@@ -93,8 +107,7 @@ def kernel_blocks(
     """For a network that keeps so many positions of each set's samples."""
     shape = len(x1), len(x2), *positions
     side = tile_side(evaluator, 8 * math.prod(shape), memory, f"A kernel of the shape {shape}")
-    identify, result = sample_numbering(), np.empty(shape)
-    ids1, ids2 = identify(x1), identify(x2)
+    (ids1, ids2), result = first_equals(x1, x2), np.empty(shape)
     with tracked(progress, len(x1) * len(x2)) as advance, np.errstate(all="ignore"):
         for rows in spans(len(x1), side):
             first = evaluator.prepare(x1[rows])
@@ -110,18 +123,27 @@ def kernel_blocks(
 
 
 def copy_lower_triangle(tile: Array) -> None:
-    for strip in spans(len(tile), 128):
+    def copy(strip: slice) -> None:
         corner = tile[strip, strip]
         corner[:] = np.where(np.tri(len(corner), dtype=bool), corner, corner.T)
         tile[: strip.start, strip] = tile[strip, : strip.start].T
 
+    _by_strips(copy, tile)
 
-def _equalize_copies(matrix: Array, ids: Array, side: int) -> None:
+
+def _copy_transposed(tile: Array, out: Array) -> None:
+    _by_strips(lambda strip: np.copyto(out[:, strip], tile[strip].T), tile)
+
+
+def _by_strips(work: Callable[[slice], None], tile: Array) -> None:
+    run_brief(work, spans(len(tile), _STRIP), alone=tile.size < _WORTH_THREADS)
+
+
+def _equalize_copies(matrix: Array, originals: Array, side: int) -> None:
     """k(a, b) and k(b, a) round differently. A solve would magnify that between the rows of equal samples."""
-    originals = np.unique(ids, return_index=True)[1][ids]
-    copies = np.flatnonzero(originals != np.arange(len(ids)))
+    copies = np.flatnonzero(originals != np.arange(len(matrix)))
     for view in (matrix, matrix.T):
-        for span in spans(len(copies), max(1, side * side // len(ids))):
+        for span in spans(len(copies), max(1, side * side // len(matrix))):
             view[copies[span]] = view[originals[copies[span]]]
 
 

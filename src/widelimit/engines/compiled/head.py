@@ -86,8 +86,14 @@ class Head(ABC):
     ) -> Array | None:
         """Overwrite `cov` with the kernel's entries. It and `ntk` have contiguous rows, with equal strides.
 
-        Returns which wanted ones are doubtful, if any: they come too close at a `watched` step, or are no number.
+        Returns which wanted ones are doubtful, if any: they come too close at a `watched` step, or are not finite.
         """
+
+    @abstractmethod
+    def apply_to_products(
+        self, x1: Array, x2: Array, first: Array, second: Array, out: Array, wanted: Array, watched: Watched
+    ) -> Array | None:
+        """The same where Σ is x1 @ x2.T, of contiguous float64 rows."""
 
     def own(self, var: Array, ntk: Array | None = None) -> Own:
         plan, cov = Plan((1, 1), 1, (), self._steps), self._scale * var[:, None]

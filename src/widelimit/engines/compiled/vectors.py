@@ -23,14 +23,14 @@ class Vectors(NamedTuple):
 
 
 class VectorEvaluator(Evaluator[Vectors]):
-    takes_sparse = True
-    largest_tile = 4096  # after each product, BLAS's idle threads slow the fused pass for a while
+    takes_sparse = mends_overflow = True
+    largest_tile = 4096
 
     def __init__(self, plan: Plan, tangent: bool, head: Head) -> None:
         self._width, self.head, self._guard = plan.channels, head, Guard(plan, tangent, compiled=True)
 
     def working_bytes(self, side: int, values: float | None = None) -> int:
-        shared = 7 * side * (side + 400) + 48 * side * self.head.field_count + self._guard.working_bytes(side)
+        shared = 5 * side * (side + 560) + 48 * side * self.head.field_count + self._guard.working_bytes(side)
         if values is None:
             return shared + 16 * side * self._width
         # A sparse product has indices and a dense copy, and its transposed factor an offset for every column.
@@ -55,9 +55,8 @@ class VectorEvaluator(Evaluator[Vectors]):
 
     def _fill(self, first: Vectors, second: Vectors, wanted: Array, watched: Watched, out: Array) -> Array | None:
         x1, x2 = first.checked.x, second.checked.x
-        if sparse.issparse(x1) or sparse.issparse(x2):
-            product = x1 @ x2.T
-            out[:] = product.toarray() if isinstance(product, sparse.sparray) else product
-        else:
-            np.matmul(x1, x2.T, out=out)
+        if not (sparse.issparse(x1) or sparse.issparse(x2)):
+            return self.head.apply_to_products(x1, x2, first.fields, second.fields, out, wanted, watched)
+        product = x1 @ x2.T
+        out[:] = product.toarray() if isinstance(product, sparse.sparray) else product
         return self.head.apply(first.fields, second.fields, out, out, wanted, watched)

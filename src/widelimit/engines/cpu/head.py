@@ -10,13 +10,15 @@ from widelimit._llvm.machine import Program, compiled
 from widelimit._llvm.vectors import Format, Variable, Vec
 from widelimit._llvm.writer import Code, Index
 from widelimit._util.checks import Array, spans
-from widelimit._util.threads import interruptible, run_all, thread_count
+from widelimit._util.threads import interruptible, run_brief
 from widelimit.engines.accuracy.guard import Watched, nowhere
 from widelimit.engines.compiled.head import Head
+from widelimit.engines.cpu.products import ROWS_PER_PART, Products, beats_blas
 from widelimit.networks.plan import Step, is_long
 
 _VECTORS_TOGETHER = 4
-_ENTRIES_PER_TASK = 1 << 18
+_TERMS_PER_TASK = 1 << 27  # of inner products: a few milliseconds
+_TERMS_PER_ENTRY = 512  # the pass counts as so many
 
 
 class _Pass:
@@ -30,17 +32,17 @@ class _Pass:
         covs, ntks, self._first, self._second, marks, self._settings = (
             code.pointer_argument(name, "double") for name in ("cov", "ntk", "first", "second", "marks", "settings")
         )
-        start, stop, end, stride, self._n1, self._n2, self._turns = map(
-            code.integer_argument, ("start", "stop", "end", "stride", "n1", "n2", "turns")
+        rows, columns, stride, self._n1, self._n2, self._turns = map(
+            code.integer_argument, ("rows", "columns", "stride", "n1", "n2", "turns")
         )
         self._script, self._turn = code.pointer_argument("script", "i32"), list[Index]([0, 0, 0])
         block = len(self._together) * form.lanes
-        with code.loop(start, stop) as self._row, code.loop(0, end, block) as self._column:
+        with code.loop(0, rows) as self._row, code.loop(0, columns, block) as self._column:
             entries, carried = ((array + (self._row * stride + self._column)).to(form.type) for array in (covs, ntks))
             ntk = Vec.load(carried, form, self._together) if head.carries_ntk else None
             result, self.script = head.traced(self, Vec.load(entries, form, self._together), ntk, watched)
             result.store(entries, self._together)
-            mark = marks.to(form.type) + (self._row - start)
+            mark = marks.to(form.type) + self._row
             sum(result.split(), Vec.load(mark, form, [0])).store(mark, [0])
         self.text = code.text(form.bits * form.lanes)
 
@@ -69,36 +71,68 @@ class CpuHead(Head):
     ) -> None:
         super().__init__(steps, tangent=tangent, carries_ntk=carries_ntk, scale=scale)
         self._format = Format(64, vector_bits // 64)
+        self._block = _VECTORS_TOGETHER * self._format.lanes
         self._programs: dict[Watched, tuple[Program, Array]] = {}
 
     def apply(
         self, first: Array, second: Array, cov: Array, ntk: Array, wanted: Array, watched: Watched = nowhere
     ) -> Array | None:
+        return self._run(first, second, cov, ntk, wanted, watched, None)
+
+    def apply_to_products(
+        self, x1: Array, x2: Array, first: Array, second: Array, out: Array, wanted: Array, watched: Watched
+    ) -> Array | None:
+        if beats_blas(x1, x2, self._format):
+            return self._run(first, second, out, out, wanted, watched, Products(x1, x2, self._format))
+        return self.apply(first, second, np.matmul(x1, x2.T, out=out), out, wanted, watched)
+
+    def _run(
+        self,
+        first: Array,
+        second: Array,
+        cov: Array,
+        ntk: Array,
+        wanted: Array,
+        watched: Watched,
+        products: Products | None,
+    ) -> Array | None:
         if watched not in self._programs:
             code = _Pass(self, self._format, watched)
             self._programs[watched] = interruptible(partial(compiled, code.text)), code.script
-        (program, script), (height, width), lanes = self._programs[watched], cov.shape, self._format.lanes
-        block, doubtful, found = _VECTORS_TOGETHER * lanes, np.zeros(cov.shape, bool), list[bool]()
-        whole, sizes = width - width % block, (first.shape[1], second.shape[1], len(script), script)
+        (program, script), block = self._programs[watched], self._block
+        doubtful, found = np.zeros(cov.shape, bool), list[bool]()
+        sizes = first.shape[1], second.shape[1], len(script), script
 
-        def note(part: tuple[slice, slice]) -> None:
-            if (lost := np.isnan(cov[part]) & wanted[part]).any():
+        def through(top: int, left: int, covs: Array, ntks: Array) -> bool:
+            """Whether any entry is doubtful."""
+            if products:
+                products.fill(covs, top, left)
+            fields, marks = (first[:, top:], second[:, left:]), np.zeros((len(covs), self._format.lanes))
+            program(covs, ntks, *fields, marks, self.settings, *covs.shape, covs.strides[0] // 8, *sizes)
+            return not np.isfinite(marks).all()
+
+        def work(part: tuple[slice, slice]) -> None:
+            if not len(used := np.flatnonzero(wanted[part].any(axis=0))):
+                return
+            top, left, end = part[0].start, part[1].start, int(used[-1]) // block * block + block
+            covs, ntks = cov[part][:, :end], ntk[part][:, :end]
+            whole = covs.shape[1] // block * block
+            marked = whole > 0 and through(top, left, covs[:, :whole], ntks[:, :whole])
+            if ragged := covs.shape[1] - whole:  # the last columns go through a padded copy
+                rest = np.zeros((2, len(covs), block))
+                rest[:, :, :ragged] = covs[:, whole:], ntks[:, whole:]
+                marked |= through(top, left + whole, *rest)
+                covs[:, whole:] = rest[0, :, :ragged]
+            if marked and (lost := wanted[part] & ~np.isfinite(cov[part])).any():
                 doubtful[part] = lost
                 found.append(True)
 
-        def work(rows: slice) -> None:
-            if len(used := np.flatnonzero(wanted[rows, :whole].any(axis=0))):
-                marks, end, stride = np.zeros((rows.stop - rows.start, lanes)), int(used[-1]) + 1, cov.strides[0] // 8
-                program(cov, ntk, first, second, marks, self.settings, rows.start, rows.stop, end, stride, *sizes)
-                if np.isnan(marks).any():
-                    note((rows, slice(end)))
-
-        if whole < width:  # the ragged last columns go through a padded copy
-            rest, marks = np.zeros((2, height, block)), np.zeros((height, lanes))
-            rest[:, :, : width - whole] = cov[:, whole:], ntk[:, whole:]
-            program(*rest, first, second[:, whole:], marks, self.settings, 0, height, width - whole, block, *sizes)
-            cov[:, whole:] = rest[0, :, : width - whole]
-            note(np.s_[:, whole:])
-        if whole:
-            run_all(work, spans(height, max(1, _ENTRIES_PER_TASK // whole)), threads=thread_count())
+        run_brief(work, self._parts(len(cov), cov.shape[1], products.terms if products else 0))
         return doubtful if found else None
+
+    def _parts(self, height: int, width: int, terms: int) -> Iterator[tuple[slice, slice]]:
+        """Downwards first: threads then share their columns' samples, and do not wait for the same new pages."""
+        entries = _TERMS_PER_TASK // (terms + _TERMS_PER_ENTRY)
+        across = entries // min(height, ROWS_PER_PART) // self._block * self._block
+        down = max(ROWS_PER_PART, entries // min(across, width))
+        return ((rows, columns) for columns in spans(width, across) for rows in spans(height, down))
