@@ -266,9 +266,11 @@ def test_a_wide_matrix_stays_sparse(name, tmp_path):
     wanted = wl.KernelRegressor(KERNELS[name]).fit(x, y).predict(Z, return_std=True)
     wide, new = (widened(scale * sparse.csr_array(part), width) for part in (x, Z))
 
+    save, load = wl.save, wl.load  # imported here, since an import may make Python grow its table of names by 8 MB
+
     def run():
-        wl.save(wl.KernelRegressor(KERNELS[name]).fit(wide, y), tmp_path / "model.wl")
-        return wl.load(tmp_path / "model.wl").predict(new, return_std=True)
+        save(wl.KernelRegressor(KERNELS[name]).fit(wide, y), tmp_path / "model.wl")
+        return load(tmp_path / "model.wl").predict(new, return_std=True)
 
     found, peak = with_peak(run)
     assert_same(found, wanted, 1e-6)
