@@ -1,4 +1,4 @@
-"""Finite networks against their limit, the empirical NTK beside PyTorch's recipe, and models from `transformers`."""
+"""Finite networks against their limit, a dense NTK beside PyTorch's recipe, and models from `transformers`."""
 
 import argparse
 import math
@@ -6,7 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from measuring import best_seconds, in_new_process, print_header, print_row, time_and_memory
+from engine.empirical import COLUMNS, race
+from measuring import in_new_process, print_header, print_row, time_and_memory
 from sklearn.datasets import load_digits
 from torch import nn
 
@@ -75,49 +76,12 @@ def ensemble(count: int = 200) -> None:
     print(f"predicted one, {ratios.mean():.3f} on average; one ratio's standard error is {(2 * count) ** -0.5:.2f}.")
 
 
-def by_jacobians(module: nn.Module, x: torch.Tensor, chunk: int) -> np.ndarray:
-    """vmap(jacrev) and a contraction, for the trace. It gets one triangle of chunks, as we compute one triangle."""
-    weights = {name: value.detach() for name, value in module.named_parameters()}
-    one = torch.func.jacrev(lambda weights, sample: torch.func.functional_call(module, weights, sample[None])[0])
-
-    def jacobians(start: int) -> list[torch.Tensor]:
-        return [part.flatten(1) for part in torch.func.vmap(one, (None, 0))(weights, x[start : start + chunk]).values()]
-
-    result = torch.zeros(len(x), len(x))
-    for top in range(0, len(x), chunk):
-        rows = jacobians(top)
-        for left in range(0, top + 1, chunk):
-            pairs = zip(rows, rows if left == top else jacobians(left), strict=True)
-            result[top : top + chunk, left : left + chunk] = sum(a @ b.T for a, b in pairs)
-            del pairs
-        del rows
-    return (result.tril() + result.tril(-1).T).numpy()
-
-
 def speed() -> None:
+    """The recipe takes minutes here, so this is not among the comparisons of `engine/empirical.py`."""
     torch.manual_seed(0)
-    dense = nn.Sequential(nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10))
-    stack = [layer for inputs in (3, 32, 32) for layer in (nn.Conv2d(inputs, 32, 3), nn.ReLU())]
-    flat = nn.Sequential(*stack, nn.Flatten(), nn.Linear(21632, 10))
-    pooled = nn.Sequential(*stack, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
-    print_header("Network", "Samples", "widelimit", "`vmap(jacrev)`", "Speed-up", "Difference")
-    for name, module, x, chunk, rounds in (
-        ("Three convolutions, flattened", flat, torch.randn(100, 3, 32, 32), 100, 3),
-        ("Three convolutions, pooled", pooled, torch.randn(100, 3, 32, 32), 100, 3),
-        ("784-1024-1024-10", dense, torch.randn(1000, 784), 100, 1),
-    ):
-        race(name, module, x, chunk, rounds)
-
-
-def race(name: str, module: nn.Module, x: torch.Tensor, chunk: int, rounds: int) -> None:
-    results = {}
-    calls = {
-        "ours": lambda: results.update(ours=wl.empirical_ntk(module, x, reduce="trace")),
-        "recipe": lambda: results.update(recipe=by_jacobians(module, x, chunk)),
-    }
-    ours, recipe = best_seconds(calls, rounds).values()
-    difference = np.abs(results["ours"] - results["recipe"]).max() / results["ours"].max()
-    print_row(name, f"{len(x):,}", f"{ours:.2f} s", f"{recipe:.1f} s", f"{recipe / ours:.1f}×", f"{difference:.0e}")
+    module = nn.Sequential(nn.Linear(784, 1024), nn.ReLU(), nn.Linear(1024, 1024), nn.ReLU(), nn.Linear(1024, 10))
+    print_header(*COLUMNS)
+    race("784-1024-1024-10", module, torch.randn(1000, 784), rounds=1)
 
 
 def foreign(name: str, cifar: Path) -> tuple[str, ...]:

@@ -1,8 +1,10 @@
 """The derivatives of some outputs of some samples, each weight in the cheaper of two forms, and their products."""
 
+import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
@@ -10,12 +12,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from widelimit._util.checks import spans
+from widelimit.empirical.arithmetic import keep_freed_memory, partial_row_products, row_products, write_products, zeros
 from widelimit.empirical.batches import Batch
 from widelimit.empirical.function import ModuleFunction, going_backward
+from widelimit.empirical.replay import Replayed
 from widelimit.empirical.survey import Survey, Use
 from widelimit.empirical.working_copy import Args, Kwargs, TorchCall
 
-_LONGEST_SUM = 1 << 16  # longer ones are added up in float64
+_LEAST_PASSES_TO_REPLAY = 4  # recording one slows it down
 
 
 class NotVectorizableError(Exception):
@@ -45,50 +49,72 @@ class Differentiator:
     def dtype(self) -> torch.dtype:
         return torch.promote_types(self.function.like.dtype, torch.float32)
 
-    def _plain_weights(self) -> dict[str, Tensor]:
-        names = (name for name in self.function.names if name in self.survey.used and name not in self.factored)
+    @cached_property
+    def probed(self) -> tuple[str, ...]:
+        """The weights whose factors a pass finds. A convolution's are the quickest way to its plain form too."""
+        regular = (name for name in self.function.names if name in self.survey.used - self.survey.irregular)
+        return tuple(name for name in regular if name in self.factored or self.survey.forms[name][0] == "convolution")
+
+    def _weights_besides(self, others: tuple[str, ...]) -> dict[str, Tensor]:
+        names = (name for name in self.function.names if name in self.survey.used and name not in others)
         return {name: self.function.state[name] for name in names}
 
-    def _shapes(self, outputs: int) -> Iterator[dict[str, tuple[int, ...]]]:
+    def _shapes(self, outputs: int, factored: tuple[str, ...]) -> Iterator[dict[str, tuple[int, ...]]]:
         forms, positions = self.survey.forms, self.survey.positions
-        yield {name: (outputs, weight.numel()) for name, weight in self._plain_weights().items()}
-        yield {name: (positions[name], forms[name][1]) for name in self.factored}
-        yield {name: (positions[name], outputs, forms[name][2]) for name in self.factored}
+        yield {name: (outputs, weight.numel()) for name, weight in self._weights_besides(factored).items()}
+        yield {name: (positions[name], forms[name][1]) for name in factored}
+        yield {name: (positions[name], outputs, forms[name][2]) for name in factored}
+
+    def _bytes(self, outputs: int, factored: tuple[str, ...]) -> int:
+        values = sum(math.prod(shape) for part in self._shapes(outputs, factored) for shape in part.values())
+        return self.dtype.itemsize * max(values, 1)
 
     def kept_bytes(self, outputs: int) -> int:
         """For each sample."""
-        values = sum(torch.Size(shape).numel() for part in self._shapes(outputs) for shape in part.values())
-        return self.dtype.itemsize * max(values, 1)
+        return self._bytes(outputs, self.factored)
 
     def working_bytes(self, outputs: int) -> int:
         """For each sample of a pass."""
-        return 2 * self.survey.forward_bytes + 6 * outputs * self.survey.largest_bytes + 3 * self.kept_bytes(outputs)
+        found = 2 * self._bytes(outputs, self.probed) + self.kept_bytes(outputs)
+        return 2 * self.survey.forward_bytes + 6 * outputs * self.survey.largest_bytes + found
 
     def block(self, batch: Batch, rows: slice, outputs: slice, per_pass: int) -> Jacobians:
         like, count = self.function.like, rows.stop - rows.start
-        shapes = self._shapes(outputs.stop - outputs.start)
         # Zeros, since a sample may use a weight at fewer positions than another does.
         block = Jacobians(
             *(
-                {name: like.new_zeros(count, *shape, dtype=self.dtype) for name, shape in part.items()}
-                for part in shapes
+                {name: zeros((count, *shape), self.dtype, like.device) for name, shape in part.items()}
+                for part in self._shapes(outputs.stop - outputs.start, self.factored)
             )
         )
         for name in self.factored:
             if self.survey.forms[name][0] == "embedding":
                 block.inputs[name] = block.inputs[name].long()
+        keep_freed_memory()
+        differentiate: Callable[[list[Tensor]], Jacobians] = partial(self._alone, batch, outputs)
+        if self.vectorized:
+            differentiate = partial(self._together, batch, outputs, self._probes(batch, rows.start))
+            if count >= _LEAST_PASSES_TO_REPLAY * per_pass:
+                differentiate = Replayed(differentiate)
         for at in spans(count, per_pass if self.vectorized else 1):
             tensors = batch.tensors(slice(rows.start + at.start, rows.start + at.stop), like)
-            found = (self._together if self.vectorized else self._alone)(batch, tensors, outputs)
-            for target, source in zip(block, found, strict=True):
-                for name, values in source.items():
-                    target[name][at, : values.shape[1]] = values
-            del found
+            self._write(differentiate(tensors), block.of(at))
         return block
 
-    def _alone(self, batch: Batch, tensors: list[Tensor], outputs: slice) -> Jacobians:
+    def _write(self, found: Jacobians, block: Jacobians) -> None:
+        for name in found.signals.keys() - self.factored:
+            signals, inputs = found.signals.pop(name).permute(0, 2, 3, 1).flatten(1, 2), found.inputs.pop(name)
+            target = block.plain[name].view(*signals.shape[:2], -1)
+            write_products(signals.to(self.dtype).contiguous(), inputs.to(self.dtype), target)
+        for targets, sources in zip(block, found, strict=True):
+            for name, values in sources.items():
+                targets[name][:, : values.shape[1]] = values
+
+    def _alone(self, batch: Batch, outputs: slice, tensors: list[Tensor]) -> Jacobians:
         """One sample through plain autograd, which runs any module."""
-        weights = {name: weight.detach().requires_grad_() for name, weight in self._plain_weights().items()}
+        weights = {
+            name: weight.detach().requires_grad_() for name, weight in self._weights_besides(self.probed).items()
+        }
         with self.function.one_run(), _Prober(self, requires_grad=True) as prober:
             values = self.function(weights, batch.filled(tensors)).flatten()
         leaves = [*weights.values(), *prober.probes]
@@ -100,11 +126,15 @@ class Differentiator:
                 gradient[at] = 0 if part is None else part.to_dense()
         return prober.jacobians(dict(zip(weights, gradients, strict=False)), gradients[len(weights) :]).of(None)
 
-    def _together(self, batch: Batch, tensors: list[Tensor], outputs: slice) -> Jacobians:
+    def _probes(self, batch: Batch, row: int) -> list[Tensor]:
+        """jacrev needs them beforehand."""
+        x = batch.inputs([row], self.function.like)
+        with self.function.one_run(), _Prober(self) as trial:
+            self.function({}, x)
+        return trial.probes
+
+    def _together(self, batch: Batch, outputs: slice, probes: list[Tensor], tensors: list[Tensor]) -> Jacobians:
         """Every sample as a batch of one, and every output, in one vectorized pass."""
-        first = batch.filled(part[:1].clone() for part in tensors)
-        with self.function.one_run(), _Prober(self) as trial:  # jacrev needs the probes beforehand
-            self.function({}, first)
         prober = _Prober(self)
 
         def forward(
@@ -116,7 +146,7 @@ class Differentiator:
 
         def differentiate(sample: list[Tensor]) -> Jacobians:
             backward = torch.func.jacrev(forward, argnums=(0, 1), has_aux=True)
-            gradients, prober.inputs = backward(self._plain_weights(), trial.probes, sample)
+            gradients, prober.inputs = backward(self._weights_besides(self.probed), probes, sample)
             return prober.jacobians(*gradients)
 
         try:
@@ -128,11 +158,11 @@ class Differentiator:
 
 
 class _Prober(TorchFunctionMode):
-    """Keeps the input of each use of a factored weight, and adds zeros to its result. Their gradient is the signal."""
+    """Keeps the input of each use of a probed weight, and adds zeros to its result. Their gradient is the signal."""
 
     def __init__(self, owner: Differentiator, *, requires_grad: bool = False) -> None:
         super().__init__()
-        self._names = {id(owner.function.state[name]): name for name in owner.factored}
+        self._names = {id(owner.function.state[name]): name for name in owner.probed}
         self._requires_grad = requires_grad
         self._uses: list[tuple[str, Use]] = []
         self.inputs: list[Tensor] = []
@@ -157,8 +187,17 @@ class _Prober(TorchFunctionMode):
             factors.setdefault(name, []).append((inputs, use.signals(gradients)))
         return Jacobians(
             {name: values.reshape(len(values), -1) for name, values in by_weights.items()},
-            *({name: torch.cat([pair[side] for pair in pairs]) for name, pairs in factors.items()} for side in (0, 1)),
+            *({name: _joined([pair[side] for pair in pairs]) for name, pairs in factors.items()} for side in (0, 1)),
         )
+
+
+def _joined(parts: list[Tensor]) -> Tensor:
+    return torch.cat(parts) if len(parts) > 1 else parts[0]
+
+
+def _all_products(a: Tensor, b: Tensor) -> Tensor:
+    """Over the last axis. The result has the other axes of `a`, and then those of `b`."""
+    return row_products(a.flatten(0, -2), b.flatten(0, -2)).view(*a.shape[:-1], *b.shape[:-1])
 
 
 def contracted(first: Jacobians, second: Jacobians, total: Tensor) -> None:
@@ -166,18 +205,14 @@ def contracted(first: Jacobians, second: Jacobians, total: Tensor) -> None:
     full = total.ndim == 4
     for name, left in first.plain.items():
         sides = (part.flatten(0, 1) if full else part.flatten(1) for part in (left, second.plain[name]))
-        for a, b in zip(*(side.split(_LONGEST_SUM, 1) for side in sides), strict=True):
-            product = (a @ b.T).cpu()
+        for product in map(Tensor.cpu, partial_row_products(*sides)):
             total += product.view(len(left), left.shape[1], total.shape[1], -1).transpose(1, 2) if full else product
     for name, signals in first.signals.items():
         a, b = first.inputs[name], second.inputs[name]
-        if a.is_floating_point():
-            overlaps = torch.einsum("mti,nui->mtnu", a, b)
-        else:
-            overlaps = (a[..., None] == b[..., 0]) & (a[..., None] >= 0)
+        overlaps = _all_products(a, b) if a.is_floating_point() else (a[..., None] == b[..., 0]) & (a[..., None] >= 0)
         if full:
-            products = torch.einsum("mtak,nubk->mtanub", signals, second.signals[name])
+            products = _all_products(signals, second.signals[name])
             total += products.mul_(overlaps[:, :, None, :, :, None]).sum((1, 4)).transpose(1, 2).cpu()
         else:
-            products = torch.einsum("mtk,nuk->mtnu", signals.flatten(2), second.signals[name].flatten(2))
+            products = _all_products(signals.flatten(2), second.signals[name].flatten(2))
             total += products.mul_(overlaps).sum((1, 3)).cpu()

@@ -63,13 +63,14 @@ class Use(NamedTuple):
         """A new (positions, width) tensor. An embedding's holds its tokens, and −1 where it has no gradient."""
         x = self.arguments["input"].detach()
         if self.kind == "convolution":
-            x = self._patches(x)
-        elif self.kind == "embedding":
+            return self._patches(x).reshape(-1, self.widths[0])
+        if self.kind == "embedding":
             padding = self.arguments.get("padding_idx")
             x = x.long() if padding is None else torch.where(x == padding % len(self.weight), -1, x.long())
         return x.reshape(-1, self.widths[0]).clone()
 
     def _patches(self, x: Tensor) -> Tensor:
+        """A view of a copy. With the channels last, a patch is a few long runs of memory."""
         axes = self.weight.ndim - 2
 
         def per_axis(name: str, usual: int) -> list[int]:
@@ -83,9 +84,10 @@ class Use(NamedTuple):
         else:
             totals = [2 * zeros for zeros in per_axis("padding", 0)]
         x = functional.pad(x, [side for total in reversed(totals) for side in (total // 2, total - total // 2)])
+        x = x.movedim(-axes - 1, -1).contiguous()
         for reach, stride, gap in zip(reaches, per_axis("stride", 1), gaps, strict=True):
-            x = x.unfold(-axes, reach + 1, stride)[..., ::gap]
-        return x.movedim(-2 * axes - 1, -axes - 1)
+            x = x.unfold(-axes - 1, reach + 1, stride)[..., ::gap]
+        return x.movedim(-axes - 1, -1)
 
     def signals(self, gradients: Tensor) -> Tensor:
         """From the gradients of several outputs by the call's result, to (positions, outputs, width)."""
