@@ -4,6 +4,7 @@ import copy
 import subprocess
 import sys
 from collections import UserDict
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -16,6 +17,7 @@ from torch.nn.utils import prune
 from torch.utils.checkpoint import checkpoint
 
 import widelimit as wl
+from widelimit.empirical import schedule
 
 
 def by_autograd(call, parameters, count):
@@ -106,6 +108,8 @@ MODULES = {
     "same": (lambda: convolutions(nn.Conv2d(30, 40, (2, 3), padding="same")), (30, 2, 2)),
     "reflect": (lambda: convolutions(nn.Conv2d(30, 40, 3, padding=1, padding_mode="reflect")), (30, 2, 2)),
     "groups": (lambda: convolutions(nn.Conv2d(30, 40, 2, groups=2)), (30, 2, 3)),
+    "wide, shared": (lambda: convolutions(*[nn.Conv1d(32, 32, 2, padding=1), nn.ReLU(True)] * 2), (32, 40)),
+    "wide, strided": (lambda: convolutions(nn.Conv2d(2, 32, (2, 3), (1, 2), (1, 0), (2, 1))), (2, 9, 12)),
     "large image": (lambda: convolutions(nn.Conv2d(2, 3, 3), nn.MaxPool2d(2), nn.ConvTranspose2d(3, 2, 2)), (2, 9, 9)),
     "embedding": (lambda: convolutions(nn.Embedding(40, 8, padding_idx=1)), TOKENS),
     "sparse embedding": (lambda: convolutions(nn.Embedding(40, 8, sparse=True)), TOKENS),
@@ -120,12 +124,14 @@ def _seeded():
 
 @pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:The output has no gradient")
 @pytest.mark.parametrize("case", MODULES)
-def test_any_module_matches_autograd(case):
+def test_any_module_matches_autograd(case, monkeypatch):
     build, shape = MODULES[case]
     module = build().double()
     x = torch.randint(4, (5, 3)) if shape == TOKENS else torch.randn(5, *shape, dtype=torch.float64)
     before, weights = x.clone(), copy.deepcopy(module.state_dict())
     full, trace = wl.empirical_ntk(module, x, reduce="full"), wl.empirical_ntk(module, x[:2], x[1:], reduce="trace")
+    monkeypatch.setattr(schedule, "_LARGEST_PASS", 0)  # a pass for each sample, so that the first is replayed
+    replayed = wl.empirical_ntk(module, x, reduce="full")
 
     assert torch.equal(x, before)
     assert all(layer.training for layer in module.modules())
@@ -133,8 +139,66 @@ def test_any_module_matches_autograd(case):
     torch.testing.assert_close(module.state_dict(), weights, rtol=0, atol=0)
     expected = expected_for(module, x)
     assert relative_error(full, expected) < 1e-12
+    assert relative_error(replayed, expected) < 1e-12
     assert relative_error(trace, np.einsum("mnaa->mn", expected)[:2, 1:]) < 1e-12
     assert np.array_equal(full, full.transpose(1, 0, 3, 2))
+
+
+@pytest.fixture
+def _two_threads():
+    before = torch.get_num_threads()
+    torch.set_num_threads(2)
+    yield
+    torch.set_num_threads(before)
+
+
+@pytest.mark.usefixtures("_two_threads")
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_a_float32_cnn_in_many_passes(layout, monkeypatch):
+    layers = nn.Conv2d(3, 32, 3), nn.Tanh(), nn.Conv2d(32, 32, 3), nn.Tanh(), nn.Flatten(), nn.Linear(4608, 4)
+    module, x, runs = nn.Sequential(*layers), torch.randn(41, 3, 16, 16), []
+    expected = expected_for(copy.deepcopy(module).double(), x.double())
+    module.to(memory_format=layout).register_forward_hook(lambda *_: runs.append(None))
+    monkeypatch.setattr(schedule, "_LARGEST_PASS", 10_000_000)  # two samples, and one is left over
+    assert relative_error(wl.empirical_ntk(module, x, reduce="trace"), np.einsum("mnaa->mn", expected)) < 2e-6
+    assert len(runs) < 12
+    assert relative_error(wl.empirical_ntk(module, x, reduce="full"), expected) < 2e-6
+    with ThreadPoolExecutor() as pool:
+        assert torch.get_num_threads() == pool.submit(torch.get_num_threads).result() == 2
+
+
+class SineInNumpy(torch.autograd.Function):
+    @staticmethod
+    def forward(x):
+        result = torch.empty_like(x)
+        np.sin(x.detach().numpy(), out=result.numpy())
+        return result
+
+    @staticmethod
+    def setup_context(ctx, inputs, output):
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx, gradient):
+        return gradient * ctx.saved_tensors[0].cos()
+
+    @staticmethod
+    def vmap(info, axes, x):
+        return SineInNumpy.apply(x), axes[0]
+
+
+@pytest.mark.parametrize("between", [SineInNumpy.apply, lambda x: x * torch.tensor([2.0]).add_(1)])
+def test_what_a_list_of_operations_would_miss_runs_in_every_pass(between, monkeypatch):
+    module, x = two(lambda m, x: m.b(between(m.a(x)))).double(), torch.randn(5, 20, dtype=torch.float64)
+    monkeypatch.setattr(schedule, "_LARGEST_PASS", 0)
+    assert relative_error(wl.empirical_ntk(module, x, reduce="full"), expected_for(module, x)) < 1e-12
+
+
+@pytest.mark.usefixtures("_two_threads")
+def test_a_bad_sample_in_a_late_pass_is_named(monkeypatch):
+    monkeypatch.setattr(schedule, "_LARGEST_PASS", 0)
+    with pytest.raises(wl.WidelimitError, match="index out of range"):
+        wl.empirical_ntk(nn.Embedding(5, 3), [0, 1, 2, 3, 4, 0, 1, 7, 2, 3])
 
 
 def test_outputs_are_differentiated_before_they_are_summed():

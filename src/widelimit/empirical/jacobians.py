@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
@@ -15,11 +15,11 @@ from widelimit._util.checks import spans
 from widelimit.empirical.arithmetic import keep_freed_memory, partial_row_products, row_products, write_products, zeros
 from widelimit.empirical.batches import Batch
 from widelimit.empirical.function import ModuleFunction, going_backward
-from widelimit.empirical.replay import Replayed
+from widelimit.empirical.replay import replayed
 from widelimit.empirical.survey import Survey, Use
 from widelimit.empirical.working_copy import Args, Kwargs, TorchCall
 
-_LEAST_PASSES_TO_REPLAY = 4  # recording one slows it down
+_LEAST_SIGNALS_FOR_PATCHES = 96  # at a position; fewer do not repay copying its patch
 
 
 class NotVectorizableError(Exception):
@@ -51,9 +51,15 @@ class Differentiator:
 
     @cached_property
     def probed(self) -> tuple[str, ...]:
-        """The weights whose factors a pass finds. A convolution's are the quickest way to its plain form too."""
-        regular = (name for name in self.function.names if name in self.survey.used - self.survey.irregular)
-        return tuple(name for name in regular if name in self.factored or self.survey.forms[name][0] == "convolution")
+        """The weights whose factors a pass finds. A convolution's may be the quickest way to its plain form too."""
+        survey = self.survey
+        return self.factored + tuple(
+            name
+            for name, (kind, _, channels) in survey.forms.items()
+            if name in survey.used - survey.irregular - {*self.factored}
+            and kind == "convolution"
+            and survey.outputs * channels >= _LEAST_SIGNALS_FOR_PATCHES
+        )
 
     def _weights_besides(self, others: tuple[str, ...]) -> dict[str, Tensor]:
         names = (name for name in self.function.names if name in self.survey.used and name not in others)
@@ -78,7 +84,7 @@ class Differentiator:
         found = 2 * self._bytes(outputs, self.probed) + self.kept_bytes(outputs)
         return 2 * self.survey.forward_bytes + 6 * outputs * self.survey.largest_bytes + found
 
-    def block(self, batch: Batch, rows: slice, outputs: slice, per_pass: int) -> Jacobians:
+    def block(self, batch: Batch, rows: slice, outputs: slice, per_pass: int, *, in_pairs: bool) -> Jacobians:
         like, count = self.function.like, rows.stop - rows.start
         # Zeros, since a sample may use a weight at fewer positions than another does.
         block = Jacobians(
@@ -90,15 +96,20 @@ class Differentiator:
         for name in self.factored:
             if self.survey.forms[name][0] == "embedding":
                 block.inputs[name] = block.inputs[name].long()
+
+        def inputs_at(at: slice) -> list[Tensor]:
+            return batch.tensors(slice(rows.start + at.start, rows.start + at.stop), like)
+
+        def write(at: slice, found: Jacobians) -> None:
+            self._write(found, block.of(at))
+
         keep_freed_memory()
-        differentiate: Callable[[list[Tensor]], Jacobians] = partial(self._alone, batch, outputs)
+        run, passes = partial(self._alone, batch, outputs), list(spans(count, per_pass if self.vectorized else 1))
         if self.vectorized:
-            differentiate = partial(self._together, batch, outputs, self._probes(batch, rows.start))
-            if count >= _LEAST_PASSES_TO_REPLAY * per_pass:
-                differentiate = Replayed(differentiate)
-        for at in spans(count, per_pass if self.vectorized else 1):
-            tensors = batch.tensors(slice(rows.start + at.start, rows.start + at.stop), like)
-            self._write(differentiate(tensors), block.of(at))
+            run = partial(self._together, batch, outputs, self._probes(batch, rows.start))
+            passes = replayed(run, inputs_at, write, passes, in_pairs=in_pairs and like.is_cpu)
+        for at in passes:
+            write(at, run(inputs_at(at)))
         return block
 
     def _write(self, found: Jacobians, block: Jacobians) -> None:

@@ -156,7 +156,7 @@ def _assembled(plan: Schedule, x1: Batch, x2: Batch, job: Job, result: Array, pr
             }
             held = {key: held[key] for key in wanted if key in held}
             for key in wanted.keys() - held.keys():
-                held[key] = plan.differentiator.block(*wanted[key], plan.per_pass)
+                held[key] = plan.differentiator.block(*wanted[key], plan.per_pass, in_pairs=plan.in_pairs)
             first, second = next(iter(wanted)), next(reversed(wanted))
             target = torch.from_numpy(result[(*at, *outputs) if job.full else at])
             for rows in spans(len(target), plan.per_tile):

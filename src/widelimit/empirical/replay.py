@@ -6,7 +6,7 @@ A pass is quickest when it fits the cache, but the Python of the module and of t
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -16,30 +16,67 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.weak import WeakIdKeyDictionary
 
+from widelimit._util.threads import run_all, thread_count
 from widelimit.empirical.arithmetic import row_products
 from widelimit.empirical.working_copy import Args, Kwargs, TorchCall
 
 _Result = TypeVar("_Result")
+_LEAST_PASSES = 4  # recording slows the first one down
 _QUICKER: dict[TorchCall, TorchCall] = {torch.ops.aten.mm.default: lambda a, b: row_products(a, b.T)}
 
 
-class Replayed(Generic[_Result]):
-    """`run` must use its inputs only under vmap, which lets no Python branch on them."""
+def replayed(
+    run: Callable[[list[Tensor]], _Result],
+    inputs_at: Callable[[slice], list[Tensor]],
+    write: Callable[[slice, _Result], None],
+    passes: list[slice],
+    *,
+    in_pairs: bool,
+) -> list[slice]:
+    """Write the results of the passes, and return those that are left for `run` itself.
 
-    def __init__(self, run: Callable[[list[Tensor]], _Result]) -> None:
-        self._run = run
-        self._recordings: dict[object, _Recording] = {}
+    `run` must use its inputs only under vmap, which lets no Python branch on them.
+    """
+    if len(passes) < _LEAST_PASSES:
+        return passes
+    recording, done = _Recording(inputs := inputs_at(passes[0])), set()
+    with recording, _Escapes(recording):
+        result = recording.finished(run(inputs))
+    write(passes[0], result)
+    del inputs, result
 
-    def __call__(self, inputs: list[Tensor]) -> _Result:
-        layout = tuple((part.shape, part.stride()) for part in inputs)
-        if not self._recordings:
-            recording = self._recordings[layout] = _Recording(inputs)
-            with recording, _Escapes(recording):
-                return recording.finished(self._run(inputs))
-        if layout in self._recordings and self._recordings[layout].complete:
-            with suppress(Exception):  # the run itself words the error
-                return cast(_Result, self._recordings[layout].repeated([part.clone() for part in inputs]))
-        return self._run(inputs)
+    def repeat(at: slice) -> None:
+        if _layout(inputs := inputs_at(at)) == recording.layout:
+            write(at, cast(_Result, recording.repeated(inputs)))
+            done.add(at.start)
+
+    if recording.complete:
+        with suppress(Exception):  # `run` meets it again, and words it
+            _for_each(repeat, passes[1:], in_pairs=in_pairs and len(passes) >= 2 * _LEAST_PASSES)
+    return [at for at in passes[1:] if at.start not in done]
+
+
+def _for_each(work: Callable[[slice], None], passes: list[slice], *, in_pairs: bool) -> None:
+    """Two passes with half of the threads each wait less: for each other's Python, page faults and small steps."""
+    threads = torch.get_num_threads()
+    if not (in_pairs and threads % 2 == 0 and thread_count() > 1 and torch.backends.openmp.is_available()):
+        for at in passes:
+            work(at)
+        return
+
+    def on_half(at: slice) -> None:
+        if torch.get_num_threads() != threads // 2:
+            torch.set_num_threads(threads // 2)
+        work(at)
+
+    try:
+        run_all(on_half, passes, threads=2)
+    finally:
+        torch.set_num_threads(threads)  # each thread has its own count, but new ones start from the last that was set
+
+
+def _layout(inputs: list[Tensor]) -> object:
+    return [(part.shape, part.stride()) for part in inputs]
 
 
 @dataclass(frozen=True)
@@ -67,7 +104,7 @@ class _Recording(TorchDispatchMode):
         self._last_steps: list[int] = []  # by slot
         self._inputs = list(map(self._new_slot, inputs))
         self._result: object = None
-        self.complete = True
+        self.layout, self.complete = _layout(inputs), True
 
     def _new_slot(self, value: Tensor) -> int:
         slot = self._slots[value] = _Slot(len(self._last_steps))

@@ -28,6 +28,7 @@ class Schedule:
     outputs: int  # at once
     per_block: int  # samples whose Jacobians are held
     per_pass: int  # samples that are differentiated at once
+    in_pairs: bool  # there is room for two passes at once
     per_tile: int  # samples on a side of one contraction
 
 
@@ -77,11 +78,12 @@ def _filling(differentiator: Differentiator, outputs: int, job: Job, room: int) 
     if spare < 0:
         return None
     per_pass = 1 + min(spare // 4, _LARGEST_PASS) // differentiator.working_bytes(outputs)
+    in_pairs = spare // 4 >= 2 * per_pass * differentiator.working_bytes(outputs)
     per_tile = math.isqrt(1 + min(spare // 10, _LARGEST_SCRATCH) // _pair_bytes(differentiator, outputs, job))
     # The allocator keeps some of what is freed, so a share stays unplanned.
     held = 2 + min(spare // 2, 2 * _LARGEST_BLOCK) // differentiator.kept_bytes(outputs)
     whole = job.symmetric and outputs == differentiator.survey.outputs and held >= job.counts[0]
-    return Schedule(differentiator, outputs, held if whole else held // 2, per_pass, per_tile)
+    return Schedule(differentiator, outputs, held if whole else held // 2, per_pass, in_pairs, per_tile)
 
 
 def _passes(option: Schedule, job: Job) -> float:
