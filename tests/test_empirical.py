@@ -97,6 +97,7 @@ MODULES = {
     "functional derivative": (lambda: two(lambda m, x: torch.func.grad(lambda z: m.b(m.a(z).tanh()).sum())(x)), ROWS),
     "own function": (lambda: two(lambda m, x: m.b(Cube.apply(m.a(x)))), ROWS),
     "branches": (lambda: two(lambda m, x: m.b(torch.stack([m.a(m.a(r)) if r[0] > 0 else r for r in x]))), ROWS),
+    "distances": (lambda: two(lambda m, x: m.b(torch.cdist(x, m.a.weight) - m.a.bias)), ROWS),
     "squeezed": (lambda: nn.Sequential(nn.Linear(20, 1), Custom(lambda m, x: x.squeeze())), ROWS),
     "weight_norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(20, 3)), ROWS),
     "sequence": (lambda: nn.Sequential(nn.Linear(30, 40), nn.LayerNorm(40), nn.Linear(40, 2)), (2, 30)),

@@ -46,6 +46,9 @@ def run() -> None:
     stack = [layer for inputs in (3, 32, 32) for layer in (nn.Conv2d(inputs, 32, 3), nn.ReLU())]
     flat = nn.Sequential(*stack, nn.Flatten(), nn.Linear(21632, 10))
     pooled = nn.Sequential(*stack, nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(32, 10))
+    halved = [layer for pair in ((3, 32), (32, 64)) for layer in (nn.Conv2d(*pair, 3), nn.ReLU(), nn.MaxPool2d(2))]
+    classic = nn.Sequential(*halved, nn.Flatten(), nn.Linear(2304, 128), nn.ReLU(), nn.Linear(128, 10))
     print_header(*COLUMNS)
+    race("Two convolutions with max pools, two dense layers", classic, torch.randn(100, 3, 32, 32), rounds=5)
     race("Three convolutions, flattened", flat, torch.randn(100, 3, 32, 32), rounds=5)
     race("Three convolutions, pooled", pooled, torch.randn(100, 3, 32, 32), rounds=5)

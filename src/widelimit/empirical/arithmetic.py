@@ -30,7 +30,7 @@ def _suits_onednn(a: Tensor, b: Tensor) -> bool:
     """On AMD's processors it is twice as fast as MKL, which `@` calls. It would copy a strided matrix."""
     dense = a.is_contiguous() and (b.is_contiguous() or b.T.is_contiguous())
     large = a.is_cpu and a.dtype == torch.float32 and a.numel() * len(b) >= _LEAST_FOR_ONEDNN
-    return dense and large and torch.backends.mkldnn.enabled and hasattr(torch.ops.mkldnn, "_linear_pointwise")
+    return dense and large and bool(torch.backends.mkldnn.enabled) and hasattr(torch.ops.mkldnn, "_linear_pointwise")
 
 
 def row_products(a: Tensor, b: Tensor) -> Tensor:

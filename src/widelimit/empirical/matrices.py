@@ -127,6 +127,8 @@ def surveyed(function: ModuleFunction, batches: list[Batch], *, vectorized: bool
     # A module that vmap can run treats all samples alike. Any other may do anything for each.
     samples = [(batch, row) for batch in batches for row in range(1 if vectorized else len(batch))]
     survey = Survey.of(function, samples)
+    if vectorized and survey.misleads_vmap:
+        raise NotVectorizableError
     if not survey.used:
         raise WidelimitError("The output depends on none of these parameters. Check output= and parameters=.")
     if unused := [name for name in function.names if name not in survey.used]:

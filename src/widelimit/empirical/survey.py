@@ -108,6 +108,7 @@ class Survey:
     forward_bytes: int = 0  # all tensors of a forward pass
     largest_bytes: int = 0  # the largest of them
     fixed_bytes: int = 0  # whatever the batch
+    misleads_vmap: bool = False  # PyTorch's batched derivative of cdist is silently wrong
 
     @classmethod
     def of(cls, function: ModuleFunction, samples: Iterable[tuple[Batch, int]]) -> "Survey":
@@ -140,6 +141,7 @@ class Survey:
             seen.add(node)
             if node.name() == "CheckpointFunctionBackward":
                 raise WidelimitError("Gradient checkpointing hides the layers' weights. Turn it off.")
+            self.misleads_vmap |= node.name() == "CdistBackward0"
             if node in watcher.shortcuts:
                 name, others = watcher.shortcuts[node]
                 self.used.add(name)
