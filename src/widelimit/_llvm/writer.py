@@ -78,10 +78,10 @@ class Pointer:
     def write(self, value: str, index: Index = 0) -> None:
         self.code.do(f"store {self.type} {value}, ptr {(self + index).name}, align 4")
 
-    def prefetch(self) -> None:
-        """Into the second level of the cache."""
+    def prefetch(self, index: Index = 0) -> None:
+        """Into the second level of the cache. Any address will do."""
         self.code.declare("void @llvm.prefetch.p0(ptr, i32, i32, i32)")
-        self.code.do(f"call void @llvm.prefetch.p0(ptr {self.name}, i32 0, i32 2, i32 1)")
+        self.code.do(f"call void @llvm.prefetch.p0(ptr {(self + index).name}, i32 0, i32 2, i32 1)")
 
     def integer(self, index: Index = 0) -> Int:
         """An element of an int32 table."""

@@ -11,6 +11,8 @@ from widelimit.engines.cpu.buffers import Sink, Source, Workspace
 from widelimit.engines.cpu.schedule import Line, Schedule
 from widelimit.networks.plan import axis_maps
 
+_CACHED_BYTES = 4_000_000  # larger bands have left the cache by the time that the next plane adds to them
+
 
 class Bands:
     def __init__(
@@ -40,6 +42,7 @@ class Bands:
     def sink(self, stage: int, rows: Line[Int], columns: Line[Int]) -> Sink:
         form, tensors = self._formats[stage + 1], self._tensors[stage + 1]
         weighted = any(map(is_weighted, self._pools[stage]))
+        distant = self._schedule.band_sizes[stage + 1] * tensors * form.bytes > _CACHED_BYTES
 
         def accumulate(downs: list[Int], starts: list[Pointer], at: Index, state: State[Vec]) -> State[Vec]:
             column = self._targets.integer(columns.targets + at) * tensors
@@ -52,6 +55,8 @@ class Bands:
                 # Row by row, since two rows may share a target.
                 for start, part in zip(starts, value.split(), strict=True):
                     (Vec.load(start, form, [column + tensor]) + part).store(start, [column + tensor])
+                    if distant:
+                        start.prefetch(self._targets.integer(columns.coming + at) * tensors + tensor)
             return state
 
         def to_rows(downs: list[Int]) -> Callable[[Index, State[Vec]], State[Vec]]:

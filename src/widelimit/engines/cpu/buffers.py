@@ -27,6 +27,19 @@ class Extent:
     length: Int
     p: Int
     q: Int
+    cut: tuple[Index, Index] = 0, 0  # 1 at an end beyond which the line goes on
+    spoiled: tuple[int, int] = 0, 0  # the elements at such an end that convolutions have lacked taps for
+
+    @property
+    def start(self) -> Index:
+        return self._lost(0)
+
+    @property
+    def stop(self) -> Int:
+        return self.length - self._lost(1)
+
+    def _lost(self, end: int) -> Index:
+        return 0 if self.cut[end] == 0 else self.cut[end] * self.length.code.given(self.spoiled[end])
 
     def first(self, t: Int) -> Int:
         return self.p + t
@@ -34,8 +47,14 @@ class Extent:
     def second(self, t: Index) -> Int:
         return (self.q + t).wrapped(self.positions) if self.axis.cyclic else self.q + t
 
+    @property
+    def uncut(self) -> "Extent":
+        return replace(self, cut=(0, 0))
+
     def filtered(self, window: Window) -> "Extent":
-        return replace(self, positions=window.outputs, length=self.length - (window.inputs - window.outputs))
+        length = self.length - (window.inputs - window.outputs)
+        spoiled = self.spoiled[0] + window.before, self.spoiled[1] + window.after
+        return replace(self, positions=window.outputs, length=length, spoiled=spoiled)
 
     def padded(self, window: Window, t: Index, offset: Index, value: Vec) -> Vec:
         """A filter tap, or 0 where it lies outside the second image. Only a cyclic line has such taps inside it."""
@@ -52,9 +71,12 @@ class Plane:
     columns: Extent
     recording: bool
 
+    def filtered(self, windows: Windows) -> "Plane":
+        return replace(self, rows=self.rows.filtered(windows[0]), columns=self.columns.filtered(windows[1]))
+
     def displacement(self) -> Int:
         """It is 0 only in the plane d = 0."""
-        return self.rows.p + self.rows.q + self.columns.p + self.columns.q
+        return (self.rows.q - self.rows.p) * (1 << 32) + self.columns.q - self.columns.p
 
 
 @dataclass
@@ -128,7 +150,7 @@ class Buffer:
                 self.write([y], x, self.read([_wrapped(y, down)], x) if down.circular else zero)
 
     def box_filter(self, windows: Windows, rows: Extent, columns: Extent, ys: list[Int]) -> Callable[[Int], Vec]:
-        """Start consecutive rows. The result gives their window sums, and must be called for x = 0, 1, ..."""
+        """Start consecutive rows. The result gives their window sums, and must be called for each x in turn."""
         down, across = windows
         if is_looped(windows):
             return partial(self._looped_sums, windows, rows, columns, ys)
@@ -140,8 +162,8 @@ class Buffer:
             return Vec.join([reduce(add, row[:: 1 if at % 2 else -1]) for at, row in enumerate(taps)])
 
         # The sums so far of the next size − 1 windows. Each new column completes the first and joins the others.
-        last = across.size - 1
-        leading = [column_sums(offset - across.before) for offset in range(last)]
+        last, start = across.size - 1, columns.filtered(across).start
+        leading = [column_sums(start + (offset - across.before)) for offset in range(last)]
         unfinished = [
             Variable(reduce(add, (columns.padded(across, x, o, leading[x + o]) for o in reversed(range(last - x)))))
             for x in range(last)

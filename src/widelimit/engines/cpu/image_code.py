@@ -74,7 +74,7 @@ class ImageCode:
                         self._plane_variants(number, rows, self._line(at))
                 if halved:  # the totals are doubled below, but the band d = 0 has no mirror image
                     last = code.compare("eq", rows.stage, len(stages) - 1)
-                    with code.when(last), code.when(code.compare("eq", rows.p + rows.q, 0)):
+                    with code.when(last), code.when(code.compare("eq", rows.q - rows.p + rows.cut_after, 0)):
                         for total in self._totals:
                             total.set(total.get() * 0.5)
 
@@ -88,11 +88,11 @@ class ImageCode:
         return Line(*(self._lines.integer(at * len(Line._fields) + field) for field in range(len(Line._fields))))
 
     def _plane_variants(self, number: int, rows: Line[Int], columns: Line[Int]) -> None:
-        axes = self._schedule.stages[number].axes
-        down, across = [
-            Extent(a, a.inputs, line.length, line.p, line.q) for a, line in zip(axes, (rows, columns), strict=True)
-        ]
-        plane, incoming = Plane(number, down, across, recording=False), self._pooled
+        def extent(at: int, line: Line[Int]) -> Extent:
+            axis, whole = self._schedule.stages[number].axes[at], number or not self._schedule.cuts[at]
+            return Extent(axis, axis.inputs, line.length, line.p, line.q, (0, 0) if whole else line[-2:])
+
+        plane, incoming = Plane(number, extent(0, rows), extent(1, columns), recording=False), self._pooled
         if self._role != "both":
             self._plane(plane, incoming, rows, columns)
             return
@@ -109,25 +109,30 @@ class ImageCode:
                 sweeps.append([])
             sweeps[-1].append(placed)
 
-        def sweep(plane: Plane, height: Int, source: Source, at: int, before: State[Vec]) -> State[Vec]:
+        def sweep(plane: Plane, bottom: Int, source: Source, at: int, before: State[Vec]) -> State[Vec]:
             if at < len(sweeps) - 1:
                 sink = self._buffer_sink(plane, before, sweeps[at][0].windows if at else None)
             elif isinstance(self._schedule.stages[stage].end, Pool):
                 sink = self._all_loaded(self._bands.sink(stage, rows, columns))
             else:
                 sink = self._total_sink
-            return self._sweep(plane, height, source, sweeps[at], sink)
+            return self._sweep(plane, bottom, source, sweeps[at], sink)
 
         start, lead = rows.source + columns.source, self._leading_rows(plane, sweeps)
         source = self._bands.source(stage, incoming, start) if stage else self._pair.products(plane)
-        state = sweep(plane, plane.rows.length.at_most(lead) if lead else plane.rows.length, source, 0, [])
+        bottom = plane.rows.length
+        if lead:
+            bottom = bottom.at_most(plane.filtered(self._body.planes.stages[0].convolutions[0]).rows.start + lead)
+        state = sweep(plane, bottom, source, 0, [])
         for at, windows in enumerate(self._body.planes.stages[stage].convolutions, 1):
-            after = replace(plane, rows=plane.rows.filtered(windows[0]), columns=plane.columns.filtered(windows[1]))
+            leads = lead and at == 1  # then it visits every column, for the products
+            before = replace(plane, columns=plane.columns.uncut) if leads else plane
+            after, plane = before.filtered(windows), plane.filtered(windows)
             with self._code.shared():
-                source = self._convolution(plane, windows, state)
-                if lead and at == 1:
+                source = self._convolution(before, windows, state)
+                if leads:
                     source = self._with_products_ahead(after, source, self._buffers(state)[0], lead)
-                plane, state = after, sweep(after, after.rows.length, source, at, state)
+                state = sweep(after, after.rows.stop, source, at, state)
         self._pooled = state
 
     def _buffers(self, state: State[Vec]) -> list[Buffer]:
@@ -139,11 +144,12 @@ class ImageCode:
         On their own the products wait for memory. Inside its sweep, the activation's arithmetic fills that wait.
         """
         windows = sweeps[1][0].windows if sweeps[1:] and not sweeps[0] else None
-        if plane.stage or not windows or self._body.channels > MOST_FLOAT32_CHANNELS:
+        if plane.stage or plane.recording or not windows or self._body.channels > MOST_FLOAT32_CHANNELS:
             return 0
         down = windows[0]
         zero_padded = down.before and all(one.outputs == one.inputs and not one.circular for one in windows)
-        return _ROWS_TOGETHER + down.after if zero_padded else 0
+        last = len(sweeps) == 2 and self._schedule.cuts[1]  # its spoiled columns would reach the pool
+        return _ROWS_TOGETHER + down.after if zero_padded and not last else 0
 
     def _with_products_ahead(self, plane: Plane, source: Source, products: Buffer, lead: int) -> Source:
         def start(ys: list[Int]) -> Callable[[Int], State[Vec]]:
@@ -160,18 +166,18 @@ class ImageCode:
 
         return start
 
-    def _sweep(self, plane: Plane, height: Int, source: Source, operations: list[Placed], sink: Sink) -> State[Vec]:
+    def _sweep(self, plane: Plane, bottom: Int, source: Source, operations: list[Placed], sink: Sink) -> State[Vec]:
         """Take every element from the source through the operations to the sink, several rows at a time."""
         code = self._code
         alone = plane.recording or plane.rows.positions == 1 or any(is_long(one.operation) for one in operations)
         together = 1 if alone else _ROWS_TOGETHER
-        whole = height - height.remainder(together)
-        blocks: list[tuple[Index, Index, int]] = [(0, whole, together), (whole, height, 1)]
+        whole = bottom - (bottom - plane.rows.start).remainder(together)
+        blocks: list[tuple[Index, Index, int]] = [(plane.rows.start, whole, together), (whole, bottom, 1)]
         for start, stop, count in blocks[: 2 if together > 1 else 1]:
             with code.loop(start, stop, count) as y:
                 ys = [y + row for row in range(count)]
                 take, give = source(ys), sink(ys)
-                with code.loop(0, plane.columns.length) as x:
+                with code.loop(plane.columns.start, plane.columns.stop) as x:
                     state = take(x)
                     for placed in operations:
                         state = self._apply(plane, placed, state, ys, x)

@@ -71,7 +71,8 @@ class Pair:
             cov: Term = state[-2]
             var, peak = maths.maximum(cov, 0), [given(self._body.peaks.start + placed.number)]
             self._body.summaries[placed.number] = terms = step.summarize(maths, var)
-            starts = [(y * plane.columns.positions + x) * len(terms) + given(placed.fields) for y in ys]
+            places = (plane.rows.first(y) * plane.columns.positions + plane.columns.first(x) for y in ys)
+            starts = [place * len(terms) + given(placed.fields) for place in places]
             for at, term in enumerate(terms):
                 term.raw.store(self._pack, [start + at for start in starts])
             var.at().maximum(Vec.load(self._pack, self._format, peak)).store(self._pack, peak)

@@ -2,7 +2,8 @@
 
 Along one axis the pairs of one displacement form a *line*, and a plane is a line of rows times a line of columns. The
 pooled tensor is never whole in memory: all planes of one row line form a *band*, and a band is consumed as soon as it
-is complete.
+is complete. The lines of a large image are cut into overlapping *pieces*, and planes whose pieces cover the same part of
+it follow each other, so that this part stays in cache.
 """
 
 import itertools
@@ -21,6 +22,7 @@ from widelimit.networks.geometry import Taps, Window
 from widelimit.networks.plan import axis_maps
 
 Number = TypeVar("Number")
+_PIECE = 36  # a square of this side, of a pack of images, about fills a core's own cache
 
 
 def _start(axis: Axis, line: int) -> tuple[int, int, int]:
@@ -121,16 +123,53 @@ class Line(NamedTuple, Generic[Number]):
     source: Number  # its offset in the bands that the stage reads
     targets: Number  # where its table starts: for each element, `fan_out` offsets in the next stage's bands
     fan_out: Number
+    coming: Number  # where the table of a column line starts that runs a little later
+    cut_before: Number  # 1 if the line goes on there, and otherwise 0
+    cut_after: Number
+
+
+class _Cuts(NamedTuple):
+    """How the first stage's lines are cut along one axis. A piece needs margins, since each convolution spoils some."""
+
+    longest: int
+    before: int
+    after: int
+
+    def pieces(self, line: Line[int]) -> Iterator[Line[int]]:
+        inner = line.length - self.before - self.after
+        count = max(1, -(-inner // self.longest))
+        for at in range(count):
+            start, stop = (inner * end // count for end in (at, at + 1))
+            yield line._replace(
+                length=stop - start + self.before + self.after,
+                p=line.p + start,
+                q=line.q + start,
+                targets=line.targets + start * line.fan_out,
+                cut_before=int(at > 0),
+                cut_after=int(at < count - 1),
+            )
+
+
+def _cuts(planes: Planes, at: int) -> _Cuts | None:
+    stage = planes.stages[0]
+    axis, windows = stage.axes[at], [both[at] for both in stage.convolutions]
+    longest = max(_PIECE, _PIECE**2 // stage.axes[1 - at].inputs)
+    before = sum(window.before for window in windows)
+    after = sum(window.span - 1 for window in windows) - before
+    reused = len(planes.displacements[0][1]) > 8
+    worth_it = reused and axis.inputs > 1.3 * longest and before + after <= longest / 4
+    return _Cuts(longest, before, after) if worth_it and not axis.cyclic else None
 
 
 def schedule_of(planes: Planes) -> "Schedule":
     """Long sequences take seconds to schedule, so plans that differ only in their steps share one."""
-    return _schedule(tuple(replace(stage, steps=()) for stage in planes.stages), planes.halved)
+    stages = tuple(replace(stage, steps=()) for stage in planes.stages)
+    return _schedule(stages, planes.halved, (_cuts(planes, 0), _cuts(planes, 1)))
 
 
 @lru_cache(maxsize=8)
-def _schedule(stages: tuple[Stage, ...], halved: bool) -> "Schedule":
-    return Schedule(Planes(list(stages), itself=halved))
+def _schedule(stages: tuple[Stage, ...], halved: bool, cuts: tuple[_Cuts | None, ...]) -> "Schedule":
+    return Schedule(Planes(list(stages), itself=halved), cuts)
 
 
 class Schedule:
@@ -140,7 +179,8 @@ class Schedule:
     `weights` has one for each of the `targets`, unless all are 1.
     """
 
-    def __init__(self, planes: Planes) -> None:
+    def __init__(self, planes: Planes, cuts: tuple[_Cuts | None, ...]) -> None:
+        self.cuts, self._table_size = cuts, 0
         self.stages, self.halved, self.displacements = planes.stages, planes.halved, planes.displacements
         self.columns: list[range] = []  # each stage's records
         self.row_sizes: list[int] = []  # elements in one row of each stage's input bands
@@ -154,23 +194,25 @@ class Schedule:
         self.bands = range(self.columns[-1].stop, len(self._records))
         # Offsets have 32 bits.
         require(64 * max(self.band_sizes), 64 << 30, "One pair of inputs of this size", "Use smaller inputs.")
-        self.lines, self.targets = np.array(self._records, np.int32), np.concatenate(self._tables)
+        room = np.zeros(max(map(len, self._tables)), np.int32)  # a `coming` table may be shorter than the current one
+        self.lines, self.targets = np.array(self._records, np.int32), np.concatenate([*self._tables, room])
         self.weights = np.ones(len(self.targets) if self._weights else 1)
         for start, table in self._weights.items():
             self.weights[start : start + table.size] = table.ravel()
         del self._records, self._tables, self._weights
 
-    def _add(self, stage: int, axis: int, d: int, source: int, feed: _Feed, targets: Array) -> None:
+    def _pieces(self, stage: int, axis: int, d: int, source: int, feed: _Feed, targets: Array) -> list[Line[int]]:
         (length, p, q), turn = _start(self.stages[stage].axes[axis], d), _turns(feed.at)
         table = np.zeros((length, 0 if feed is _NO_FEED else turn.max(initial=0) + 1), np.int32)
         table[feed.at, turn] = targets
-        start = self._records[-1].targets + len(self._tables[-1]) if self._records else 0
+        start, self._table_size = self._table_size, self._table_size + table.size
         self.overlapping[stage] |= table.shape[1] > 1
         if feed.weight is not None:
             self._weights[start] = np.zeros(table.shape)
             self._weights[start][feed.at, turn] = feed.weight
-        self._records.append(Line(stage, length, p, q, source, start, table.shape[1]))
         self._tables.append(table.ravel())
+        line = Line(stage, length, p, q, source, start, table.shape[1], start, 0, 0)
+        return list(cuts.pieces(line)) if not stage and (cuts := self.cuts[axis]) else [line]
 
     def _add_columns(self, lines: list[dict[int, _Feed]]) -> None:
         offsets = []  # indexed by displacement, negative ones from the end
@@ -180,10 +222,15 @@ class Schedule:
             offsets[-1][list(feeds)] = starts
             self.row_sizes.append(size)
         for number, feeds in enumerate(lines):
-            self.columns.append(range(len(self._records), len(self._records) + len(feeds)))
+            pieces = []
             for d, feed in feeds.items():
                 targets = offsets[number + 1][feed.line] + feed.position if len(feed.at) else feed.at
-                self._add(number, 1, d, offsets[number][d] if number else 0, feed, targets)
+                found = self._pieces(number, 1, d, offsets[number][d] if number else 0, feed, targets)
+                pieces += [((d != 0, d < 0, at), piece) for at, piece in enumerate(found[:: -1 if d > 0 else 1])]
+            self.columns.append(range(len(self._records), len(self._records) + len(pieces)))
+            ordered = [piece for _, piece in sorted(pieces, key=lambda keyed: keyed[0])]
+            later = zip(ordered, itertools.islice(itertools.cycle(ordered), 2, None), strict=False)
+            self._records += [piece._replace(coming=other.targets) for piece, other in later]
 
     def _add_bands(self, lines: list[dict[int, _Feed]]) -> None:
         slots: list[dict[int, int]] = [{} for _ in self.stages]  # of the live bands, by displacement
@@ -204,5 +251,5 @@ class Schedule:
             for line in np.unique(feed.line).tolist():
                 into = feed.line == line
                 targets[into] = start(after, line) + feed.position[into].astype(int) * self.row_sizes[after]
-            self._add(number, 0, d, start(number, d) if number else 0, feed, targets)
+            self._records += self._pieces(number, 0, d, start(number, d) if number else 0, feed, targets)
             slots[number].pop(d, None)
