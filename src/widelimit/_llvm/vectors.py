@@ -175,6 +175,15 @@ class Vec:
     def sqrt(self) -> Vec:
         return self.intrinsic("sqrt")
 
+    def rough_reciprocal(self) -> Vec:
+        """Of a positive float32, at most an eighth too large. Negating the bits negates the exponent."""
+        integers = f"<{self.format.lanes} x i32>"
+        return (
+            self.each(f"bitcast {{type}} {{0}} to {integers}")
+            .each(f"sub {integers} splat (i32 {254 << 23}), {{0}}")
+            .each(f"bitcast {integers} {{0}} to {{type}}")
+        )
+
     def copysign(self, sign: Vec) -> Vec:
         return self.intrinsic("copysign", sign)
 

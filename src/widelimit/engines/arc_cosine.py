@@ -6,12 +6,12 @@ With u = 1 − cos θ:  θ / π = √u · Q(u),  and  (sin θ − θ cos θ) / �
 import math
 from collections.abc import Sequence
 from functools import cache
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.polynomial import polynomial
 
-from widelimit._llvm.polynomials import ARCSIN_SERIES, shortened
+from widelimit._llvm.polynomials import ARCSIN_SERIES, Value, shortened
 
 ArcCosine: TypeAlias = tuple[Sequence[float], Sequence[float]]
 
@@ -31,6 +31,35 @@ def float32_arc_cosine(*, tangent: bool) -> ArcCosine:
     too: an error that is the same smooth function on and off the diagonal does not disturb small eigenvalues.
     """
     return _fitted(_P_SERIES, 1.5, 3 if tangent else 4), _fitted(_Q_SERIES, 0.5, 4)
+
+
+class Quartic(NamedTuple):
+    """The NNGP's P as ((v + a)² + b)² + c v + d, where √v takes the place of √u and v = `stretch` · u.
+
+    Beside Horner's rule, that has an addition for one of the multiplications, and fewer steps that wait for each other.
+    """
+
+    stretch: float
+    a: float
+    b: float
+    c: float
+    d: float
+
+    def of(self, v: Value) -> Value:
+        shifted = v + self.a
+        square = shifted * shifted + self.b
+        return square * square + (v * self.c + self.d)
+
+
+@cache
+def float32_quartic() -> Quartic:
+    p = _fitted(_P_SERIES, 1.5, 4)
+    stretch = p[4] ** (1 / 4.5)
+    monic = polynomial.Polynomial([term / stretch ** (power + 0.5) for power, term in enumerate(p)])
+    a = np.float32(monic.coef[3] / 4)
+    b = np.float32(monic.coef[2] / 2 - 3 * a**2)
+    d, c = np.float32((monic - (polynomial.Polynomial([a, 1]) ** 2 + b) ** 2).coef[:2])
+    return Quartic(stretch, *map(float, (a, b, c, d)))
 
 
 @cache

@@ -9,14 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from widelimit.engines.arc_cosine import float32_arc_cosine
+from widelimit.engines.arc_cosine import float32_arc_cosine, float32_quartic
 from widelimit.engines.compiled.maths import TracedMaths
 from widelimit.engines.compiled.planes import Planes
-from widelimit.engines.compiled.stages import split_stages
+from widelimit.engines.compiled.stages import Stage, split_stages
 from widelimit.engines.compiled.tracing import Raw, State, Traced, with_traced_settings
-from widelimit.engines.operations import Operation, Swap, settings_of
+from widelimit.engines.operations import Branch, Operation, Swap, settings_of
 from widelimit.networks.maths import Summary, Term
-from widelimit.networks.plan import Affine, Drop, Mask, Nonlinear, Plan, Shift, Windows, is_kinked, summary_size, walk
+from widelimit.networks.plan import Affine, Average, Drop, Mask, Nonlinear, Plan, Pointwise, Resample, Shift, Windows, is_kinked, summary_size
 
 # Below this 1 − |cos θ|, float32's rounding error of 3e-7 would cost the NTK's factor more than 1e-5.
 SMALLEST_FLOAT32_GAP = 5e-5
@@ -63,7 +63,8 @@ class Body:
         self.peaks, self.size = slice(fields, fields + nonlinear), fields + nonlinear
         self.settings = np.array([*settings, 0.0])  # a card takes no empty array
         self.summaries: dict[int, Summary] = {}  # as the code that records them traced them, which gives their scales
-        self._kinked = any(map(is_kinked, walk(plan.body)))
+        self.kinks = [one.number for some in self.operations for one in some if is_kinked(one.operation)]
+        self.even = all(map(_is_even, self.planes.stages))
 
     def start(self, products: Raw) -> State[Raw]:
         """From the pixels' products, summed over the channels. That of two tokens is whether they are equal."""
@@ -76,8 +77,22 @@ class Body:
         return first, second
 
     def maths(self) -> TracedMaths[Raw]:
-        return TracedMaths(float32_arc_cosine(tangent=self.tangent))
+        return TracedMaths(float32_arc_cosine(tangent=self.tangent), quartic=None if self.tangent else float32_quartic())
 
     def watches_gaps(self, bits: int) -> bool:
         """Whether the code must report the pairs that come too close to a kink."""
-        return self.tangent and self._kinked and bits == 32
+        return self.tangent and bool(self.kinks) and bits == 32
+
+
+def _is_even(stage: Stage) -> bool:
+    """Whether every element adds to the result about in proportion to its size."""
+
+    def keeps_proportions(operation: Operation | Swap) -> bool:
+        if isinstance(operation, Nonlinear):
+            return isinstance(operation, Pointwise) and operation.activation._homogeneous
+        return operation is not Branch.MULTIPLY and not isinstance(operation, Mask)
+
+    pools = stage.end.windows if isinstance(stage.end, Average) else ()
+    spans = [(axis.outputs, axis.inputs) for axis in stage.axes] + [(one.outputs * one.stride, one.inputs) for one in pools]
+    covered = all(3 * kept >= 2 * length for kept, length in spans) and all(one.stride <= one.size + 1 for one in pools)
+    return covered and not isinstance(stage.end, Resample) and all(keeps_proportions(one) for one, _ in stage.steps)

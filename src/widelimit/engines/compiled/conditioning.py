@@ -26,6 +26,7 @@ _LARGEST_NTK_ERROR = 3e-5
 _IN_A_FLAT_REGION, _AT_ONE_POSITION = 2, 4  # times the above
 _KINK_ROUNDING = 4e-8  # the most that was measured at one position, rounded up
 _SMALLEST_HEAD_GAP = 4e-6  # its input is a mean, so its rounding error is far below that of one element
+_USUAL_MEAN_GAP = 5e-3  # where positions count evenly, the code reports a mean gap in place of the least
 MOST_TOKENS = 2**24  # that float32 tells apart
 _LARGEST_FIELD = 1e10  # float32 then holds a product of three with room to spare
 
@@ -51,7 +52,8 @@ def conditioning(body: Body, found: Sensitivity, precision: float, fields: Array
     rounding = _ROUNDING * np.maximum(_IN_A_FLAT_REGION * last, max(1, _AT_ONE_POSITION / math.sqrt(terms)))
     usual, worst = (widest_gaps(found, precision, share) for share in (first, last))
     head_gaps = np.maximum(worst, np.maximum(last * SMALLEST_FLOAT32_GAP, _SMALLEST_HEAD_GAP))
-    safe = _suits_float32(body) & ranged & smooth_enough(found, rounding) & (usual <= SMALLEST_FLOAT32_GAP)
+    worth_trying = _USUAL_MEAN_GAP if body.even else SMALLEST_FLOAT32_GAP
+    safe = _suits_float32(body) & ranged & smooth_enough(found, rounding) & (usual <= worth_trying)
     return Conditioning(safe, np.maximum(worst, SMALLEST_FLOAT32_GAP), head_gaps)
 
 

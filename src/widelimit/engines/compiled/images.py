@@ -23,7 +23,7 @@ from widelimit.engines.reference import ReferenceEvaluator
 from widelimit.networks.maths import NUMPY
 from widelimit.networks.plan import Plan, is_kinked
 
-Place: TypeAlias = tuple[Array | slice, Array | slice]  # of some pairs in a tile
+Place: TypeAlias = tuple[Array, Array]  # of some pairs in a tile
 
 
 class Pairs(Protocol):

@@ -3,20 +3,36 @@
 import itertools
 import math
 import operator
-from typing import Generic
+from typing import Generic, NamedTuple
 
 from widelimit._llvm.polynomials import EXPM1_SERIES, horner, shortened
-from widelimit.engines.arc_cosine import ArcCosine
+from widelimit.engines.arc_cosine import ArcCosine, Quartic
 from widelimit.engines.compiled.tracing import Raw, Traced, is_nonnegative
 from widelimit.networks.maths import PARALLEL_GAP, Maths, Summary
+
+
+class Kink(NamedTuple, Generic[Raw]):
+    gap: Raw  # 1 − |cos θ|
+    root: Raw  # of the gap
+    size: Raw  # of the covariance
 
 
 class TracedMaths(Maths, Generic[Raw]):
     """A caller that discards nearly parallel pairs need not have a gap of mere rounding error `snapped` to 0."""
 
-    def __init__(self, arc_cosine: ArcCosine, *, snapped: bool = True) -> None:
-        (self._p, self._q), self._snapped = arc_cosine, snapped
-        self.gaps: list[Raw] = []  # 1 − |cos θ| at each kink, for the caller to take
+    def __init__(self, arc_cosine: ArcCosine, *, snapped: bool = True, quartic: Quartic | None = None) -> None:
+        (self._p, self._q), self._snapped, self._quartic = arc_cosine, snapped, quartic
+        self.kinks: list[Kink[Raw]] = []  # for the caller to take
+
+    @property
+    def gaps(self) -> list[Raw]:
+        return [kink.gap for kink in self.kinks]
+
+    def stretched(self, summary: Summary) -> Summary:
+        """The same summary of a kink, in the scales at which `arc_cosine` needs no further factor."""
+        norm, inverse = summary
+        scale = inverse.scale / math.sqrt(self._quartic.stretch if self._quartic else 1)
+        return norm, Traced(inverse.at(scale), scale, True)
 
     def abs(self, x: Traced[Raw]) -> Traced[Raw]:
         return x if x.nonnegative else Traced(x.raw.abs(), x.scale, True)
@@ -68,13 +84,14 @@ class TracedMaths(Maths, Generic[Raw]):
     def arc_cosine(self, cov: Traced[Raw], first: Summary, second: Summary) -> tuple[Traced[Raw], Traced[Raw]]:
         (norm1, inverse1), (norm2, inverse2) = first, second
         # Rounding can make the gap slightly negative. Its absolute value is as accurate as 0, and cheaper.
-        gap = self.abs(norm1 * norm2 - self.abs(cov))
-        u = (gap * (inverse1 * inverse2)).at()
+        gap = self.abs(norm1 * norm2 - (size := self.abs(cov)))
+        stretch = self._quartic.stretch if self._quartic else 1.0
+        u = (gap * (inverse1 * inverse2)).at(1 / stretch)
         if u.bits == 64 and self._snapped:
-            u = u.choose("<", PARALLEL_GAP, 0, u)
-        self.gaps.append(u)
+            u = u.choose("<", PARALLEL_GAP * stretch, 0, u)
         root, passed = u.sqrt(), cov if cov.nonnegative else self.maximum(cov, 0)
-        value = gap.raw * horner(u, self._p) * root + passed.at(gap.scale)
-        angle = root * horner(u, self._q)
+        self.kinks.append(Kink(u, root, size.raw))
+        value = gap.raw * (self._quartic.of(u) if self._quartic else horner(u, self._p)) * root + passed.at(gap.scale)
+        angle = root * horner(u, [term / stretch ** (power + 0.5) for power, term in enumerate(self._q)])
         rest = u.constant(1) - angle if cov.nonnegative else (u.constant(0.5) - angle).copysign(cov.raw) + 0.5
         return Traced(value, gap.scale, True), Traced(rest, nonnegative=True)

@@ -4,7 +4,7 @@
 
 pairs each of `count` chosen rows of `samples` with the pack. In the role "both" it instead pairs each of `count`
 packs with itself, and fills in its fields on the way: the plane d = 0 holds the variances, and it comes first.
-Per row or pack, `out` receives three float64 vectors: Σ, Θ, and the least 1 − |cos θ| met at a kink.
+Per row or pack, `out` receives three float64 vectors: Σ, Θ, and the gap at the kinks (`gaps.py`).
 """
 
 import itertools
@@ -20,6 +20,7 @@ from widelimit.engines.compiled.stages import MOST_FLOAT32_CHANNELS, Pool, area
 from widelimit.engines.compiled.tracing import State, Traced, mapped, registers
 from widelimit.engines.cpu.bands import Bands
 from widelimit.engines.cpu.buffers import Buffer, Extent, Frame, Plane, Sink, Source, Workspace, is_looped
+from widelimit.engines.cpu.gaps import LeastGap, MeanGap
 from widelimit.engines.cpu.pair_code import Pair, Role
 from widelimit.engines.cpu.schedule import Line, Schedule
 from widelimit.engines.operations import Branch, Swap
@@ -58,13 +59,14 @@ class ImageCode:
     def _results(self, stop: Pointer) -> list[Vec]:
         code, form, stages, halved = self._code, self._format, self._schedule.stages, self._schedule.halved
         self._totals = [Variable(Vec.of(code, 0, form.wide)) for _ in range(2)]
-        self._least_gap = Variable(Vec.of(code, 1, form))
+        watching = self._body.watches_gaps(form.bits)
+        self._gap = MeanGap(code, form, self._body.kinks) if watching and self._body.even else LeastGap(code, form)
         self._pooled: State[Vec] = []  # what the last stage that was written added to its bands or to the totals
 
         with code.loop(self._schedule.bands.start, self._schedule.bands.stop) as band:
             going = code.value(f"icmp eq i8 {code.value(f'load volatile i8, ptr {stop.name}')}, 0")
-            if self._body.watches_gaps(form.bits):  # once every lane is bound for float64, the rest would be wasted
-                trusted = self._least_gap.get().each("fcmp oge {type} {0}, {1}", SMALLEST_FLOAT32_GAP)
+            if watching:  # once every lane is bound for float64, the rest would be wasted
+                trusted = self._gap.so_far().each("fcmp oge {type} {0}, {1}", SMALLEST_FLOAT32_GAP)
                 bits = code.value(f"bitcast <{form.lanes} x i1> {trusted.registers[0]} to i{form.lanes}")
                 going = code.value(f"and i1 {going}, {code.value(f'icmp ne i{form.lanes} {bits}, 0')}")
             with code.when(going):
@@ -82,7 +84,7 @@ class ImageCode:
             total.get() * (value.scale * (1 + halved) / stages[-1].terms if isinstance(value, Traced) else 0)
             for total, value in zip(self._totals, self._pooled, strict=True)
         ]
-        return [*totals, self._least_gap.get().widened()]
+        return [*totals, self._gap.final().widened()]
 
     def _line(self, at: Int) -> Line[Int]:
         return Line(*(self._lines.integer(at * len(Line._fields) + field) for field in range(len(Line._fields))))
@@ -211,9 +213,9 @@ class ImageCode:
     def _apply(self, plane: Plane, placed: Placed, state: State[Vec], ys: list[Int], x: Int) -> State[Vec]:
         if placed.operation is not Branch.FORK and not isinstance(placed.operation, Swap):
             state = self._loaded(state, 4 if isinstance(placed.operation, Branch) else 2, ys, x)
-        state, gaps = self._pair.through(plane, placed, state, ys, x)
-        for gap in gaps if self._body.watches_gaps(self._format.bits) else ():
-            self._least_gap.set(reduce(Vec.minimum, gap.split(), self._least_gap.get()))
+        state, kinks = self._pair.through(plane, placed, state, ys, x)
+        for kink in kinks if self._body.watches_gaps(self._format.bits) else ():
+            self._gap.note(placed.number, kink)
         return state
 
     def _buffer_sink(self, plane: Plane, before: State[Vec], windows: Windows | None) -> Sink:

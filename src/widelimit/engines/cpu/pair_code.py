@@ -7,13 +7,13 @@ from typing import Literal, TypeAlias
 from widelimit._llvm.vectors import Format, Variable, Vec
 from widelimit._llvm.writer import Index, Int, Pointer
 from widelimit.engines.compiled.body import Body, Placed
-from widelimit.engines.compiled.maths import TracedMaths
+from widelimit.engines.compiled.maths import Kink, TracedMaths
 from widelimit.engines.compiled.stages import MOST_FLOAT32_CHANNELS
 from widelimit.engines.compiled.tracing import State
 from widelimit.engines.cpu.buffers import Plane, Source
 from widelimit.engines.operations import applied
 from widelimit.networks.maths import Summary, Term
-from widelimit.networks.plan import Nonlinear
+from widelimit.networks.plan import Nonlinear, is_kinked
 
 Role: TypeAlias = Literal["first", "second", "both"]  # which image of a pair the pack holds
 
@@ -57,8 +57,8 @@ class Pair:
 
     def through(
         self, plane: Plane, placed: Placed, state: State[Vec], ys: list[Int], x: Int
-    ) -> tuple[State[Vec], list[Vec]]:
-        """The state after one operation, and the gaps at its kink."""
+    ) -> tuple[State[Vec], list[Kink[Vec]]]:
+        """The state after one operation, and its kink if it has one."""
         maths: TracedMaths[Vec] = self._body.maths()
         given = self._pack.code.given
 
@@ -70,7 +70,8 @@ class Pair:
         def record(step: Nonlinear) -> tuple[Summary, Summary]:
             cov: Term = state[-2]
             var, peak = maths.maximum(cov, 0), [given(self._body.peaks.start + placed.number)]
-            self._body.summaries[placed.number] = terms = step.summarize(maths, var)
+            terms = step.summarize(maths, var)
+            self._body.summaries[placed.number] = terms = maths.stretched(terms) if is_kinked(step) else terms
             places = (plane.rows.first(y) * plane.columns.positions + plane.columns.first(x) for y in ys)
             starts = [place * len(terms) + given(placed.fields) for place in places]
             for at, term in enumerate(terms):
@@ -85,4 +86,4 @@ class Pair:
 
         same = placed.same(on_diagonal, itself=self._role == "both")
         operation = placed.traced(lambda at: Vec.broadcast(self._settings, self._format, [given(at)]))
-        return applied(maths, operation, state, record if plane.recording else read, same), maths.gaps
+        return applied(maths, operation, state, record if plane.recording else read, same), maths.kinks

@@ -81,18 +81,21 @@ class CpuPairs:
             first, second, chosen, ends = second, first, chosen.T, ends.transpose(0, 2, 1)
         variant, job = self.variant(8 * first.itemsize, "first" if swapped else "second"), Job()
 
-        def tasks() -> Iterator[tuple[Array, slice]]:
-            for columns in spans(len(second), lanes):
+        def tasks() -> Iterator[tuple[Array, Array]]:
+            # The few pairs that need float64 mostly share their images, which then share a pack.
+            order = np.argsort(-chosen.sum(axis=0), kind="stable")
+            for columns in (order[span] for span in spans(len(second), lanes)):
                 rows = np.flatnonzero(chosen[:, columns].any(axis=1))
                 for span in spans(len(rows), max(1, _ELEMENTS_PER_TASK // self._body.planes.elements)):
                     yield rows[span], columns
 
-        def work(task: tuple[Array, slice]) -> Place:
+        def work(task: tuple[Array, Array]) -> Place:
             (rows, columns), pack = task, aligned_zeros((self._body.size, lanes), first.dtype)
             samples = second[columns]
             pack[:, : len(samples)], pack[:, len(samples) :] = samples.T, samples[-1, :, None]
             out = variant.run(job, first, pack, rows)[:, :, : len(samples)]
-            ends[:, rows, columns] = np.where(chosen[task], out, ends[:, rows, columns])
-            return (columns, rows) if swapped else task
+            place = rows[:, None], columns
+            ends[:, *place] = np.where(chosen[place], out, ends[:, *place])
+            return place[::-1] if swapped else place
 
         run_all(work, tasks(), threads=thread_count(), finished=done, cancel=job.cancel)
