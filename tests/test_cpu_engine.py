@@ -12,8 +12,8 @@ from sklearn.datasets import load_sample_image
 from test_engines import Engine, both_kinds
 
 import widelimit as wl
-from widelimit._llvm.machine import Target, optimized
-from widelimit.engines.cpu import recording
+from widelimit._llvm.machine import Target, host, optimized
+from widelimit.engines.cpu import recording, schedule
 from widelimit.engines.cpu.image_code import ImageCode
 from widelimit.engines.cpu.pairs import Variant
 from widelimit.engines.routing import compiled_evaluator
@@ -125,3 +125,45 @@ def test_normalized_rff_at_every_angle(kind, gamma):
         net = wl.Serial(*[wl.Dense(2), activation] * depth, wl.Flatten())
         found, expected = (wl.Kernel(net, kind=kind, engine=engine)(x) for engine in ("cpu", "reference"))
         assert 0 < relative_error(found, expected) < 1e-6
+
+
+def assert_within_precision(net, x1, x2=None, kind="ntk"):
+    kernel, reference = (wl.Kernel(net, kind=kind, engine=engine) for engine in ("cpu", "reference"))
+    bound = kernel.precision * np.maximum.outer(reference.diag(x1), reference.diag(x1 if x2 is None else x2))
+    assert (np.abs(kernel(x1, x2) - reference(x1, x2)) <= bound).all()
+
+
+@pytest.mark.parametrize(
+    "layers",
+    [
+        [wl.Conv(4, w_std=1.41, b_std=0.05), wl.Relu()] * 15,
+        [wl.Conv(4), *[wl.Residual(wl.Relu(), wl.Conv(4, w_std=1.236))] * 15],
+    ],
+)
+def test_a_factor_that_float32_rounds_does_not_bend_small_angles(layers):
+    x, noise = np.split(np.random.default_rng(0).standard_normal((65, 16, 16, 3)), [1])
+    near = x + np.geomspace(3e-3, 0.5, 64)[:, None, None, None] * noise
+    assert_within_precision(wl.Serial(*layers, wl.Flatten(), wl.Dense(1)), x, near)
+
+
+def test_photographs_stay_in_float32_although_some_of_their_patches_are_parallel():
+    photo = load_sample_image("flower.jpg") / 255
+    x = np.stack([photo[y : y + 160 : 10, 200:360:10] for y in (50, 120, 190, 260)])
+    engine, wanted = compiled_evaluator(lower(wl.myrtle(5), x.shape[1:]), True, 256), ~np.eye(4, dtype=bool)
+    ready = engine.prepare(x)
+    in_float32, _ = engine.tile(ready, ready, wanted, lambda _: None, np.empty((4, 4)))
+    assert in_float32[wanted].all()
+    assert_within_precision(wl.myrtle(5), x)
+
+
+@both_kinds
+@pytest.mark.parametrize("between", [[], [wl.AvgPool(3, stride=2), wl.Conv(4)]])
+def test_planes_that_are_cut_into_pieces(kind, between, monkeypatch):
+    monkeypatch.setattr(schedule, "_PIECE", 12)
+    net = wl.Serial(
+        wl.Conv(4, b_std=0.1), wl.Relu(), wl.Conv(4, 2, padding="valid"), wl.Erf(), *between, wl.GlobalAvgPool()
+    )
+    x = np.random.default_rng(0).standard_normal((3, 17, 27, 1))
+    assert_within_precision(net, x, kind=kind)
+    pairs = compiled_evaluator(lower(net, x.shape[1:]), kind == "ntk", host().vector_bits).pairs
+    assert all(pairs.variant(32, "second").schedule.cuts)

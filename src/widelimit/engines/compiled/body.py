@@ -16,7 +16,20 @@ from widelimit.engines.compiled.stages import Stage, split_stages
 from widelimit.engines.compiled.tracing import Raw, State, Traced, with_traced_settings
 from widelimit.engines.operations import Branch, Operation, Swap, settings_of
 from widelimit.networks.maths import Summary, Term
-from widelimit.networks.plan import Affine, Average, Drop, Mask, Nonlinear, Plan, Pointwise, Resample, Shift, Windows, is_kinked, summary_size
+from widelimit.networks.plan import (
+    Affine,
+    Average,
+    Drop,
+    Mask,
+    Nonlinear,
+    Plan,
+    Pointwise,
+    Resample,
+    Shift,
+    Windows,
+    is_kinked,
+    summary_size,
+)
 
 # Below this 1 − |cos θ|, float32's rounding error of 3e-7 would cost the NTK's factor more than 1e-5.
 SMALLEST_FLOAT32_GAP = 5e-5
@@ -77,7 +90,9 @@ class Body:
         return first, second
 
     def maths(self) -> TracedMaths[Raw]:
-        return TracedMaths(float32_arc_cosine(tangent=self.tangent), quartic=None if self.tangent else float32_quartic())
+        return TracedMaths(
+            float32_arc_cosine(tangent=self.tangent), quartic=None if self.tangent else float32_quartic()
+        )
 
     def watches_gaps(self, bits: int) -> bool:
         """Whether the code must report the pairs that come too close to a kink."""
@@ -93,6 +108,8 @@ def _is_even(stage: Stage) -> bool:
         return operation is not Branch.MULTIPLY and not isinstance(operation, Mask)
 
     pools = stage.end.windows if isinstance(stage.end, Average) else ()
-    spans = [(axis.outputs, axis.inputs) for axis in stage.axes] + [(one.outputs * one.stride, one.inputs) for one in pools]
+    spans = [(axis.outputs, axis.inputs) for axis in stage.axes] + [
+        (one.outputs * one.stride, one.inputs) for one in pools
+    ]
     covered = all(3 * kept >= 2 * length for kept, length in spans) and all(one.stride <= one.size + 1 for one in pools)
     return covered and not isinstance(stage.end, Resample) and all(keeps_proportions(one) for one, _ in stage.steps)

@@ -16,7 +16,7 @@ from widelimit._util.checks import Array
 from widelimit.engines.accuracy.sensitivity import Sensitivity
 from widelimit.engines.compiled.body import SMALLEST_FLOAT32_GAP, Body
 from widelimit.engines.compiled.stages import Pool, Stage, area
-from widelimit.engines.operations import Branch, Swap
+from widelimit.engines.operations import Branch, Swap, settings_of
 from widelimit.networks.maths import NUMPY
 from widelimit.networks.plan import Affine, Average, Mask, Nonlinear, Normalize, Pointwise, Resample, axis_maps
 
@@ -50,7 +50,8 @@ def conditioning(body: Body, found: Sensitivity, precision: float, fields: Array
     first, last = (np.minimum(repeated + count**-0.5, 1) for count in (images.shape[1], min(images.shape[1], terms)))
 
     rounding = _ROUNDING * np.maximum(_IN_A_FLAT_REGION * last, max(1, _AT_ONE_POSITION / math.sqrt(terms)))
-    usual, worst = (widest_gaps(found, precision, share) for share in (first, last))
+    shares = np.maximum([first, last], _rounds_factors(body))  # that error is the same at every position
+    usual, worst = widest_gaps(found, precision, shares)
     head_gaps = np.maximum(worst, np.maximum(last * SMALLEST_FLOAT32_GAP, _SMALLEST_HEAD_GAP))
     worth_trying = _USUAL_MEAN_GAP if body.even else SMALLEST_FLOAT32_GAP
     safe = _suits_float32(body) & ranged & smooth_enough(found, rounding) & (usual <= worth_trying)
@@ -72,6 +73,12 @@ def _suits_float32(body: Body) -> bool:
     stages = body.planes.stages
     only_pools = not any(_has(stage, Affine | Nonlinear) for stage in stages)
     return body.vocabulary <= MOST_TOKENS and not (only_pools or _normalizes_cancelled_sums(stages))
+
+
+def _rounds_factors(body: Body) -> bool:
+    """Whether Σ is multiplied by a number that float32 lacks, which the variances, in float64, do not share."""
+    operations = (placed.operation for some in body.operations for placed in some)
+    return any(operation is Branch.JOIN or settings_of(operation) for operation in operations)
 
 
 def _last_terms(body: Body) -> int:
