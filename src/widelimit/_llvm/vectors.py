@@ -119,6 +119,13 @@ class Vec:
             lambda *row: self.code.intrinsic(f"llvm.{name}.v{form.lanes}f{form.bits}", form.type, *row), others
         )
 
+    def lane_sum(self) -> str:
+        """The scalar, of a single register."""
+        form, (register,) = self.format, self.registers
+        name = f"{form.scalar} @llvm.vector.reduce.fadd.v{form.lanes}f{form.bits}"
+        self.code.declare(f"{name}({form.scalar}, {form.type})")
+        return self.code.value(f"call reassoc {name}({form.scalar} -0.0, {form.type} {register})")
+
     def converted(self, form: Format) -> Vec:
         if self.format == form:
             return self

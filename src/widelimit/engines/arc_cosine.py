@@ -58,7 +58,7 @@ def float32_quartic() -> Quartic:
     monic = polynomial.Polynomial([term / stretch ** (power + 0.5) for power, term in enumerate(p)])
     a = np.float32(monic.coef[3] / 4)
     b = np.float32(monic.coef[2] / 2 - 3 * a**2)
-    d, c = np.float32((monic - (polynomial.Polynomial([a, 1]) ** 2 + b) ** 2).coef[:2])
+    d, c = (monic - (polynomial.Polynomial([a, 1]) ** 2 + b) ** 2).coef[:2].astype(np.float32)
     return Quartic(stretch, *map(float, (a, b, c, d)))
 
 

@@ -215,9 +215,15 @@ class Side(NamedTuple):
 
 
 def pair_entries(
-    xp: ArrayMaths, tangent: bool, cov: Term, first: Side, second: Side, watched: Callable[[Nonlinear], bool]
+    xp: ArrayMaths,
+    tangent: bool,
+    cov: Term,
+    first: Side,
+    second: Side,
+    watched: Callable[[Nonlinear], bool],
+    ntk: Term = None,
 ) -> tuple[Term, Term]:
-    """The entries from the first Σ, and each pair's least gap, 1 − |cos θ|, at the `watched` steps."""
+    """The entries from the first Σ and any Θ, and each pair's least gap, 1 − |cos θ|, at the `watched` steps."""
     variances = zip(first.variances, second.variances, strict=True)
     matrices = zip(first.mixers, second.mixers, strict=True)
     least: Term = 1.0
@@ -240,5 +246,6 @@ def pair_entries(
         left, right = next(matrices)
         return left[first.spread], right[second.spread]
 
-    state, pairs = (cov, xp.zeros_like(cov) if tangent else None), _Pairs(summaries, mixers, itself=False)
+    state = cov, None if not tangent else xp.zeros_like(cov) if ntk is None else ntk
+    pairs = _Pairs(summaries, mixers, itself=False)
     return _result(_propagate(xp, first.plan.steps, second.plan.steps, state, pairs)), least

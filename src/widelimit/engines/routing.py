@@ -3,6 +3,7 @@
 import math
 import os
 from functools import lru_cache
+from typing import cast
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from widelimit.engines.compiled.body import Body
 from widelimit.engines.compiled.head import Head
 from widelimit.engines.compiled.images import ImageEvaluator
 from widelimit.engines.compiled.limits import check_depth, check_size, obstacle
-from widelimit.engines.compiled.rewriting import rewritten
+from widelimit.engines.compiled.rewriting import after_leading_steps, rewritten
 from widelimit.engines.compiled.stages import Pool
 from widelimit.engines.compiled.vectors import VectorEvaluator
 from widelimit.engines.cpu.head import CpuHead
@@ -27,10 +28,9 @@ from widelimit.engines.gpu import card
 from widelimit.engines.gpu.checking import CheckedEvaluator
 from widelimit.engines.gpu.pairs import GpuPairs
 from widelimit.engines.gpu.vectors import GpuVectorEvaluator
-from widelimit.engines.mixing import along
 from widelimit.engines.reference import ReferenceEvaluator
 from widelimit.networks.maths import NUMPY
-from widelimit.networks.plan import Collapse, Plan, Step, axis_maps
+from widelimit.networks.plan import Collapse, Plan, Step
 
 ENGINES = ("auto", "cpu", "gpu", "reference")
 _USUAL = card.Launch()
@@ -44,6 +44,15 @@ def evaluator(plan: Plan, tangent: bool, engine: str) -> Evaluator:
         return batched_evaluator(plan, tangent, engine)
     launch = _USUAL if _on_card(plan, engine) else None
     return compiled_evaluator(plan, tangent, host().vector_bits, launch, insist=engine == "gpu")
+
+
+def image_evaluator(plan: Plan, tangent: bool, engine: str) -> ImageEvaluator | None:
+    """The one that has a backward pass, for the plan without its leading steps, if there is one."""
+    plan = _compilable_series(plan) or plan
+    if engine == "reference" or obstacle(plan) or not rewritten(plan)[1].body:
+        return None
+    found = compiled_evaluator(plan, tangent, host().vector_bits, None, insist=engine == "gpu")
+    return cast(ImageEvaluator, found.inner if isinstance(found, _WithInputSteps) else found)
 
 
 def _compilable_series(plan: Plan) -> Plan | None:
@@ -137,7 +146,7 @@ def head_on_cpu(steps: tuple[Step, ...], tangent: bool) -> tuple[Head, Guard]:
 class _WithInputSteps(Wrapping[Ready]):
     def __init__(self, inner: Evaluator[Ready], plan: Plan, steps: tuple[Pool | Collapse, ...]) -> None:
         super().__init__(inner)
-        self._shape, self._steps = (*plan.image, plan.channels), steps
+        self._plan, self._steps = plan, steps
         self._values = plan.positions * plan.channels
 
     def working_bytes(self, side: int, values: float | None = None) -> int:
@@ -145,11 +154,4 @@ class _WithInputSteps(Wrapping[Ready]):
         return self.inner.working_bytes(side) + pools * 24 * side * self._values
 
     def prepare(self, x: Block) -> Ready:
-        x = np.asarray(x, np.float64).reshape(len(x), *self._shape)
-        for step in self._steps:
-            if isinstance(step, Pool):
-                for axis, linear in enumerate(axis_maps(step), 1):
-                    x = along(NUMPY, x, axis, linear)
-            elif step.all_pairs:
-                x = x.mean(axis=(1, 2))
-        return self.inner.prepare(x)
+        return self.inner.prepare(after_leading_steps(NUMPY, self._plan, self._steps, np.asarray(x, np.float64)))

@@ -1,6 +1,6 @@
 """The exact kernel of an infinitely wide network."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
@@ -83,15 +83,20 @@ class Kernel(TiledKernel, NetworkKernel):
         engine, (first, second) = self._evaluated(plan_for, *sets.values())
         return kernel_blocks(engine, first, second, (positions1, positions2), progress, memory)
 
-    def torch(self, x1: Any, x2: Any = None) -> "Tensor":
+    def torch(
+        self, x1: Any, x2: Any = None, *, settings: Mapping[str, Any] | None = None, memory: Memory = None
+    ) -> "Tensor":
         """The same matrix as a float64 tensor that is differentiable in both inputs, also where they are equal.
 
-        It runs the reference engine's code in PyTorch, on the inputs' device.
+        `settings` gives tensors to use in the place of some of `kernel.settings`, for gradients in those too.
         """
-        from widelimit.engines.differentiable import differentiable_kernel
+        from widelimit.engines.differentiable.kernel import differentiable_kernel
+        from widelimit.engines.differentiable.stand_ins import tracked_network
 
         refuse_own_activations(self.net, "Kernel.torch")
-        return differentiable_kernel(self._plan, self.kind == "ntk", x1, x2)
+        net, tracked = tracked_network(self.net, {} if settings is None else settings)
+        plan_for = partial(lower, net, standard=self._is_standard)
+        return differentiable_kernel(plan_for, tracked, self.kind == "ntk", self.engine, x1, x2, memory)
 
     @property
     def _allows_card(self) -> bool:  # type: ignore[override]

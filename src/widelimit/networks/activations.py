@@ -195,7 +195,7 @@ def _sine_and_cosine(xp: Maths, cov: Term, first: Summary, second: Summary) -> t
     size = xp.abs(cov)
     larger = xp.exp(size - (first[0] + second[0]) / 2) / 2
     drop = xp.expm1(-2 * size)
-    return xp.copysign(larger * drop, cov), larger * (2 + drop)
+    return xp.copysign(larger * -drop, cov), larger * (2 + drop)
 
 
 class Sin(Activation):

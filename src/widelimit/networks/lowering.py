@@ -235,7 +235,7 @@ class Signal:
         self._collapse(all_pairs=True)
 
     def multiply(self, factor: float) -> None:
-        self.add(Scale(float(factor) ** 2))
+        self.add(Scale((1.0 * factor) ** 2))
 
     def flatten(self) -> None:
         if self.spatial or not self.checked:

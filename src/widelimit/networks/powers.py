@@ -40,7 +40,9 @@ def _mean_derivatives(weights: tuple[float, ...]) -> list[list[float]]:
     rows = []
     for k in range(len(weights)):
         row = [w * math.perm(k + 2 * m, 2 * m) / (2**m * math.factorial(m)) for m, w in enumerate(weights[k::2])]
-        rows.append([float(term * math.sqrt(math.factorial(k))) for term in np.trim_zeros(row, "b")])
+        while row and isinstance(row[-1], float) and not row[-1]:  # a tensor that is 0 still has a slope
+            row.pop()
+        rows.append([term * math.sqrt(math.factorial(k)) for term in row])
     return rows
 
 

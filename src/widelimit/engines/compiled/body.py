@@ -5,7 +5,7 @@ position, then each such step's largest variance.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -89,10 +89,8 @@ class Body:
         first, second = (tuple(t.holding(pair[side]) for t, pair in zip(terms, fields, strict=True)) for side in (0, 1))
         return first, second
 
-    def maths(self) -> TracedMaths[Raw]:
-        return TracedMaths(
-            float32_arc_cosine(tangent=self.tangent), quartic=None if self.tangent else float32_quartic()
-        )
+    def maths(self, kind: type[TracedMaths[Any]] = TracedMaths) -> TracedMaths[Any]:
+        return kind(float32_arc_cosine(tangent=self.tangent), quartic=None if self.tangent else float32_quartic())
 
     def watches_gaps(self, bits: int) -> bool:
         """Whether the code must report the pairs that come too close to a kink."""

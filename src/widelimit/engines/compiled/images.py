@@ -26,6 +26,14 @@ from widelimit.networks.plan import Plan, is_kinked
 Place: TypeAlias = tuple[Array, Array]  # of some pairs in a tile
 
 
+class Slopes(NamedTuple):
+    """Of a loss, in the two sets of samples and in the body's settings. None where they are not needed."""
+
+    first: Array | None
+    second: Array | None
+    settings: Array | None
+
+
 class Pairs(Protocol):
     """A back end for the body."""
 
@@ -33,8 +41,13 @@ class Pairs(Protocol):
 
     def working_bytes(self, side: int) -> int: ...
 
+    def backward_bytes(self, side: int) -> int: ...
+
     def run(self, first: Array, second: Array, chosen: Array, ends: Array, done: Callable[[Place], None]) -> None:
         """Give `ends` the chosen pairs' Σ, Θ and least gap at a kink, in the precision of the two sets of fields."""
+
+    def run_back(self, first: Array, second: Array, seeds: Array, slopes: Slopes) -> None:
+        """Add to the slopes in the fields and settings, from the `seeds`: those in Σ and Θ, which skip a pair if 0."""
 
 
 class Recorder(Protocol):
@@ -42,6 +55,9 @@ class Recorder(Protocol):
 
     def record(self, x: Array) -> tuple[Array, Array]:
         """Each image paired with itself: the fields as (samples, fields), and Σ and Θ as (2, samples)."""
+
+    def record_back(self, fields: Array, seeds: Array, slopes: Array, of_settings: Array | None) -> None:
+        """Add to the pixels' slopes and the settings', from those in the other fields, and the `seeds` in Σ and Θ."""
 
 
 class Images(NamedTuple):
@@ -51,6 +67,7 @@ class Images(NamedTuple):
     fragile: Array  # even in float64
     inverse_norms: Array  # at the end of the body, each raised by half of its least gap there
     head: Array  # its fields
+    ends: Array  # Σ and Θ at the end of the body, as (2, samples)
     diagonal: Array
 
 
@@ -77,15 +94,15 @@ class ImageEvaluator(Evaluator[Images]):
         head = self.head.fields(own.variances, 0 * own.end)
         inverse_norms = NUMPY.reciprocal(np.sqrt(own.end)) * (1 + head_gaps / 2)
         by_bits = {64: fields, 32: fields.astype(np.float32)}
-        return Images(by_bits, safe, gaps, fragile, inverse_norms, head, own.diagonal)
+        return Images(by_bits, safe, gaps, fragile, inverse_norms, head, ends, own.diagonal)
 
     def _in_reference(self, pixels: Array) -> Checked:
         job = "The network magnifies the rounding error of these images, and checking that"
         require(self._reference.working_bytes(len(pixels)), budget(None), job, "Scale them down, or use smaller ones.")
         return self._reference.prepare(pixels)
 
-    def tile(self, first: Images, second: Images, wanted: Array, advance: Advance, out: Array) -> list[Array]:
-        """Returns which entries each of the two generated programs made."""
+    def pair_ends(self, first: Images, second: Images, wanted: Array, advance: Advance) -> tuple[Array, Array]:
+        """Σ, Θ and the gaps at the end of the body, and the pairs for which float32 was enough."""
         ends, tried = np.zeros((3, *wanted.shape)), wanted & first.safe[:, None] & second.safe
         trusted, inverse_norms = np.zeros_like(tried), np.outer(first.inverse_norms, second.inverse_norms)
         least_gaps = np.maximum.outer(first.gaps, second.gaps)
@@ -101,9 +118,14 @@ class ImageEvaluator(Evaluator[Images]):
         self.pairs.run(first.fields[32], second.fields[32], tried, ends, judge)
         again = wanted & ~trusted
         self.pairs.run(first.fields[64], second.fields[64], again, ends, lambda place: advance(int(again[place].sum())))
+        return ends, trusted
+
+    def tile(self, first: Images, second: Images, wanted: Array, advance: Advance, out: Array) -> list[Array]:
+        """Returns which entries each of the two generated programs made."""
+        ends, trusted = self.pair_ends(first, second, wanted, advance)
         self.head.apply(first.head, second.head, ends[0], ends[1], wanted)
         out[:] = ends[0]
         if first.fragile.any() or second.fragile.any():
             left, right = (self._in_reference(one.fields[64][:, : self.body.pixels]) for one in (first, second))
             self._reference.tile(left, right, wanted & (first.fragile[:, None] | second.fragile), lambda _: None, out)
-        return [trusted, again]
+        return [trusted, wanted & ~trusted]

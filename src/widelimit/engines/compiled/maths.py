@@ -22,6 +22,7 @@ class TracedMaths(Maths, Generic[Raw]):
 
     def __init__(self, arc_cosine: ArcCosine, *, snapped: bool = True, quartic: Quartic | None = None) -> None:
         (self._p, self._q), self._snapped, self._quartic = arc_cosine, snapped, quartic
+        self._stretch = quartic.stretch if quartic else 1.0
         self.kinks: list[Kink[Raw]] = []  # for the caller to take
 
     @property
@@ -31,7 +32,7 @@ class TracedMaths(Maths, Generic[Raw]):
     def stretched(self, summary: Summary) -> Summary:
         """The same summary of a kink, in the scales at which `arc_cosine` needs no further factor."""
         norm, inverse = summary
-        scale = inverse.scale / math.sqrt(self._quartic.stretch if self._quartic else 1)
+        scale = inverse.scale / math.sqrt(self._stretch)
         return norm, Traced(inverse.at(scale), scale, True)
 
     def abs(self, x: Traced[Raw]) -> Traced[Raw]:
@@ -85,7 +86,7 @@ class TracedMaths(Maths, Generic[Raw]):
         (norm1, inverse1), (norm2, inverse2) = first, second
         # Rounding can make the gap slightly negative. Its absolute value is as accurate as 0, and cheaper.
         gap = self.abs(norm1 * norm2 - (size := self.abs(cov)))
-        stretch = self._quartic.stretch if self._quartic else 1.0
+        stretch = self._stretch
         u = (gap * (inverse1 * inverse2)).at(1 / stretch)
         if u.bits == 64 and self._snapped:
             u = u.choose("<", PARALLEL_GAP * stretch, 0, u)

@@ -8,7 +8,9 @@ from typing import assert_never
 import numpy as np
 
 from widelimit.engines.compiled.stages import Pool
+from widelimit.engines.mixing import along
 from widelimit.networks.geometry import Taps, Window
+from widelimit.networks.maths import ArrayMaths, Term
 from widelimit.networks.plan import (
     Affine,
     Attend,
@@ -49,6 +51,18 @@ def rewritten(plan: Plan) -> tuple[tuple[Pool | Collapse, ...], Plan]:
         else:
             image, channels = (1, 1), channels * (1 if step.all_pairs else math.prod(image))
     return tuple(leading), Plan(image, channels, tuple(body), head, plan.vocabulary)
+
+
+def after_leading_steps(xp: ArrayMaths, plan: Plan, steps: tuple[Pool | Collapse, ...], x: Term) -> Term:
+    """The inputs of the rewritten plan, from those of this one."""
+    x = x.reshape(len(x), *plan.image, plan.channels)
+    for step in steps:
+        if isinstance(step, Pool):
+            for axis, linear in enumerate(axis_maps(step), 1):
+                x = along(xp, x, axis, linear)
+        elif step.all_pairs:
+            x = x.mean(axis=(1, 2))
+    return x
 
 
 def _with_late_factors(steps: Iterable[Step]) -> Iterator[Step]:

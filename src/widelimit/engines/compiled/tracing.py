@@ -38,6 +38,7 @@ class Register(Ring, Protocol):
 
 
 Raw = TypeVar("Raw", bound=Register)
+Other = TypeVar("Other", bound=Register)
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,7 +50,7 @@ class Traced(Generic[Raw]):
     nonnegative: bool = False
     setting: float | None = None  # the value for now, if it is a setting that the code reads as data
 
-    def holding(self, raw: Raw) -> Traced[Raw]:
+    def holding(self, raw: Other) -> Traced[Other]:
         return Traced(raw, self.scale, self.nonnegative)
 
     def at(self, scale: float = 1.0) -> Raw:
@@ -115,7 +116,7 @@ def registers(state: State[Raw]) -> list[Raw]:
     return list(dict.fromkeys(value.raw for value in state if isinstance(value, Traced)))
 
 
-def mapped(state: State[Raw], change: Callable[[Raw], Raw], factor: float = 1.0) -> State[Raw]:
+def mapped(state: State[Raw], change: Callable[[Raw], Other], factor: float = 1.0) -> State[Other]:
     """With every register replaced by a linear function of it: a copy, or a sum that `factor` makes a mean."""
     changed = {raw: change(raw) for raw in registers(state)}
     return [value.holding(changed[value.raw]) * factor if isinstance(value, Traced) else value for value in state]

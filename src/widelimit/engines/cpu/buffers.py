@@ -100,8 +100,7 @@ class Frame(NamedTuple):
     size: int
 
     @classmethod
-    def around(cls, stage: Stage) -> "Frame":
-        filters = stage.convolutions
+    def around(cls, stage: Stage, filters: list[Windows]) -> "Frame":
         top = sum(down.before for down, _ in filters)  # each convolution in place moves the plane up
         left = max((across.before for _, across in filters), default=0)
         bottom, right = (max((windows[at].after for windows in filters), default=0) for at in (0, 1))

@@ -8,7 +8,7 @@ Per row or pack, `out` receives three float64 vectors: Σ, Θ, and the gap at th
 """
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from functools import partial, reduce
 from operator import add
@@ -43,7 +43,8 @@ class ImageCode:
 
         # The workspace holds the bands between stages, and then the plane buffers, as they are asked for.
         self._bands = Bands(schedule, form, self._workspace, (targets, weights), body.tangent)
-        band_bytes = self._workspace.bytes
+        band_bytes = self._bands.bytes
+        self._gap: LeastGap | None = None
         self._origins: dict[tuple[int, int], int] = {}  # by stage and number
         self._stored: dict[Vec, Buffer] = {}  # between sweeps, a register stands for the plane that it was written to
 
@@ -51,29 +52,30 @@ class ImageCode:
             sample, pack = samples + rows.integer(turn) * body.size, pack + turn * body.size * int(role == "both")
             self._pair = Pair(body, form, role, sample, pack, settings)
             code.clear(self._workspace.start, band_bytes)
-            results = self._results(stop)
-            for at, result in enumerate(results):
-                result.store(out, [turn * len(results) + at])
+            self._turn(turn, out + turn * 3, stop)
         self.text, self.workspace_bytes = code.text(form.bits * form.lanes), self._workspace.bytes
 
-    def _results(self, stop: Pointer) -> list[Vec]:
+    def _turn(self, turn: Int, out: Pointer, stop: Pointer) -> None:
         code, form, stages, halved = self._code, self._format, self._schedule.stages, self._schedule.halved
         self._totals = [Variable(Vec.of(code, 0, form.wide)) for _ in range(2)]
         watching = self._body.watches_gaps(form.bits)
-        self._gap = MeanGap(code, form, self._body.kinks) if watching and self._body.even else LeastGap(code, form)
-        self._pooled: State[Vec] = []  # what the last stage that was written added to its bands or to the totals
+        gap = MeanGap(code, form, self._body.kinks) if watching and self._body.even else LeastGap(code, form)
+        self._gap = gap if watching else None
+        pooled: State[Vec] = []  # what the last stage that was written added to its bands or to the totals
 
         with code.loop(self._schedule.bands.start, self._schedule.bands.stop) as band:
-            going = code.value(f"icmp eq i8 {code.value(f'load volatile i8, ptr {stop.name}')}, 0")
+            going = self._goes_on(stop)
             if watching:  # once every lane is bound for float64, the rest would be wasted
-                trusted = self._gap.so_far().each("fcmp oge {type} {0}, {1}", SMALLEST_FLOAT32_GAP)
+                trusted = gap.so_far().each("fcmp oge {type} {0}, {1}", SMALLEST_FLOAT32_GAP)
                 bits = code.value(f"bitcast <{form.lanes} x i1> {trusted.registers[0]} to i{form.lanes}")
                 going = code.value(f"and i1 {going}, {code.value(f'icmp ne i{form.lanes} {bits}, 0')}")
             with code.when(going):
                 rows = self._line(band)
                 for number, lines in enumerate(self._schedule.columns):
                     with code.when(code.compare("eq", rows.stage, number)), code.loop(lines.start, lines.stop) as at:
-                        self._plane_variants(number, rows, self._line(at))
+                        columns, incoming = self._line(at), pooled
+                        for plane in self._variants(self._plane_at(number, rows, columns)):
+                            pooled = self._plane(plane, incoming, rows, columns)
                 if halved:  # the totals are doubled below, but the band d = 0 has no mirror image
                     last = code.compare("eq", rows.stage, len(stages) - 1)
                     with code.when(last), code.when(code.compare("eq", rows.q - rows.p + rows.cut_after, 0)):
@@ -82,34 +84,45 @@ class ImageCode:
 
         totals = [
             total.get() * (value.scale * (1 + halved) / stages[-1].terms if isinstance(value, Traced) else 0)
-            for total, value in zip(self._totals, self._pooled, strict=True)
+            for total, value in zip(self._totals, pooled, strict=True)
         ]
-        return [*totals, self._gap.final().widened()]
+        Vec.join([*totals, gap.final().widened()]).store(out, range(3))
+
+    def _goes_on(self, stop: Pointer) -> str:
+        return self._code.value(f"icmp eq i8 {self._code.value(f'load volatile i8, ptr {stop.name}')}, 0")
 
     def _line(self, at: Int) -> Line[Int]:
         return Line(*(self._lines.integer(at * len(Line._fields) + field) for field in range(len(Line._fields))))
 
-    def _plane_variants(self, number: int, rows: Line[Int], columns: Line[Int]) -> None:
+    def _plane_at(self, number: int, rows: Line[Int], columns: Line[Int]) -> Plane:
         def extent(at: int, line: Line[Int]) -> Extent:
             axis, whole = self._schedule.stages[number].axes[at], number or not self._schedule.cuts[at]
             return Extent(axis, axis.inputs, line.length, line.p, line.q, (0, 0) if whole else line[-2:])
 
-        plane, incoming = Plane(number, extent(0, rows), extent(1, columns), recording=False), self._pooled
+        return Plane(number, extent(0, rows), extent(1, columns), recording=False)
+
+    def _variants(self, plane: Plane) -> Iterator[Plane]:
+        """Each inside the branch that it runs in."""
         if self._role != "both":
-            self._plane(plane, incoming, rows, columns)
+            yield plane
             return
         displacement = plane.displacement()
-        for relation in ("eq",) if self._schedule.displacements[number] == ([0], [0]) else ("eq", "ne"):
+        for relation in ("eq",) if self._schedule.displacements[plane.stage] == ([0], [0]) else ("eq", "ne"):
             with self._code.when(self._code.compare(relation, displacement, 0)):
-                self._plane(replace(plane, recording=relation == "eq"), incoming, rows, columns)
+                yield replace(plane, recording=relation == "eq")
 
-    def _plane(self, plane: Plane, incoming: State[Vec], rows: Line[Int], columns: Line[Int]) -> None:
-        """A plane's way through its stage: one sweep from its source, and one more for each convolution."""
-        stage, sweeps = plane.stage, list[list[Placed]]([[]])
+    def _sweeps(self, stage: int) -> list[list[Placed]]:
+        """One from its source, and one more for each convolution."""
+        sweeps: list[list[Placed]] = [[]]
         for placed in self._body.operations[stage]:
             if placed.windows:
                 sweeps.append([])
             sweeps[-1].append(placed)
+        return sweeps
+
+    def _plane(self, plane: Plane, incoming: State[Vec], rows: Line[Int], columns: Line[Int]) -> State[Vec]:
+        """A plane's way through its stage."""
+        stage, sweeps = plane.stage, self._sweeps(plane.stage)
 
         def sweep(plane: Plane, bottom: Int, source: Source, at: int, before: State[Vec]) -> State[Vec]:
             if at < len(sweeps) - 1:
@@ -135,7 +148,7 @@ class ImageCode:
                 if leads:
                     source = self._with_products_ahead(after, source, self._buffers(state)[0], lead)
                 state = sweep(after, after.rows.stop, source, at, state)
-        self._pooled = state
+        return state
 
     def _buffers(self, state: State[Vec]) -> list[Buffer]:
         return [self._stored[raw] for raw in registers(state)]
@@ -168,31 +181,39 @@ class ImageCode:
 
         return start
 
-    def _sweep(self, plane: Plane, bottom: Int, source: Source, operations: list[Placed], sink: Sink) -> State[Vec]:
-        """Take every element from the source through the operations to the sink, several rows at a time."""
-        code = self._code
+    def _row_groups(self, plane: Plane, bottom: Int, operations: list[Placed]) -> Iterator[list[Int]]:
+        """The bodies of the loops over rows, which take several at a time."""
         alone = plane.recording or plane.rows.positions == 1 or any(is_long(one.operation) for one in operations)
         together = 1 if alone else _ROWS_TOGETHER
         whole = bottom - (bottom - plane.rows.start).remainder(together)
         blocks: list[tuple[Index, Index, int]] = [(plane.rows.start, whole, together), (whole, bottom, 1)]
         for start, stop, count in blocks[: 2 if together > 1 else 1]:
-            with code.loop(start, stop, count) as y:
-                ys = [y + row for row in range(count)]
-                take, give = source(ys), sink(ys)
-                with code.loop(plane.columns.start, plane.columns.stop) as x:
-                    state = take(x)
-                    for placed in operations:
-                        state = self._apply(plane, placed, state, ys, x)
-                    state = give(x, state)
+            with self._code.loop(start, stop, count) as y:
+                yield [y + row for row in range(count)]
+
+    def _sweep(self, plane: Plane, bottom: Int, source: Source, operations: list[Placed], sink: Sink) -> State[Vec]:
+        """Take every element from the source through the operations to the sink."""
+        for ys in self._row_groups(plane, bottom, operations):
+            take, give = source(ys), sink(ys)
+            with self._code.loop(plane.columns.start, plane.columns.stop) as x:
+                state = take(x)
+                for placed in operations:
+                    state = self._apply(plane, placed, state, ys, x)
+                state = give(x, state)
         return state
 
-    def _convolution(self, plane: Plane, windows: Windows, state: State[Vec]) -> Source:
-        buffers = {raw: self._stored[raw] for raw in registers(state[-2:])}
+    def _window_sums(
+        self, plane: Plane, windows: Windows, buffers: dict[Vec, Buffer]
+    ) -> Callable[[list[Int]], dict[Vec, Callable[[Int], Vec]]]:
         for buffer in buffers.values():
             buffer.pad(windows, plane.rows, plane.columns)
+        return lambda ys: {raw: one.box_filter(windows, plane.rows, plane.columns, ys) for raw, one in buffers.items()}
+
+    def _convolution(self, plane: Plane, windows: Windows, state: State[Vec]) -> Source:
+        start = self._window_sums(plane, windows, {raw: self._stored[raw] for raw in registers(state[-2:])})
 
         def source(ys: list[Int]) -> Callable[[Int], State[Vec]]:
-            sums = {raw: buffer.box_filter(windows, plane.rows, plane.columns, ys) for raw, buffer in buffers.items()}
+            sums = start(ys)
             return lambda x: state[:-2] + mapped(state[-2:], lambda raw: sums[raw](x), 1 / area(windows))
 
         return source
@@ -214,25 +235,30 @@ class ImageCode:
         if placed.operation is not Branch.FORK and not isinstance(placed.operation, Swap):
             state = self._loaded(state, 4 if isinstance(placed.operation, Branch) else 2, ys, x)
         state, kinks = self._pair.through(plane, placed, state, ys, x)
-        for kink in kinks if self._body.watches_gaps(self._format.bits) else ():
-            self._gap.note(placed.number, kink)
+        for kink in kinks:
+            if self._gap:
+                self._gap.note(placed.number, kink)
         return state
+
+    def _frame(self, stage: int) -> Frame:
+        return Frame.around(self._body.planes.stages[stage], self._body.planes.stages[stage].convolutions)
+
+    def _free_buffers(self, stage: int, busy: Iterable[Buffer]) -> Iterator[Buffer]:
+        frame, form, taken = self._frame(stage), self._format, {buffer.number for buffer in busy}
+        for number in itertools.filterfalse(taken.__contains__, itertools.count()):
+            if (key := (stage, number)) not in self._origins:
+                self._origins[key] = self._workspace.reserve(frame.size * form.bytes) + frame.origin * form.bytes
+            yield Buffer(number, self._workspace.start, self._origins[key], frame.stride, form)
 
     def _buffer_sink(self, plane: Plane, before: State[Vec], windows: Windows | None) -> Sink:
         """Write the values that are in registers over the planes that were filtered, which keeps them in cache."""
-        frame, form = Frame.around(self._body.planes.stages[plane.stage]), self._format
-        busy, spent = {buffer.number for buffer in self._buffers(before)}, []
+        spent = []
         if windows and not is_looped(windows):
             skips = self._buffers(before[:-2])
             spent = [buffer.overwritten(windows[0]) for buffer in self._buffers(before[-2:]) if buffer not in skips]
 
-        def fresh(number: int) -> Buffer:
-            if (key := (plane.stage, number)) not in self._origins:
-                self._origins[key] = self._workspace.reserve(frame.size * form.bytes) + frame.origin * form.bytes
-            return Buffer(number, self._workspace.start, self._origins[key], frame.stride, form)
-
         def keep(ys: list[Int], x: Int, state: State[Vec]) -> State[Vec]:
-            places = itertools.chain(spent, (fresh(number) for number in itertools.count() if number not in busy))
+            places = itertools.chain(spent, self._free_buffers(plane.stage, self._buffers(before)))
             for raw in registers(state):
                 if raw not in self._stored:
                     self._stored[raw] = next(places)

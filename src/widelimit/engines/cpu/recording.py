@@ -12,7 +12,8 @@ from widelimit._util.lazy import lazy_property
 from widelimit._util.threads import run_all, thread_count
 from widelimit.engines.compiled.body import Body
 from widelimit.engines.compiled.planes import Planes
-from widelimit.engines.cpu.pairs import Job, Variant
+from widelimit.engines.cpu.pair_code import Wanted
+from widelimit.engines.cpu.pairs import Job, Variant, packed
 from widelimit.networks.plan import Collapse
 
 _ELEMENTS_PER_TASK = 25_000_000
@@ -30,11 +31,14 @@ class CpuRecorder:
         self.whole = Variant(body, Planes(self._stages, itself=True), Format(64, vector_bits // 64), "both")
         self._ends: dict[bytes, list[float]] = {}
         self._repeated_elements = 0
+        self._backward: dict[tuple[bool, bool], Variant] = {}
 
     @lazy_property
     def _variances_only(self) -> Variant:
-        stages = [*self._stages[:-1], replace(self._stages[-1], end=Collapse(all_pairs=False))]
-        return Variant(self._body, Planes(stages), self.whole.format, "both")
+        return Variant(self._body, self._planes_of_variances(), self.whole.format, "both")
+
+    def _planes_of_variances(self) -> Planes:
+        return Planes([*self._stages[:-1], replace(self._stages[-1], end=Collapse(all_pairs=False))])
 
     def working_bytes(self) -> int:
         # It covers the pairs too, which may keep float32's bands in float64, and have more of them alive at once.
@@ -75,3 +79,30 @@ class CpuRecorder:
 
         packs_per_task = max(1, min(_ELEMENTS_PER_TASK // variant.elements, len(chosen) // (4 * threads * lanes)))
         run_all(record, spans(len(chosen), lanes * packs_per_task), threads=threads, cancel=job.cancel)
+
+    def record_back(self, fields: Array, seeds: Array, slopes: Array, of_settings: Array | None) -> None:
+        seeded, form = seeds.any(axis=0), self.whole.format
+        for whole, chosen in ((True, seeded), (False, ~seeded & slopes.any(axis=1))):
+            if chosen.any():
+                if (key := (whole, of_settings is not None)) not in self._backward:
+                    planes = self._body.planes if whole else self._planes_of_variances()
+                    self._backward[key] = Variant(self._body, planes, form, "both", Wanted(False, True, key[1]))
+                total = _run_back(self._backward[key], fields, seeds, slopes, np.flatnonzero(chosen))
+                if of_settings is not None:
+                    of_settings += total
+
+
+def _run_back(variant: Variant, fields: Array, seeds: Array, slopes: Array, chosen: Array) -> Array:
+    """Returns the slopes in the settings."""
+    lanes, job, parts = variant.format.lanes, Job(), list[Array]()
+
+    def work(span: slice) -> Array:
+        rows, of_pack = chosen[span], aligned_zeros((fields.shape[1], lanes), fields.dtype)
+        of_pack[:, : len(rows)] = slopes[rows].T
+        pack = packed(fields[rows], lanes)
+        _, of_settings = variant.run_back(job, job.stop, pack, np.zeros(1), seeds[:, None, rows], of_pack)
+        slopes[rows] = of_pack.T[: len(rows)]
+        return of_settings
+
+    run_all(work, spans(len(chosen), lanes), threads=thread_count(), finished=parts.append, cancel=job.cancel)
+    return np.sum(parts, axis=0)

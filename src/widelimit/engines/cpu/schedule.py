@@ -2,8 +2,10 @@
 
 Along one axis the pairs of one displacement form a *line*, and a plane is a line of rows times a line of columns. The
 pooled tensor is never whole in memory: all planes of one row line form a *band*, and a band is consumed as soon as it
-is complete. The lines of a large image are cut into overlapping *pieces*, and planes whose pieces cover the same part of
-it follow each other, so that this part stays in cache.
+is complete. The lines of a large image are cut into overlapping *pieces*, and planes whose pieces cover the same part
+of it follow each other, so that this part stays in cache.
+
+The backward pass needs the pooled tensors again. Its schedule keeps them *whole*, and runs one stage after the other.
 """
 
 import itertools
@@ -161,15 +163,15 @@ def _cuts(planes: Planes, at: int) -> _Cuts | None:
     return _Cuts(longest, before, after) if worth_it and not axis.cyclic else None
 
 
-def schedule_of(planes: Planes) -> "Schedule":
+def schedule_of(planes: Planes, *, whole: bool = False) -> "Schedule":
     """Long sequences take seconds to schedule, so plans that differ only in their steps share one."""
     stages = tuple(replace(stage, steps=()) for stage in planes.stages)
-    return _schedule(stages, planes.halved, (_cuts(planes, 0), _cuts(planes, 1)))
+    return _schedule(stages, planes.halved, (None, None) if whole else (_cuts(planes, 0), _cuts(planes, 1)), whole)
 
 
 @lru_cache(maxsize=8)
-def _schedule(stages: tuple[Stage, ...], halved: bool, cuts: tuple[_Cuts | None, ...]) -> "Schedule":
-    return Schedule(Planes(list(stages), itself=halved), cuts)
+def _schedule(stages: tuple[Stage, ...], halved: bool, cuts: tuple[_Cuts | None, ...], whole: bool) -> "Schedule":
+    return Schedule(Planes(list(stages), itself=halved), cuts, whole)
 
 
 class Schedule:
@@ -179,8 +181,8 @@ class Schedule:
     `weights` has one for each of the `targets`, unless all are 1.
     """
 
-    def __init__(self, planes: Planes, cuts: tuple[_Cuts | None, ...]) -> None:
-        self.cuts, self._table_size = cuts, 0
+    def __init__(self, planes: Planes, cuts: tuple[_Cuts | None, ...], whole: bool) -> None:
+        self.cuts, self.whole, self._table_size = cuts, whole, 0
         self.stages, self.halved, self.displacements = planes.stages, planes.halved, planes.displacements
         self.columns: list[range] = []  # each stage's records
         self.row_sizes: list[int] = []  # elements in one row of each stage's input bands
@@ -192,6 +194,7 @@ class Schedule:
         self._add_columns(_feeds(planes, 1))
         self._add_bands(_feeds(planes, 0))
         self.bands = range(self.columns[-1].stop, len(self._records))
+        self.rows = [[at for at in self.bands if self._records[at].stage == stage] for stage in range(len(self.stages))]
         # Offsets have 32 bits.
         require(64 * max(self.band_sizes), 64 << 30, "One pair of inputs of this size", "Use smaller inputs.")
         room = np.zeros(max(map(len, self._tables)), np.int32)  # a `coming` table may be shorter than the current one
@@ -245,11 +248,13 @@ class Schedule:
                 self.band_sizes[stage] = max(self.band_sizes[stage], offset(stage, len(live)))
             return offset(stage, live[d])
 
-        for number, d in _demand_order(lines):
+        order = _demand_order(lines)
+        for number, d in sorted(order, key=lambda band: (band[0], band[1] != 0, band[1])) if self.whole else order:
             feed, after = lines[number][d], number + 1
             targets = np.zeros(len(feed.at), int)
             for line in np.unique(feed.line).tolist():
                 into = feed.line == line
                 targets[into] = start(after, line) + feed.position[into].astype(int) * self.row_sizes[after]
             self._records += self._pieces(number, 0, d, start(number, d) if number else 0, feed, targets)
-            slots[number].pop(d, None)
+            if not self.whole:
+                slots[number].pop(d, None)

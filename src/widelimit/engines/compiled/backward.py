@@ -1,0 +1,81 @@
+"""The body of a compiled plan as a function of two sets of images and its settings, and that function's slopes."""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from widelimit._util.checks import Array, spans
+from widelimit.engines.compiled.images import ImageEvaluator, Images, Slopes
+
+
+class Ends(NamedTuple):
+    """Σ and Θ at the end of the body, or the slopes of a loss in them."""
+
+    pairs: Array  # (2, n1, n2), and 0 for the pairs that were not asked for
+    first: Array  # (2, n1), of each image with itself
+    second: Array
+
+
+class BodyPass:
+    """Between its two directions it keeps a bit for each pair, and the fields of only the last tile."""
+
+    def __init__(self, engine: ImageEvaluator, x1: Array, x2: Array, wanted: Array, side: int) -> None:
+        self._engine, self._sets, self._wanted, self._side = engine, (x1, x2), wanted, side
+        self._in_float32 = np.zeros_like(wanted)
+        self._prepared = lru_cache(maxsize=2)(lambda which, at: engine.prepare((x1, x2)[which][at : at + side]))
+
+    @staticmethod
+    def working_bytes(engine: ImageEvaluator, side: int) -> int:
+        return (
+            engine.working_bytes(side) + engine.pairs.backward_bytes(side) + side * (40 * engine.body.size + 64 * side)
+        )
+
+    def _tiles(self) -> Iterator[tuple[slice, Images, slice, Images]]:
+        x1, x2 = self._sets
+        for rows in spans(len(x1), self._side):
+            for columns in spans(rows.stop if x1 is x2 else len(x2), self._side):
+                yield rows, self._prepared(0, rows.start), columns, self._prepared(int(x1 is not x2), columns.start)
+
+    def forward(self) -> Ends | None:
+        """None if an image needs more than the compiled code can give. Of one set, it pairs the lower triangle."""
+        ends = Ends(np.zeros((2, *self._wanted.shape)), *(np.zeros((2, len(x))) for x in self._sets))
+        for rows, first, columns, second in self._tiles():
+            if any(one.fragile.any() or not np.isfinite(one.diagonal).all() for one in (first, second)):
+                return None
+            found, trusted = self._engine.pair_ends(first, second, self._wanted[rows, columns], lambda _: None)
+            ends.pairs[:, rows, columns], self._in_float32[rows, columns] = found[:2], trusted
+            ends.first[:, rows], ends.second[:, columns] = first.ends, second.ends
+        return ends
+
+    def backward(self, seeds: Ends, *, first: bool, second: bool, settings: bool) -> Slopes:
+        """The slopes that are asked for. Those of one set are all in `first`."""
+        engine, body, alone = self._engine, self._engine.body, self._sets[0] is self._sets[1]
+        # So that they stay far from the ends of float32's range.
+        scale = max(np.abs(part).max() for part in seeds) or 1.0
+        of_settings = np.zeros(len(body.settings)) if settings else None
+        needed = first or settings, (first if alone else second) or settings
+        of_pixels = [
+            np.zeros((len(x), body.pixels * one)) for x, one in zip(self._sets[: 2 - alone], needed, strict=False)
+        ]
+        own_seeds = [seeds.first / scale, seeds.second / scale]
+
+        for rows, left, columns, right in self._tiles():
+            of_fields = [
+                np.zeros_like(one.fields[64]) if n else None for one, n in zip((left, right), needed, strict=True)
+            ]
+            trusted, part = self._in_float32[rows, columns], seeds.pairs[:, rows, columns] / scale
+            for bits, chosen in ((32, trusted), (64, self._wanted[rows, columns] & ~trusted)):
+                slopes = Slopes(of_fields[0], of_fields[1], of_settings)
+                engine.pairs.run_back(left.fields[bits], right.fields[bits], np.where(chosen, part, 0), slopes)
+            for which, (images, span) in enumerate(((left, rows), (right, columns))):
+                if (found := of_fields[which]) is not None:
+                    engine.recorder.record_back(images.fields[64], own_seeds[which][:, span], found, of_settings)
+                    of_pixels[which and not alone][span] += found[:, : body.pixels]
+                    own_seeds[which][:, span] = 0  # they count once
+        return Slopes(
+            scale * of_pixels[0] if first else None,
+            scale * of_pixels[1] if second and not alone else None,
+            None if of_settings is None else scale * of_settings,
+        )

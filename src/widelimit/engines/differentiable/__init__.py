@@ -1,0 +1,1 @@
+"""`Kernel.torch`: a kernel matrix that PyTorch can differentiate."""
