@@ -86,13 +86,17 @@ class TracedMaths(Maths, Generic[Raw]):
         (norm1, inverse1), (norm2, inverse2) = first, second
         # Rounding can make the gap slightly negative. Its absolute value is as accurate as 0, and cheaper.
         gap = self.abs(norm1 * norm2 - (size := self.abs(cov)))
-        stretch = self._stretch
-        u = (gap * (inverse1 * inverse2)).at(1 / stretch)
-        if u.bits == 64 and self._snapped:
-            u = u.choose("<", PARALLEL_GAP * stretch, 0, u)
+        u = self._snap((gap * (inverse1 * inverse2)).at(1 / self._stretch))
         root, passed = u.sqrt(), cov if cov.nonnegative else self.maximum(cov, 0)
         self.kinks.append(Kink(u, root, size.raw))
         value = gap.raw * (self._quartic.of(u) if self._quartic else horner(u, self._p)) * root + passed.at(gap.scale)
-        angle = root * horner(u, [term / stretch ** (power + 0.5) for power, term in enumerate(self._q)])
+        return Traced(value, gap.scale, True), self._rest(cov, u, root)
+
+    def _snap(self, u: Raw) -> Raw:
+        return u.choose("<", PARALLEL_GAP * self._stretch, 0, u) if u.bits == 64 and self._snapped else u
+
+    def _rest(self, cov: Traced[Raw], u: Raw, root: Raw) -> Traced[Raw]:
+        """(π − θ) / π, from the stretched gap."""
+        angle = root * horner(u, [term / self._stretch ** (power + 0.5) for power, term in enumerate(self._q)])
         rest = u.constant(1) - angle if cov.nonnegative else (u.constant(0.5) - angle).copysign(cov.raw) + 0.5
-        return Traced(value, gap.scale, True), Traced(rest, nonnegative=True)
+        return Traced(rest, nonnegative=True)

@@ -142,11 +142,13 @@ class TapedMaths(TracedMaths[Taped[Raw]]):
         self, cov: Traced[Taped[Raw]], first: Summary, second: Summary
     ) -> tuple[Traced[Taped[Raw]], Traced[Taped[Raw]]]:
         """The slopes are the exact function's. Those of its polynomials would be longer, and less accurate."""
-        value, rest = super().arc_cosine(cov, first, second)
-        gap, stretch = _fixed(Traced(self.kinks[-1].gap)).raw, self._stretch
-        sine = (gap * (gap * (-1 / (stretch * math.pi) ** 2) + 2 / stretch / math.pi**2)).sqrt()  # over π
-        norms, inverse = first[0] * second[0], _fixed(first[1] * second[1])
-        # At parallel inputs the angle is the tip of a cone. It counts as constant there: the mean of its slopes.
-        steepness = Traced(gap.choose(">", _TIE * (gap.bits == 32), inverse.raw / sine, gap.constant(0)), inverse.scale)
+        value, _ = super().arc_cosine(cov, first, second)
+        norms, inverse, stretch = first[0] * second[0], _fixed(first[1] * second[1]), self._stretch
+        # In this form, a blank input is orthogonal to all others, which gives it the mean of its slopes.
+        u = self._snap(((self.abs(cov) * inverse).at(1 / stretch) - stretch).abs())
+        rest = self._rest(cov, u, u.sqrt())
+        sine = (u * (u * (-1 / (stretch * math.pi) ** 2) + 2 / stretch / math.pi**2)).sqrt()  # over π
+        # At parallel inputs the angle is the tip of a cone. It counts as constant there, for the same reason.
+        steepness = Traced(u.choose(">", _TIE * (u.bits == 32), inverse.raw / sine, u.constant(0)), inverse.scale)
         turn = _fixed(steepness / math.pi**2) * (cov - _fixed(cov * inverse) * norms)
         return _sloping_like(value, cov * _fixed(rest) + norms * _fixed(Traced(sine))), _sloping_like(rest, turn)
