@@ -122,7 +122,7 @@ def compiled_evaluator(
         recorder = CpuRecorder(body := Body(rest, tangent), vector_bits)
         inner = ImageEvaluator(rest, body, recorder, CpuPairs(body, vector_bits), head)
         if launch:
-            on_card = ImageEvaluator(rest, body, recorder, GpuPairs(body, launch), head)
+            on_card = ImageEvaluator(rest, body, recorder, GpuPairs(body, launch), head)  # type: ignore[arg-type]
             inner = CheckedEvaluator(on_card, inner, body.planes.elements, insist)
     else:
         inner = VectorEvaluator(rest, tangent, head)

@@ -139,7 +139,7 @@ class CpuPairs:
         run_all(work, tasks, threads=thread_count(), finished=done, cancel=job.cancel)
 
     def run_back(self, first: Array, second: Array, seeds: Array, slopes: Slopes) -> None:
-        if not (chosen := seeds.any(axis=0)).any():
+        if not (chosen := np.logical_or(*seeds)).any():
             return
         lanes, (of_first, of_second, of_settings) = self._vector_bits // (8 * first.itemsize), slopes
         if swapped := _packs_the_first(chosen, lanes):
