@@ -22,7 +22,7 @@ RIDGE_SHARE = 0.01  # of the kernel's mean diagonal
 class Data(NamedTuple):
     name: str
     x: np.ndarray  # centred rows, with a mean square of 1
-    y: np.ndarray  # centred columns, one for each class if it `classifies`
+    y: np.ndarray  # a column, or one for each class if it `classifies`
     classifies: bool
 
 
@@ -30,7 +30,7 @@ def prepared(name: str, x: np.ndarray, y: np.ndarray, classifies: bool, by_colum
     x = x.reshape(len(x), -1).astype(float)
     x = (x - x.mean(0)) / (np.where(x.std(0) > 0, x.std(0), 1) if by_column else x.var(0).mean() ** 0.5)
     y = 1.0 * (y[:, None] == np.unique(y)) if classifies else y[:, None]
-    return Data(name, x, y - y.mean(0), classifies)
+    return Data(name, x, y, classifies)
 
 
 def data_sets(arguments: argparse.Namespace) -> Iterator[Data]:
@@ -55,11 +55,12 @@ def curves(sets: list[Data]) -> None:
     for data in (one for one in sets if len(one.x) >= 1.5 * SPECTRUM_SAMPLES):
         random = np.random.default_rng(0)
         seen, new = np.split(random.permutation(len(data.x))[: SPECTRUM_SAMPLES + MOST_TESTED], [SPECTRUM_SAMPLES])
-        matrix, cross, y = NTK(data.x[seen]), NTK(data.x[new], data.x[seen]), data.y[seen]
+        matrix, cross = NTK(data.x[seen]), NTK(data.x[new], data.x[seen])
+        y, truth = (data.y[rows] - data.y[seen].mean(0) for rows in (seen, new))
         ridge, measured = RIDGE_SHARE * matrix.diagonal().mean(), []
         for size in SIZES:
             draws = (random.choice(len(seen), size, replace=False) for _ in range(DRAWS))
-            measured.append(np.mean([(outputs(matrix, cross, y, rows, ridge) - data.y[new]) ** 2 for rows in draws]))
+            measured.append(np.mean([(outputs(matrix, cross, y, rows, ridge) - truth) ** 2 for rows in draws]))
         predicted = wl.spectrum(matrix, y).learning_curve(SIZES, ridge)
         cells = (f"{one:.3g}, {other:.3g}" for one, other in zip(predicted, measured, strict=True))
         print_row(data.name, *cells, f"{max(predicted / measured - 1, key=abs):+.1%}")
