@@ -81,13 +81,14 @@ def selection_errors(data: Data, kernel: object, seed: int) -> list[float]:
 
 
 def selections(sets: list[Data]) -> None:
-    print_header("Data", "Kernel", "Random", "Largest variance (seeds won)", "With `toward` (seeds won)")
+    print_header("Data", "`Rbf`: random", "`select`", "`toward`", "NTK: random", "`select`", "`toward`")
     for data in sets:
-        for name, kernel in (("Rbf", wl.Rbf(math.sqrt(data.x.shape[1]))), ("NTK", NTK)):
+        cells = []
+        for kernel in (wl.Rbf(math.sqrt(data.x.shape[1])), NTK):
             random, *ours = np.transpose([selection_errors(data, kernel, seed) for seed in range(SEEDS)])
             show = ("{:.1f}%" if data.classifies else "{:.3g}").format
-            cells = (f"{show(one.mean())} ({np.sum(one < random)})" for one in ours)
-            print_row(data.name, name, show(random.mean()), *cells)
+            cells += [show(random.mean()), *(f"{show(one.mean())} ({np.sum(one < random)})" for one in ours)]
+        print_row(data.name, *cells)
 
 
 def edges(sets: list[Data]) -> None:
@@ -96,7 +97,7 @@ def edges(sets: list[Data]) -> None:
         print_row(activation, b_var, f"{wl.critical_w_std(activation, math.sqrt(b_var)) ** 2:.4f}", published)
 
 
-def lanczos(sets: list[Data], size: int = 6000) -> None:
+def lanczos(sets: list[Data], size: int = 5000) -> None:
     print_header("Data", "eigh", "Lanczos", "Eigenvalues found", "Their error", "Dimension's", "Learning curve's")
     for data in (one for one in sets if len(one.x) >= size):
         matrix, y = NTK(data.x[:size]), data.y[:size]

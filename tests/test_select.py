@@ -39,7 +39,8 @@ def test_each_choice_is_the_best_given_those_before(ridge, aimed):
 @pytest.mark.parametrize("toward", [None, range(40)])
 def test_known_rows_continue_a_selection(toward):
     whole = wl.select(KERNEL, POOL, 20, known=[], toward=toward, ridge=2)
-    assert wl.select(KERNEL, POOL, 12, known=whole[:8], toward=toward, ridge=2).tolist() == whole[8:].tolist()
+    for known in (whole[:8], np.isin(np.arange(150), whole[:8]), torch.tensor(whole[:8])):
+        assert wl.select(KERNEL, POOL, 12, known=known, toward=toward, ridge=2).tolist() == whole[8:].tolist()
 
 
 @pytest.mark.parametrize(
@@ -101,6 +102,7 @@ def test_it_beats_a_random_choice_of_digits():
         ({"count": 150, "known": [3, 3]}, "only 149"),
         ({"known": [150]}, "from 0 to 149"),
         ({"known": KNOWN[:, :3]}, "those of known"),
+        ({"known": [True, False]}, "mask of 2 values"),
         ({"toward": []}, "toward is empty"),
         ({"memory": 1000}, "smaller pool"),
         ({"kernel": lambda a, b: -a @ b.T}, "not positive semidefinite"),

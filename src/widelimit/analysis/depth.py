@@ -31,7 +31,7 @@ _FINDINGS = {
 }
 _USUAL_REMEDIES = {
     "explodes": "Use a smaller w_std or fewer layers, or put a LayerNorm before each activation.",
-    "collapses": "Use a larger w_std, a smaller b_std, fewer layers, or Residual blocks.",
+    "collapses": "Use fewer layers or Residual blocks. A larger w_std or a smaller b_std may help too.",
     "dies": "Use a larger w_std or fewer layers, or put a LayerNorm before each activation.",
     "chaotic": "Use a smaller w_std, fewer layers, or Residual blocks.",
     "forgets": "Use an activation that has a slope, a larger w_std, fewer layers, or Residual blocks.",

@@ -93,19 +93,24 @@ def _checked(kernel: BaseKernel, pool: Any, known: Any, toward: Any) -> tuple[Ba
 
 
 def row_numbers(name: str, given: Any, size: int) -> Array | None:
-    """None if it holds something else, such as samples."""
+    """From numbers or a mask. None if it holds something else, such as samples."""
     if not _are_row_numbers(given):
         return None
-    rows = () if given is None else given
-    if outside := [row for row in rows if not 0 <= row < size]:
+    rows = np.asarray(() if given is None else given).ravel()
+    if rows.dtype == bool and len(rows) != size:
+        raise WidelimitError(f"{name} is a mask of {len(rows):,} values, but the pool has {size:,} rows.")
+    rows = np.flatnonzero(rows) if rows.dtype == bool else rows
+    if len(outside := rows[(rows < 0) | (rows >= size)]):
         raise WidelimitError(f"{name} has the row {outside[0]}, but the pool's are from 0 to {size - 1:,}.")
-    return np.array(rows, int)
+    return rows.astype(int)
 
 
 def _are_row_numbers(given: Any) -> bool:
     """Samples have two axes at least. An empty set counts, since a loop of active learning starts with one."""
-    listed = isinstance(given, list | tuple | range) or (isinstance(given, np.ndarray) and given.ndim > 0)
-    return given is None or (listed and all(isinstance(one, Integral) and not isinstance(one, bool) for one in given))
+    if given is None or getattr(given, "shape", ())[:1] == (0,):
+        return True
+    listed = given.tolist() if getattr(given, "ndim", 0) == 1 and hasattr(given, "tolist") else given
+    return isinstance(listed, list | tuple | range) and all(isinstance(one, Integral | np.bool_) for one in listed)
 
 
 @dataclass

@@ -28,7 +28,7 @@ _CURVE_POINTS, _MOST_NUMBERED, _NOTE_WIDTH = 30, 20, 90
 class _Panel(NamedTuple):
     title: str
     lines: list[tuple[Array, Array]]  # one for each result
-    logarithmic: bool = True
+    logarithmic: bool = True  # if its values span a few decades
 
 
 def spectrum(spectra: Spectrum | Mapping[str, Spectrum], *, ridge: float = 0.0) -> "theme.Figure":
@@ -89,9 +89,8 @@ def _stacked(names: list[str], panels: list[_Panel], x_axis: theme.Settings, not
             place = {"yaxis": f"y{row + 1}", "legendgroup": str(number), "showlegend": not row and len(names) > 1}
             traces.append(theme.line(theme.literal(name), x, y, theme.numbered_style(number), **place))
         values = np.concatenate([[0.0], *(y[np.isfinite(y)] for _, y in panel.lines)])
-        scale: dict[str, object] = logarithmic(values) if panel.logarithmic else {"rangemode": "tozero"}
-        if panel.logarithmic and scale["dtick"] is None:
-            scale["dtick"] = "D2"  # 1, 2 and 5, since a low panel has no room for every digit
+        decades = logarithmic(values)
+        scale = decades if panel.logarithmic and decades["dtick"] else {"rangemode": "tozero"}
         top = 1 - row * height
         axes.append(theme.axis(panel.title, domain=[max(top - height + _PANEL_GAP, 0), top], **scale))
     others = {f"yaxis{number}": axis for number, axis in enumerate(axes[1:], 2)}
