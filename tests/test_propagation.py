@@ -139,6 +139,11 @@ def test_a_fit_says_that_its_kernel_has_collapsed(fit_intercept, kind):
         wl.KernelRegressor(kernel + wl.Rbf(1.0), fit_intercept=fit_intercept).fit(X, Y)
 
 
+def test_a_fit_says_so_of_relus_ntk_which_collapses_more_slowly():
+    with pytest.warns(wl.SingularMatrixWarning, match=r"w_std=1\.414"):
+        wl.KernelClassifier(wl.Kernel(wl.mlp(22, w_std=1.0), engine="reference")).fit(X, Y > 0)
+
+
 def test_a_fit_blames_the_inputs_where_the_network_is_sound():
     with pytest.warns(wl.SingularMatrixWarning, match="collapsed to a constant.*Standardize.*smaller sigma"):
         wl.KernelRegressor(wl.Rbf(1e9), ridge=1).fit(X, Y)

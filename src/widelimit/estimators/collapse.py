@@ -16,11 +16,13 @@ from widelimit.kernels.classic import Rbf
 from widelimit.kernels.neural import Kernel
 from widelimit.kernels.users import as_kernel
 
+_SPREAD = EXTREME**-0.5  # at a kink, the NTK's distance from a constant is the square root of the NNGP's
+
 
 def warn_if_constant(regression: Regression, kernel: KernelLike | str, *, takes_arrays: bool) -> None:
     """A matrix that is not nearly constant costs only a look at its diagonal."""
     gram, diagonal = regression.gram, regression.plain._diagonal()
-    may_be_constant = _is_constant(regression) if gram.centred else np.ptp(diagonal) <= diagonal.max() / EXTREME**0.5
+    may_be_constant = _is_constant(regression) if gram.centred else np.ptp(diagonal) <= _SPREAD * diagonal.max()
     lost = regression.sees_no_differences()
     leaves = _leaves(kernel) if lost or may_be_constant else []
     collapsed = [found for leaf in leaves if (found := _collapse(leaf))]
@@ -42,7 +44,7 @@ def _is_constant(regression: Regression) -> bool:
     """Whether the mean entry is nearly the mean of the diagonal. Without an intercept, that takes a product."""
     gram, plain = regression.gram, regression.plain
     means = gram.means if gram.centred else plain._product(gram.shares[:, None])[:, 0]
-    return bool(gram.shares @ means >= (1 - 1 / EXTREME) * (gram.shares @ plain._diagonal()))
+    return bool(gram.shares @ means >= (1 - _SPREAD) * (gram.shares @ plain._diagonal()))
 
 
 def _leaves(kernel: KernelLike | str) -> list[BaseKernel]:
