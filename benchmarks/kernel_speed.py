@@ -1,8 +1,6 @@
 """Time widelimit and Neural Tangents in one run, and print the ratios as Markdown tables."""
 
 import argparse
-import runpy
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -28,25 +26,17 @@ NETWORKS = {
 }
 
 
-def against_the_peer(peer: str, prototype: str | None, rounds: int) -> None:
-    myrtle_nngp = runpy.run_path(prototype)["myrtle_nngp"] if prototype else None
+def against_the_peer(peer: str, rounds: int) -> None:
     columns = "widelimit, ms per pair", "Neural Tangents", "Speed-up", "Largest difference", "Other ratios"
     print_header("Network", "Kind", *columns)
     for name, (net, shape, rows, batch) in NETWORKS.items():
         x1, x2 = noise(batch, shape), noise(batch, shape)
         kernels = {kind: wl.Kernel(net, kind=kind) for kind in KINDS}
-        functions: dict[str, Callable[..., np.ndarray]] = dict(kernels)
-        if myrtle_nngp and name in ("Myrtle5", "Myrtle10"):
-            functions["prototype"] = partial(myrtle_nngp, depth=int(name.removeprefix("Myrtle")))
-        values = {label: function(x1, x2) for label, function in functions.items()}  # also compiles
-        calls = {
-            label: on_new_samples(function, rows, 2 * rows, shape, rounds) for label, function in functions.items()
-        }
+        values = {kind: kernel(x1, x2) for kind, kernel in kernels.items()}  # also compiles
+        calls = {kind: on_new_samples(kernel, rows, 2 * rows, shape, rounds) for kind, kernel in kernels.items()}
         seconds = best_seconds(calls, rounds)
         answers = ask_peer(peer, [peer_job(kernel, x1, x2, repeats=3) for kernel in kernels.values()])
         notes = {"nngp": "", "ntk": f"{seconds['ntk'] / seconds['nngp']:.2f}× the NNGP's time"}
-        if "prototype" in seconds:
-            notes["nngp"] = f"{seconds['prototype'] / seconds['nngp']:.2f}× the prototype's speed"
         for kind, answer in zip(KINDS, answers, strict=True):
             ours, theirs = 1e3 * seconds[kind] / (2 * rows**2), 1e3 * answer["seconds"] / batch**2
             difference = np.abs(values[kind] - answer[kind]).max() / np.abs(answer[kind]).max()
@@ -73,10 +63,9 @@ def working_memory() -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--peer", required=True, help="the Python of an environment with Neural Tangents")
-    parser.add_argument("--prototype", help="a Python file with myrtle_nngp(x1, x2, depth), to time as well")
     parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
-    against_the_peer(arguments.peer, arguments.prototype, arguments.rounds)
+    against_the_peer(arguments.peer, arguments.rounds)
     working_memory()
 
 

@@ -80,8 +80,6 @@ def growth() -> None:
         "The same on one thread": (64, 64, CIFAR),
         "Ten times the pairs: 64 × 640": (64, 640, CIFAR),
         "One image × 512 new ones": (1, 512, CIFAR),
-        "Four times the pixels: 16 × 32 of 64×64": (16, 32, (64, 64, 3)),
-        "Ten times the pixels: 4 × 32 of 104×104": (4, 32, (104, 104, 3)),
     }
     calls = {name: on_new_samples(MYRTLE5, *job, 2) for name, job in jobs.items()}
     calls["The same on one thread"] = one_thread(calls["The same on one thread"])
