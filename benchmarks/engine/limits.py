@@ -10,7 +10,6 @@ from unittest import mock
 
 import numpy as np
 from measuring import best_seconds, noise, on_new_samples, print_header, print_row
-from published.rows import CONVOLUTIONS
 
 import widelimit as wl
 from widelimit._llvm.machine import Program, aligned_zeros, host
@@ -21,6 +20,7 @@ CIFAR, ROUNDS = (32, 32, 3), 3
 MYRTLE5 = wl.Kernel(wl.myrtle(5), kind="nngp")
 # For each pair of positions. A layer has 3.5 additions for its filter, and 10 operations and a root for its ReLU.
 PRODUCT, LAYER, SIGNED_INPUT, POOL = 3, 13.5, 2, 1
+CONVOLUTIONS = {5: (2, 1, 1), 10: (3, 3, 3)}  # by stage
 FIRST_NETWORKS = {
     "wl.mlp(3)": (784,),
     "wl.mlp(200)": (784,),
