@@ -13,7 +13,7 @@ from test_engines import Engine, both_kinds
 
 import widelimit as wl
 from widelimit._llvm.machine import Target, host, optimized
-from widelimit.engines.cpu import recording, schedule
+from widelimit.engines.cpu import schedule
 from widelimit.engines.cpu.image_code import ImageCode
 from widelimit.engines.cpu.pairs import Variant
 from widelimit.engines.routing import compiled_evaluator
@@ -107,12 +107,13 @@ def test_compiled_code_is_cached_between_processes_and_survives_damage(tmp_path)
 
 @both_kinds
 def test_images_that_come_again_get_the_same_bits_for_less_work(kind, monkeypatch):
-    monkeypatch.setattr(recording, "_ELEMENTS_WORTH_COMPILING", 0)
     x, kernel = np.random.default_rng(1).standard_normal((14, 12, 9, 2)), wl.Kernel(wl.myrtle(5), kind=kind)
-    first, work, run = kernel(x[:9], x[9:]), [], Variant.run
+    work, run = [], Variant.run
     monkeypatch.setattr(Variant, "run", lambda it, *rest: work.append(it.elements) or run(it, *rest))
-    assert np.array_equal(kernel(x[:9], x[9:]), first)
-    assert min(work) < max(work) / 2
+    first, most = kernel.diag(x), max(work)
+    work.clear()
+    assert np.array_equal(kernel.diag(x), first)
+    assert max(work) < most / 2
     assert_engines_agree(kernel.net, kind, np.concatenate([x[:3], x[:3] + 1, x[3:5]]))
 
 

@@ -14,7 +14,7 @@ class Ends(NamedTuple):
     """Σ and Θ at the end of the body, or the slopes of a loss in them."""
 
     pairs: Array  # (2, n1, n2), and 0 for the pairs that were not asked for
-    first: Array  # (2, n1), of each image with itself
+    first: Array  # (2, n1), of each image with itself, if that was asked for
     second: Array
 
 
@@ -38,15 +38,16 @@ class BodyPass:
             for columns in spans(rows.stop if x1 is x2 else len(x2), self._side):
                 yield rows, self._prepared(0, rows.start), columns, self._prepared(int(x1 is not x2), columns.start)
 
-    def forward(self) -> Ends | None:
+    def forward(self, *, with_own: bool) -> Ends | None:
         """None if an image needs more than the compiled code can give. Of one set, it pairs the lower triangle."""
         ends = Ends(np.zeros((2, *self._wanted.shape)), *(np.zeros((2, len(x))) for x in self._sets))
         for rows, first, columns, second in self._tiles():
-            if any(one.fragile.any() or not np.isfinite(one.diagonal).all() for one in (first, second)):
+            if any(one.fragile.any() or not np.isfinite(one.fields[64]).all() for one in (first, second)):
                 return None
             found, trusted = self._engine.pair_ends(first, second, self._wanted[rows, columns], lambda _: None)
             ends.pairs[:, rows, columns], self._in_float32[rows, columns] = found[:2], trusted
-            ends.first[:, rows], ends.second[:, columns] = first.ends, second.ends
+            if with_own:
+                ends.first[:, rows], ends.second[:, columns] = first.own()[0], second.own()[0]
         return ends
 
     def backward(self, seeds: Ends, *, first: bool, second: bool, settings: bool) -> Slopes:

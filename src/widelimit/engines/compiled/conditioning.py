@@ -18,7 +18,17 @@ from widelimit.engines.compiled.body import SMALLEST_FLOAT32_GAP, Body
 from widelimit.engines.compiled.stages import Pool, Stage, area
 from widelimit.engines.operations import Branch, Swap, settings_of
 from widelimit.networks.maths import NUMPY
-from widelimit.networks.plan import Affine, Average, Mask, Nonlinear, Normalize, Pointwise, Resample, axis_maps
+from widelimit.networks.plan import (
+    Affine,
+    Average,
+    Collapse,
+    Mask,
+    Nonlinear,
+    Normalize,
+    Pointwise,
+    Resample,
+    axis_maps,
+)
 
 _ROUNDING = float(np.finfo(np.float32).eps)
 _LARGEST_NNGP_ERROR = 4e-6  # if all of the rounding had one sign
@@ -68,6 +78,18 @@ def widest_gaps(found: Sensitivity, precision: float, share: Array | float = 1.0
     return (found.kinks * share * _KINK_ROUNDING / precision) ** 2 / 2
 
 
+def ends_in_positive_mean(body: Body) -> bool:
+    """Whether its last step gives no negative terms to a global pool, in which nothing then cancels or underflows."""
+    stage = body.planes.stages[-1]
+    last = stage.steps[-1].operation if stage.steps and stage.end == Collapse(all_pairs=True) else None
+    return isinstance(last, Pointwise) and last.activation._homogeneous and not _is_signed(last)
+
+
+def _is_signed(step: Pointwise) -> bool:
+    unit = step.summarize(NUMPY, np.ones(1))
+    return not np.all(step.apply(NUMPY, -np.ones(1), None, unit, unit)[0] >= 0)
+
+
 def _suits_float32(body: Body) -> bool:
     """A body that only pools is held to float64's precision."""
     stages = body.planes.stages
@@ -107,8 +129,7 @@ def _normalizes_cancelled_sums(stages: list[Stage]) -> bool:
     for stage, following in itertools.pairwise(stages):
         for operation, _ in stage.steps:
             if isinstance(operation, Pointwise):
-                unit = operation.summarize(NUMPY, np.ones(1))
-                signed = not np.all(operation.apply(NUMPY, -np.ones(1), None, unit, unit)[0] >= 0)
+                signed = _is_signed(operation)
             signed |= isinstance(operation, Branch | Swap) and operation is not Branch.FORK
         if isinstance(stage.end, Pool) and area(axis_maps(stage.end)) > 1:
             cancelled |= signed or following.waiting > 0

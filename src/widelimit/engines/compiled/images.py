@@ -6,6 +6,7 @@ not enough go to the reference engine, which finds the pairs that need more digi
 """
 
 from collections.abc import Callable
+from functools import cache
 from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
@@ -16,7 +17,7 @@ from widelimit._util.progress import Advance
 from widelimit._util.threads import thread_count
 from widelimit.engines.accuracy.guard import Checked
 from widelimit.engines.compiled.body import Body
-from widelimit.engines.compiled.conditioning import conditioning
+from widelimit.engines.compiled.conditioning import conditioning, ends_in_positive_mean
 from widelimit.engines.compiled.head import WIDEST_BLOCK, Head
 from widelimit.engines.evaluator import Evaluator
 from widelimit.engines.reference import ReferenceEvaluator
@@ -53,8 +54,8 @@ class Pairs(Protocol):
 class Recorder(Protocol):
     def working_bytes(self) -> int: ...
 
-    def record(self, x: Array) -> tuple[Array, Array]:
-        """Each image paired with itself: the fields as (samples, fields), and Σ and Θ as (2, samples)."""
+    def record(self, x: Array, *, with_ends: bool = True) -> tuple[Array, Array]:
+        """Each image paired with itself: the fields as (samples, fields), and Σ and Θ as (2, samples), or 1."""
 
     def record_back(self, fields: Array, seeds: Array, slopes: Array, of_settings: Array | None) -> None:
         """Add to the pixels' slopes and the settings', from those in the other fields, and the `seeds` in Σ and Θ."""
@@ -67,8 +68,11 @@ class Images(NamedTuple):
     fragile: Array  # even in float64
     inverse_norms: Array  # at the end of the body, each raised by half of its least gap there
     head: Array  # its fields
-    ends: Array  # Σ and Θ at the end of the body, as (2, samples)
-    diagonal: Array
+    own: Callable[[], tuple[Array, Array]]  # Σ and Θ at the end of the body, as (2, samples), and the diagonal
+
+    @property
+    def diagonal(self) -> Array:
+        return self.own()[1]
 
 
 class ImageEvaluator(Evaluator[Images]):
@@ -77,24 +81,34 @@ class ImageEvaluator(Evaluator[Images]):
         self._reference = ReferenceEvaluator(plan, body.tangent, thread_count(), compiled=True)
         self._watch_head = body.tangent and any(map(is_kinked, head.nonlinear))
         self.largest_tile = pairs.largest_tile
+        # Otherwise only the diagonal needs an image's own ends, and few jobs need that.
+        self.needs_ends = bool(head.nonlinear) or not ends_in_positive_mean(body)
 
     def working_bytes(self, side: int, values: float | None = None) -> int:
         per_sample = 40 * self.body.size + 64 * (side + WIDEST_BLOCK)
         return self.recorder.working_bytes() + self.pairs.working_bytes(side) + side * per_sample
 
     def prepare(self, x: Array) -> Images:
-        body, (fields, ends) = self.body, self.recorder.record(x)
+        body, (fields, ends) = self.body, self.recorder.record(x, with_ends=self.needs_ends)
         own, guard = self.head.own(np.maximum(ends[0], 0), ends[1]), self._reference.guard
         pixels, peaks = fields[:, : body.pixels], [*fields[:, body.peaks].T, *own.variances]
         start = np.ones(len(x)) if body.vocabulary else np.abs(pixels).max(axis=1) ** 2 / body.channels
-        found = guard.sensitivity(start, peaks, own.end)
+        found = guard.sensitivity(start, peaks, own.end if self.needs_ends else np.inf * own.end)
         safe, gaps, head_gaps = conditioning(body, found, guard.precision, fields, own.end)
-        if (fragile := guard.safe_gaps(found) > 0).any():
-            own.diagonal[fragile] = self._in_reference(pixels[fragile]).diagonal
+        fragile = guard.safe_gaps(found) > 0
+
+        @cache
+        def with_itself() -> tuple[Array, Array]:
+            whole = ends if self.needs_ends else self.recorder.record(pixels)[1]
+            diagonal = self.head.own(np.maximum(whole[0], 0), whole[1]).diagonal
+            if fragile.any():
+                diagonal[fragile] = self._in_reference(pixels[fragile]).diagonal
+            return whole, diagonal
+
         head = self.head.fields(own.variances, 0 * own.end)
         inverse_norms = NUMPY.reciprocal(np.sqrt(own.end)) * (1 + head_gaps / 2)
         by_bits = {64: fields, 32: fields.astype(np.float32)}
-        return Images(by_bits, safe, gaps, fragile, inverse_norms, head, ends, own.diagonal)
+        return Images(by_bits, safe, gaps, fragile, inverse_norms, head, with_itself)
 
     def _in_reference(self, pixels: Array) -> Checked:
         job = "The network magnifies the rounding error of these images, and checking that"

@@ -9,6 +9,7 @@ Per row or pack, `out` receives three float64 vectors: Σ, Θ, and the gap at th
 
 import itertools
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager
 from dataclasses import replace
 from functools import partial, reduce
 from operator import add
@@ -72,13 +73,14 @@ class ImageCode:
             with code.when(going):
                 rows = self._line(band)
                 for number, lines in enumerate(self._schedule.columns):
-                    with code.when(code.compare("eq", rows.stage, number)), code.loop(lines.start, lines.stop) as at:
+                    with self._in_stage(rows, number), code.loop(lines.start, lines.stop) as at:
                         columns, incoming = self._line(at), pooled
-                        for plane in self._variants(self._plane_at(number, rows, columns)):
-                            pooled = self._plane(plane, incoming, rows, columns)
+                        with self._in_stage(columns, number):
+                            for plane in self._variants(self._plane_at(number, rows, columns)):
+                                pooled = self._plane(plane, incoming, rows, columns)
                 if halved:  # the totals are doubled below, but the band d = 0 has no mirror image
-                    last = code.compare("eq", rows.stage, len(stages) - 1)
-                    with code.when(last), code.when(code.compare("eq", rows.q - rows.p + rows.cut_after, 0)):
+                    complete = code.compare("eq", rows.q - rows.p + rows.cut_after, 0)
+                    with self._in_stage(rows, len(stages) - 1), code.when(complete):
                         for total in self._totals:
                             total.set(total.get() * 0.5)
 
@@ -87,6 +89,9 @@ class ImageCode:
             for total, value in zip(self._totals, pooled, strict=True)
         ]
         Vec.join([*totals, gap.final().widened()]).store(out, range(3))
+
+    def _in_stage(self, line: Line[Int], stage: int) -> AbstractContextManager[None]:
+        return self._code.when(self._code.compare("eq", line.stage, stage))
 
     def _goes_on(self, stop: Pointer) -> str:
         return self._code.value(f"icmp eq i8 {self._code.value(f'load volatile i8, ptr {stop.name}')}, 0")

@@ -1,5 +1,6 @@
 """Running a body's generated code on all cores, forward and backward."""
 
+import copy
 import threading
 from collections.abc import Callable, Iterator
 
@@ -29,13 +30,20 @@ class Variant:
         self.format, self.elements, self._settings = form, planes.elements, body.settings.astype(form.dtype)
         self.schedule = schedule = schedule_of(planes, whole=wanted is not None)
         self.code = SlopeCode(body, schedule, form, role, wanted) if wanted else ImageCode(body, schedule, form, role)
+        self._lines = schedule.lines
         self._program: Program | None = None
+
+    def limited_to(self, planes: Planes) -> "Variant":
+        """The same code, on only some of its planes."""
+        limited = copy.copy(self)
+        limited.elements, limited._lines = planes.elements, self.schedule.lines_of(planes)
+        return limited
 
     def _call(self, job: "Job", samples: Array, pack: Array, rows: Array, out: Array, *slopes: Array) -> None:
         if (program := self._program) is None:
             with unforked():  # or each thread would compile its own
                 self._program = program = compiled(self.code.text)
-        tables = self.schedule.lines, self.schedule.targets, self.schedule.weights
+        tables = self._lines, self.schedule.targets, self.schedule.weights
         data = job.workspace(self), samples, pack, self._settings
         program(*data, *tables, rows.astype(np.int32), len(rows), out, job.stop, *slopes)
 

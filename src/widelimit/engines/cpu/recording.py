@@ -8,7 +8,6 @@ import numpy as np
 from widelimit._llvm.machine import aligned_zeros
 from widelimit._llvm.vectors import Format
 from widelimit._util.checks import Array, spans
-from widelimit._util.lazy import lazy_property
 from widelimit._util.threads import run_all, thread_count
 from widelimit.engines.compiled.body import Body
 from widelimit.engines.compiled.planes import Planes
@@ -17,46 +16,37 @@ from widelimit.engines.cpu.pairs import Job, Variant, packed
 from widelimit.networks.plan import Collapse
 
 _ELEMENTS_PER_TASK = 25_000_000
-_ELEMENTS_WORTH_COMPILING = 1_000_000_000  # about half a second
 _MOST_REMEMBERED = 50_000  # images, of 200 bytes each
 
 
 class CpuRecorder:
-    """After a global pool, Σ and Θ cost as much as two pairs, and the variances very little. So it remembers the
+    """After a global pool, Σ and Θ cost as much as a few pairs, and the variances very little. So it remembers the
     former, for the training images that every tile and every prediction brings again.
     """
 
     def __init__(self, body: Body, vector_bits: int) -> None:
-        self._body, self._stages = body, body.planes.stages
-        self.whole = Variant(body, Planes(self._stages, itself=True), Format(64, vector_bits // 64), "both")
+        self._body, self._format, stages = body, Format(64, vector_bits // 64), body.planes.stages
+        self.whole = Variant(body, Planes(stages, itself=True), self._format, "both")
+        self._near = Planes([*stages[:-1], replace(stages[-1], end=Collapse(all_pairs=False))])  # for the variances
+        self._variances_only = self.whole.limited_to(self._near)
         self._ends: dict[bytes, list[float]] = {}
-        self._repeated_elements = 0
-        self._backward: dict[tuple[bool, bool], Variant] = {}
-
-    @lazy_property
-    def _variances_only(self) -> Variant:
-        return Variant(self._body, self._planes_of_variances(), self.whole.format, "both")
-
-    def _planes_of_variances(self) -> Planes:
-        return Planes([*self._stages[:-1], replace(self._stages[-1], end=Collapse(all_pairs=False))])
+        self._backward: dict[bool, Variant] = {}
 
     def working_bytes(self) -> int:
         # It covers the pairs too, which may keep float32's bands in float64, and have more of them alive at once.
-        return thread_count() * (4 * self.whole.code.workspace_bytes + 48 * self.whole.format.lanes * self._body.size)
+        return thread_count() * (4 * self.whole.code.workspace_bytes + 48 * self._format.lanes * self._body.size)
 
-    def record(self, x: Array) -> tuple[Array, Array]:
+    def record(self, x: Array, *, with_ends: bool = True) -> tuple[Array, Array]:
         fields, ends = np.empty((len(x), self._body.size)), np.empty((2, len(x)))
         pixels = fields[:, : self._body.pixels]
         pixels[:] = x.reshape(len(x), -1)
-        if self._stages[-1].end != Collapse(all_pairs=True):
-            self._run(self.whole, fields, ends, np.arange(len(x)))
-            return fields, ends
+        if not with_ends or self._body.planes.stages[-1].end != Collapse(all_pairs=True):
+            self._run(self._variances_only, fields, ends, np.arange(len(x)))
+            return fields, ends if with_ends else np.ones_like(ends)
 
         keys = [hashlib.sha1(image, usedforsecurity=False).digest() for image in pixels]
         remembered = [self._ends.get(key) for key in keys]
         known = np.array([pair is not None for pair in remembered])
-        self._repeated_elements += int(known.sum()) * self.whole.elements
-        known &= self._repeated_elements >= _ELEMENTS_WORTH_COMPILING
         self._run(self.whole, fields, ends, np.flatnonzero(~known))
         if known.any():
             self._run(self._variances_only, fields, ends, np.flatnonzero(known))
@@ -81,15 +71,14 @@ class CpuRecorder:
         run_all(record, spans(len(chosen), lanes * packs_per_task), threads=threads, cancel=job.cancel)
 
     def record_back(self, fields: Array, seeds: Array, slopes: Array, of_settings: Array | None) -> None:
-        seeded, form = seeds.any(axis=0), self.whole.format
-        for whole, chosen in ((True, seeded), (False, ~seeded & slopes.any(axis=1))):
-            if chosen.any():
-                if (key := (whole, of_settings is not None)) not in self._backward:
-                    planes = self._body.planes if whole else self._planes_of_variances()
-                    self._backward[key] = Variant(self._body, planes, form, "both", Wanted(False, True, key[1]))
-                total = _run_back(self._backward[key], fields, seeds, slopes, np.flatnonzero(chosen))
-                if of_settings is not None:
-                    of_settings += total
+        if (settings := of_settings is not None) not in self._backward:
+            wanted = Wanted(sample=False, pack=True, settings=settings)
+            self._backward[settings] = Variant(self._body, self._body.planes, self._format, "both", wanted)
+        whole, seeded = self._backward[settings], seeds.any(axis=0)
+        for variant, chosen in ((whole, seeded), (whole.limited_to(self._near), ~seeded & slopes.any(axis=1))):
+            total = _run_back(variant, fields, seeds, slopes, np.flatnonzero(chosen))
+            if of_settings is not None:
+                of_settings += total
 
 
 def _run_back(variant: Variant, fields: Array, seeds: Array, slopes: Array, chosen: Array) -> Array:

@@ -204,6 +204,15 @@ class Schedule:
             self.weights[start : start + table.size] = table.ravel()
         del self._records, self._tables, self._weights
 
+    def lines_of(self, planes: Planes) -> Array:
+        """The table of `lines`, in which those that these planes lack belong to no stage."""
+        lines = self.lines.copy()
+        table, is_column = Line(*lines.T), np.arange(len(lines)) < self.bands.start
+        for stage, both in enumerate(planes.displacements):
+            in_rows, in_columns = (np.isin(table.q - table.p, one) for one in both)
+            table.stage[(table.stage == stage) & ~np.where(is_column, in_columns, in_rows)] = -1
+        return lines
+
     def _pieces(self, stage: int, axis: int, d: int, source: int, feed: _Feed, targets: Array) -> list[Line[int]]:
         (length, p, q), turn = _start(self.stages[stage].axes[axis], d), _turns(feed.at)
         table = np.zeros((length, 0 if feed is _NO_FEED else turn.max(initial=0) + 1), np.int32)

@@ -71,8 +71,10 @@ class SlopeCode(ImageCode):
         rows, columns = self._schedule.rows[stage], self._schedule.columns[stage]
         with self._code.loop(0, len(rows)) as down, self._code.when(self._goes_on(stop)):
             row = self._line(down * -1 + rows[-1])
-            with self._code.loop(0, len(columns)) as across:
-                yield row, self._line(across * -1 + columns[-1])
+            with self._in_stage(row, stage), self._code.loop(0, len(columns)) as across:
+                column = self._line(across * -1 + columns[-1])
+                with self._in_stage(column, stage):
+                    yield row, column
 
     def _back(self, plane: Plane, pooled: list[State[Vec]], rows: Line[Int], columns: Line[Int]) -> None:
         stage, sweeps, start = plane.stage, self._sweeps(plane.stage), rows.source + columns.source

@@ -61,7 +61,7 @@ def compiled_kernel(engine: ImageEvaluator, plan: Plan, x1: Tensor, x2: Tensor, 
     pixels = TORCH.rounded(first)
     wanted = np.tril(~equal) if alone else ~equal
     run = BodyPass(engine, pixels, pixels if alone else TORCH.rounded(second), wanted, side)
-    if (ends := run.forward()) is None:
+    if (ends := run.forward(with_own=engine.needs_ends or equal.any())) is None:
         return None
 
     values = torch.stack([torch.as_tensor(one, dtype=torch.float64) for one in in_tensors((*settings, 0.0))])
