@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+from functools import partial
 
 import llvmlite.binding as llvm
 import numpy as np
@@ -32,11 +33,14 @@ def test_photographs_with_flat_sky(kind):
 
 
 def test_entries_do_not_depend_on_their_lane_or_tile():
-    x1, x2 = np.random.default_rng(0).standard_normal((2, 19, 4, 5, 2))
-    kernel = wl.Kernel(wl.myrtle(5))
+    x1, x2 = np.random.default_rng(0).standard_normal((2, 31, 12, 10, 1))
+    engine = compiled_evaluator(lower(wl.myrtle(5), x1.shape[1:]), True, 512)
+    kernel = partial(kernel_matrix, engine, progress=None, memory=None)
     whole = kernel(x1, x2)
-    assert np.array_equal(np.hstack([kernel(x1, x2[[at]]) for at in range(19)]), whole)
-    assert np.array_equal(np.vstack([kernel(x1[[at]], x2) for at in range(19)]), whole)
+    assert np.array_equal(np.hstack([kernel(x1, x2[[at]]) for at in range(31)]), whole)
+    assert np.array_equal(np.vstack([kernel(x1[[at]], x2) for at in range(31)]), whole)
+    arrangements = {(lanes.role, lanes.abreast) for lanes, _ in engine.pairs._variants}
+    assert arrangements >= {("first", 1), ("second", 1), ("second", 2)}
 
 
 @pytest.mark.parametrize("vector_bits", [128, 256, 512])

@@ -119,12 +119,17 @@ class Vec:
             lambda *row: self.code.intrinsic(f"llvm.{name}.v{form.lanes}f{form.bits}", form.type, *row), others
         )
 
-    def lane_sum(self) -> str:
-        """The scalar, of a single register."""
-        form, (register,) = self.format, self.registers
-        name = f"{form.scalar} @llvm.vector.reduce.fadd.v{form.lanes}f{form.bits}"
-        self.code.declare(f"{name}({form.scalar}, {form.type})")
-        return self.code.value(f"call reassoc {name}({form.scalar} -0.0, {form.type} {register})")
+    def picked(self, lanes: Iterable[int]) -> Vec:
+        """A vector of these lanes, in this order."""
+        mask = [f"i32 {lane}" for lane in lanes]
+        shuffled = self.each(f"shufflevector {{type}} {{0}}, {{type}} poison, <{len(mask)} x i32> <{', '.join(mask)}>")
+        return replace(shuffled, format=Format(self.bits, len(mask)))
+
+    def folded(self, lanes: int) -> Vec:
+        """The sum of its consecutive parts of so many lanes."""
+        if (half := self.format.lanes // 2) < lanes:
+            return self
+        return (self.picked(range(half)) + self.picked(range(half, 2 * half))).folded(lanes)
 
     def converted(self, form: Format) -> Vec:
         if self.format == form:

@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial, reduce
 from operator import add
 
-from widelimit._llvm.vectors import Format, Variable, Vec
+from widelimit._llvm.vectors import Variable, Vec
 from widelimit._llvm.writer import Code, Index, Int, Pointer
 from widelimit.engines.compiled.body import SMALLEST_FLOAT32_GAP, Body, Placed
 from widelimit.engines.compiled.stages import MOST_FLOAT32_CHANNELS, Pool, area
@@ -22,7 +22,7 @@ from widelimit.engines.compiled.tracing import State, Traced, mapped, registers
 from widelimit.engines.cpu.bands import Bands
 from widelimit.engines.cpu.buffers import Buffer, Extent, Frame, Plane, Sink, Source, Workspace, is_looped
 from widelimit.engines.cpu.gaps import LeastGap, MeanGap
-from widelimit.engines.cpu.pair_code import Pair, Role
+from widelimit.engines.cpu.pair_code import Lanes, Pair
 from widelimit.engines.cpu.schedule import Line, Schedule
 from widelimit.engines.operations import Branch, Swap
 from widelimit.networks.plan import Windows, is_long
@@ -31,11 +31,13 @@ _ROWS_TOGETHER = 2  # more spills registers under AVX2, and is no faster under A
 
 
 class ImageCode:
-    def __init__(self, body: Body, schedule: Schedule, form: Format, role: Role) -> None:
+    def __init__(self, body: Body, schedule: Schedule, lanes: Lanes) -> None:
+        form, role, _ = self._lanes = lanes
         self._body, self._schedule, self._format, self._role = body, schedule, form, role
         self._code = code = Code()
         self._workspace = Workspace(code.pointer_argument("workspace", "i8"))
-        samples, pack = code.pointer_argument("samples", form.scalar), code.pointer_argument("pack", form.type)
+        samples = code.pointer_argument("samples", lanes.of_sample.type)
+        pack = code.pointer_argument("pack", lanes.of_pack.type)
         settings = code.pointer_argument("settings", form.scalar)
         self._lines, targets = (code.pointer_argument(name, "i32") for name in ("lines", "targets"))
         weights, rows = code.pointer_argument("weights", "double"), code.pointer_argument("rows", "i32")
@@ -51,7 +53,7 @@ class ImageCode:
 
         with code.loop(0, count) as turn:
             sample, pack = samples + rows.integer(turn) * body.size, pack + turn * body.size * int(role == "both")
-            self._pair = Pair(body, form, role, sample, pack, settings)
+            self._pair = Pair(body, lanes, sample, pack, settings)
             code.clear(self._workspace.start, band_bytes)
             self._turn(turn, out + turn * 3, stop)
         self.text, self.workspace_bytes = code.text(form.bits * form.lanes), self._workspace.bytes

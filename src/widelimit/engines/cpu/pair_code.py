@@ -28,19 +28,34 @@ def _places(plane: Plane, offset: Index, count: int, ys: list[Int], x: Int) -> t
     return first, [(rows.second(y) * columns.positions + columns.second(x)) * count + offset for y in ys]
 
 
-class Pair:
-    """A *pack* interleaves the fields of one sample per lane."""
+class Lanes(NamedTuple):
+    """Which pairs a vector holds: each of a *pack* of images with each of a few samples. Both are interleaved."""
 
+    format: Format
+    role: Role
+    abreast: int = 1  # the samples
+
+    @property
+    def of_sample(self) -> Format:
+        return Format(self.format.bits, self.abreast)
+
+    @property
+    def of_pack(self) -> Format:
+        return Format(self.format.bits, self.format.lanes // self.abreast)
+
+
+class Pair:
     _maths: type[TracedMaths[Any]] = TracedMaths
 
-    def __init__(self, body: Body, form: Format, role: Role, sample: Pointer, pack: Pointer, settings: Pointer) -> None:
-        self._body, self._format, self._role = body, form, role
+    def __init__(self, body: Body, lanes: Lanes, sample: Pointer, pack: Pointer, settings: Pointer) -> None:
+        self._body, self._lanes, self._format, self._role = body, lanes, lanes.format, lanes.role
         self._sample, self._pack, self._settings = sample, pack, settings
 
     def _loaded(self, side: Role, places: list[Int]) -> Vec:
+        every, abreast = range(self._format.lanes), self._lanes.abreast
         if self._role in (side, "both"):
-            return Vec.load(self._pack, self._format, places)
-        return Vec.broadcast(self._sample, self._format, places)
+            return Vec.load(self._pack, self._lanes.of_pack, places).picked(lane // abreast for lane in every)
+        return Vec.load(self._sample, self._lanes.of_sample, places).picked(lane % abreast for lane in every)
 
     # The values that formulas see.
 
@@ -114,12 +129,12 @@ class Wanted(NamedTuple):
 
 
 class SlopePair(Pair):
-    """Its values are on a tape, and their slopes are added to arrays that are laid out like a pack."""
+    """Its values are on a tape, and their slopes are added to arrays that have a whole vector for each field."""
 
     _maths = TapedMaths
 
     def __init__(self, pair: Pair, wanted: Wanted, of_sample: Pointer, of_pack: Pointer, of_settings: Pointer) -> None:
-        super().__init__(pair._body, pair._format, pair._role, pair._sample, pair._pack, pair._settings)
+        super().__init__(pair._body, pair._lanes, pair._sample, pair._pack, pair._settings)
         self._wanted, self._of_sample, self._of_pack, self._of_settings = wanted, of_sample, of_pack, of_settings
         self._tape = Tape[Vec]()
         self.rewind = self._tape.rewind

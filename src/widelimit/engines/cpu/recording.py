@@ -11,7 +11,7 @@ from widelimit._util.checks import Array, spans
 from widelimit._util.threads import run_all, thread_count
 from widelimit.engines.compiled.body import Body
 from widelimit.engines.compiled.planes import Planes
-from widelimit.engines.cpu.pair_code import Wanted
+from widelimit.engines.cpu.pair_code import Lanes, Wanted
 from widelimit.engines.cpu.pairs import Job, Variant, packed
 from widelimit.networks.plan import Collapse
 
@@ -26,7 +26,7 @@ class CpuRecorder:
 
     def __init__(self, body: Body, vector_bits: int) -> None:
         self._body, self._format, stages = body, Format(64, vector_bits // 64), body.planes.stages
-        self.whole = Variant(body, Planes(stages, itself=True), self._format, "both")
+        self.whole = Variant(body, Planes(stages, itself=True), Lanes(self._format, "both"))
         self._near = Planes([*stages[:-1], replace(stages[-1], end=Collapse(all_pairs=False))])  # for the variances
         self._variances_only = self.whole.limited_to(self._near)
         self._ends: dict[bytes, list[float]] = {}
@@ -73,7 +73,7 @@ class CpuRecorder:
     def record_back(self, fields: Array, seeds: Array, slopes: Array, of_settings: Array | None) -> None:
         if (settings := of_settings is not None) not in self._backward:
             wanted = Wanted(sample=False, pack=True, settings=settings)
-            self._backward[settings] = Variant(self._body, self._body.planes, self._format, "both", wanted)
+            self._backward[settings] = Variant(self._body, self._body.planes, self.whole.lanes, wanted)
         whole, seeded = self._backward[settings], seeds.any(axis=0)
         for variant, chosen in ((whole, seeded), (whole.limited_to(self._near), ~seeded & slopes.any(axis=1))):
             total = _run_back(variant, fields, seeds, slopes, np.flatnonzero(chosen))

@@ -18,7 +18,7 @@ from functools import partial, reduce
 from operator import add
 from typing import TypeAlias
 
-from widelimit._llvm.vectors import Format, Vec
+from widelimit._llvm.vectors import Vec
 from widelimit._llvm.writer import Int, Pointer
 from widelimit.engines.compiled.body import Body
 from widelimit.engines.compiled.stages import Pool, area
@@ -26,7 +26,7 @@ from widelimit.engines.compiled.taping import Taped
 from widelimit.engines.compiled.tracing import State, Traced, mapped, registers
 from widelimit.engines.cpu.buffers import Buffer, Frame, Plane
 from widelimit.engines.cpu.image_code import ImageCode
-from widelimit.engines.cpu.pair_code import Role, SlopePair, Wanted
+from widelimit.engines.cpu.pair_code import Lanes, SlopePair, Wanted
 from widelimit.engines.cpu.schedule import Line, Schedule
 from widelimit.networks.plan import Windows
 
@@ -37,9 +37,9 @@ _Slopes: TypeAlias = tuple[dict[Vec, Buffer], dict[Vec, Buffer]]  # of the plane
 
 
 class SlopeCode(ImageCode):
-    def __init__(self, body: Body, schedule: Schedule, form: Format, role: Role, wanted: Wanted) -> None:
+    def __init__(self, body: Body, schedule: Schedule, lanes: Lanes, wanted: Wanted) -> None:
         self._wanted = wanted
-        super().__init__(body, schedule, form, role)
+        super().__init__(body, schedule, lanes)
 
     def _frame(self, stage: int) -> Frame:
         filters = self._body.planes.stages[stage].convolutions
@@ -47,7 +47,7 @@ class SlopeCode(ImageCode):
 
     def _turn(self, turn: Int, out: Pointer, stop: Pointer) -> None:
         code, form, size, last = self._code, self._format, self._body.size, len(self._schedule.stages) - 1
-        of_samples = code.pointer_argument("sampleslopes", form.scalar) + turn * size
+        of_samples = code.pointer_argument("sampleslopes", self._lanes.of_sample.type) + turn * size
         of_pack = code.pointer_argument("packslopes", form.type) + turn * size * int(self._role == "both")
         of_settings = code.pointer_argument("settingslopes", form.wide.type)
         by_lane = (self._workspace.start + self._workspace.reserve(size * form.bytes)).to(form.type)
@@ -63,7 +63,7 @@ class SlopeCode(ImageCode):
                     self._back(plane, pooled, rows, columns)
         if self._wanted.sample:
             with code.loop(0, size) as at:
-                of_samples.write(Vec.load(by_lane, form, [at]).lane_sum(), at)
+                Vec.load(by_lane, form, [at]).folded(self._lanes.abreast).store(of_samples, [at])
                 Vec.of(code, 0, form).store(by_lane, [at])
 
     def _lines_of(self, stage: int, stop: Pointer) -> Iterator[tuple[Line[Int], Line[Int]]]:
