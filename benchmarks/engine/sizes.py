@@ -5,7 +5,7 @@ from measuring import best_seconds, on_new_samples, print_header, print_row
 import widelimit as wl
 
 # Every job has as many images, since each new one costs a few pairs.
-SIDES, ROWS, COLUMNS, ROUNDS = (32, 64, 104), 8, 32, 2
+SIDES, ROWS, COLUMNS, ROUNDS = (32, 64, 104), 8, 32, 1
 
 
 def run() -> None:

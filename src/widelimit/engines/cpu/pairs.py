@@ -19,7 +19,7 @@ from widelimit.engines.cpu.pair_code import Lanes, Role, Wanted
 from widelimit.engines.cpu.schedule import schedule_of
 from widelimit.engines.cpu.slope_code import SlopeCode
 
-_ELEMENTS_PER_TASK = 50_000_000  # about a tenth of a second
+_ELEMENTS_PER_TASK = 25_000_000  # a few hundredths of a second, so that no thread waits long for the last
 _USES_WORTH_INTERLEAVING = 50  # of a field, in one pair
 _MOST_ROWS_BACKWARD = 64  # of a task, whose pack adds up their slopes in float32
 
