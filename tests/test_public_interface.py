@@ -46,6 +46,8 @@ uses = [
     lambda: EmpiricalKernel(None),
     lambda: linearize(None),
     lambda: Kernel(net).torch(x),
+    lambda: (2 * Rbf(1.0)).torch(x),
+    lambda: distill(Linear(), x, [0, 1], 1, steps=1),
     lambda: RandomFeatures(net, 8)(x),
     lambda: PatchFeatures().fit(np.ones((2, 8, 8, 1))),
     lambda: load(sys.argv[1]).predict(np.ones((1, 4, 4, 1))),

@@ -29,16 +29,23 @@ NEW_NAMES = """Aggregate Attention Concat ConvLocal ConvTranspose Dropout Embedd
     wide_resnet"""
 NEW_ANALYSIS = """Propagation Spectrum Spectrum.alignment Spectrum.centred_alignment Spectrum.effective_dimension
     Spectrum.learning_curve critical_w_std plot.propagation plot.selection plot.spectrum propagation select spectrum"""
+NEW_DISTILLING = "convnet distill plot.distilled"
 NEW_MEMBERS = {
+    "Composed EmpiricalKernel Linear PatchFeatures RandomFeatures Rbf SmallNetworks": "torch",
     "Kernel": "spatial",
     "SmallNetworks": "__call__ diag fingerprint precision transform",
     "Concat Product Sum": "parameter_count with_width",
     f"{NEW_ACTIVATIONS} {OLD_ACTIVATIONS}": "expectations value",
 }
 NEW_FLAGS = [f"widelimit {command} --no-cache" for command in ("fit", "evaluate", "predict")]
-UNRELEASED = {*NEW_NAMES.split(), *NEW_ACTIVATIONS.split(), *NEW_ANALYSIS.split(), *NEW_FLAGS} | {
-    f"{owner}.{name}" for owners, names in NEW_MEMBERS.items() for owner in owners.split() for name in names.split()
-}
+NEW_FLAGS += [flag for flag, _ in releases.flags() if flag.startswith("widelimit distill ")]
+UNRELEASED = {
+    *NEW_NAMES.split(),
+    *NEW_ACTIVATIONS.split(),
+    *NEW_ANALYSIS.split(),
+    *NEW_DISTILLING.split(),
+    *NEW_FLAGS,
+} | {f"{owner}.{name}" for owners, names in NEW_MEMBERS.items() for owner in owners.split() for name in names.split()}
 
 
 def each(pattern):

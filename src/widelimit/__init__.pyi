@@ -13,6 +13,7 @@ from ._util.errors import (
 from ._util.ragged import Graph as Graph
 from .analysis.chaos import critical_w_std as critical_w_std
 from .analysis.depth import Propagation as Propagation, propagation as propagation
+from .analysis.distillation.descent import distill as distill
 from .analysis.dynamics import Dynamics as Dynamics, Prediction as Prediction
 from .analysis.selection import select as select
 from .analysis.spectra import Spectrum as Spectrum, spectrum as spectrum
@@ -91,6 +92,7 @@ from .networks.pools import (
     SumPool as SumPool,
 )
 from .networks.presets import (
+    convnet as convnet,
     gnn as gnn,
     mlp as mlp,
     myrtle as myrtle,

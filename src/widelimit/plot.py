@@ -5,6 +5,7 @@ They need the extra `plot`. Text from the data is shown as it is, and never read
 
 from widelimit.views.figures.analysis import propagation, selection, spectrum
 from widelimit.views.figures.convergence import convergence, ridge_search
+from widelimit.views.figures.distilled import distilled
 from widelimit.views.figures.functions import curves, training
 from widelimit.views.figures.grids import loss_surface, matrix
 from widelimit.views.figures.mistakes import mistakes
@@ -15,6 +16,7 @@ __all__ = [
     "confusion",
     "convergence",
     "curves",
+    "distilled",
     "loss_surface",
     "matrix",
     "mistakes",

@@ -161,11 +161,22 @@ class AutoModel(EstimatorWithClient):
         self.held_out_ = None
         if held_out and len(held_out.rows) > 1 and not flows:
             self.held_out_ = self._judge(estimator, job.y[job.chosen[held_out.rows]], held_out, found)
+        self._keep(estimator, encoding, name, x, job.chosen, job.token_columns)
+        return self
+
+    def _keep(
+        self,
+        estimator: Any,
+        encoding: TableEncoding | None,
+        name: str,
+        x: Array,
+        rows: Array | None,
+        tokens: tuple[str, ...],
+    ) -> None:
         self.estimator_, self.encoding_, self.kernel_name_ = estimator, encoding, name
         record_shape(self, np.empty((0, len(encoding.all_names))) if encoding else x)
-        self.training_rows_, self.token_columns_ = job.chosen, job.token_columns
+        self.training_rows_, self.token_columns_ = rows, tokens
         self.__dict__.update(_OF_A_FILE)
-        return self
 
     def most_similar(self, X: object, count: int = 5, *, progress: Progress = None) -> tuple[Array, Array]:
         """As `KernelRegressor.most_similar`. After a `limit`, `training_rows_[rows]` are their places in X."""

@@ -24,15 +24,15 @@ from widelimit.networks.containers import Serial, leaves
 from widelimit.networks.layers import Dense, Embedding, Layer, LayerNorm, check_layer
 from widelimit.networks.lowering import lower
 from widelimit.networks.pools import Flatten
-from widelimit.networks.presets import gnn, mlp, myrtle, pyramid, transformer, wide_resnet
+from widelimit.networks.presets import convnet, gnn, mlp, myrtle, pyramid, transformer, wide_resnet
 
 MYRTLES = {"myrtle5": 5, "myrtle7": 7, "myrtle10": 10}
 PYRAMIDS = {"pyramid5": 5, "pyramid7": 7, "pyramid10": 10}
 _FIXED = (*MYRTLES, *PYRAMIDS, "mlp")
-_OF_ANY_DEPTH = re.compile(r"(wide_resnet|transformer|gnn)([1-9]\d{0,2})?")
-_USUAL_DEPTHS = {"wide_resnet": 16, "transformer": 2, "gnn": 3, "mlp": 3}
+_OF_ANY_DEPTH = re.compile(r"(convnet|wide_resnet|transformer|gnn)([1-9]\d{0,2})?")
+_USUAL_DEPTHS = {"convnet": 3, "wide_resnet": 16, "transformer": 2, "gnn": 3, "mlp": 3}
 PRESET_NAMES = f"{', '.join(_FIXED)}, a name with any depth such as wide_resnet16, transformer2 or gnn3,"
-_FOR_IMAGES = ("myrtle", "pyramid", "wide_resnet")
+_FOR_IMAGES = ("myrtle", "pyramid", "convnet", "wide_resnet")
 _FOR_GRAPHS = "gnn3"
 _VOCABULARY = 1 << 24  # it changes no kernel, so a new sample may have tokens that no training sample had
 _PYRAMID_ZCA_EPS = 1e-4  # the published recipe's
@@ -69,6 +69,8 @@ def _preset(name: str, activation: Layer, axes: int, *, small: bool) -> Layer:
             return myrtle(depth, activation=activation, width=_MYRTLE_COPY_WIDTH if small else 64)
         case "pyramid":
             return pyramid(depth, activation=activation)
+        case "convnet":
+            return convnet(depth, activation=activation, width=_MYRTLE_COPY_WIDTH if small else 128)
         case "wide_resnet":
             return wide_resnet(depth, activation=activation)
         case "transformer":

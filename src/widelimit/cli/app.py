@@ -11,7 +11,7 @@ import typer
 from typer import Argument, Option
 
 from widelimit import __version__
-from widelimit.cli.flags import Limit, Placement, Reading, Recipe
+from widelimit.cli.flags import Distilling, Limit, Placement, Reading, Recipe
 from widelimit.cli.output import Outcome, run_command
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -20,13 +20,14 @@ Data = Annotated[Path, Argument(metavar="DATA", help="A table (CSV, Excel, Parqu
 Model = Annotated[Path, Argument(metavar="MODEL", help="A model file from 'widelimit fit'.")]
 Target = Annotated[str | None, Option(metavar="COLUMN", help="The column or array to predict.")]
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
+_GROUPS = (Recipe, Distilling, Reading, Placement)
 _FORMATS = "A .csv, .tsv, .xlsx or .parquet. Default: CSV on standard output."
 
 
 def _command(run: Callable[..., Outcome | None]) -> None:
     """Register a command. Typer has no groups of flags, so a parameter that is one of ours stands for its fields."""
     own = inspect.signature(run).parameters
-    groups = {name: part.annotation for name, part in own.items() if part.annotation in (Recipe, Reading, Placement)}
+    groups = {name: part.annotation for name, part in own.items() if part.annotation in _GROUPS}
     members = {name: inspect.signature(group).parameters for name, group in groups.items()}
 
     def with_groups(**flags: object) -> None:
@@ -124,6 +125,22 @@ def predict(
         from widelimit.cli.predicting import run_predict
 
     return run_predict(model, reading.request(data), output, plain, placement)
+
+
+@_command
+def distill(
+    data: Data,
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE.npz", help="Their model and picture go beside it.")],
+    target: Target = None,
+    *,
+    flags: Distilling,
+    reading: Reading,
+    as_json: AsJson = False,
+) -> Outcome:
+    """Make a few synthetic samples that stand in for DATA. A stopped run continues when it is repeated."""
+    from widelimit.cli.distilling import run_distill
+
+    return run_distill(reading.request(data, target), output, flags)
 
 
 @_command

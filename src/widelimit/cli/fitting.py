@@ -35,11 +35,35 @@ _MOST_NUMERIC_CLASSES = 20
 
 
 def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Placement) -> Outcome:
-    model: AutoModel = _regressor(recipe, placement)
+    model = unfitted_model(recipe, placement)
     if output:
         check_output(output, request.path, *(Path(name) for name in (recipe.net, request.target) if name))
     elif not placement.dry_run:
         raise WidelimitError("Say where to save the model, with -o MODEL.")
+    model, data, y = read_for(model, request, recipe)
+    if placement.dry_run or not output:
+        forecast = forecast_fit(model._prepared(data.x, y))
+        return dry_run(forecast._replace(memory_bytes=max(forecast.memory_bytes, _reading_bytes(request.path, data))))
+
+    model.fit(data.x, y, progress=True)
+    name_source(model, request, data)
+    if data.rows is not None:
+        model.training_rows_ = data.rows[model.training_rows_]
+    model.estimator_._add_weights(progress=True)
+    wl.save(model, output)
+    task = "classify" if model._classifies else "regress"
+    if task == "regress":  # after saving, so that Ctrl-C loses nothing
+        model.estimator_._fill_cache(progress=True)
+    count, solver = min(len(y), recipe.limit or len(y)), type(model.solver_).__name__
+    text = f"Saved {output}: {count:,} samples, ridge {model.ridge_:.3g}, {solver} (residual {model.residual_:.1e})."
+    lines = [text, f"Held-out estimate. {score_text(model.held_out_)}"] if model.held_out_ else [text]
+    figures = {"n": count, "task": task, "kernel": model.kernel_name_, "held_out": model.held_out_}
+    figures |= {"ridge": model.ridge_, "solver": solver, "residual": model.residual_, "converged": model.converged_}
+    return Outcome(lines, {**figures, "model": str(output)})
+
+
+def read_for(model: AutoModel, request: Request, recipe: Recipe) -> tuple[AutoModel, Data, Array]:
+    """A model with these settings that suits the task, the data, and its targets."""
     kind = {"regress": "number", "classify": "class"}.get(recipe.task or "")
     request = replace(request, ignore=tuple(recipe.ignore or ()), categorical=tuple(recipe.categorical or ()))
     request = replace(request, size=model.size, shrink=model._recipe.convolves, keep=model.keep, target_kind=kind)
@@ -53,25 +77,12 @@ def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Pl
         y = y.ravel() if y[0].size == 1 else y
     elif recipe.flips:
         raise WidelimitError("--flips is for classifying images. Leave it out.")
-    if placement.dry_run or not output:
-        forecast = forecast_fit(model._prepared(data.x, y))
-        return dry_run(forecast._replace(memory_bytes=max(forecast.memory_bytes, _reading_bytes(request.path, data))))
+    return model, data, y
 
-    model.fit(data.x, y, progress=True)
+
+def name_source(model: AutoModel, request: Request, data: Data) -> None:
     model.target_name_, model.conventions_ = data.target, tuple(data.conventions)
     model.data_name_ = request.path.resolve().name
-    if data.rows is not None:
-        model.training_rows_ = data.rows[model.training_rows_]
-    model.estimator_._add_weights(progress=True)
-    wl.save(model, output)
-    if task == "regress":  # after saving, so that Ctrl-C loses nothing
-        model.estimator_._fill_cache(progress=True)
-    count, solver = min(len(y), recipe.limit or len(y)), type(model.solver_).__name__
-    text = f"Saved {output}: {count:,} samples, ridge {model.ridge_:.3g}, {solver} (residual {model.residual_:.1e})."
-    lines = [text, f"Held-out estimate. {score_text(model.held_out_)}"] if model.held_out_ else [text]
-    figures = {"n": count, "task": task, "kernel": model.kernel_name_, "held_out": model.held_out_}
-    figures |= {"ridge": model.ridge_, "solver": solver, "residual": model.residual_, "converged": model.converged_}
-    return Outcome(lines, {**figures, "model": str(output)})
 
 
 def _reading_bytes(path: Path, data: Data) -> int:
@@ -105,7 +116,7 @@ def refuse_overwriting(flag: str, output: Path, *inputs: Path) -> None:
         raise WidelimitError(f"{flag} {output} would overwrite an input of this command. Choose another name.")
 
 
-def _regressor(recipe: Recipe, placement: Placement) -> wl.AutoRegressor:
+def unfitted_model(recipe: Recipe, placement: Placement) -> AutoModel:
     """Every flag is checked here, so that a typing mistake does not wait for the data."""
     if recipe.task is not None:
         one_of("--task", recipe.task, ("classify", "regress"))

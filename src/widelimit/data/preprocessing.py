@@ -2,8 +2,8 @@
 
 import itertools
 import logging
-from collections.abc import Iterator
-from typing import Self
+from collections.abc import Callable, Iterator
+from typing import Any, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -87,6 +87,14 @@ class Preprocessor(OwnStep, OneToOneFeatureMixin, TransformerMixin, BaseEstimato
 
     def _apply(self, x: Array) -> Array:
         raise NotImplementedError
+
+    def _undone(self, z: Array, like: Array) -> Array:
+        """Samples that it turns into `_reachable(z)`. What it would discard of them is as in the samples `like`."""
+        raise NotImplementedError
+
+    def _reachable(self, rows: Any, converted: Callable[[Array], Any]) -> Any:
+        """Any flat samples, made into ones that it can give. They are of the type to which arrays are `converted`."""
+        return rows
 
 
 class ZCA(Preprocessor):
@@ -179,6 +187,21 @@ class ZCA(Preprocessor):
             rows @ self.components_.T * (self.gains_ - self.other_gain_)
         ) @ self.components_ + self.other_gain_ * rows
 
+    def _undone(self, z: Array, like: Array) -> Array:
+        rows, least = self._reachable(z.reshape(len(z), -1), np.asarray), self.eps**0.5
+        rows = (rows @ self.components_.T * (1 / self.gains_ - least)) @ self.components_ + least * rows
+        if self.normalize:
+            like = like.reshape(len(like), -1).astype(np.float64)
+            rows = like.mean() + like.std(axis=1).mean() * z[0].size ** 0.5 * rows
+        return rows.reshape(z.shape)
+
+    def _reachable(self, rows: Any, converted: Callable[[Array], Any]) -> Any:
+        if not self.normalize:
+            return rows
+        rows = rows - rows.mean(1)[:, None]
+        variances, along = converted(self.gains_**-2 - self.eps), rows @ converted(self.components_).T
+        return rows / (along**2 @ variances + self.eps * (rows**2).sum(1))[:, None] ** 0.5  # its norm before whitening
+
 
 class Standardize(Preprocessor):
     """Mean 0 and variance 1 for each channel of an image or column of a table. A constant one is only shifted."""
@@ -209,3 +232,6 @@ class Standardize(Preprocessor):
 
     def _apply(self, x: Array) -> Array:
         return (x - self.mean_) / self.scale_
+
+    def _undone(self, z: Array, like: Array) -> Array:
+        return z * self.scale_ + self.mean_

@@ -112,7 +112,7 @@ class KernelRegressor(RegressorMixin, KernelModel):
         if isinstance(self.kernel_, str):
             return "return_std needs each k(z, z), which a precomputed matrix lacks. Pass a kernel."
         if self.scale_ is None:
-            return "return_std needs at least two training samples."
+            return "return_std needs at least two training samples, and real ones rather than distilled."
         if isinstance(self.solver_, GradientFlow) and self.solver_.time < np.inf:
             return "A flow that stops early has no Gaussian process's error bars. Use a ridge instead."
         return None

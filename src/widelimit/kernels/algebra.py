@@ -5,7 +5,7 @@ import numbers
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from operator import methodcaller
-from typing import Any, ClassVar, cast
+from typing import TYPE_CHECKING, Any, ClassVar, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,6 +19,9 @@ from widelimit.engines.tiling import finite
 from widelimit.kernels.base import BaseKernel, KernelLike, LearningKernel, digest
 from widelimit.kernels.feature_form import FeatureForm
 from widelimit.kernels.users import as_kernel
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 _ONE_ROUNDING = 2.0**-53
 _DEEPEST = 100  # computing, printing, copying and saving all recurse, and Python's stack is short
@@ -47,6 +50,10 @@ class PublicKernel(BaseKernel):
 
     def __rmul__(self, other: KernelLike | float) -> "KernelProduct | ScaledKernel":
         return KernelProduct(other, self) if callable(other) else self.__mul__(other)
+
+
+def _within(part: str, settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {key.removeprefix(f"{part}."): value for key, value in settings.items() if key.startswith(f"{part}.")}
 
 
 def _in_all_parts(capability: Callable[[BaseKernel], bool]) -> bool:
@@ -105,13 +112,10 @@ class CompoundKernel(PublicKernel):
         return self._own_settings | inner
 
     def _changed(self, values: Mapping[str, float]) -> BaseKernel:
-        def within(prefix: str) -> dict[str, float]:
-            return {key.removeprefix(prefix): value for key, value in values.items() if key.startswith(prefix)}
-
         parts = zip(self._part_names, self._parts, strict=True)
         own = {key: values[key] for key in values.keys() & self._own_settings.keys()}
         changed = self._with_own_settings(own) if own else self
-        return changed._with_parts([part._with_settings(within(f"{name}.")) for name, part in parts])
+        return changed._with_parts([part._with_settings(_within(name, values)) for name, part in parts])
 
     @property
     def _own_settings(self) -> dict[str, float]:
@@ -169,6 +173,16 @@ class _Arithmetic(CompoundKernel):
             self._operation(values, other, out=values)
         finite(np.array([values.min(), values.max()]))  # a mask of all entries would take memory
         return values
+
+    def _torch(self, x1: Any, x2: Any, settings: Mapping[str, Any] | None, memory: Memory) -> "Tensor":
+        from widelimit.kernels.in_torch import checked, finite, setting
+
+        settings, parts = checked(self, settings), zip(self._part_names, self._parts, strict=True)
+        own = [setting(self, name, settings) for name in self._own_settings]
+        left, right = own + [
+            part.torch(x1, x2, settings=_within(name, settings), memory=memory) for name, part in parts
+        ]
+        return finite(left + right if self._operation is np.add else left * right)
 
     def _bundled(self, name: str, x: object) -> Rows:
         return self._parts[0]._bundled(name, x)

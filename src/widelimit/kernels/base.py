@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -16,6 +16,9 @@ from widelimit._util.ragged import needs_groups, one_of_each_shape
 from widelimit._util.rows import Rows
 from widelimit.kernels.feature_form import FeatureForm
 from widelimit.networks.settings import check_names
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 KernelLike: TypeAlias = Callable[..., ArrayLike]  # one of our kernels, or a user's function of (x1, x2)
 
@@ -38,6 +41,15 @@ class BaseKernel:
         kernel, rows, _ = self._as_arrays(x, None)
         kernel._check_samples("x", checked := samples("x", rows))
         return kernel._compute_diagonal(checked, progress, budget(memory))
+
+    def torch(
+        self, x1: Any, x2: Any = None, *, settings: Mapping[str, Any] | None = None, memory: Memory = None
+    ) -> "Tensor":
+        """The same matrix as a float64 tensor that is differentiable in both inputs, also where they are equal.
+
+        `settings` gives tensors to use in the place of some of `kernel.settings`, for gradients in those too.
+        """
+        return self._torch(x1, x2, settings, memory)
 
     @property
     def fingerprint(self) -> str:
@@ -115,6 +127,15 @@ class BaseKernel:
     _takes_any_inputs = False  # its samples may be whatever a PyTorch module takes, and it defines `_bundled`
     _takes_unequal_sizes = False  # its samples may be `Ragged`, and the two sets may differ in size
     _has_dropout = False  # it jumps where two samples are equal, so the last bit of their preprocessing counts
+
+    def _torch(self, x1: Any, x2: Any, settings: Mapping[str, Any] | None, memory: Memory) -> "Tensor":
+        """It checks its own input."""
+        self._refuse_gradients()
+
+    def _refuse_gradients(self) -> NoReturn:
+        raise WidelimitError(
+            f"{self._given!r:.80} has no gradients. Use a Kernel, Rbf or Linear, or their sums, products and multiples."
+        )
 
     def _check_samples(self, name: str, x: Array) -> None:
         """Refuse a whole set of checked samples before any work, while they have the user's own numbers."""

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,10 +11,14 @@ from scipy.spatial.distance import cdist
 
 from widelimit._util.checks import Array, real_number, samples, spans
 from widelimit._util.errors import AccuracyError
+from widelimit._util.memory import Memory
 from widelimit._util.progress import Advance
 from widelimit._util.rows import SparseRows, is_sparse
 from widelimit.engines.evaluator import Evaluator
 from widelimit.kernels.tiled import TiledKernel
+
+if TYPE_CHECKING:
+    from torch import Tensor
 
 # ‖x‖² + ‖x'‖² − 2 x·x' loses as many digits as the norms, in units of sigma, have, and more in a long sum.
 _HARMLESS_LOSS = 6000  # the norms times a sum's terms, where the other roundings count as 24 terms
@@ -41,6 +45,11 @@ class Linear(_FlatKernel):
     def _column_groups(self, x: Array, memory: int) -> list[Array]:
         return [_flat(x)] if type(self).transform is Linear.transform else super()._column_groups(x, memory)
 
+    def _torch(self, x1: Any, x2: Any, settings: Mapping[str, Any] | None, memory: Memory) -> "Tensor":
+        from widelimit.kernels.in_torch import linear
+
+        return linear(self, x1, x2, settings, memory)
+
     def _evaluator(self, input_shape: tuple[int, ...]) -> Evaluator:
         return _Products(math.prod(input_shape))
 
@@ -65,6 +74,11 @@ class Rbf(_FlatKernel):
 
     def _changed(self, values: Mapping[str, float]) -> "Rbf":
         return replace(self, **values)
+
+    def _torch(self, x1: Any, x2: Any, settings: Mapping[str, Any] | None, memory: Memory) -> "Tensor":
+        from widelimit.kernels.in_torch import gaussian
+
+        return gaussian(self, x1, x2, settings, memory)
 
     def _evaluator(self, input_shape: tuple[int, ...]) -> Evaluator:
         return _Gaussians(math.prod(input_shape), self.sigma)

@@ -83,13 +83,7 @@ class Kernel(TiledKernel, NetworkKernel):
         engine, (first, second) = self._evaluated(plan_for, *sets.values())
         return kernel_blocks(engine, first, second, (positions1, positions2), progress, memory)
 
-    def torch(
-        self, x1: Any, x2: Any = None, *, settings: Mapping[str, Any] | None = None, memory: Memory = None
-    ) -> "Tensor":
-        """The same matrix as a float64 tensor that is differentiable in both inputs, also where they are equal.
-
-        `settings` gives tensors to use in the place of some of `kernel.settings`, for gradients in those too.
-        """
+    def _torch(self, x1: Any, x2: Any, settings: Mapping[str, Any] | None, memory: Memory) -> "Tensor":
         from widelimit.engines.differentiable.kernel import differentiable_kernel
         from widelimit.engines.differentiable.stand_ins import tracked_network
 

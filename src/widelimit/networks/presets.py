@@ -10,7 +10,7 @@ from widelimit.networks.activations import Relu
 from widelimit.networks.containers import Residual, Serial
 from widelimit.networks.convolutions import Conv
 from widelimit.networks.layers import Aggregate, Attention, Dense, Embedding, Layer, LayerNorm, Positions, check_layer
-from widelimit.networks.pools import AvgPool, GlobalAvgPool, GlobalSumPool
+from widelimit.networks.pools import AvgPool, Flatten, GlobalAvgPool, GlobalSumPool
 
 _RELU = Relu()
 _HE_STD = math.sqrt(2)
@@ -41,6 +41,16 @@ def myrtle(depth: int, *, activation: Layer = _RELU, width: int = 64, outputs: i
     """Myrtle5, 7 or 10 (Shankar et al. 2020): three stages of 3×3 convolutions, each pooled, then a normalized head."""
     layers = _stages("Myrtle", depth, activation, itertools.repeat(width))
     return Serial(*layers, Dense(width, w_std=_HE_STD), LayerNorm(), activation, Dense(outputs))
+
+
+def convnet(depth: int, *, activation: Layer = _RELU, width: int = 128, outputs: int = 10) -> Serial:
+    """`depth` times a 3×3 convolution and a 2×2 pool, and then Myrtle's head on all the positions that are left.
+
+    Only nearby pixels of two images meet in its kernel, which is therefore several times as fast as Myrtle5's.
+    """
+    check_layer("activation", activation)
+    stages = [Conv(width, 3, w_std=_HE_STD), activation, AvgPool(2)] * whole_number("depth", depth)
+    return Serial(*stages, Flatten(), Dense(width, w_std=_HE_STD), LayerNorm(), activation, Dense(outputs))
 
 
 def pyramid(depth: int, *, activation: Layer = _RELU) -> Serial:

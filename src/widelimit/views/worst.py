@@ -16,9 +16,9 @@ from widelimit._util.checks import Array
 from widelimit._util.progress import Progress
 from widelimit._util.ragged import Graph, Ragged, as_ragged_if_needed
 from widelimit._util.rows import SparseRows, is_sparse, plain
-from widelimit.auto.recipes import SMALLEST_IMAGE
 from widelimit.data.request import Inputs
 from widelimit.views.evaluation import Classified, Evaluation, Label, Regressed
+from widelimit.views.sheets import are_pictures
 from widelimit.views.theme import number_text
 
 _SIMILAR_PICTURES, _SIMILAR_ROWS = 5, 3
@@ -51,7 +51,7 @@ def worst_mistakes(evaluation: Evaluation, count: int, progress: Progress) -> li
     if not len(rows):
         return []
     inputs = _taken(samples.inputs, rows)
-    pictured = _are_pictures(inputs.shape[1:])
+    pictured = are_pictures(inputs.shape[1:])
     similar, similarities = np.empty((len(rows), 0), int), np.empty((len(rows), 0))
     if evaluation.model.has_diagonal:
         wanted = min(_SIMILAR_PICTURES if pictured else _SIMILAR_ROWS, len(estimator.support_))
@@ -132,11 +132,6 @@ def _cells(samples: Inputs, row: int, identifiers: tuple[str, ...]) -> list[tupl
     cells.sort(key=lambda cell: cell[0] not in identifiers)
     shown = [(name, _value_text(value)) for name, value in cells[:_MOST_COLUMNS]]
     return shown + [("…", f"{len(cells) - len(shown):,} more")] * (len(cells) > len(shown))
-
-
-def _are_pictures(shape: tuple[int, ...]) -> bool:
-    """Whether samples of this shape are images. A grey one may lack its axis of channels."""
-    return len(shape) == 3 or (len(shape) == 2 and None not in shape and min(shape) >= SMALLEST_IMAGE)
 
 
 def _painter(*samples: Array) -> Callable[[Array], str]:

@@ -35,10 +35,7 @@ def differentiable_kernel(
     memory: Memory,
 ) -> Tensor:
     """The plans are made from the `settings`."""
-    device = next((x.device for x in (x1, x2) if isinstance(x, Tensor)), None)
-    first = _tensor("x1", x1, device)
-    second = first if x2 is None or x2 is x1 else _tensor("x2", x2, device)
-    sample_pair(np.broadcast_to(0, first.shape), np.broadcast_to(0, second.shape))
+    first, second = tensor_pair(x1, x2)
     for name, x in (("x1", first), ("x2", second)):
         check_inputs(name, TORCH.rounded(x), plan_for)
     plan = plan_for(tuple(first.shape[1:]))
@@ -84,6 +81,15 @@ class _FirstOrder(torch.autograd.Function):
 
 def _in_forward_mode(x: Tensor) -> bool:
     return torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+
+
+def tensor_pair(x1: ArrayLike | Tensor, x2: ArrayLike | Tensor | None) -> tuple[Tensor, Tensor]:
+    """The inputs in float64, on one device. Without `x2`, the second is the first."""
+    device = next((x.device for x in (x1, x2) if isinstance(x, Tensor)), None)
+    first = _tensor("x1", x1, device)
+    second = first if x2 is None or x2 is x1 else _tensor("x2", x2, device)
+    sample_pair(np.broadcast_to(0, first.shape), np.broadcast_to(0, second.shape))
+    return first, second
 
 
 def _tensor(name: str, x: ArrayLike | Tensor, device: torch.device | None) -> Tensor:

@@ -43,19 +43,24 @@ class Tracked(float):
     __pow__ = _tracking(operator.pow)  # type: ignore[assignment]
 
 
-def tracked_network(net: Layer, settings: Mapping[str, Any]) -> tuple[Layer, list[Tracked]]:
-    """With these values, and those of them that need a gradient."""
+def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """With numbers in the place of tensors."""
     if not isinstance(settings, Mapping):
         raise WidelimitError(f"settings must be a dict from names of kernel.settings, not a {type(settings).__name__}.")
     tensors = {name: value for name, value in settings.items() if isinstance(value, Tensor)}
     for name, tensor in tensors.items():
         if tensor.numel() != 1 or tensor.is_complex():
             raise WidelimitError(f"The setting {name!r} must be one real number, not {tensor!r:.80}.")
-    net = with_settings(net, {**settings, **{name: tensor.item() for name, tensor in tensors.items()}})
+    return {**settings, **{name: tensor.item() for name, tensor in tensors.items()}}
+
+
+def tracked_network(net: Layer, settings: Mapping[str, Any]) -> tuple[Layer, list[Tracked]]:
+    """With these values, and those of them that need a gradient."""
+    net = with_settings(net, plain_settings(settings))
     stand_ins = {
         name: Tracked(tensor.to("cpu", torch.float64).view(()), frozenset([name]))
-        for name, tensor in tensors.items()
-        if tensor.requires_grad
+        for name, tensor in settings.items()
+        if isinstance(tensor, Tensor) and tensor.requires_grad
     }
     return with_stand_ins(net, stand_ins), list(stand_ins.values())
 

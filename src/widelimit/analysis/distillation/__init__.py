@@ -1,0 +1,1 @@
+"""`distill`: a few synthetic samples that stand in for a data set."""

@@ -1,0 +1,128 @@
+"""Kernel inducing points (Nguyen et al. 2021), by Adam on batches of the data."""
+
+import math
+import os
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from widelimit._util.checks import Array, file_path, of_one_shape, real_number, samples, whole_number
+from widelimit._util.errors import WidelimitError
+from widelimit._util.hashing import data_hash
+from widelimit._util.memory import Memory, budget, require
+from widelimit._util.progress import Progress, tracked
+from widelimit._util.rows import dense
+from widelimit.analysis.distillation.checkpoint import Checkpoint, State
+from widelimit.analysis.distillation.inputs import Targets, check_kernel, check_step
+from widelimit.data.preprocessing import Preprocessor
+from widelimit.data.validation import same_shape
+from widelimit.kernels.base import KernelLike
+from widelimit.kernels.users import as_kernel
+from widelimit.matrices.fitting import fitted_step
+from widelimit.matrices.samples import Samples
+
+_BATCH_OF_ROWS, _BATCH_OF_IMAGES = 1024, 64
+_TARGETS_RATE = 0.3  # as a share of the samples'
+_FORGETTING, _FORGETTING_OF_SQUARES = 0.1, 0.01
+_JITTER = 0.01  # equal samples would get equal slopes, and never part
+
+
+def distill(
+    kernel: KernelLike,
+    x: ArrayLike,
+    y: ArrayLike,
+    size: int,
+    *,
+    steps: int,
+    ridge: float = 1e-6,
+    seed: int = 0,
+    preprocess: Preprocessor | None = None,
+    batch: int | None = None,
+    rate: float = 0.1,
+    checkpoint: str | os.PathLike[str] | None = None,
+    memory: Memory = None,
+    progress: Progress = None,
+) -> tuple[Array, Array]:
+    """`size` samples S and their targets y_S, which `steps` of Adam on ‖y − k(x, S) (k(S, S) + ridge · I)⁻¹ y_S‖² find.
+
+    They are for `KernelRegressor(kernel, ridge=ridge, fit_intercept=False, preprocess=preprocess)`, with `preprocess`
+    fitted to x. Integers or text in `y` are classes, and y_S then has a column for each of `np.unique(y)`. A step sees
+    `batch` samples, and the first moves each value by `rate` of its spread. A run continues from its `checkpoint` file.
+
+    >>> from widelimit import Linear
+    >>> x = np.random.default_rng(0).normal(size=(100, 3))
+    >>> x_small, y_small = distill(Linear(), x, x @ [1.0, 2.0, 3.0], 1, steps=300)
+    >>> (x_small[0] * y_small / np.sum(x_small**2)).round(2)  # the weights of a fit to that one sample
+    array([1., 2., 3.])
+    """
+    from widelimit.analysis.distillation.loss import loss_slopes
+
+    wrapped, allowed = as_kernel(kernel), budget(memory)
+    data = Samples(x := dense(of_one_shape("x", samples("x", x), "distill"), "distill", memory))
+    size, steps = whole_number("size", size), whole_number("steps", steps, minimum=0)
+    ridge, rate = real_number("ridge", ridge, minimum=0), real_number("rate", rate, positive=True)
+    usual = _BATCH_OF_ROWS if x.ndim == 2 else _BATCH_OF_IMAGES
+    batch, seed = (
+        min(len(x), whole_number("batch", usual if batch is None else batch)),
+        whole_number("seed", seed, minimum=0),
+    )
+    if size > len(x):
+        raise WidelimitError(f"Cannot distil {len(x):,} samples into {size:,}. Ask for fewer.")
+    targets, values = Targets.of(y, len(x), size), x[0].size
+    spreads = targets.spreads
+    needed = (96 * size + 32 * batch) * (values + len(spreads)) + 64 * size * (size + batch)
+    require(needed, allowed, f"Distilling into {size:,} samples", "Make fewer, lower batch, or allow more memory.")
+    check_step(preprocess)
+    check_kernel(wrapped, x)
+    path = None if checkpoint is None else file_path("checkpoint", checkpoint)
+    job = {"kernel": wrapped.fingerprint, "x": data.hash, "y": data_hash(targets.given), "size": size, "steps": steps}
+    job |= {"ridge": ridge, "seed": seed, "batch": batch, "rate": rate}
+    kept = Checkpoint(path, job | {"preprocess": preprocess and _identity(preprocess, data)})
+    saved = kept.read()
+    step: Preprocessor | None = fitted_step(preprocess, data, None, allowed)  # type: ignore[assignment]
+    if step:
+        same_shape(step, x, any_size=step._takes_any_size)
+
+    def prepared(rows: Array) -> Array:
+        return step._apply(x[rows]).reshape(-1, *x.shape[1:]) if step else x[rows].astype(np.float64)
+
+    rng = np.random.default_rng([seed, 0])
+    typical, first = rng.permutation(len(x))[: max(batch, 256)], targets.drawn(size, rng)
+    of_values = np.broadcast_to(prepared(typical).reshape(-1, x.shape[-1]).std(axis=0), x.shape[1:]).ravel()
+    start = prepared(first).reshape(size, -1) + _JITTER * bool(steps) * of_values * rng.normal(size=(size, values))
+    # The targets are learned in units of the widest one's spread, so that no square overflows.
+    unit = spreads.max()
+    small, scales = (
+        np.hstack([start, targets.columns(first) / unit]),
+        np.append(of_values, _TARGETS_RATE * spreads / unit),
+    )
+    state = saved or State(0, small, np.zeros_like(small), np.zeros_like(small))
+    try:
+        with tracked(progress, steps, "Distil") as advance:
+            advance(state.done)
+            while state.done < steps:
+                rows = np.random.default_rng([seed, 1 + state.done]).choice(len(x), batch, replace=False)
+                wanted = targets.columns(rows) / unit
+                slopes = loss_slopes(wrapped, step, ridge, state.small, prepared(rows), wanted, allowed - needed)
+                state = _moved(state, slopes * scales, rate * scales * math.cos(math.pi / 2 * state.done / steps) ** 2)
+                kept.write_if_due(state)
+                advance(1)
+    finally:
+        if state.done:
+            kept.write(state)
+    found = state.small[:, :values].reshape(size, *x.shape[1:])
+    y_small = unit * state.small[:, values:].reshape(size, *targets.shape)
+    return step._undone(found, x[typical]) if step else found.copy(), y_small
+
+
+def _identity(step: Preprocessor, data: Samples) -> str:
+    return getattr(step, "fingerprint_", None) or step._fingerprint_for(data.hash)
+
+
+def _moved(state: State, slopes: Array, rates: Array) -> State:
+    """One step of Adam."""
+    done = state.done + 1
+    mean = state.mean + _FORGETTING * (slopes - state.mean)
+    square = state.square + _FORGETTING_OF_SQUARES * (slopes**2 - state.square)
+    sizes = np.sqrt(square / (1 - (1 - _FORGETTING_OF_SQUARES) ** done))
+    return State(done, state.small - rates * mean / (1 - (1 - _FORGETTING) ** done) / (sizes + 1e-12), mean, square)
