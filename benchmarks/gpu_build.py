@@ -85,6 +85,15 @@ def body_figures(net: Any, shape: tuple[int, ...], kind: str, bits: int, *, coun
     return result
 
 
+def slope_figures(net: Any, shape: tuple[int, ...], kind: str, bits: int) -> list[dict[str, Any]]:
+    """Of the kernels of the backward pass."""
+    pairs = compiled_evaluator(lower(net, shape), kind == "ntk", 256, card.Launch()).inner.pairs
+    real, table, whole, wide = getattr(types, f"float{bits}")[::1], types.int64[::1], types.int64[:, ::1], types.float64
+    data = (*[real] * 3, *[wide[::1]] * 3, whole, wide[:, ::1], types.int64, types.int64)
+    signature = (*data, whole, whole, wide[:, ::1], table, table, *[real] * 3)
+    return [built(card.loaded(text).layer, signature) for text in pairs.slope_kernels(bits).texts]
+
+
 def every_kind_of_kernel() -> None:
     """The simulator checks no types. This compiles what Myrtle does not use."""
     conv, circular = wl.Conv(4, 2, b_std=0.1), wl.Conv(4, 2, padding="circular")
@@ -94,6 +103,7 @@ def every_kind_of_kernel() -> None:
         body_figures(net, (3, 2, 9), "ntk", bits, count=False)
     text = wl.Serial(wl.Embedding(5, 4), wl.Positions(), wl.Conv(4, 1, stride=2), wl.GlobalAvgPool())
     body_figures(text, (5,), "nngp", 32, count=False)
+    slope_figures(wl.Serial(conv, wl.Relu(), wl.Flatten()), (2, 2, 2), "ntk", 32)
     dense = wl.Serial(wl.Dense(4), wl.Residual(wl.LayerNorm(), wl.LeakyRelu(0.1), wl.Dense(4)), wl.Rff())
     code, matrix = EntriesCode(compiled_evaluator(lower(dense, 3), True, 256).head, everywhere), types.float64[:, ::1]
     built(
@@ -107,14 +117,14 @@ if __name__ == "__main__":
     parser.add_argument("--kinds", nargs="+", default=["nngp", "ntk"])
     parser.add_argument("--count", action="store_true", help="count the instructions for each pair")
     parser.add_argument("--others", action="store_true", help="also compile every other kind of kernel")
+    parser.add_argument("--gradient", action="store_true", help="also compile the backward pass")
     arguments = parser.parse_args()
     cache = tempfile.TemporaryDirectory()  # so that these builds never reach a card's own cache
     os.environ["WIDELIMIT_CACHE"] = cache.name
     if arguments.others:
         every_kind_of_kernel()
     myrtle = wl.myrtle(arguments.depth)
-    print(
-        json.dumps(
-            {kind: body_figures(myrtle, (32, 32, 3), kind, 32, count=arguments.count) for kind in arguments.kinds}
-        )
-    )
+    figures = {kind: body_figures(myrtle, (32, 32, 3), kind, 32, count=arguments.count) for kind in arguments.kinds}
+    for kind in arguments.kinds * arguments.gradient:
+        figures[kind]["backward_kernels"] = slope_figures(myrtle, (32, 32, 3), kind, 32)
+    print(json.dumps(figures))

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -107,6 +108,27 @@ class Benchmark:
             "cpu_microseconds_per_image": 1e6 * seconds["prepare"] / len(self.x1),
         }
 
+    @patch("widelimit.engines.differentiable.kernel._VALUES_WORTH_COMPILING", 0)  # or a tiny job takes the reference
+    def gradient(self, net: wl.Serial) -> dict[str, float]:
+        """Value and gradient in the first set through `Kernel.torch`, with the CPU's share, beside the value alone."""
+        kernels = {name: wl.Kernel(net, kind="nngp", engine=name) for name in ("gpu", "cpu")}
+        x1, x2 = (self.x1[:1], self.x2[:1]) if card.simulated() else (self.x1[:64], self.x2[:64])
+
+        def slopes(engine: str) -> torch.Tensor:
+            x = torch.tensor(x1, device=self.device, requires_grad=True)
+            return torch.autograd.grad(kernels[engine].torch(x, x2, memory=MEMORY).sum(), x)[0].cpu()
+
+        found, expected = slopes("gpu"), slopes("cpu")
+        calls = {name: partial(slopes, name) for name in kernels}
+        calls["value"] = lambda: kernels["gpu"](x1, x2, memory=MEMORY)
+        seconds = best_seconds(calls, rounds=1 if card.simulated() else 2)
+        return {
+            "error": ((found - expected).abs().max() / expected.abs().max()).item(),
+            "microseconds_per_pair": 1e6 * seconds["gpu"] / (len(x1) * len(x2)),
+            "times_the_value": seconds["gpu"] / seconds["value"],
+            "speed_up_on_cpu_engine": seconds["cpu"] / seconds["gpu"],
+        }
+
     def pytorch(self, depth: int, kind: str) -> dict[str, float]:
         x1, x2 = (torch.tensor(x[:64], dtype=torch.float32, device=self.device) for x in (self.x1, self.x2))
         call = plain_myrtle(depth, kind, x1, x2)
@@ -149,11 +171,17 @@ def main() -> None:
         seconds = best_seconds({"": lambda: kernel(x1, x2, memory=MEMORY)}, rounds=1)[""]
         results["whole_call_microseconds_per_pair"] = 1e6 * seconds / (len(x1) * len(x2))
 
+    def gradient(depth: int) -> None:
+        """The simulator only shows that this step works, for which one layer is enough."""
+        net = wl.Serial(wl.Conv(4), wl.Relu(), wl.Flatten()) if card.simulated() else wl.myrtle(depth)
+        results["nngp_gradient"] = benchmark.gradient(net)
+
     def swept(settings: card.Launch) -> None:
         results["sweep"].append(settings._asdict() | benchmark.ours(10, "nngp", settings))
 
     steps = [partial(row, depth, kind) for kind in ("nngp", "ntk") for depth in (10, 5, 7)]
-    for step in [*steps, partial(whole_call, 10)] + [partial(swept, settings) for settings in SWEEP[: arguments.sweep]]:
+    steps += [partial(whole_call, 10), partial(gradient, 5)]
+    for step in steps + [partial(swept, settings) for settings in SWEEP[: arguments.sweep]]:
         if time.perf_counter() - start > arguments.seconds:
             results["skipped"].append(repr(step.args))
         else:

@@ -190,3 +190,4 @@ def test_the_benchmark_runs_with_only_the_scientific_stack(gpu, tmp_path):
     results = run_benchmark("gpu_speed", *flags, prologue=prologue)
     assert (len(results["rows"]), len(results["sweep"]), results["skipped"] + results["failed"]) == (6, 2, [])
     assert max(row[name]["error"] for row in results["rows"] for name in ("widelimit", "pytorch")) < 1e-4
+    assert 0 < results["nngp_gradient"]["error"] < 1e-4

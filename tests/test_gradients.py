@@ -44,8 +44,8 @@ def slopes(kernel, sets, varying, **options):
     return matrix.detach(), *found, *([torch.stack([one.grad for one in settings.values()])] if settings else [])
 
 
-def assert_agrees(net, sets, varying=(0, 1, 2), tolerance=1e-4, **options):
-    found, expected = (slopes(wl.Kernel(net, engine=name, **options), sets, varying) for name in ("cpu", "reference"))
+def assert_agrees(net, sets, varying=(0, 1, 2), tolerance=1e-4, engine="cpu", **options):
+    found, expected = (slopes(wl.Kernel(net, engine=name, **options), sets, varying) for name in (engine, "reference"))
     for ours, theirs in zip(found, expected, strict=True):
         assert (ours - theirs).abs().max() <= tolerance * theirs.abs().max()
 

@@ -25,7 +25,7 @@ from widelimit.engines.dense.evaluator import DenseEvaluator
 from widelimit.engines.evaluator import BatchedEvaluator, Block, Evaluator, Ready, Wrapping
 from widelimit.engines.expansion import ExpandedEvaluator, expanded, reach
 from widelimit.engines.gpu import card
-from widelimit.engines.gpu.checking import CheckedEvaluator
+from widelimit.engines.gpu.checking import CheckedEvaluator, CheckedGradients
 from widelimit.engines.gpu.pairs import GpuPairs
 from widelimit.engines.gpu.vectors import GpuVectorEvaluator
 from widelimit.engines.reference import ReferenceEvaluator
@@ -42,8 +42,13 @@ def evaluator(plan: Plan, tangent: bool, engine: str) -> Evaluator:
         return ExpandedEvaluator(evaluator(series, tangent, engine), batched_evaluator(plan, tangent, engine))
     if engine == "reference" or obstacle(plan):
         return batched_evaluator(plan, tangent, engine)
+    return _compiled(plan, tangent, engine, slopes=False)
+
+
+def _compiled(plan: Plan, tangent: bool, engine: str, *, slopes: bool) -> Evaluator:
     launch = _USUAL if _on_card(plan, engine) else None
-    return compiled_evaluator(plan, tangent, host().vector_bits, launch, insist=engine == "gpu")
+    slopes &= bool(launch)  # the CPU has one evaluator for both
+    return compiled_evaluator(plan, tangent, host().vector_bits, launch, insist=engine == "gpu", slopes=slopes)
 
 
 def image_evaluator(plan: Plan, tangent: bool, engine: str) -> ImageEvaluator | None:
@@ -51,7 +56,7 @@ def image_evaluator(plan: Plan, tangent: bool, engine: str) -> ImageEvaluator | 
     plan = _compilable_series(plan) or plan
     if engine == "reference" or obstacle(plan) or not rewritten(plan)[1].body:
         return None
-    found = compiled_evaluator(plan, tangent, host().vector_bits, None, insist=engine == "gpu")
+    found = _compiled(plan, tangent, engine, slopes=True)
     return cast(ImageEvaluator, found.inner if isinstance(found, _WithInputSteps) else found)
 
 
@@ -69,10 +74,14 @@ def batched_evaluator(plan: Plan, tangent: bool, engine: str) -> BatchedEvaluato
     return DenseEvaluator(plan, tangent, _card_from(engine))
 
 
-def _card_from(engine: str) -> float:
-    """The values in a tile from which the dense engine asks PyTorch for a GPU."""
+def require_engine(engine: str) -> None:
     if engine == "gpu" and not gpu.torch_card():
         card.require_card()
+
+
+def _card_from(engine: str) -> float:
+    """The values in a tile from which the dense engine asks PyTorch for a GPU."""
+    require_engine(engine)
     if engine == "cpu":
         return math.inf
     return 0 if engine == "gpu" else _VALUES_WORTH_A_CARD
@@ -110,7 +119,13 @@ def _on_card(plan: Plan, engine: str) -> bool:
 
 @lru_cache(maxsize=32)
 def compiled_evaluator(
-    plan: Plan, tangent: bool, vector_bits: int, launch: card.Launch | None = None, *, insist: bool = True
+    plan: Plan,
+    tangent: bool,
+    vector_bits: int,
+    launch: card.Launch | None = None,
+    *,
+    insist: bool = True,
+    slopes: bool = False,
 ) -> Evaluator:
     """With a `launch` the pairs go to the card. Each sample's variances, and an image's head, stay with the CPU."""
     leading, rest = rewritten(plan)
@@ -121,8 +136,10 @@ def compiled_evaluator(
         check_size(rest)
         recorder = CpuRecorder(body := Body(rest, tangent), vector_bits)
         inner = ImageEvaluator(rest, body, recorder, CpuPairs(body, vector_bits), head)
-        if launch:
-            on_card = ImageEvaluator(rest, body, recorder, GpuPairs(body, launch), head)  # type: ignore[arg-type]
+        if launch and slopes:
+            inner = CheckedGradients(rest, inner, GpuPairs(body, launch), insist)
+        elif launch:
+            on_card = ImageEvaluator(rest, body, recorder, GpuPairs(body, launch), head)
             inner = CheckedEvaluator(on_card, inner, body.planes.elements, insist)
     else:
         inner = VectorEvaluator(rest, tangent, head)

@@ -28,9 +28,7 @@ class BodyPass:
 
     @staticmethod
     def working_bytes(engine: ImageEvaluator, side: int) -> int:
-        return (
-            engine.working_bytes(side) + engine.pairs.backward_bytes(side) + side * (40 * engine.body.size + 64 * side)
-        )
+        return engine.working_bytes(side) + engine.backward_bytes(side) + side * (40 * engine.body.size + 64 * side)
 
     def _tiles(self) -> Iterator[tuple[slice, Images, slice, Images]]:
         x1, x2 = self._sets
@@ -69,7 +67,7 @@ class BodyPass:
             trusted, part = self._in_float32[rows, columns], seeds.pairs[:, rows, columns] / scale
             for bits, chosen in ((32, trusted), (64, self._wanted[rows, columns] & ~trusted)):
                 slopes = Slopes(of_fields[0], of_fields[1], of_settings)
-                engine.pairs.run_back(left.fields[bits], right.fields[bits], np.where(chosen, part, 0), slopes)
+                engine.run_back(left.fields[bits], right.fields[bits], np.where(chosen, part, 0), slopes)
             for which, (images, span) in enumerate(((left, rows), (right, columns))):
                 if (found := of_fields[which]) is not None:
                     engine.recorder.record_back(images.fields[64], own_seeds[which][:, span], found, of_settings)

@@ -88,6 +88,12 @@ class ImageEvaluator(Evaluator[Images]):
         per_sample = 40 * self.body.size + 64 * (side + WIDEST_BLOCK)
         return self.recorder.working_bytes() + self.pairs.working_bytes(side) + side * per_sample
 
+    def backward_bytes(self, side: int) -> int:
+        return self.pairs.backward_bytes(side)
+
+    def run_back(self, first: Array, second: Array, seeds: Array, slopes: Slopes) -> None:
+        self.pairs.run_back(first, second, seeds, slopes)
+
     def prepare(self, x: Array) -> Images:
         body, (fields, ends) = self.body, self.recorder.record(x, with_ends=self.needs_ends)
         own, guard = self.head.own(np.maximum(ends[0], 0), ends[1]), self._reference.guard

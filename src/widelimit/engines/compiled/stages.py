@@ -6,7 +6,7 @@ A pool takes every open branch with it. So the branches of a join take turns, an
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -68,6 +68,10 @@ class Stage:
 
 def area(maps: Maps) -> int:
     return maps[0].size * maps[1].size
+
+
+def transposed(windows: Windows) -> Windows:
+    return tuple(replace(w, before=w.span - 1 - w.before, inputs=w.outputs, outputs=w.inputs) for w in windows)
 
 
 def links(linear: Window | Taps) -> tuple[Array, Array]:

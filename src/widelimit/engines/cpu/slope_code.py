@@ -21,7 +21,7 @@ from typing import TypeAlias
 from widelimit._llvm.vectors import Vec
 from widelimit._llvm.writer import Int, Pointer
 from widelimit.engines.compiled.body import Body
-from widelimit.engines.compiled.stages import Pool, area
+from widelimit.engines.compiled.stages import Pool, area, transposed
 from widelimit.engines.compiled.taping import Taped
 from widelimit.engines.compiled.tracing import State, Traced, mapped, registers
 from widelimit.engines.cpu.buffers import Buffer, Frame, Plane
@@ -43,7 +43,7 @@ class SlopeCode(ImageCode):
 
     def _frame(self, stage: int) -> Frame:
         filters = self._body.planes.stages[stage].convolutions
-        return Frame.around(self._body.planes.stages[stage], filters + list(map(_transposed, filters)))
+        return Frame.around(self._body.planes.stages[stage], filters + list(map(transposed, filters)))
 
     def _turn(self, turn: Int, out: Pointer, stop: Pointer) -> None:
         code, form, size, last = self._code, self._format, self._body.size, len(self._schedule.stages) - 1
@@ -135,7 +135,7 @@ class SlopeCode(ImageCode):
         return lambda ys: partial(column, ys, start(ys))
 
     def _through_filter(self, plane: Plane, windows: Windows, kept: State[Vec], slopes: _Slopes) -> _Leaving:
-        start = self._window_sums(plane, _transposed(windows), slopes[1])
+        start = self._window_sums(plane, transposed(windows), slopes[1])
 
         def column(ys: list[Int], sums: dict[Vec, Callable[[Int], Vec]], x: Int, state: State[Taped[Vec]]) -> None:
             for raw, result in _counterparts(kept, state):
@@ -166,10 +166,6 @@ class SlopeCode(ImageCode):
                     value.raw.add_slope(Vec.join([share] * len(ys)))
 
         return column
-
-
-def _transposed(windows: Windows) -> Windows:
-    return tuple(replace(w, before=w.span - 1 - w.before, inputs=w.outputs, outputs=w.inputs) for w in windows)
 
 
 def _counterparts(stored: State[Vec], state: State[Taped[Vec]]) -> list[tuple[Vec, Taped[Vec]]]:

@@ -17,7 +17,7 @@ from widelimit.engines.differentiable.reference import VALUES_PER_BATCH, referen
 from widelimit.engines.differentiable.stand_ins import Tracked, in_floats, tracked_in
 from widelimit.engines.inputs import check_inputs
 from widelimit.engines.propagation import values_per_pair
-from widelimit.engines.routing import image_evaluator
+from widelimit.engines.routing import image_evaluator, require_engine
 from widelimit.networks.plan import Plan
 from widelimit.networks.torch_maths import TORCH
 
@@ -35,6 +35,7 @@ def differentiable_kernel(
     memory: Memory,
 ) -> Tensor:
     """The plans are made from the `settings`."""
+    require_engine(engine)
     first, second = tensor_pair(x1, x2)
     for name, x in (("x1", first), ("x2", second)):
         check_inputs(name, TORCH.rounded(x), plan_for)

@@ -17,11 +17,11 @@ from widelimit.engines.compiled.stages import MOST_FLOAT32_CHANNELS, Pool, area
 from widelimit.engines.compiled.tracing import State, Traced, mapped, registers
 from widelimit.engines.gpu.segments import Segment, Size, outputs
 from widelimit.engines.gpu.source import Source, Value
-from widelimit.engines.gpu.tensors import gather_function, place_function, pooled
+from widelimit.engines.gpu.tensors import gather_function, gathered_terms, place_function, pooled
 from widelimit.engines.operations import applied, settings_of
 from widelimit.networks.geometry import Window
 from widelimit.networks.maths import Term
-from widelimit.networks.plan import Affine, Average, Collapse, Nonlinear, Resample, Windows, axis_maps
+from widelimit.networks.plan import Affine, Average, Collapse, Nonlinear, Windows
 
 LANES, PACK = 32, 8
 LARGEST_INDEX = (1 << 31) - 1  # in a tensor
@@ -208,7 +208,7 @@ class SegmentCode:
         if step:
             function = gather_function(source, step, self._place, columns.size, stride)
             gather = f"{function}(tensor_in, {start} + {{}}, taps, rows_in, columns_in"
-            terms = 1 if isinstance(step, Resample) else area(axis_maps(step)) ** (1 + isinstance(step, Average))
+            terms = gathered_terms(step)
             for at, state in row.items():
                 state += called(f"{gather}, y, y + dy, x + {at}, x + {at} + dx)", self._incoming[kept:], 1 / terms)
         return row

@@ -10,7 +10,7 @@ import numpy as np
 
 from widelimit._util.checks import Array
 from widelimit.engines.compiled.body import Body, Placed
-from widelimit.engines.compiled.stages import LARGEST_FLOAT32_POOL, Maps, Pool, area, links
+from widelimit.engines.compiled.stages import LARGEST_FLOAT32_POOL, Maps, Pool, area
 from widelimit.networks.plan import Affine, Average, Collapse, Windows, axis_maps
 
 ABSENT = -(1 << 30)  # the offset of a line that nothing needs
@@ -35,6 +35,12 @@ class Lines:
         ends = np.cumsum(self.positions - np.abs(needed))
         self.size, self.offsets = int(ends[-1]), np.full(2 * self.positions - 1, ABSENT)
         self.offsets[needed + self.positions - 1] = ends - self.positions + np.maximum(needed, 0)
+
+    def pairs(self) -> Array:
+        """The (p, q) at each place."""
+        shifts = np.repeat(needed := np.sort(self.displacements), self.positions - np.abs(needed))
+        first = np.arange(self.size) - self.offsets[shifts + self.positions - 1]
+        return np.column_stack([first, first + shifts])
 
 
 @dataclass
@@ -66,11 +72,6 @@ class Segment:
     def lag(self) -> int:
         """The rows by which its output trails its input."""
         return sum(down.size - 1 - down.before for down, _ in self.convolutions)
-
-    def taps(self) -> Array:
-        """Of what it gathers: each one's source and weight, output by output, for the rows and then the columns."""
-        tables = [np.stack(links(one), -1).reshape(-1, 2) for one in axis_maps(self.gathers)] if self.gathers else []
-        return np.concatenate([*tables, np.zeros((1, 2))])  # a card takes no empty array
 
     def tasks(self, strip: int) -> Array:
         """Each strip's two displacements and first column. Neighbours read the same rows of both images."""

@@ -3,10 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from widelimit.engines.compiled.stages import Pool
+import numpy as np
+
+from widelimit._util.checks import Array
+from widelimit.engines.compiled.stages import Pool, area, links
 from widelimit.engines.gpu.source import Source
 from widelimit.networks.geometry import Taps, Window
-from widelimit.networks.plan import Affine, axis_maps
+from widelimit.networks.plan import Affine, Average, Resample, axis_maps
 
 
 def place_function(source: Source) -> str:
@@ -20,6 +23,17 @@ def pooled(window: Window, *positions: str) -> str:
     """The windows that hold some positions. Between two windows it is −1."""
     inside = "{0} // {1}" if window.size == window.stride else "cuda.selp({0} % {1} < {2}, {0} // {1}, -1)"
     return ", ".join(inside.format(position, window.stride, window.size) for position in positions)
+
+
+def tap_table(step: Affine | Pool | None) -> Array:
+    """Each tap's source and weight, output by output, for the rows and then the columns."""
+    tables = [np.stack(links(one), -1).reshape(-1, 2) for one in axis_maps(step)] if step else []
+    return np.concatenate([*tables, np.zeros((1, 2))])  # a card takes no empty array
+
+
+def gathered_terms(step: Affine | Pool) -> int:
+    """By which a window's sum is divided."""
+    return 1 if isinstance(step, Resample) else area(axis_maps(step)) ** (1 + isinstance(step, Average))
 
 
 def gather_function(source: Source, step: Affine | Pool, place: str, row_size: int, stride: int) -> str:
