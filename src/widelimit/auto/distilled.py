@@ -14,6 +14,7 @@ from widelimit.auto.base import AutoModel, Prepared
 from widelimit.auto.inputs import gathered, training_array
 from widelimit.auto.recipes import SMALLEST_IMAGE
 from widelimit.data.images.shaping import checked_size
+from widelimit.data.preprocessing import ZCA
 from widelimit.estimators import scores
 from widelimit.estimators.kernel_models import KernelRegressor
 from widelimit.matrices.fitting import fitted_step
@@ -38,6 +39,9 @@ def fit_distilled(model: AutoModel, X: Any, y: Array, count: int, steps: int | N
     classes, numbers = np.unique(job.y, return_inverse=True) if model._classifies else (None, np.zeros(len(x), int))
     size, steps = count * (1 if classes is None else len(classes)), _STEPS if steps is None else steps
     used, held = _split(numbers, size, model.seed)
+    if isinstance(estimator.preprocess, ZCA):
+        # The mean variance. Fuller whitening spreads the descent over faint directions, which it is too short to learn.
+        estimator.preprocess.eps = 1 / x[0].size
     step: Any = estimator.preprocess and model._suited(estimator.preprocess, x, len(x))
     step = fitted_step(step, Samples(x), None, budget(model.memory))
     # No sample is then spent on a constant.
