@@ -109,6 +109,11 @@ def test_the_preprocessing_turns_the_result_into_what_the_descent_saw(step, monk
     assert abs(x_small.mean() - PIXELS.mean()) < 1
 
 
+def test_a_blank_sample_stays_blank_behind_whitening():
+    x_small, _ = wl.distill(wl.Linear(), np.vstack([ROWS, [0, 0, 0]]), [0] * 120 + [1], 2, steps=0, preprocess=wl.ZCA())
+    assert np.ptp(x_small[1]) == 0 < np.ptp(x_small[0])
+
+
 @pytest.mark.parametrize("killed", [False, True])
 def test_a_stopped_run_continues_to_the_same_bits(tmp_path, monkeypatch, killed):
     job, path, reports = JOB | {"preprocess": wl.Standardize()}, tmp_path / "run", []
@@ -227,6 +232,7 @@ def test_the_command_distils_images_into_a_model_that_its_arrays_repeat(run):
     np.testing.assert_allclose(model.decision_function(new), outputs, atol=1e-6)
     assert np.mean(small["classes"][outputs.argmax(axis=1)] == truth) == accuracy
     assert abs(model.predict_proba(new).max(axis=1).mean() - accuracy) < 0.15
+    assert Path(run("evaluate ten.npz.wl digits.npz --report page.html --json")["report"]).exists()
     assert "distilled" in run("info ten.npz.wl").stdout
 
 

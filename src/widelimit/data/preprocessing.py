@@ -200,7 +200,8 @@ class ZCA(Preprocessor):
             return rows
         rows = rows - rows.mean(1)[:, None]
         variances, along = converted(self.gains_**-2 - self.eps), rows @ converted(self.components_).T
-        return rows / (along**2 @ variances + self.eps * (rows**2).sum(1))[:, None] ** 0.5  # its norm before whitening
+        squares = along**2 @ variances + self.eps * (rows**2).sum(1)  # of the norms before whitening
+        return rows / (squares + (squares == 0))[:, None] ** 0.5
 
 
 class Standardize(Preprocessor):

@@ -2,6 +2,7 @@
 
 import math
 import os
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,15 +14,15 @@ from widelimit._util.memory import Memory, budget, require
 from widelimit._util.progress import Progress, tracked
 from widelimit._util.rows import dense
 from widelimit.analysis.distillation.checkpoint import Checkpoint, State
-from widelimit.analysis.distillation.inputs import Targets, check_kernel, check_step
+from widelimit.analysis.distillation.inputs import Table, Targets, check_kernel, check_step
 from widelimit.data.preprocessing import Preprocessor
-from widelimit.data.validation import same_shape
 from widelimit.kernels.base import KernelLike
 from widelimit.kernels.users import as_kernel
 from widelimit.matrices.fitting import fitted_step
 from widelimit.matrices.samples import Samples
 
 _BATCH_OF_ROWS, _BATCH_OF_IMAGES = 1024, 64
+_FEWEST_FOR_SPREADS = 256
 _TARGETS_RATE = 0.3  # as a share of the samples'
 _FORGETTING, _FORGETTING_OF_SQUARES = 0.1, 0.01
 _JITTER = 0.01  # equal samples would get equal slopes, and never part
@@ -61,62 +62,45 @@ def distill(
     data = Samples(x := dense(of_one_shape("x", samples("x", x), "distill"), "distill", memory))
     size, steps = whole_number("size", size), whole_number("steps", steps, minimum=0)
     ridge, rate = real_number("ridge", ridge, minimum=0), real_number("rate", rate, positive=True)
-    usual = _BATCH_OF_ROWS if x.ndim == 2 else _BATCH_OF_IMAGES
-    batch, seed = (
-        min(len(x), whole_number("batch", usual if batch is None else batch)),
-        whole_number("seed", seed, minimum=0),
-    )
+    seed, usual = whole_number("seed", seed, minimum=0), _BATCH_OF_ROWS if x.ndim == 2 else _BATCH_OF_IMAGES
+    batch = min(len(x), whole_number("batch", usual if batch is None else batch))
     if size > len(x):
         raise WidelimitError(f"Cannot distil {len(x):,} samples into {size:,}. Ask for fewer.")
-    targets, values = Targets.of(y, len(x), size), x[0].size
-    spreads = targets.spreads
-    needed = (96 * size + 32 * batch) * (values + len(spreads)) + 64 * size * (size + batch)
+    targets = Targets.of(y, len(x), size)
+    needed = (96 * size + 32 * batch) * (x[0].size + math.prod(targets.shape)) + 64 * size * (size + batch)
     require(needed, allowed, f"Distilling into {size:,} samples", "Make fewer, lower batch, or allow more memory.")
     check_step(preprocess)
-    check_kernel(wrapped, x)
-    path = None if checkpoint is None else file_path("checkpoint", checkpoint)
+    check_kernel(wrapped, x.shape[1:])
+
     job = {"kernel": wrapped.fingerprint, "x": data.hash, "y": data_hash(targets.given), "size": size, "steps": steps}
-    job |= {"ridge": ridge, "seed": seed, "batch": batch, "rate": rate}
-    kept = Checkpoint(path, job | {"preprocess": preprocess and _identity(preprocess, data)})
+    job |= {"ridge": ridge, "seed": seed, "batch": batch, "rate": rate, "preprocess": _identity(preprocess, data)}
+    kept = Checkpoint(None if checkpoint is None else file_path("checkpoint", checkpoint), job)
     saved = kept.read()
-    step: Preprocessor | None = fitted_step(preprocess, data, None, allowed)  # type: ignore[assignment]
-    if step:
-        same_shape(step, x, any_size=step._takes_any_size)
+    step = cast(Preprocessor | None, fitted_step(preprocess, data, None, allowed))
+    table, rng = Table(x, step, targets), np.random.default_rng([seed, 0])
+    typical = rng.permutation(len(x))[: max(batch, _FEWEST_FOR_SPREADS)]
+    small, scales = table.rows(targets.drawn(size, rng)), table.spreads(typical)
+    small[:, : x[0].size] += _JITTER * bool(steps) * scales[: x[0].size] * rng.normal(size=(size, x[0].size))
+    scales[x[0].size :] *= _TARGETS_RATE
 
-    def prepared(rows: Array) -> Array:
-        return step._apply(x[rows]).reshape(-1, *x.shape[1:]) if step else x[rows].astype(np.float64)
-
-    rng = np.random.default_rng([seed, 0])
-    typical, first = rng.permutation(len(x))[: max(batch, 256)], targets.drawn(size, rng)
-    of_values = np.broadcast_to(prepared(typical).reshape(-1, x.shape[-1]).std(axis=0), x.shape[1:]).ravel()
-    start = prepared(first).reshape(size, -1) + _JITTER * bool(steps) * of_values * rng.normal(size=(size, values))
-    # The targets are learned in units of the widest one's spread, so that no square overflows.
-    unit = spreads.max()
-    small, scales = (
-        np.hstack([start, targets.columns(first) / unit]),
-        np.append(of_values, _TARGETS_RATE * spreads / unit),
-    )
     state = saved or State(0, small, np.zeros_like(small), np.zeros_like(small))
     try:
         with tracked(progress, steps, "Distil") as advance:
             advance(state.done)
             while state.done < steps:
-                rows = np.random.default_rng([seed, 1 + state.done]).choice(len(x), batch, replace=False)
-                wanted = targets.columns(rows) / unit
-                slopes = loss_slopes(wrapped, step, ridge, state.small, prepared(rows), wanted, allowed - needed)
+                chosen = np.random.default_rng([seed, 1 + state.done]).choice(len(x), batch, replace=False)
+                slopes = loss_slopes(wrapped, ridge, table, state.small, table.rows(chosen), allowed - needed)
                 state = _moved(state, slopes * scales, rate * scales * math.cos(math.pi / 2 * state.done / steps) ** 2)
                 kept.write_if_due(state)
                 advance(1)
     finally:
         if state.done:
             kept.write(state)
-    found = state.small[:, :values].reshape(size, *x.shape[1:])
-    y_small = unit * state.small[:, values:].reshape(size, *targets.shape)
-    return step._undone(found, x[typical]) if step else found.copy(), y_small
+    return table.undone(state.small, typical)
 
 
-def _identity(step: Preprocessor, data: Samples) -> str:
-    return getattr(step, "fingerprint_", None) or step._fingerprint_for(data.hash)
+def _identity(step: Preprocessor | None, data: Samples) -> str | None:
+    return step and (getattr(step, "fingerprint_", None) or step._fingerprint_for(data.hash))
 
 
 def _moved(state: State, slopes: Array, rates: Array) -> State:

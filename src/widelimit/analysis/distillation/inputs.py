@@ -1,6 +1,6 @@
-"""The kernels, preprocessing and targets that can be distilled."""
+"""What can be distilled, and the form in which the descent takes it."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -8,7 +8,8 @@ from numpy.typing import ArrayLike
 
 from widelimit._util.checks import Array, real_array
 from widelimit._util.errors import WidelimitError
-from widelimit.data.preprocessing import ZCA, Standardize
+from widelimit.data.preprocessing import ZCA, Preprocessor, Standardize
+from widelimit.data.validation import same_shape
 from widelimit.kernels.base import BaseKernel
 from widelimit.kernels.of_network import NetworkKernel
 from widelimit.networks.containers import leaves
@@ -17,7 +18,7 @@ from widelimit.networks.layers import Embedding
 _MOST_NUMBERED_CLASSES = 20  # or as many as there are samples to make; more whole numbers are likely a quantity
 
 
-def check_kernel(kernel: BaseKernel, x: Array) -> None:
+def check_kernel(kernel: BaseKernel, shape: tuple[int, ...]) -> None:
     def checked(leaf: BaseKernel) -> BaseKernel:
         if isinstance(leaf, NetworkKernel) and any(isinstance(layer, Embedding) for layer in leaves(leaf.net)):
             raise WidelimitError("Tokens cannot be distilled, since they have no gradient. Use select to choose some.")
@@ -25,9 +26,7 @@ def check_kernel(kernel: BaseKernel, x: Array) -> None:
             leaf._refuse_gradients()  # what it inherits is the gradient of another function
         return leaf
 
-    kernel._with_leaves(checked)
-    kernel._check_samples("x", x)
-    kernel.torch(x[:1])
+    kernel._with_leaves(checked).torch(np.zeros((1, *shape)))
 
 
 def check_step(step: object) -> None:
@@ -87,3 +86,33 @@ class Targets(NamedTuple):
         turns, classes = np.divmod(np.arange(size), self.classes)
         places = (np.cumsum(counts) - counts)[classes] + turns % counts[classes]
         return grouped[places[np.argsort(classes, kind="stable")]]
+
+
+class Table:
+    """The data as the descent sees it: a row holds a sample's preprocessed values, and then its targets."""
+
+    def __init__(self, x: Array, step: Preprocessor | None, targets: Targets) -> None:
+        if step:
+            same_shape(step, x, any_size=step._takes_any_size)
+        self.step, self._x, self._targets = step, x, targets
+        self._unit = targets.spreads.max()  # of the targets, so that no square overflows
+
+    def rows(self, chosen: Array) -> Array:
+        x = self.step._apply(self._x[chosen]) if self.step else self._x[chosen]
+        return np.hstack([x.reshape(len(x), -1), self._targets.columns(chosen) / self._unit])
+
+    def parts(self, rows: Any) -> tuple[Any, Any]:
+        """The samples and the targets, of an array or a tensor."""
+        return rows[:, : self._x[0].size].reshape(-1, *self._x.shape[1:]), rows[:, self._x[0].size :]
+
+    def spreads(self, typical: Array) -> Array:
+        """Of each place in a row. All positions of a channel share one."""
+        x, _ = self.parts(self.rows(typical))
+        of_values = np.broadcast_to(x.reshape(-1, x.shape[-1]).std(axis=0), x.shape[1:])
+        return np.append(of_values, self._targets.spreads / self._unit)
+
+    def undone(self, rows: Array, typical: Array) -> tuple[Array, Array]:
+        """The samples and the targets, in the user's units."""
+        x, y = self.parts(rows)
+        x = self.step._undone(x, self._x[typical]) if self.step else x.copy()
+        return x, self._unit * y.reshape(len(y), *self._targets.shape)

@@ -5,24 +5,20 @@ import numpy as np
 from widelimit._util.checks import Array
 from widelimit._util.errors import AccuracyError
 from widelimit._util.pytorch import torch
-from widelimit.data.preprocessing import Preprocessor
+from widelimit.analysis.distillation.inputs import Table
 from widelimit.kernels.base import BaseKernel
 
 
-def loss_slopes(
-    kernel: BaseKernel, step: Preprocessor | None, ridge: float, small: Array, x: Array, y: Array, memory: int
-) -> Array:
-    """Of the mean of ‖y − k(x, S) (k(S, S) + ridge · I)⁻¹ y_S‖². A row of `small` is a flat sample, and its targets.
-
-    All samples are preprocessed already.
-    """
+def loss_slopes(kernel: BaseKernel, ridge: float, table: Table, small: Array, batch: Array, memory: int) -> Array:
+    """Of the batch's mean of ‖y − k(x, S) (k(S, S) + ridge · I)⁻¹ y_S‖², in the `small` rows."""
     with torch.enable_grad():
         free = torch.tensor(small, requires_grad=True)
-        rows, targets = free[:, : x[0].size], free[:, x[0].size :]
-        support = (step._reachable(rows, torch.from_numpy) if step else rows).reshape(-1, *x.shape[1:])
+        (support, targets), (x, y) = table.parts(free), table.parts(batch)
+        if table.step:
+            support = table.step._reachable(support.flatten(1), torch.from_numpy).reshape(support.shape)
         system = kernel.torch(support, memory=memory) + ridge * torch.eye(len(small), dtype=torch.float64)
         coefficients, failed = torch.linalg.solve_ex(system, targets)
-        errors = kernel.torch(x, support, memory=memory) @ coefficients - torch.from_numpy(y)
+        errors = kernel.torch(x, support, memory=memory) @ coefficients - torch.tensor(y)
         slopes = torch.autograd.grad(errors.square().sum() / len(x), free)[0].numpy()
     if failed or not np.isfinite(slopes).all():
         raise AccuracyError("The kernel matrix of the distilled samples is singular. Raise the ridge, or make fewer.")
