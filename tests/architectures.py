@@ -30,7 +30,7 @@ def random_network(seed, longest=11):
         return {"w_std": float(rng.uniform(0.7, 1.8)), "b_std": float(rng.choice([0, 0, 0.1, 0.6]))}
 
     def activation():
-        # Tanh is 36 Erfs, so it adds compile time and no new code path.
+        # Tanh has long formulas, which add compile time.
         return wl.Relu() if rng.random() < 0.3 else ACTIVATIONS[rng.integers(len(ACTIVATIONS) - 1)]
 
     def conv(paddings):
@@ -99,7 +99,7 @@ def deep_network(seed, *, convolutional=False):
 
     layers = [affine()]
     for count in np.diff([0, *cuts, depth]):
-        # Tanh is 36 Erfs, so it comes only in short runs.
+        # Tanh has long formulas, so it comes only in short runs.
         activation = wl.Relu() if rng.random() < 0.2 else ACTIVATIONS[rng.integers(len(ACTIVATIONS) - (count > 3))]
         layer = [*[wl.LayerNorm()] * (rng.random() < 0.2), activation, affine()]
         layers += ([wl.Residual(*layer)] if rng.random() < 0.2 else layer) * count

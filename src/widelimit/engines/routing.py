@@ -2,7 +2,7 @@
 
 import math
 import os
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import cast
 
 import numpy as np
@@ -23,7 +23,7 @@ from widelimit.engines.cpu.pairs import CpuPairs
 from widelimit.engines.cpu.recording import CpuRecorder
 from widelimit.engines.dense.evaluator import DenseEvaluator
 from widelimit.engines.evaluator import BatchedEvaluator, Block, Evaluator, Ready, Wrapping
-from widelimit.engines.expansion import ExpandedEvaluator, expanded, reach
+from widelimit.engines.expansion import LONGER, ExpandedEvaluator, expanded, reach
 from widelimit.engines.gpu import card
 from widelimit.engines.gpu.checking import CheckedEvaluator, CheckedGradients
 from widelimit.engines.gpu.pairs import GpuPairs
@@ -38,8 +38,17 @@ _VALUES_WORTH_A_CARD = 2e8  # a few seconds of the CPU, which is what loading Py
 
 
 def evaluator(plan: Plan, tangent: bool, engine: str) -> Evaluator:
-    if engine != "reference" and (series := _compilable_series(plan)):
-        return ExpandedEvaluator(evaluator(series, tangent, engine), batched_evaluator(plan, tangent, engine))
+    plain = partial(_plain_evaluator, tangent=tangent, engine=engine)
+    if engine == "reference" or not (series := _compilable_series(plan)):
+        return plain(plan)
+
+    def longer() -> Evaluator | None:
+        return plain(other) if (other := expanded(plan, LONGER)) and other != series else None
+
+    return ExpandedEvaluator(plain(series), plain(plan), longer)
+
+
+def _plain_evaluator(plan: Plan, tangent: bool, engine: str) -> Evaluator:
     if engine == "reference" or obstacle(plan):
         return batched_evaluator(plan, tangent, engine)
     return _compiled(plan, tangent, engine, slopes=False)
@@ -61,6 +70,8 @@ def image_evaluator(plan: Plan, tangent: bool, engine: str) -> ImageEvaluator | 
 
 
 def _compilable_series(plan: Plan) -> Plan | None:
+    if not plan.integrated and obstacle(plan):  # before the work of fitting it
+        return None
     return series if (series := expanded(plan)) and not obstacle(series) else None
 
 
@@ -90,8 +101,9 @@ def _card_from(engine: str) -> float:
 def describe_path(plan: Plan, engine: str) -> str:
     if engine == "reference":
         return "reference: slow NumPy in float64"
-    if series := _compilable_series(plan):
-        return f"{describe_path(series, engine)}, up to variance {reach(series):.2g}, and general beyond it"
+    if plan.integrated and (series := _compilable_series(plan)):
+        farthest = reach(expanded(plan, LONGER) or series)
+        return f"{describe_path(series, engine)}, up to variance {farthest:.4g}, and general beyond it"
     if cause := obstacle(plan):
         if plan.integrated:
             return f"general: slow NumPy in float64, because of {cause}"

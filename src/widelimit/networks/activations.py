@@ -144,6 +144,7 @@ class Erf(_SumOfErfs):
 class Tanh(_SumOfErfs):
     """σ(z) = tanh(z). Its kernel is the exact one of a sum of six Erfs that is within 3e-7 of tanh."""
 
+    _expands = True
     # A least-squares fit to tanh and its derivative, exact in the slope at 0 and the limit at infinity.
     _terms = (
         (0.011176748785, 0.387525844184),
@@ -156,6 +157,17 @@ class Tanh(_SumOfErfs):
 
     def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return xp.tanh(z)
+
+    def _hermite(self, std: Array, orders: int) -> Array:
+        halves, coefficients = np.arange((orders + 1) // 2), np.zeros((orders, len(std)))
+        for weight, rate in self._terms:
+            with np.errstate(divide="ignore", over="ignore"):
+                decay = np.minimum(np.log1p(0.5 / (rate * std) ** 2), 100)
+            coefficients[::2] += (
+                weight / np.sqrt(std**2 + 0.5 / rate**2) * np.exp(-np.minimum(np.outer(halves, decay), 100))
+            )
+        coefficients[::2] *= np.cumprod(np.r_[math.sqrt(2 / math.pi), -np.sqrt(1 - 0.5 / halves[1:])])[:, None]
+        return coefficients
 
 
 def gated_expectations(xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]:
@@ -260,7 +272,7 @@ class NormalizedRff(_Homogeneous):
 
 
 class Elementwise(Integrated):
-    """Your own activation, from two NumPy functions, integrated numerically on the slow path.
+    """Your own activation, from two NumPy functions, integrated numerically. A smooth one is then compiled.
 
     Each expectation is accurate to 1e-7 of its Cauchy–Schwarz bound, or an error is raised. The functions may have
     a kink or a jump at 0, and should be smooth elsewhere. A network that holds one cannot be saved.
@@ -268,6 +280,7 @@ class Elementwise(Integrated):
 
     function: Callable[[Array], Array]
     derivative: Callable[[Array], Array]
+    _expands = True
 
     def __post_init__(self) -> None:
         if not (callable(self.function) and callable(self.derivative)):
@@ -275,6 +288,10 @@ class Elementwise(Integrated):
 
     def _derivative(self, order: int, z: Array) -> Array:
         return (self.function, self.derivative)[order](z)
+
+    def _sampled(self) -> bytes:
+        with np.errstate(all="ignore"):
+            return b"".join(np.asarray(self._derivative(order, PROBE.copy())).tobytes() for order in (0, 1))
 
     def _slopes(self, var: Array) -> Slopes:
         """By a difference, since the function may jump."""

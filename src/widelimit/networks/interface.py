@@ -61,6 +61,8 @@ class Activation(Layer):
     _jumps: ClassVar[bool] = False  # its value does, so E σσ has
     _homogeneous: ClassVar[bool] = False  # σ(cz) = c σ(z) for c > 0
     _integrated: ClassVar[bool] = False  # its expectations have no formula
+    _expands: ClassVar[bool] = False  # the compiled engines try its Hermite series, from `_hermite` or by integration
+    _interleaves: ClassVar[bool] = False  # however long its summary, each term of that costs a pair little
     _mixes_channels: ClassVar[bool] = False  # its value uses `root_mean_square`
 
     def value(self, xp: Term, z: Term) -> Term:
@@ -125,6 +127,14 @@ class Activation(Layer):
         """About var · E σ''² / E σ'², and no less. This one holds for features of σ whose width is about 1."""
         return 1 + var
 
+    def _hermite(self, std: Array, orders: int) -> Array:
+        """The Hermite coefficients of z ↦ σ'(std · z), as (orders, stds). E σ must not be negative."""
+        raise NotImplementedError
+
+    def _sampled(self) -> bytes:
+        """What tells it from an equal activation whose functions have since come to read other values."""
+        return b""
+
 
 class Integrated(Activation):
     """An activation with no closed form, which is integrated numerically in NumPy."""
@@ -155,8 +165,8 @@ class Integrated(Activation):
         return self._covariance(xp, cov, first, second), slopes
 
 
-def is_expandable(step: object) -> bool:
-    """Whether the compiled engines try its Hermite series. Elu's is too slow, and Elementwise keeps its numbers."""
+def is_own_value(step: object) -> bool:
+    """Whether it is a user's activation that states no expectations."""
     return isinstance(step, Pointwise) and isinstance(step.activation, _ValueOnly)
 
 
@@ -177,6 +187,8 @@ class _Own(Activation):
 
 
 class _ValueOnly(_Own, Integrated):
+    _expands = True
+
     @property
     def _name(self) -> str:
         return type(self.own).__name__

@@ -55,6 +55,7 @@ class Slopes(NamedTuple):
     bend: Term = 0.0  # of E σ'σ', for one in Σ
     kink: float = 0.0  # of E σ'σ', for one in the angle
     jump: bool = False  # the new Σ has the square root of the error in Σ, times `cov`
+    errors: tuple[float, float] = (0.0, 0.0)  # of the new Σ and of E σ'σ', if the formulas only stand in for others
 
 
 class Formulas(Protocol):
@@ -63,6 +64,8 @@ class Formulas(Protocol):
     _kinked: ClassVar[bool]
     _homogeneous: ClassVar[bool]
     _integrated: ClassVar[bool]
+    _expands: ClassVar[bool]
+    _interleaves: ClassVar[bool]
 
     def _summarize(self, xp: Maths, var: Term) -> Summary: ...
     def _expectations(self, xp: Maths, cov: Term, first: Summary, second: Summary) -> tuple[Term, Term]: ...
@@ -271,4 +274,4 @@ def is_integrated(step: Step) -> bool:
 
 def is_long(step: object) -> bool:
     """Whether its formula has so many terms that interleaving copies of it would only slow the compiler."""
-    return isinstance(step, Pointwise) and summary_size(step) > 2
+    return isinstance(step, Pointwise) and not step.activation._interleaves and summary_size(step) > 2

@@ -5,8 +5,9 @@ variance and whose tail has a known bound. Where that bound is too large (nearly
 saturated f), the entry is integrated in polar coordinates, cut along the lines u = 0 and v = 0.
 """
 
+import itertools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import cache
 from typing import NamedTuple
 
@@ -19,6 +20,7 @@ from widelimit.networks.maths import NUMPY
 ACCURACY = 1e-7  # as a share of √(E f(u)² E f(v)²)
 
 _SERIES_TERMS = 96
+_TERMS_RESOLVED = 150  # by the panels of `_RULES`
 _POLAR_NODES = (30, 44, 66, 100, 150, 230, 350)
 _VALUES_PER_CALL = 1 << 17
 _RULES = ((0.7, 10), (0.53, 13))  # different panels, so that a jump near an edge of one rule cannot escape the other
@@ -87,7 +89,7 @@ def gaussian_gradient(f: Integrand, slope: Integrand, cov: Array, var1: Array, v
     return [in_cov, *((one - cov * in_cov) * NUMPY.reciprocal(2 * var) for one, var in sides)]
 
 
-def hermite_moments(function: Integrand, std: Array, terms: int, rule: int) -> tuple[Array, Array]:
+def _hermite_moments(function: Integrand, std: Array, terms: int, rule: int) -> tuple[Array, Array]:
     """The Hermite coefficients of z ↦ f(std · z), as (terms, stds), and its norm."""
     nodes, weighted_hermite = _hermite_rule(*_RULES[rule], terms)
     coefficients, size = np.empty((terms, len(std))), np.empty(len(std))
@@ -97,9 +99,20 @@ def hermite_moments(function: Integrand, std: Array, terms: int, rule: int) -> t
     return coefficients, size
 
 
+def long_hermite_moments(functions: list[Integrand], std: Array, terms: int, rule: int) -> tuple[Array, Array]:
+    """The same for each function, with so many terms that they need finer panels, and no table of them is kept."""
+    panel, reach = _RULES[rule]
+    nodes, rows = _hermite_rows(panel * min(1, math.sqrt(_TERMS_RESOLVED / terms)), reach)
+    values = np.array([function(nodes[:, None] * std) for function in functions])
+    weights = next(rows)
+    rows, sizes = itertools.chain([weights], rows), np.sqrt(weights @ values**2)
+    blocks = (np.array(list(itertools.islice(rows, span.stop - span.start))) for span in spans(terms, 64))
+    return np.concatenate([block @ values for block in blocks], axis=1), sizes
+
+
 def _series(function: Integrand, std: Array) -> _Series:
     distinct, index = np.unique(std, return_inverse=True)
-    moments = [np.vstack(hermite_moments(function, distinct, _SERIES_TERMS, rule)) for rule in (0, 1)]
+    moments = [np.vstack(_hermite_moments(function, distinct, _SERIES_TERMS, rule)) for rule in (0, 1)]
     coefficients, size = moments[1][:-1], moments[1][-1]
     tail = np.sqrt(np.maximum(size**2 - (coefficients**2).sum(0), 0))
     doubt = np.linalg.norm(moments[1] - moments[0], axis=0)
@@ -111,16 +124,25 @@ def _series(function: Integrand, std: Array) -> _Series:
 
 @cache
 def _hermite_rule(panel: float, reach: float, terms: int) -> tuple[Array, Array]:
+    nodes, rows = _hermite_rows(panel, reach)
+    return nodes, np.stack(list(itertools.islice(rows, terms)))
+
+
+def _hermite_rows(panel: float, reach: float) -> tuple[Array, Iterator[Array]]:
     """Nodes, and Gaussian weights times each orthonormal Hermite polynomial. Panels shrink toward 0."""
     edges = panel * np.concatenate([[0], 2.0 ** np.arange(-12, 0), np.arange(1, reach / panel + 1)])
     points, weights = np.polynomial.legendre.leggauss(12)
     half = np.diff(edges)[:, None] / 2
     nodes, weights = (edges[:-1, None] + half * (points + 1)).ravel(), (half * weights).ravel()
     nodes, weights = np.concatenate([-nodes, nodes]), np.concatenate([weights, weights])
-    rows = [np.zeros_like(nodes), weights * np.exp(-(nodes**2) / 2) / math.sqrt(2 * math.pi)]
-    for k in range(1, terms):
-        rows.append((nodes * rows[-1] - math.sqrt(k - 1) * rows[-2]) / math.sqrt(k))
-    return nodes, np.stack(rows[1:])
+
+    def rows() -> Iterator[Array]:
+        before, row = np.zeros_like(nodes), weights * np.exp(-(nodes**2) / 2) / math.sqrt(2 * math.pi)
+        for k in itertools.count(1):
+            yield row
+            before, row = row, (nodes * row - math.sqrt(k - 1) * before) / math.sqrt(k)
+
+    return nodes, rows()
 
 
 def _refined(f: Integrand, g: Integrand, entries: Array) -> Array:

@@ -12,6 +12,7 @@ import numpy as np
 
 from widelimit._util.checks import Array
 from widelimit.networks.activations import Tanh, gated_expectations
+from widelimit.networks.hermite import antiderivative
 from widelimit.networks.interface import Activation, Integrated
 from widelimit.networks.maths import FiniteMaths, Maths, Summary, Term
 
@@ -26,6 +27,8 @@ def _term_pairs() -> Iterator[tuple[float, int, int]]:
 class Sigmoid(Activation):
     """σ(z) = 1 / (1 + e^(−z)), the logistic function."""
 
+    _expands = True
+
     def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return xp.sigmoid(z)
 
@@ -36,12 +39,17 @@ class Sigmoid(Activation):
         value, derivative = Tanh()._expectations(xp, cov / 4, first, second)
         return (value + 1) / 4, derivative / 16
 
+    def _hermite(self, std: Array, orders: int) -> Array:
+        return Tanh()._hermite(std / 2, orders) / 4
+
     def _bend(self, var: Array) -> Term:
         return Tanh()._bend(var / 4)
 
 
 class Silu(Activation):
     """σ(z) = z / (1 + e^(−z)), also called swish."""
+
+    _expands = True
 
     def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return z * xp.sigmoid(z)
@@ -60,12 +68,20 @@ class Silu(Activation):
             value, derivative = value + weight * _NOISES[i] * _NOISES[j] * one, derivative + weight * slope
         return value, derivative
 
+    def _hermite(self, std: Array, orders: int) -> Array:
+        """Its derivative is the logistic function plus z times the derivative of that."""
+        bell, roots = Sigmoid()._hermite(std, orders + 1), np.sqrt(np.arange(orders + 1))[:, None]
+        stretched = roots[1:] * bell[1:] + roots[:-1] * np.roll(bell, 1, axis=0)[:-1]
+        return Softplus()._hermite(std, orders) + std * stretched
+
     def _bend(self, var: Array) -> Term:
         return np.minimum(var, np.sqrt(var))
 
 
 class Softplus(Activation):
     """σ(z) = log(1 + e^z)."""
+
+    _expands = True
 
     def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return xp.softplus(z)
@@ -84,6 +100,9 @@ class Softplus(Activation):
             sines = sines + weight * norm1 * norm2 * xp.sqrt(xp.cosine_squared(cosine))
         both_pass = angles / (2 * math.pi) + sum(_WEIGHTS) ** 2 / 4
         return cov * both_pass + sines / (2 * math.pi), both_pass
+
+    def _hermite(self, std: Array, orders: int) -> Array:
+        return antiderivative(Sigmoid()._hermite(std, orders), std, sum(_WEIGHTS) / 2)
 
     def _bend(self, var: Array) -> Term:
         return np.minimum(var, np.sqrt(var)) / 4

@@ -29,6 +29,7 @@ from widelimit.networks.plan import (
     nonlinear_steps,
     summary_size,
 )
+from widelimit.networks.series import original
 
 _VALUES_PER_BATCH = 1 << 13
 _BYTES_PER_VALUE = 400  # of a batch, in all of the temporaries
@@ -73,6 +74,7 @@ class Guard:
         )
         self._nonlinear = nonlinear_steps(plan.steps)
         self._integrated = any(map(is_integrated, self._nonlinear))
+        self.has_series = any(original(step) is not step for step in self._nonlinear)
         formulas = sum(max(1, summary_size(step)) ** 2 for step in self._nonlinear) + 1
         self._work = values_per_pair(plan) * formulas
         pixels = math.prod(plan.image) * plan.channels // 2 if plan.body else 0
@@ -107,6 +109,14 @@ class Guard:
                 )
         return found
 
+    def unreached(self, start: Array, peaks: list[Array], end: Array | None) -> Array:
+        """The samples for which the network may magnify the error of a series too much. No digits would cure that."""
+        if not self.has_series:
+            return np.zeros(len(start), bool)
+        found = sensitivity(self._plan, self._tangent, start, peaks, end, truncated=True)
+        drift = found.variance * NUMPY.rounding * (self._depth if self._tangent else 1)
+        return ~((self.safe_gaps(found) < 0) & (drift <= self.precision / 2))
+
     def checked(self, x: Block, own: Own) -> Checked:
         """`own` is from float64, and is corrected in place."""
         plan, start = self._plan, own.end
@@ -115,6 +125,7 @@ class Guard:
             pixels = np.ones_like(x) if plan.vocabulary else x[..., : plan.channels]
             start = np.vecdot(pixels, pixels).reshape(len(end), -1).max(axis=1) / plan.channels
         found = self.sensitivity(start, peaks, end)
+        own.diagonal[self.unreached(start, peaks, end)] = np.nan
         # An overflow is left for the caller to report.
         fragile = found.fragile(NUMPY.rounding, self.precision) & all_finite(own.diagonal, 1)
         # A chaotic network leaves a sample's own variance alone, so what counts for that is the worst single step.

@@ -13,7 +13,7 @@ from typing import NamedTuple, assert_never
 import numpy as np
 
 from widelimit._util.checks import Array
-from widelimit.networks.interface import is_expandable
+from widelimit.networks.interface import is_own_value
 from widelimit.networks.maths import NUMPY
 from widelimit.networks.plan import (
     Affine,
@@ -38,6 +38,7 @@ from widelimit.networks.plan import (
     walk,
 )
 from widelimit.networks.quadrature import ACCURACY
+from widelimit.networks.series import original
 
 _FLOAT32_DEPTH = 9  # of a body, beyond which its layers' errors add up to more than float32's usual precision
 _WORST_CANCELLATION = 1e17  # beyond it, the variance that shows it is itself rounding error
@@ -51,10 +52,10 @@ def depth_of(steps: Iterable[Step]) -> int:
 
 def stated_precision(steps: tuple[Step, ...], tangent: bool, *, compiled: bool) -> float:
     """Each step adds its rounding to Σ, and Θ has a factor from each of these Σ."""
-    depth, flat = depth_of(steps), list(walk(steps))
+    depth, flat = depth_of(steps), list(map(original, walk(steps)))
     growth = depth**2 if tangent else depth
     integration = ACCURACY * growth * any(map(is_integrated, flat))
-    if any(is_integrated(step) and not is_expandable(step) for step in flat):
+    if any(is_integrated(step) and not is_own_value(step) for step in flat):
         return integration
     body = flat[: max((at for at, step in enumerate(flat) if isinstance(step, Collapse)), default=0)]
     if all(isinstance(step, Average | Collapse | Scale) for step in body):
@@ -63,7 +64,11 @@ def stated_precision(steps: tuple[Step, ...], tangent: bool, *, compiled: bool) 
     in_float64 = 1e-7 * depth**1.5 if tangent and any(map(is_kinked, flat)) else 1e-10 * growth
     kinks = [step.slopes(np.ones(1)).kink for step in nonlinear_steps(body) if is_kinked(step)]
     layers = depth_of(body) * max([1, *(math.pi * kink for kink in kinks)])  # Abs has twice the error of Relu
-    return max(integration, in_float64, compiled * (1e-5 if tangent else 1e-6) * max(1, layers / _FLOAT32_DEPTH))
+    return max(integration, in_float64, compiled * float32_precision(tangent) * max(1, layers / _FLOAT32_DEPTH))
+
+
+def float32_precision(tangent: bool) -> float:
+    return 1e-5 if tangent else 1e-6
 
 
 class Sensitivity(NamedTuple):
@@ -104,9 +109,14 @@ class _State(NamedTuple):
     pooled: float  # the number of positions averaged since the variance was last measured
 
 
-def sensitivity(plan: Plan, tangent: bool, start: Array, variances: list[Array], end: Array | None) -> Sensitivity:
-    """From each sample's largest variance at the `start`, at every nonlinear step, and at the `end` of any body."""
-    walker, ones = _Walker(len(start), iter(variances), math.prod(plan.image)), np.ones(len(start))
+def sensitivity(
+    plan: Plan, tangent: bool, start: Array, variances: list[Array], end: Array | None, *, truncated: bool = False
+) -> Sensitivity:
+    """From each sample's largest variance at the `start`, at every nonlinear step, and at the `end` of any body.
+
+    If `truncated`, the errors of series count too, in units of float64's rounding.
+    """
+    walker, ones = _Walker(len(start), iter(variances), math.prod(plan.image), truncated), np.ones(len(start))
     with np.errstate(all="ignore"):
         state = _State(start, ones * (1 + math.sqrt(plan.channels) / 16), ones, 1)
         if plan.body and end is not None:
@@ -126,8 +136,8 @@ def _joined(step: Join, first: _State, second: _State) -> _State:
 
 
 class _Walker:
-    def __init__(self, count: int, variances: Iterator[Array], positions: int) -> None:
-        self._variances, self._positions = variances, positions
+    def __init__(self, count: int, variances: Iterator[Array], positions: int, truncated: bool) -> None:
+        self._variances, self._positions, self._truncated = variances, positions, truncated
         self.found = Sensitivity(np.ones(count), *np.zeros((4, count)), *np.ones((4, count)))
 
     def follow(self, steps: tuple[Step, ...], state: _State) -> _State:
@@ -176,9 +186,10 @@ class _Walker:
     def _through(self, step: Nonlinear, state: _State) -> _State:
         found, error = self.found, state.cov + 1
         slopes = step.slopes(state.var)
-        after = _State(slopes.var, error * slopes.cov, state.variance * slopes.variance + 1, 1)
+        in_cov, in_ntk = (self._truncated * one / NUMPY.rounding for one in slopes.errors)
+        after = _State(slopes.var, error * slopes.cov + in_cov, state.variance * slopes.variance + 1 + in_cov, 1)
         found.jumps[:] += slopes.jump
-        found.ntk[:] += error * slopes.bend
+        found.ntk[:] += error * slopes.bend + in_ntk
         if slopes.kink:
             found.kinks[:] += error * slopes.kink
             found.kink_roots[:] += np.sqrt(2 * (error + _SNAPPED)) * slopes.kink

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 
 from widelimit._util.checks import Array
-from widelimit.engines.accuracy.sensitivity import Sensitivity
+from widelimit.engines.accuracy.sensitivity import Sensitivity, float32_precision
 from widelimit.engines.compiled.body import SMALLEST_FLOAT32_GAP, Body
 from widelimit.engines.compiled.stages import Pool, Stage, area
 from widelimit.engines.operations import Branch, Swap, settings_of
@@ -34,6 +34,7 @@ _ROUNDING = float(np.finfo(np.float32).eps)
 _LARGEST_NNGP_ERROR = 4e-6  # if all of the rounding had one sign
 _LARGEST_NTK_ERROR = 3e-5
 _IN_A_FLAT_REGION, _AT_ONE_POSITION = 2, 4  # times the above
+_MOST_STRICTNESS = 3
 _KINK_ROUNDING = 4e-8  # the most that was measured at one position, rounded up
 _SMALLEST_HEAD_GAP = 4e-6  # its input is a mean, so its rounding error is far below that of one element
 _USUAL_MEAN_GAP = 5e-3  # where positions count evenly, the code reports a mean gap in place of the least
@@ -59,13 +60,22 @@ def conditioning(body: Body, found: Sensitivity, precision: float, fields: Array
     repeated += bool(body.vocabulary) or any(map(_repeats_values, body.planes.stages))
     first, last = (np.minimum(repeated + count**-0.5, 1) for count in (images.shape[1], min(images.shape[1], terms)))
 
-    rounding = _ROUNDING * np.maximum(_IN_A_FLAT_REGION * last, max(1, _AT_ONE_POSITION / math.sqrt(terms)))
+    rounding = np.maximum(_IN_A_FLAT_REGION * last, _AT_ONE_POSITION / math.sqrt(terms))
+    rounding = _ROUNDING * _held_to(precision, rounding, body.tangent)
     shares = np.maximum([first, last], _rounds_factors(body))  # that error is the same at every position
     usual, worst = widest_gaps(found, precision, shares)
     head_gaps = np.maximum(worst, np.maximum(last * SMALLEST_FLOAT32_GAP, _SMALLEST_HEAD_GAP))
     worth_trying = _USUAL_MEAN_GAP if body.even else SMALLEST_FLOAT32_GAP
     safe = _suits_float32(body) & ranged & smooth_enough(found, rounding) & (usual <= worth_trying)
     return Conditioning(safe, np.maximum(worst, SMALLEST_FLOAT32_GAP), head_gaps)
+
+
+def _held_to(precision: float, rounding: Array, tangent: bool) -> Array:
+    """`Elementwise` states a finer precision than float32's usual one. The NTK's has room where errors average out."""
+    strictness = max(1, float32_precision(tangent) / precision)
+    if strictness > _MOST_STRICTNESS:
+        return np.full_like(rounding, math.inf)
+    return np.maximum(strictness * rounding, 1 if tangent else strictness)
 
 
 def smooth_enough(found: Sensitivity, rounding: Array | float) -> Array:

@@ -15,6 +15,7 @@ from typing import Protocol
 
 import numpy as np
 
+from widelimit._llvm.machine import aligned_zeros
 from widelimit._util.checks import Array
 from widelimit.engines.accuracy.guard import Watched, nowhere
 from widelimit.engines.arc_cosine import float64_arc_cosine
@@ -100,8 +101,9 @@ class Head(ABC):
         return self_entries(NUMPY, plan, self._tangent, cov, None if ntk is None else ntk[:, None])
 
     def fields(self, variances: list[Array], safe_gaps: Array) -> Array:
-        """As (fields, samples), with room for a last block."""
-        fields = np.zeros((self.field_count, len(safe_gaps) + -len(safe_gaps) % WIDEST_BLOCK))
+        """As (fields, samples), with room for a last block. An odd number of cache lines each avoids conflicts."""
+        width = len(safe_gaps) + -len(safe_gaps) % WIDEST_BLOCK + 8
+        fields = aligned_zeros((self.field_count, width), np.dtype(np.float64))
         terms = (term for step, var in zip(self.nonlinear, variances, strict=True) for term in _terms(step, var))
         for field, term in zip(fields, itertools.chain([safe_gaps], terms), strict=True):
             field[: len(safe_gaps)] = term

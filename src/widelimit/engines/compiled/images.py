@@ -82,7 +82,7 @@ class ImageEvaluator(Evaluator[Images]):
         self._watch_head = body.tangent and any(map(is_kinked, head.nonlinear))
         self.largest_tile = pairs.largest_tile
         # Otherwise only the diagonal needs an image's own ends, and few jobs need that.
-        self.needs_ends = bool(head.nonlinear) or not ends_in_positive_mean(body)
+        self.needs_ends = bool(head.nonlinear) or self._reference.guard.has_series or not ends_in_positive_mean(body)
 
     def working_bytes(self, side: int, values: float | None = None) -> int:
         per_sample = 40 * self.body.size + 64 * (side + WIDEST_BLOCK)
@@ -101,12 +101,14 @@ class ImageEvaluator(Evaluator[Images]):
         start = np.ones(len(x)) if body.vocabulary else np.abs(pixels).max(axis=1) ** 2 / body.channels
         found = guard.sensitivity(start, peaks, own.end if self.needs_ends else np.inf * own.end)
         safe, gaps, head_gaps = conditioning(body, found, guard.precision, fields, own.end)
-        fragile = guard.safe_gaps(found) > 0
+        unreached = guard.unreached(start, peaks, own.end)
+        fragile = (guard.safe_gaps(found) > 0) & ~unreached
+        fields[unreached, body.peaks] = np.nan  # which the backward pass looks for
 
         @cache
         def with_itself() -> tuple[Array, Array]:
             whole = ends if self.needs_ends else self.recorder.record(pixels)[1]
-            diagonal = self.head.own(np.maximum(whole[0], 0), whole[1]).diagonal
+            diagonal = np.where(unreached, np.nan, self.head.own(np.maximum(whole[0], 0), whole[1]).diagonal)
             if fragile.any():
                 diagonal[fragile] = self._in_reference(pixels[fragile]).diagonal
             return whole, diagonal

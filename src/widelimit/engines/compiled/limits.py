@@ -19,8 +19,8 @@ from widelimit.networks.plan import (
     Pointwise,
     Step,
     axis_maps,
-    is_long,
     nonlinear_steps,
+    summary_size,
     walk,
 )
 
@@ -57,7 +57,7 @@ def _without_planes(step: Step) -> str | None:
 
 
 def _too_long_to_compile(plan: Plan) -> bool:
-    formulas = [_LONG_FORMULA if is_long(step) else 1 for step in nonlinear_steps(plan.body)]
+    formulas = [_LONG_FORMULA if summary_size(step) > 2 else 1 for step in nonlinear_steps(plan.body)]
     linear = len(list(walk(plan.body))) - len(formulas)
     return max(_convolutions(plan), sum(formulas) // 2, linear // 4) > _MOST_CONVOLUTIONS
 
