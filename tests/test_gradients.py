@@ -148,6 +148,20 @@ def test_a_setting_that_is_part_of_the_code_takes_the_reference(monkeypatch):
     assert_agrees(wl.Serial(wl.Conv(4), wl.Polynomial((0.1, 1, 0.3)), wl.Flatten()), [noise(3, 4, 2)], tolerance=1e-12)
 
 
+def test_the_series_of_a_smooth_activation(compiled):
+    net, x = wl.Serial(wl.Conv(4), wl.Tanh(), wl.GlobalAvgPool()), noise(3, 6, 2)
+    x[0, :3] = 0
+    assert_agrees(net, [x], kind="ntk")
+
+
+def test_images_beyond_the_first_series_stay_compiled(monkeypatch):
+    net, x = wl.Serial(wl.Conv(4), wl.Silu(), wl.GlobalAvgPool()), 5 * noise(3, 6, 2)
+    expected = slopes(wl.Kernel(net, kind="nngp", engine="reference"), [x], (0,))[1]
+    monkeypatch.setattr(ways, "_VALUES_WORTH_COMPILING", 0)
+    monkeypatch.setattr(ways, "reference_kernel", lambda *_: pytest.fail("It took the reference engine."))
+    assert (slopes(wl.Kernel(net, kind="nngp"), [x], (0,))[1] - expected).abs().max() <= 1e-4 * expected.abs().max()
+
+
 class Scaled(wl.Activation):
     factor: float = 2.0
 

@@ -73,11 +73,10 @@ class _Split:
 
 
 class ExpandedEvaluator(Evaluator[_Split]):
-    """Pairs beyond the `series` go to a `longer` one, which is fitted only then, and from there to the `general`."""
+    """Pairs go `beyond` the series to an engine that is made only then: a longer series, or at last the `general`."""
 
-    def __init__(self, series: Evaluator, general: Evaluator, longer: Callable[[], Evaluator | None]) -> None:
-        self._series, self._general = series, general
-        self._beyond = cache(lambda: ExpandedEvaluator(one, general, lambda: None) if (one := longer()) else general)
+    def __init__(self, series: Evaluator, general: Evaluator, beyond: Callable[[], Evaluator]) -> None:
+        self._series, self._general, self._beyond = series, general, cache(beyond)
         self.largest_tile, self.tile_bytes = series.largest_tile, 3 * series.tile_bytes  # they seldom all work
         self.takes_sparse = series.takes_sparse and general.takes_sparse
         self.mends_overflow = series.mends_overflow and general.mends_overflow

@@ -1,8 +1,10 @@
 """Which engine and which path a plan takes."""
 
+import itertools
 import math
 import os
-from functools import lru_cache, partial
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import cast
 
 import numpy as np
@@ -38,14 +40,13 @@ _VALUES_WORTH_A_CARD = 2e8  # a few seconds of the CPU, which is what loading Py
 
 
 def evaluator(plan: Plan, tangent: bool, engine: str) -> Evaluator:
-    plain = partial(_plain_evaluator, tangent=tangent, engine=engine)
-    if engine == "reference" or not (series := _compilable_series(plan)):
-        return plain(plan)
+    def stage(number: int) -> Evaluator:
+        if engine == "reference" or (one := next(itertools.islice(_ever_longer(plan), number, None))) is plan:
+            return _plain_evaluator(plan, tangent, engine)
+        series, general = (_plain_evaluator(each, tangent, engine) for each in (one, plan))
+        return ExpandedEvaluator(series, general, lambda: stage(number + 1))
 
-    def longer() -> Evaluator | None:
-        return plain(other) if (other := expanded(plan, LONGER)) and other != series else None
-
-    return ExpandedEvaluator(plain(series), plain(plan), longer)
+    return stage(0)
 
 
 def _plain_evaluator(plan: Plan, tangent: bool, engine: str) -> Evaluator:
@@ -60,19 +61,21 @@ def _compiled(plan: Plan, tangent: bool, engine: str, *, slopes: bool) -> Evalua
     return compiled_evaluator(plan, tangent, host().vector_bits, launch, insist=engine == "gpu", slopes=slopes)
 
 
-def image_evaluator(plan: Plan, tangent: bool, engine: str) -> ImageEvaluator | None:
-    """The one that has a backward pass, for the plan without its leading steps, if there is one."""
-    plan = _compilable_series(plan) or plan
-    if engine == "reference" or obstacle(plan) or not rewritten(plan)[1].body:
-        return None
-    found = _compiled(plan, tangent, engine, slopes=True)
-    return cast(ImageEvaluator, found.inner if isinstance(found, _WithInputSteps) else found)
+def image_evaluators(plan: Plan, tangent: bool, engine: str) -> Iterator[ImageEvaluator]:
+    """Those that have a backward pass, for the plan without its leading steps. Each takes larger inputs."""
+    for one in _ever_longer(plan) if engine != "reference" and rewritten(plan)[1].body else ():
+        if not obstacle(one):
+            found = _compiled(one, tangent, engine, slopes=True)
+            yield cast(ImageEvaluator, found.inner if isinstance(found, _WithInputSteps) else found)
 
 
-def _compilable_series(plan: Plan) -> Plan | None:
-    if not plan.integrated and obstacle(plan):  # before the work of fitting it
-        return None
-    return series if (series := expanded(plan)) and not obstacle(series) else None
+def _ever_longer(plan: Plan) -> Iterator[Plan]:
+    """Any series, each fitted when it is asked for, and then the plan itself."""
+    if (plan.integrated or not obstacle(plan)) and (series := expanded(plan)) and not obstacle(series):
+        yield series
+        if (longer := expanded(plan, LONGER)) and longer != series:
+            yield longer
+    yield plan
 
 
 def batched_evaluator(plan: Plan, tangent: bool, engine: str) -> BatchedEvaluator:
@@ -101,9 +104,8 @@ def _card_from(engine: str) -> float:
 def describe_path(plan: Plan, engine: str) -> str:
     if engine == "reference":
         return "reference: slow NumPy in float64"
-    if plan.integrated and (series := _compilable_series(plan)):
-        farthest = reach(expanded(plan, LONGER) or series)
-        return f"{describe_path(series, engine)}, up to variance {farthest:.4g}, and general beyond it"
+    if plan.integrated and (series := list(_ever_longer(plan))[:-1]):
+        return f"{describe_path(series[0], engine)}, up to variance {reach(series[-1]):.4g}, and general beyond it"
     if cause := obstacle(plan):
         if plan.integrated:
             return f"general: slow NumPy in float64, because of {cause}"

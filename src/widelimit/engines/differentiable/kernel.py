@@ -17,7 +17,7 @@ from widelimit.engines.differentiable.reference import VALUES_PER_BATCH, referen
 from widelimit.engines.differentiable.stand_ins import Tracked, in_floats, tracked_in
 from widelimit.engines.inputs import check_inputs
 from widelimit.engines.propagation import values_per_pair
-from widelimit.engines.routing import image_evaluator, require_engine
+from widelimit.engines.routing import image_evaluators, require_engine
 from widelimit.networks.plan import Plan
 from widelimit.networks.torch_maths import TORCH
 
@@ -51,12 +51,10 @@ def differentiable_kernel(
     inputs, result = [first, *[second] * (second is not first), *(one.tensor for one in settings)], None
     large = len(first) * len(second) * values_per_pair(plan) > _VALUES_WORTH_COMPILING
     with np.errstate(all="ignore"):
-        if (
-            large
-            and not any(map(_in_forward_mode, inputs))
-            and (fast := image_evaluator(in_floats(plan), tangent, engine))
-        ):
-            result = compiled_kernel(fast, plan, first, second, memory)
+        if large and not any(map(_in_forward_mode, inputs)):
+            for fast in image_evaluators(in_floats(plan), tangent, engine):
+                if (result := compiled_kernel(fast, plan, first, second, memory)) is not None:
+                    break
     result = reference() if result is None else _FirstOrder.apply(result, reference, *inputs)
     if not result.isfinite().all():
         raise WidelimitError("The kernel is not finite. Check the inputs for NaN, and scale them down.")
