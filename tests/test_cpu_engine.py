@@ -83,7 +83,8 @@ def test_paths():
     assert "one plane" in path(wl.Conv(4), wl.Flatten())
     assert "matrix product" in path(wl.AvgPool(), wl.Flatten())
     assert "one plane" in path(wl.Conv(4, stride=2), wl.Flatten())
-    assert "Elementwise" in path(wl.Conv(4), wl.Elementwise(np.sin, np.cos), wl.Flatten())
+    assert "Elementwise" in path(wl.Conv(4), wl.Elementwise(np.abs, np.sign), wl.Flatten())
+    assert path(wl.Conv(4), wl.Elementwise(np.sin, np.cos), wl.Flatten()).startswith("compiled")
     assert "reference" in path(wl.Flatten(), engine="reference")
 
 

@@ -1,5 +1,7 @@
 """The short Hermite series of smooth activations, within its reach and beyond."""
 
+import math
+
 import numpy as np
 import pytest
 from exact import exact_kernels, worst_error
@@ -59,6 +61,12 @@ def test_images_keep_their_precision_and_are_not_integrated(activation, kind, mo
     kernel, expected = wl.Kernel(net, kind=kind), wl.Kernel(net, kind=kind, engine="reference")(IMAGES)
     monkeypatch.setattr(interface, "gaussian_expectation", None)
     assert worst_error(kernel(IMAGES), expected) <= kernel.precision < 4e-6
+
+
+def test_functions_that_raise_far_beyond_the_data_still_serve_it():
+    exp = np.vectorize(math.exp)
+    kernel = wl.Kernel(wl.Serial(wl.Dense(1), wl.Elementwise(exp, exp)), kind="nngp")
+    assert kernel([[0.5]], [[1.0]]).item() == pytest.approx(math.exp(1.5**2 / 2))
 
 
 def test_a_series_does_not_outlive_what_its_functions_read():

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
 from typing import ClassVar
 
 import numpy as np
@@ -289,9 +290,11 @@ class Elementwise(Integrated):
     def _derivative(self, order: int, z: Array) -> Array:
         return (self.function, self.derivative)[order](z)
 
-    def _sampled(self) -> bytes:
-        with np.errstate(all="ignore"):
+    def _sampled(self) -> bytes | None:
+        # Functions that raise so far out may still serve the data. If they do not, the integration names the cause.
+        with np.errstate(all="ignore"), suppress(TypeError, ValueError, ArithmeticError):
             return b"".join(np.asarray(self._derivative(order, PROBE.copy())).tobytes() for order in (0, 1))
+        return None
 
     def _slopes(self, var: Array) -> Slopes:
         """By a difference, since the function may jump."""

@@ -131,8 +131,8 @@ class Activation(Layer):
         """The Hermite coefficients of z ↦ σ'(std · z), as (orders, stds). E σ must not be negative."""
         raise NotImplementedError
 
-    def _sampled(self) -> bytes:
-        """What tells it from an equal activation whose functions have since come to read other values."""
+    def _sampled(self) -> bytes | None:
+        """What tells it from an equal one whose functions now read other values, or None, which rules out a series."""
         return b""
 
 

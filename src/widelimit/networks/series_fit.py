@@ -30,7 +30,7 @@ class Fitter:
     """It is known by the activation's values, so that no cache outlives a change in what a user's functions read."""
 
     activation: Activation = field(hash=False)  # those functions may have no hash
-    values: bytes
+    values: bytes | None
     errors: Errors
 
     @classmethod
@@ -40,7 +40,7 @@ class Fitter:
     def series(self, var: float) -> Series | None:
         """The shortest that reaches this variance, or else the one that reaches farthest, if any reaches 2."""
         rungs = range(int(np.count_nonzero(var > _REACHES[:-1] ** 2)), -1, -1)
-        return next(filter(None, (_fitted(self, rung) for rung in rungs)), None)
+        return next(filter(None, (_fitted(self, rung) for rung in rungs if self.values is not None)), None)
 
 
 @lru_cache(maxsize=256)
