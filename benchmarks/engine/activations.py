@@ -1,9 +1,9 @@
-"""Smooth activations against Erf. Set CIFAR10 to a folder of that data set to time its images as well as noise."""
+"""Smooth activations against Erf. Without CIFAR-10, the images are noise."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 from measuring import best_seconds, noise, print_header, print_row
@@ -26,15 +26,15 @@ def myrtle5(activation: wl.Activation, w_std: float) -> wl.Serial:
     return wl.Serial(*(replace(one, w_std=w_std) if isinstance(one, wl.Conv) else one for one in layers))
 
 
-def cases() -> Iterator[tuple[str, Network, np.ndarray]]:
+def cases(cifar: Path | None) -> Iterator[tuple[str, Network, np.ndarray]]:
     """Each with the two sets of every round. The engine remembers part of its work on an image, so those differ."""
     table = wl.Standardize().fit(table := load_breast_cancer().data).transform(table)
     jittered = np.resize(table, (2 * ROWS, table.shape[1])) + 0.1 * noise(2 * ROWS, table.shape[1:])
     for name, x in (("784 columns of noise", noise(2 * ROWS, (784,))), ("30 standardized columns", jittered)):
         yield f"`mlp(3)`, {name}", partial(wl.mlp, 3), np.broadcast_to(x, (ROUNDS, *x.shape))
     count, shape = 2 * IMAGES * ROUNDS, (ROUNDS, 2 * IMAGES, 32, 32, 3)
-    if folder := os.environ.get("CIFAR10"):
-        pixels = wl.read(folder, split="test")[0][:5000] / 255
+    if cifar:
+        pixels = wl.read(cifar, split="test")[0][:5000] / 255
         yield "Myrtle5, CIFAR-10 from 0 to 1", myrtle5, pixels[:count].reshape(shape)
         yield "Myrtle5, whitened CIFAR-10", myrtle5, wl.ZCA().fit(pixels).transform(pixels[:count]).reshape(shape)
     else:
@@ -46,9 +46,9 @@ def on_each_round(kernel: wl.Kernel, rounds: np.ndarray) -> Callable[[], object]
     return lambda: kernel(*np.split(next(left), 2))
 
 
-def run() -> None:
+def run(cifar: Path | None) -> None:
     print_header("Times as long as `Erf`, NNGP and NTK", "`w_std`", *list(ACTIVATIONS)[1:])
-    for name, network, rounds in cases():
+    for name, network, rounds in cases(cifar):
         for w_std in (1.0, 2.0):
             ratios = []
             for kind in ("nngp", "ntk"):
