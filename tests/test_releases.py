@@ -33,11 +33,13 @@ NEW_DISTILLING = "convnet distill plot.distilled"
 NEW_MEMBERS = {
     "Composed EmpiricalKernel Linear PatchFeatures RandomFeatures Rbf SmallNetworks": "torch",
     "Kernel": "spatial",
+    "AutoRegressor KernelRegressor": "predict_interval",
     "SmallNetworks": "__call__ diag fingerprint precision transform",
     "Concat Product Sum": "parameter_count with_width",
     f"{NEW_ACTIVATIONS} {OLD_ACTIVATIONS}": "expectations value",
 }
 NEW_FLAGS = [f"widelimit {command} --no-cache" for command in ("fit", "evaluate", "predict")]
+NEW_FLAGS += ["widelimit predict --interval"]
 NEW_FLAGS += [flag for flag, _ in releases.flags() if flag.startswith("widelimit distill ")]
 UNRELEASED = {
     *NEW_NAMES.split(),

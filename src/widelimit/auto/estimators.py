@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import ClassifierMixin, RegressorMixin
 
 from widelimit._util.checks import Array, real_array
+from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory
 from widelimit._util.progress import Progress
 from widelimit.auto.base import AutoModel
@@ -46,6 +47,19 @@ class AutoRegressor(RegressorMixin, AutoModel):
         """As `KernelRegressor.predict`."""
         return self._placed().predict(self._inputs(X), return_std, noise=noise, progress=progress)
 
+    def predict_interval(self, X: object, coverage: float = 0.9, *, progress: Progress = None) -> tuple[Array, Array]:
+        """As `KernelRegressor.predict_interval`, from the residuals that gave `held_out_`."""
+        return self._for_intervals().predict_interval(self._inputs(X), coverage, progress=progress)
+
+    def _for_intervals(self) -> Any:
+        estimator = self._placed()
+        # Its own leave-one-out would flatter a model that a search has fitted to the same rows.
+        if self.held_out_ and estimator.misses_ is None and not estimator._why_no_error_bars():
+            raise WidelimitError(
+                "This model is from a release that kept no held-out residuals, which intervals need. Fit it again."
+            )
+        return estimator
+
     def _targets(self, y: ArrayLike) -> Array:
         return real_array("The target of a regression", y).astype(np.float64)
 
@@ -55,6 +69,7 @@ class AutoRegressor(RegressorMixin, AutoModel):
     def _judge(self, estimator: Any, y: Array, held_out: HeldOut, found: Found | None) -> scores.Score:
         if found:
             estimator.scale_ = estimator.scale_ * found.optimism
+        estimator._keep_misses(held_out, y)
         y, outputs, weights = self._as_numbers(y), held_out.outputs, held_out.weights
         tame = pulled_in(y, usual_ranges(y))
         guess = np.broadcast_to(np.average(tame, axis=0, weights=weights), y.shape)

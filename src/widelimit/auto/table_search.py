@@ -80,7 +80,7 @@ class TableSearch:
         unseen = slice(0 if folds else SEARCHED_ROWS, None)
         honest, hopeful = (self._errors(rows[unseen], part[unseen]).mean() for part in (outputs, seen.outputs))
         optimism = math.sqrt(honest / hopeful) if honest > hopeful > 0 else 1.0
-        held_out = HeldOut(*(part[unseen] for part in (rows, outputs, seen.weights, seen.shifts, flatness)))
+        held_out = HeldOut(*(part[unseen] for part in seen._replace(rows=rows, outputs=outputs, flatness=flatness)))
         return Found(tuning, ridge, curve, held_out, optimism)
 
     def _independent_rows(self) -> tuple[Array, Array]:

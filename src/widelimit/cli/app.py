@@ -116,6 +116,9 @@ def predict(
     data: Data,
     output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help=_FORMATS)] = None,
     plain: Annotated[bool, Option("--plain", help="Leave out the probabilities or deviations.")] = False,
+    interval: Annotated[
+        float | None, Option(metavar="SHARE", help="Add low and high, which hold this share of new values, as 0.9.")
+    ] = None,
     *,
     reading: Reading,
     placement: Placement,
@@ -124,7 +127,7 @@ def predict(
     with _lasting():
         from widelimit.cli.predicting import run_predict
 
-    return run_predict(model, reading.request(data), output, plain, placement)
+    return run_predict(model, reading.request(data), output, plain, interval, placement)
 
 
 @_command

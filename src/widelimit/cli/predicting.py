@@ -23,6 +23,7 @@ from widelimit.data.parquet import DASK_INDEX
 from widelimit.data.reading import read_request
 from widelimit.data.request import Conventions, Data, Inputs, Request
 from widelimit.data.tables.spellings import caseless, cell_text, positions
+from widelimit.estimators.intervals import checked_coverage
 from widelimit.estimators.scores import accuracy_score, error_score
 from widelimit.saving import load
 from widelimit.views.evaluation import (
@@ -72,18 +73,26 @@ def run_evaluate(
     return Outcome([score_text(score)], score)
 
 
-def run_predict(path: Path, request: Request, output: Path | None, plain: bool, placement: Placement) -> Outcome | None:
+def run_predict(
+    path: Path, request: Request, output: Path | None, plain: bool, interval: float | None, placement: Placement
+) -> Outcome | None:
     if output:
         check_output(output, path, request.path)
     saved = _opened(path, placement)
+    if interval is not None:
+        checked_coverage("--interval", interval)
+        if is_classifier(saved.estimator):
+            raise WidelimitError(f"--interval is for numbers, and {path} predicts classes. Leave it out.")
+        if isinstance(saved.last, wl.AutoRegressor):
+            saved.last._for_intervals()
     data = read_request(replace(_as_in_training(saved, request), labelled=False))
     if output:
         check_length(output, len(data.x))
     x = _inputs(saved, data.x)
     if placement.dry_run:
         return dry_run(forecast_prediction(saved.estimator, x))
-    columns = _predictions(saved.estimator, x, plain)
-    columns = ([("file", data.files)] if data.files else []) + columns + ([] if plain else _identifiers(saved, data))
+    columns = ([("file", data.files)] if data.files else []) + _predictions(saved.estimator, x, plain, interval)
+    columns += [] if plain else _identifiers(saved, data, {name for name, _ in columns})
     if output:
         save_columns(output, columns)
         say(f"Wrote {len(x):,} predictions to {output}, as {format_of(output)}.")
@@ -136,23 +145,27 @@ def _inputs(saved: Fitted, x: Inputs) -> Array:
     return saved.inputs(x)
 
 
-def _predictions(model: Predictor, x: Array, plain: bool) -> Columns:
+def _predictions(model: Predictor, x: Array, plain: bool, interval: float | None) -> Columns:
     if isinstance(model, wl.KernelClassifier):
         shares = model.predict_proba(x, progress=True)
         by_class = [(f"probability_{name}", part.tolist()) for name, part in zip(model.classes_, shares.T, strict=True)]
         return [("prediction", model.classes_[shares.argmax(axis=1)].tolist()), *by_class[: 0 if plain else None]]
-    if not plain and (reason := model._why_no_error_bars()):
-        say(f"Leaving out the standard deviation. {reason}")
-        plain = True
-    results = predictions(model, x, True, with_std=not plain)
+    if interval:
+        mean, std, half = (part.reshape(len(x), -1) for part in model._with_intervals(x, interval, True))
+        results = {"prediction": mean} | ({} if plain else {"std": std}) | {"low": mean - half, "high": mean + half}
+    else:
+        if not plain and (reason := model._why_no_error_bars()):
+            say(f"Leaving out the standard deviation. {reason}")
+            plain = True
+        results = dict(zip(("prediction", "std"), predictions(model, x, True, with_std=not plain), strict=False))
     return [
         (name if values.shape[1] == 1 else f"{name}_{at}", part.tolist())
-        for name, values in zip(("prediction", "std"), results, strict=False)
+        for name, values in results.items()
         for at, part in enumerate(values.T)
     ]
 
 
-def _identifiers(saved: Fitted, data: Data) -> Columns:
+def _identifiers(saved: Fitted, data: Data, taken: set[str]) -> Columns:
     """The columns that name the rows, by which predictions can be joined to them."""
     encoding = saved.encoding
     if not encoding or not isinstance(data.x, pd.DataFrame):
@@ -162,7 +175,7 @@ def _identifiers(saved: Fitted, data: Data) -> Columns:
     return [
         (column.name, column.tolist() if column.dtype.kind in "iu" else list(map(cell_text, column)))
         for column in (*(data.x[name] for name in names), *index)
-        if column.name not in ("prediction", "std")
+        if column.name not in {"std", *taken}
     ]
 
 

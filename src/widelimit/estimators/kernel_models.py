@@ -19,12 +19,15 @@ from widelimit._util.progress import Progress
 from widelimit.data.validation import as_widelimit_errors
 from widelimit.estimators.base import Fit, KernelModel
 from widelimit.estimators.factor_cache import FactorCache
+from widelimit.estimators.intervals import Calibration, Misses, checked_coverage
+from widelimit.estimators.leave_one_out import HeldOut, LeaveOneOut
 from widelimit.estimators.posterior import Posterior, cache_key
-from widelimit.estimators.regression import Regression
+from widelimit.estimators.regression import Distinct, Regression
 from widelimit.estimators.scores import best_sharpness
 from widelimit.estimators.training_set import TrainingSet
 from widelimit.kernels.base import KernelLike
 from widelimit.matrices.samples import Step
+from widelimit.planning.fit import plan_kernel_search
 from widelimit.solvers.cholesky import cholesky_fits
 from widelimit.solvers.flow import GradientFlow
 from widelimit.solvers.interface import LARGEST_AUTOMATIC_CHOLESKY
@@ -49,8 +52,10 @@ class KernelRegressor(RegressorMixin, KernelModel):
     y_train_: Array | None
     noise_: float
     scale_: Array | None
-    _added: ClassVar = {"y_train_": None}
-    _unsaved: ClassVar = ("_error_bars",)
+    misses_: tuple[Any, ...] | None  # the fields of `Misses`, if the fit held samples out
+    _added: ClassVar = {"y_train_": None, "misses_": None}
+    _unsaved: ClassVar = ("_error_bars", "_calibration")
+    _calibration: Calibration | None = None
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
@@ -71,6 +76,7 @@ class KernelRegressor(RegressorMixin, KernelModel):
         # A small matrix is kept, so that the first error bars do not compute it again. So is one for the cache.
         keep = (len(self.support_) <= LARGEST_AUTOMATIC_CHOLESKY or self._cache) and not self._precomputed
         self._error_bars: dict[str, Any] = {"regression": fit.regression, "client": self.client} if keep else {}
+        self._keep_misses(self._held_out)
 
     def _noise_and_scale(self, fit: Fit) -> tuple[float, Array | None]:
         """The noise's variance in units of s², and s = √(yᵀα / (N − 1)) for each target (None for one sample)."""
@@ -107,6 +113,61 @@ class KernelRegressor(RegressorMixin, KernelModel):
         mean += self.intercept_
         std = np.sqrt(variances + noise * self.noise_)[:, None] * self.scale_
         return mean.reshape(len(x), *self.target_shape_), std.reshape(len(x), *self.target_shape_)
+
+    def predict_interval(
+        self, X: ArrayLike, coverage: float = 0.9, *, progress: Progress = None
+    ) -> tuple[Array, Array]:
+        """`(low, high)`, each shaped like the predictions, between which that share of new observations falls.
+
+        They are conformal: the held-out residuals set the width, which grows where samples are few or noisy.
+
+        >>> x = np.linspace(0, 6, 60)[:, None]
+        >>> model = KernelRegressor().fit(x, np.sin(x[:, 0]) + np.random.default_rng(0).normal(0, 0.1, 60))
+        >>> low, high = model.predict_interval([[3.0]])
+        >>> bool(0 < np.sin(3) - low[0] < 0.4 and 0 < high[0] - np.sin(3) < 0.4)
+        True
+        """
+        mean, _, half = self._with_intervals(X, checked_coverage("coverage", coverage), progress)
+        return mean - half, mean + half
+
+    def _with_intervals(self, X: ArrayLike, coverage: float, progress: Progress) -> tuple[Array, Array, Array]:
+        """The predictions, their standard deviations, and half of each interval."""
+        check_is_fitted(self)
+        if reason := self._why_no_error_bars():
+            raise WidelimitError(reason.replace("return_std", "An interval"))
+        x, training = self._matching(X), self._training_set()
+        if not self._calibration:
+            misses = Misses(*self.misses_) if self.misses_ else self._misses(self._leave_out())
+            self._calibration = Calibration.of(misses, training)
+        deviations = self._calibration.deviations(training, x, coverage)
+        mean, std = self.predict(X, return_std=True, progress=progress)
+        return mean, std, std * deviations.reshape(std.shape)
+
+    def _leave_out(self) -> HeldOut:
+        """What a fit with a given ridge has spared itself."""
+        if self.y_train_ is None:
+            raise WidelimitError(
+                "This model is from a release that kept no targets, which intervals need. Fit it again."
+            )
+        training, targets = self._training_set(), self.y_train_.reshape(len(self.support_), -1)
+        distinct = Distinct.of(training.samples.numbers, targets, self.weights_).observations
+        kept = self.__dict__.get("_error_bars", {})
+        regression = kept.get("client") == self.client and kept.get("regression")
+        regression = regression or self._regression(training.matrix().gram(), None)
+        count = plan_kernel_search(len(distinct.firsts), training.memory)
+        return LeaveOneOut(regression, distinct, self.fit_intercept, count).held_out(self.noise_)
+
+    def _keep_misses(self, held_out: HeldOut | None, truth: Array | None = None) -> None:
+        self._calibration = None
+        self.misses_ = tuple(self._misses(held_out, truth)) if held_out and self.scale_ is not None else None
+
+    def _misses(self, held_out: HeldOut, truth: Array | None = None) -> Misses:
+        """`truth` is for held-out samples whose targets were changed for the fit."""
+        assert self.y_train_ is not None
+        truth = self.y_train_[held_out.rows] if truth is None else truth
+        errors = np.abs(truth.reshape(held_out.outputs.shape) - held_out.outputs)
+        stds = np.sqrt(held_out.variances + self.noise_)[:, None] * self.scale_
+        return Misses(held_out.rows, errors / np.where(stds > 0, stds, np.inf), held_out.weights)
 
     def _why_no_error_bars(self) -> str | None:
         if isinstance(self.kernel_, str):

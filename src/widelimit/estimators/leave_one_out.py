@@ -24,6 +24,7 @@ class HeldOut(NamedTuple):
     # so where little else decides, as between classes of equal size, every prediction would be wrong.
     shifts: Array
     flatness: Array  # from 0, for a model that follows each target, to 1, for one that gives their mean
+    variances: Array  # of the function, in units of the Gaussian process's scale
 
 
 class LeaveOneOut:
@@ -67,9 +68,10 @@ class LeaveOneOut:
     def held_out(self, ridge: float) -> HeldOut:
         """The predictions, each at the first copy of its sample."""
         ridge, others = max(ridge, self._lowest), np.maximum(1 - self._shares, self._shares.min())
-        flatness = ridge * self._inverse(np.array([ridge]))[1][:, 0] / others
+        diagonal = self._inverse(np.array([ridge]))[1][:, 0]
+        flatness, variances = ridge * diagonal / others, np.maximum(1 / diagonal.clip(1e-300) - ridge, 0) / self.weights
         shifts = (self._shares / others)[:, None] * (self.y - self._mean)
-        return HeldOut(self._rows, self.predictions(ridge), self.weights, shifts, flatness)
+        return HeldOut(self._rows, self.predictions(ridge), self.weights, shifts, flatness, variances)
 
     @lazy_property
     def curve(self) -> Array:
@@ -88,7 +90,10 @@ class LeaveOneOut:
         errors = np.concatenate([np.square(miss / unit).sum((0, 2)) for miss in misses])
         return np.column_stack([ridges, unit * np.sqrt(errors / (self.weights.sum() * self.y.shape[1]))])
 
-    def best_ridge(self) -> float:
-        ridges, errors = self.curve.T
+    def best_ridge(self, most_freedom: float = math.inf) -> float:
+        """Of those that leave the model at most so many degrees of freedom."""
+        values = self._spectrum.values
+        freedoms = np.sum(values / (values + self.curve[:, :1]), axis=1)
+        ridges, errors = self.curve[freedoms <= max(most_freedom, freedoms[0])].T
         # Of ridges that are equally good, the largest is the most stable, and the quickest for an iterative solver.
         return float(ridges[np.argmax(errors <= errors.min() * math.sqrt(1.001 if self.partial else 1 + 1e-6))])
