@@ -39,7 +39,7 @@ NEW_MEMBERS = {
     f"{NEW_ACTIVATIONS} {OLD_ACTIVATIONS}": "expectations value",
 }
 NEW_FLAGS = [f"widelimit {command} --no-cache" for command in ("fit", "evaluate", "predict")]
-NEW_FLAGS += ["widelimit predict --interval"]
+NEW_FLAGS += ["widelimit predict --interval", "widelimit fit --group", "widelimit fit --order"]
 NEW_FLAGS += [flag for flag, _ in releases.flags() if flag.startswith("widelimit distill ")]
 UNRELEASED = {
     *NEW_NAMES.split(),

@@ -21,6 +21,7 @@ from widelimit._util.progress import Progress
 from widelimit._util.ragged import Ragged
 from widelimit._util.rows import SparseRows, dense
 from widelimit._util.saved import migrated
+from widelimit.auto.holding_out import checked_dependence
 from widelimit.auto.inputs import array_like_training, gathered, token_array, training_array
 from widelimit.auto.recipes import STEPS, KernelRecipe, on_engine
 from widelimit.auto.table_search import Found, TableSearch, believable_targets
@@ -31,6 +32,7 @@ from widelimit.data.sampling import subsample
 from widelimit.data.tables.encoding import TableEncoding
 from widelimit.data.validation import record_shape
 from widelimit.estimators.base import given_ridge, given_target
+from widelimit.estimators.dependence import Dependence
 from widelimit.estimators.factor_cache import FactorCache
 from widelimit.estimators.kernel_models import KernelClassifier, KernelRegressor
 from widelimit.estimators.leave_one_out import HeldOut
@@ -67,6 +69,7 @@ class Prepared(NamedTuple):
     kernel_name: str
     searched_rows: int  # for a table's kernel
     token_columns: tuple[str, ...]  # of a data frame
+    dependence: Dependence  # of the chosen samples
 
 
 class AutoModel(EstimatorWithClient):
@@ -80,10 +83,17 @@ class AutoModel(EstimatorWithClient):
     held_out_: Score | None
     training_rows_: Array | None
     token_columns_: tuple[str, ...]
+    dependence_: tuple[Array | None, Array | None]  # each fitted sample's group and rank in the order, if it has them
     target_name_: str | None  # the command line gives these three
     data_name_: str | None
     conventions_: tuple[str | None, ...]
-    _added: ClassVar = {"keep": (), "training_rows_": None, "token_columns_": (), **_OF_A_FILE}
+    _added: ClassVar = {
+        "keep": (),
+        "training_rows_": None,
+        "token_columns_": (),
+        "dependence_": (None, None),
+        **_OF_A_FILE,
+    }
     _unsaved: ClassVar = ("_factor_cache",)
     _factor_cache: FactorCache | None = None  # for the estimator of a fit
 
@@ -134,9 +144,22 @@ class AutoModel(EstimatorWithClient):
         tags.target_tags.multi_output = not self._classifies
         return tags
 
-    def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None, *, progress: Progress = None) -> Self:
-        """`X` is a data frame, an array of rows or images, or a list of images. What it chooses, it logs."""
-        job = self._prepared(X, y, sample_weight)
+    def fit(
+        self,
+        X: Any,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        *,
+        groups: ArrayLike | None = None,
+        order: ArrayLike | None = None,
+        progress: Progress = None,
+    ) -> Self:
+        """`X` is a data frame, an array of rows or images, or a list of images. What it chooses, it logs.
+
+        `groups` names each sample's group, such as its patient, and `order` gives its date or number in time. The
+        choices, `held_out_` and the intervals then hold out whole groups, or the latest samples.
+        """
+        job = self._prepared(X, y, sample_weight, groups, order)
         estimator, encoding, name, found = job.estimator, job.encoding, job.kernel_name, None
         # Samples of weight 0 are passed on, so that their classes are known.
         rows = np.union1d(job.chosen, np.flatnonzero(job.weights == 0))
@@ -149,19 +172,24 @@ class AutoModel(EstimatorWithClient):
             found = self._search(job, _taken(x, used), y[used], weights[used], progress is True)
             x, encoding, name = x * found.tuning.weights, encoding.weighted(found.tuning.weights), found.tuning.name
             name += ", exact" if isinstance(estimator.kernel, Kernel) else ", by random features"
-            _log.info("Leave-one-out chose %s.", name)
+            _log.info("%s chose %s.", "The search" if job.dependence else "Leave-one-out", name)
         elif estimator.preprocess is not None:
             seen = _taken(job.x, np.flatnonzero(job.weights))
             estimator.preprocess = self._suited(estimator.preprocess, seen, len(used))
-        estimator._fit(*estimator._shaped_like(x)._task(x, y, weights), progress)
+        matrix, distinct = estimator._shaped_like(x)._task(x, y, weights)
+        estimator._fit(matrix, distinct._replace(dependence=job.dependence), progress)
 
         if found and self.ridge == "auto" and not flows:
             estimator.ridge_search_ = found.curve
         held_out = found.held_out if found else estimator._held_out
+        if job.dependence and not (held_out or flows):  # or the intervals would later leave out single samples
+            held_out = estimator._leave_out(job.dependence)
         self.held_out_ = None
         if held_out and len(held_out.rows) > 1 and not flows:
-            self.held_out_ = self._judge(estimator, job.y[job.chosen[held_out.rows]], held_out, found)
+            truth, clusters = job.y[job.chosen[held_out.rows]], job.dependence.taken(held_out.rows).clusters
+            self.held_out_ = self._judge(estimator, truth, held_out, found, clusters)
         self._keep(estimator, encoding, name, x, job.chosen, job.token_columns)
+        self.dependence_ = job.dependence.groups, job.dependence.order
         return self
 
     def _keep(
@@ -176,11 +204,15 @@ class AutoModel(EstimatorWithClient):
         self.estimator_, self.encoding_, self.kernel_name_ = estimator, encoding, name
         record_shape(self, np.empty((0, len(encoding.all_names))) if encoding else x)
         self.training_rows_, self.token_columns_ = rows, tokens
-        self.__dict__.update(_OF_A_FILE)
+        self.__dict__.update(_OF_A_FILE, dependence_=(None, None))
 
     def most_similar(self, X: object, count: int = 5, *, progress: Progress = None) -> tuple[Array, Array]:
         """As `KernelRegressor.most_similar`. After a `limit`, `training_rows_[rows]` are their places in X."""
         return self._placed().most_similar(self._inputs(X), count, progress=progress)
+
+    @property
+    def _dependence(self) -> Dependence:
+        return Dependence(*self.dependence_)
 
     @property
     def _recipe(self) -> KernelRecipe:
@@ -193,7 +225,14 @@ class AutoModel(EstimatorWithClient):
         cluster_of(self.client, self.memory)
         given_ridge(self.ridge)
 
-    def _prepared(self, X: object, y: ArrayLike, sample_weight: ArrayLike | None = None) -> Prepared:
+    def _prepared(
+        self,
+        X: object,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        groups: object = None,
+        order: object = None,
+    ) -> Prepared:
         self._check_settings()
         recipe, size = self._recipe, checked_size(self.size)
         x, targets = gathered(X, size, unequal=recipe.keeps_sizes), self._targets(given_target(self, y))
@@ -225,6 +264,8 @@ class AutoModel(EstimatorWithClient):
         chosen = np.flatnonzero(weights)
         chosen = chosen[subsample(targets[chosen], self.limit or len(x), seed=self.seed, stratify=self._classifies)]
         _log.info("Using %s of %s samples of shape %s.", f"{len(chosen):,}", f"{len(x):,}", x.shape[1:])
+        if dependence := checked_dependence(groups, order, len(x), chosen):
+            _log.info("Holding out %s.", dependence)
 
         kernel, name, step, reason = recipe.choose(x, len(chosen), Flips.asked(self.flips, x).views)
         step = self.preprocess if self.preprocess != "auto" else "none" if encoding or as_given else step
@@ -241,7 +282,7 @@ class AutoModel(EstimatorWithClient):
         estimator = (KernelClassifier if self._classifies else KernelRegressor)(kernel, **settings)
         estimator._factor_cache = self._factor_cache
         searched_rows = plan_kernel_search(len(chosen), budget(self.memory)) * searches
-        return Prepared(x, targets, weights, chosen, encoding, estimator, name, searched_rows, names)
+        return Prepared(x, targets, weights, chosen, encoding, estimator, name, searched_rows, names, dependence)
 
     def _suited(self, step: Step, x: Array, fitted: int) -> Step | None:
         """The preprocessing for the samples `x`, of which the model is `fitted` to so many."""
@@ -260,7 +301,7 @@ class AutoModel(EstimatorWithClient):
         kernel, ridge = job.estimator.kernel, given_ridge(self.ridge)
         exact = isinstance(kernel, Kernel)
         kind, targets = self.kind if exact else "nngp", self._as_numbers(y)
-        search = TableSearch(x, targets, weights, job.encoding.groups, self.activation, kind, ridge)
+        search = TableSearch(x, targets, weights, job.encoding.groups, self.activation, kind, ridge, job.dependence)
         found = search.run(job.searched_rows, self.seed, progress)
         best = found.tuning.kernel
         job.estimator.kernel = on_engine(best, self.engine) if exact else replace(kernel, net=best.net)
@@ -304,7 +345,7 @@ class AutoModel(EstimatorWithClient):
     def _as_numbers(self, y: Array) -> Array:
         raise NotImplementedError
 
-    def _judge(self, estimator: Any, y: Array, held_out: HeldOut, found: Found | None) -> Score:
+    def _judge(self, estimator: Any, y: Array, held_out: HeldOut, found: Found | None, clusters: Array | None) -> Score:
         """Score held-out outputs. After a search, they also correct the estimator's confidence."""
         raise NotImplementedError
 

@@ -66,18 +66,21 @@ class AutoRegressor(RegressorMixin, AutoModel):
     def _as_numbers(self, y: Array) -> Array:
         return y.reshape(len(y), -1)
 
-    def _judge(self, estimator: Any, y: Array, held_out: HeldOut, found: Found | None) -> scores.Score:
+    def _judge(
+        self, estimator: Any, y: Array, held_out: HeldOut, found: Found | None, clusters: Array | None
+    ) -> scores.Score:
         if found:
             estimator.scale_ = estimator.scale_ * found.optimism
-        estimator._keep_misses(held_out, y)
+        estimator._keep_misses(held_out, y, independent=clusters is None)
         y, outputs, weights = self._as_numbers(y), held_out.outputs, held_out.weights
         tame = pulled_in(y, usual_ranges(y))
         guess = np.broadcast_to(np.average(tame, axis=0, weights=weights), y.shape)
         gains = scores.squared_errors(tame, guess) - scores.squared_errors(tame, outputs)
         most = np.quantile(np.abs(gains), 0.9)  # or a few large targets would make any gain look like luck
-        if not scores.beats_guessing(gains.clip(-most, most), weights):
+        if not scores.beats_guessing(gains.clip(-most, most), weights, clusters):
             _log.warning(_GUESSING, "the mean of the target")
-        return scores.of_leave_one_out(scores.error_score(y, outputs, weights))
+        inflated = scores.inflation(scores.squared_errors(y, outputs), weights, clusters)
+        return scores.of_leave_one_out(scores.error_score(y, outputs, weights), inflated)
 
 
 class AutoClassifier(ClassifierMixin, AutoModel):
@@ -128,16 +131,21 @@ class AutoClassifier(ClassifierMixin, AutoModel):
     def _as_numbers(self, y: Array) -> Array:
         return (y[:, None] == np.unique(y)).astype(np.float64)
 
-    def _judge(self, estimator: Any, y: Array, held_out: HeldOut, found: Found | None) -> scores.Score:
+    def _judge(
+        self, estimator: Any, y: Array, held_out: HeldOut, found: Found | None, clusters: Array | None
+    ) -> scores.Score:
         classes, weights = np.unique(estimator.y_train_) if found else estimator.classes_, held_out.weights
         members = y[:, None] == classes
         if found:
             estimator.sharpness_ = scores.best_sharpness(held_out.outputs, members, weights)
         restored = np.maximum(held_out.flatness, _evenness(members.sum(axis=0)))[:, None] * held_out.shifts
         predicted = classes[(held_out.outputs + restored).argmax(axis=1)]
-        score = scores.of_leave_one_out(scores.accuracy_score(y, predicted, weights))
+        right = 1.0 * (predicted == y)
+        score = scores.of_leave_one_out(
+            scores.accuracy_score(y, predicted, weights), scores.inflation(right, weights, clusters)
+        )
         commonest = classes[np.argmax(weights @ members)]
-        if not scores.beats_guessing(1.0 * (predicted == y) - (y == commonest), weights, score["standard_error"] or 0):
+        if not scores.beats_guessing(right - (y == commonest), weights, clusters, score["standard_error"] or 0):
             _log.warning(_GUESSING, f"the commonest class, {listed([commonest])}")
         return score
 

@@ -13,8 +13,10 @@ from widelimit._util.progress import Progress, tracked
 from widelimit.auto.relevance import column_weights, even_weights
 from widelimit.data.request import listed
 from widelimit.data.tables.strays import pulled_in, stray_remedy, usual_ranges
+from widelimit.estimators.dependence import Dependence
 from widelimit.estimators.leave_one_out import HeldOut, LeaveOneOut
 from widelimit.estimators.regression import Distinct, Regression
+from widelimit.estimators.scores import inflation
 from widelimit.kernels.neural import Kernel
 from widelimit.matrices.base import ArrayGram
 from widelimit.matrices.samples import Samples
@@ -54,6 +56,7 @@ class TableSearch:
     activation: Layer | None  # None searches for it
     kind: str | None
     ridge: float | None
+    dependence: Dependence
 
     def run(self, most: int, seed: int, progress: Progress) -> Found:
         """On at `most` so many rows."""
@@ -64,8 +67,10 @@ class TableSearch:
         return replace(self, weights=weights)._searched(random.permutation(rows)[:most], progress)
 
     def _searched(self, rows: Array, progress: Progress) -> Found:
-        folds = _FOLDS if len(rows) < SEARCHED_ROWS + _FEWEST_UNSEEN_ROWS else 0
-        with tracked(progress, 1 + folds, "Search") as advance:
+        # Dependent rows beyond the search's are no strangers to it.
+        repeats = self.dependence or len(rows) < SEARCHED_ROWS + _FEWEST_UNSEEN_ROWS
+        folds = self.dependence.taken(rows).splits(len(rows)) if repeats else []
+        with tracked(progress, 1 + len(folds), "Search") as advance:
             tuning = self._tuned(rows[:SEARCHED_ROWS])
             search = self._leave_one_out(tuning, rows)
             ridge, curve = self._ridge(search), search.curve
@@ -73,23 +78,36 @@ class TableSearch:
             del search
             advance(1)
             outputs, flatness = seen.outputs.copy(), seen.flatness.copy()
-            for fold in (np.arange(len(rows)) % folds == number for number in range(folds)):
-                blind = self._held_out(self._tuned(rows[~fold]), rows)
-                outputs[fold], flatness[fold] = blind.outputs[fold], blind.flatness[fold]
+            for fold in folds:
+                blind, at = (
+                    self._blind(np.delete(rows, fold.hidden)[:SEARCHED_ROWS], rows),
+                    np.isin(seen.rows, fold.scored),
+                )
+                outputs[at], flatness[at] = blind.outputs[at], blind.flatness[at]
                 advance(1)
-        unseen = slice(0 if folds else SEARCHED_ROWS, None)
+        unseen, rows = slice(0 if repeats else SEARCHED_ROWS, None), rows[seen.rows]
         honest, hopeful = (self._errors(rows[unseen], part[unseen]).mean() for part in (outputs, seen.outputs))
         optimism = math.sqrt(honest / hopeful) if honest > hopeful > 0 else 1.0
         held_out = HeldOut(*(part[unseen] for part in seen._replace(rows=rows, outputs=outputs, flatness=flatness)))
         return Found(tuning, ridge, curve, held_out, optimism)
 
+    def _blind(self, searched: Array, rows: Array) -> HeldOut:
+        """Of `rows`, with the kernel that the `searched` ones choose."""
+        tuning = self._tuned(searched)
+        if self.dependence.order is None:
+            return self._held_out(tuning, rows)
+        # The latest rows drift as one, so even a ridge could be fitted to them.
+        ridge = self._ridge(self._leave_one_out(tuning, searched))
+        return self._leave_one_out(tuning, rows).held_out(ridge)
+
     def _independent_rows(self) -> tuple[Array, Array]:
         """Copies of a row would predict each other, so the first takes the weight of all. They stay if they are no
-        accident: they disagree, abound, or come from a table of nothing but categories.
+        accident: they disagree, abound, or come from a table of nothing but categories. They also stay if the user
+        has said which rows belong together.
         """
         distinct = Distinct.of(Samples(self.x).numbers, self.targets, self.weights)
         discrete = np.all((self.x == self.x.min(axis=0)) | (self.x == self.x.max(axis=0)))
-        if distinct.disagree or distinct.abound or discrete:
+        if distinct.disagree or distinct.abound or discrete or self.dependence:
             return np.arange(len(self.x)), self.weights
         return distinct.firsts, distinct.weights[distinct.groups]
 
@@ -109,7 +127,18 @@ class TableSearch:
         return search.held_out(self._ridge(search))
 
     def _leave_one_out(self, tuning: Tuning, rows: Array) -> LeaveOneOut:
-        return _leave_one_out(tuning.kernel, self.x[rows] * tuning.weights, self.targets[rows], self.weights[rows])
+        x, dependence = self.x[rows] * tuning.weights, self.dependence.taken(rows)
+        return _leave_one_out(tuning.kernel, x, self.targets[rows], self.weights[rows], dependence)
+
+    def _misses(self, tuning: Tuning, rows: Array) -> tuple[Array, Array]:
+        """The rows that are held out, and their errors."""
+        held_out = self._held_out(tuning, rows)
+        return rows[held_out.rows], self._errors(rows[held_out.rows], held_out.outputs)
+
+    def _doubt(self, rows: Array, gains: Array) -> float:
+        """The standard error of their mean."""
+        inflated = inflation(gains, np.ones(len(rows)), self.dependence.taken(rows).clusters)
+        return inflated * float(np.std(gains)) / math.sqrt(len(rows))
 
     def _tuned(self, rows: Array) -> Tuning:
         few = len(rows) < _FEWEST_ROWS
@@ -125,19 +154,26 @@ class TableSearch:
         ]
         if few:
             return candidates[0]
-        errors = np.array([self._errors(rows, self._held_out(tuning, rows).outputs) for tuning in candidates])
+        if self.dependence:  # the likelihood takes rows as independent, and favours columns that tell groups apart
+            even = even_weights(self.groups) * math.sqrt(len(weights))
+            weights = min(weights, even, key=lambda w: self._misses(candidates[0]._replace(weights=w), rows)[1].mean())
+            candidates = [tuning._replace(weights=weights) for tuning in candidates]
+        misses = [self._misses(tuning, rows) for tuning in candidates]
+        scored, errors = misses[0][0], np.array([errors for _, errors in misses])
         means = errors.mean(axis=1)
         # The first activation extrapolates best, which leave-one-out cannot see. Another must beat it clearly.
         usual, best = means[: len(candidates) // len(activations)].argmin(), means.argmin()
-        doubt = _STANDARD_ERRORS * np.std(errors[usual] - errors[best]) / math.sqrt(len(rows))
+        doubt = _STANDARD_ERRORS * self._doubt(scored, errors[usual] - errors[best])
         return candidates[best if means[usual] - means[best] > doubt else usual]
 
 
-def _leave_one_out(kernel: Kernel, x: Array, targets: Array, weights: Array) -> LeaveOneOut:
-    """Of each row by itself, in memory."""
+def _leave_one_out(kernel: Kernel, x: Array, targets: Array, weights: Array, dependence: Dependence) -> LeaveOneOut:
+    """In memory, and with no copies merged."""
     kernel = replace(kernel, engine="reference")  # compiling a dozen kernels would take longer than NumPy does
     regression = Regression(ArrayGram(kernel(x), kernel.precision, 1 << 62), weights, 1e-10, centred=True)
-    return LeaveOneOut(regression, Distinct.of(np.arange(len(x)), targets, weights), True, len(x))
+    return LeaveOneOut(
+        regression, Distinct.of(np.arange(len(x)), targets, weights)._replace(dependence=dependence), True, len(x)
+    )
 
 
 def _network(depth: int, activation: Layer) -> Layer:
@@ -158,7 +194,7 @@ def believable_targets(x: Array, targets: Array, weights: Array) -> Array:
     rows = rows[np.argsort(~suspect[rows], kind="stable")][:SEARCHED_ROWS]
     kernel, centre, doubted = Kernel(_network(1, Relu())), np.median(targets, axis=0), tame[rows] != targets[rows]
     for values, share in ((targets[rows] - centre, 0.5), (tame[rows] - centre, 0.75)):
-        search = _leave_one_out(kernel, x[rows], values, weights[rows])
+        search = _leave_one_out(kernel, x[rows], values, weights[rows], Dependence())
         doubted &= search.predictions(search.best_ridge()) * np.sign(values) < share * np.abs(values)
     if not len(values := np.unique(targets[rows][doubted])):
         return targets

@@ -17,6 +17,7 @@ from widelimit.auto.forecast import forecast_fit
 from widelimit.auto.recipes import PRESET_NAMES, is_preset
 from widelimit.cli.estimates import dry_run
 from widelimit.cli.flags import Placement, Recipe
+from widelimit.cli.holding_out import taken_out, with_their_columns
 from widelimit.cli.output import Outcome, say, score_text
 from widelimit.cluster.connection import cluster_of
 from widelimit.data.images.shaping import Size, checked_size
@@ -41,11 +42,12 @@ def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Pl
     elif not placement.dry_run:
         raise WidelimitError("Say where to save the model, with -o MODEL.")
     model, data, y = read_for(model, request, recipe)
+    data, groups, order = taken_out(request, recipe, data)
     if placement.dry_run or not output:
-        forecast = forecast_fit(model._prepared(data.x, y))
+        forecast = forecast_fit(model._prepared(data.x, y, None, groups, order))
         return dry_run(forecast._replace(memory_bytes=max(forecast.memory_bytes, _reading_bytes(request.path, data))))
 
-    model.fit(data.x, y, progress=True)
+    model.fit(data.x, y, groups=groups, order=order, progress=True)
     name_source(model, request, data)
     if data.rows is not None:
         model.training_rows_ = data.rows[model.training_rows_]
@@ -56,7 +58,8 @@ def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Pl
         model.estimator_._fill_cache(progress=True)
     count, solver = min(len(y), recipe.limit or len(y)), type(model.solver_).__name__
     text = f"Saved {output}: {count:,} samples, ridge {model.ridge_:.3g}, {solver} (residual {model.residual_:.1e})."
-    lines = [text, f"Held-out estimate. {score_text(model.held_out_)}"] if model.held_out_ else [text]
+    held = f", on {model._dependence}" * bool(model._dependence)
+    lines = [text, f"Held-out estimate{held}. {score_text(model.held_out_)}"] if model.held_out_ else [text]
     figures = {"n": count, "task": task, "kernel": model.kernel_name_, "held_out": model.held_out_}
     figures |= {"ridge": model.ridge_, "solver": solver, "residual": model.residual_, "converged": model.converged_}
     return Outcome(lines, {**figures, "model": str(output)})
@@ -67,7 +70,7 @@ def read_for(model: AutoModel, request: Request, recipe: Recipe) -> tuple[AutoMo
     kind = {"regress": "number", "classify": "class"}.get(recipe.task or "")
     request = replace(request, ignore=tuple(recipe.ignore or ()), categorical=tuple(recipe.categorical or ()))
     request = replace(request, size=model.size, shrink=model._recipe.convolves, keep=model.keep, target_kind=kind)
-    data, y = read_labelled(request)
+    data, y = read_labelled(with_their_columns(request, recipe))
     if isinstance(data.x, pd.DataFrame) and any(data.x.index.names):
         say("--keep COLUMN uses a column of the index.")
     task, reason = (recipe.task, "") if recipe.task else _inferred_task(y)

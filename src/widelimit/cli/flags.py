@@ -43,6 +43,12 @@ class Recipe:
     ignore: Ignore = None
     keep: Keep = None
     categorical: Categorical = None
+    group: Annotated[
+        str | None, Option(metavar="COLUMN", help="Hold out whole groups of rows, such as a patient's. It is no input.")
+    ] = None
+    order: Annotated[str | None, Option(metavar="COLUMN", help="Hold out the latest rows by this date or number.")] = (
+        None
+    )
     size: Size = None
     limit: Limit = None
     seed: Annotated[

@@ -39,6 +39,7 @@ def _facts(model: Fitted) -> dict[str, object]:
         "solver": type(estimator.solver_).__name__,
         "converged": estimator.converged_,
         "held_out": model.auto.held_out_ if model.auto else None,
+        "holds_out": str(model.auto._dependence) if model.auto and model.auto._dependence else None,
     }
 
 
@@ -53,5 +54,6 @@ def _lines(facts: dict[str, Any]) -> dict[str, str]:
         "Preprocessing": ", ".join(facts["preprocessing"]),
         "Solver": f"{facts['solver']}, ridge {facts['ridge']:.3g}{'' if facts['converged'] else ', not converged'}",
         "Held out": facts["held_out"] and score_text(facts["held_out"]),
+        "Holding out": facts["holds_out"],
     }
     return {name: text for name, text in lines.items() if text}

@@ -78,6 +78,7 @@ class Request:
     categorical: tuple[str, ...] = ()
     ignore: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()  # as columns, though the file calls them its index
+    groups: str | None = None  # a column whose values are names, if the table has it
     # What a fitted model knows of its tables
     kinds: Mapping[str, str] = field(default_factory=dict)
     input_names: tuple[str, ...] = ()

@@ -18,6 +18,7 @@ from widelimit._util.memory import Memory
 from widelimit._util.progress import Progress
 from widelimit.data.validation import as_widelimit_errors
 from widelimit.estimators.base import Fit, KernelModel
+from widelimit.estimators.dependence import Dependence
 from widelimit.estimators.factor_cache import FactorCache
 from widelimit.estimators.intervals import Calibration, Misses, checked_coverage
 from widelimit.estimators.leave_one_out import HeldOut, LeaveOneOut
@@ -137,29 +138,32 @@ class KernelRegressor(RegressorMixin, KernelModel):
             raise WidelimitError(reason.replace("return_std", "An interval"))
         x, training = self._matching(X), self._training_set()
         if not self._calibration:
-            misses = Misses(*self.misses_) if self.misses_ else self._misses(self._leave_out())
+            misses = Misses(*self.misses_) if self.misses_ else self._misses(self._leave_out(Dependence()))
             self._calibration = Calibration.of(misses, training)
         deviations = self._calibration.deviations(training, x, coverage)
         mean, std = self.predict(X, return_std=True, progress=progress)
         return mean, std, std * deviations.reshape(std.shape)
 
-    def _leave_out(self) -> HeldOut:
+    def _leave_out(self, dependence: Dependence) -> HeldOut:
         """What a fit with a given ridge has spared itself."""
         if self.y_train_ is None:
             raise WidelimitError(
                 "This model is from a release that kept no targets, which intervals need. Fit it again."
             )
         training, targets = self._training_set(), self.y_train_.reshape(len(self.support_), -1)
-        distinct = Distinct.of(training.samples.numbers, targets, self.weights_).observations
+        distinct = (
+            Distinct.of(training.samples.numbers, targets, self.weights_)._replace(dependence=dependence).observations
+        )
         kept = self.__dict__.get("_error_bars", {})
         regression = kept.get("client") == self.client and kept.get("regression")
         regression = regression or self._regression(training.matrix().gram(), None)
         count = plan_kernel_search(len(distinct.firsts), training.memory)
         return LeaveOneOut(regression, distinct, self.fit_intercept, count).held_out(self.noise_)
 
-    def _keep_misses(self, held_out: HeldOut | None, truth: Array | None = None) -> None:
-        self._calibration = None
-        self.misses_ = tuple(self._misses(held_out, truth)) if held_out and self.scale_ is not None else None
+    def _keep_misses(self, held_out: HeldOut | None, truth: Array | None = None, *, independent: bool = True) -> None:
+        self._calibration = self.misses_ = None
+        if held_out and self.scale_ is not None:
+            self.misses_ = tuple(self._misses(held_out, truth)._replace(independent=independent))
 
     def _misses(self, held_out: HeldOut, truth: Array | None = None) -> Misses:
         """`truth` is for held-out samples whose targets were changed for the fit."""

@@ -11,7 +11,7 @@ from widelimit.estimators.regression import Distinct, Regression
 from widelimit.matrices.base import ArrayGram
 from widelimit.solvers.spectrum import Spectrum
 
-_RIDGES_PER_DECADE = 8
+_RIDGES_PER_DECADE, _RIDGES_PER_DECADE_OF_FOLDS = 8, 2  # a fold solves a system for each
 
 
 class HeldOut(NamedTuple):
@@ -30,17 +30,21 @@ class HeldOut(NamedTuple):
 class LeaveOneOut:
     """On `count` of the distinct samples, seeded.
 
-    Copies of a sample are left out together: one would predict the other, and make every ridge look too large.
+    Copies of a sample are left out together: one would predict the other, and make every ridge look too large. So are
+    the folds of dependent samples. `y`, `weights` and the results then have only the samples that some fold scores.
     """
 
     def __init__(self, whole: Regression, distinct: Distinct, offset: bool, count: int) -> None:
         self.partial = count < len(distinct.firsts)
         chosen = np.sort(np.random.default_rng(0).permutation(len(distinct.firsts))[:count])
-        self.y, self.weights, self._rows = distinct.targets[chosen], distinct.weights[chosen], distinct.firsts[chosen]
-        entries = ArrayGram(whole.plain._block(self._rows, self._rows), 0, 0)
-        part = Regression(entries, self.weights, 0, centred=whole.gram.centred)
-        self._offset, self._mean = offset, part.mean(self.y) * offset
-        self._targets = part.scaled(self.y - self._mean)
+        y, weights, rows = distinct.targets[chosen], distinct.weights[chosen], distinct.firsts[chosen]
+        self._folds, self._in_order = distinct.dependence.taken(rows).folds(), distinct.dependence.order is not None
+        self._scored = np.sort(np.concatenate([fold.scored for fold in self._folds] or [np.arange(len(y))]))
+        self.y, self.weights, self._rows = y[self._scored], weights[self._scored], rows[self._scored]
+        entries = ArrayGram(whole.plain._block(rows, rows), 0, 0)
+        part = Regression(entries, weights, 0, centred=whole.gram.centred)
+        self._mean, self._reach = part.mean(y) * offset, np.ptp(y if offset else np.vstack([y, 0 * y[0]]), axis=0)
+        self._targets = part.scaled(y - self._mean)
         self._shares, self._lift = part.gram.shares * part.gram.centred, part.gram.lift
         self._spectrum = Spectrum.of(part.system(0).dense_kernel(), whole.system(0).noise)
         self._squares = self._spectrum.vectors**2
@@ -52,13 +56,29 @@ class LeaveOneOut:
         # The intercept's direction was lifted into the spectrum, and is no part of the inverse.
         return inverses, self._squares @ inverses - self._shares[:, None] / (self._lift + ridges)
 
+    def _blocks(self, rows: Array, ridges: Array, inverses: Array) -> Array:
+        """Of the system's inverse, as (ridges, rows, rows)."""
+        vectors, roots = self._spectrum.vectors[rows], np.sqrt(self._shares[rows])
+        return (inverses.T[:, None] * vectors) @ vectors.T - np.outer(roots, roots) / (self._lift + ridges)[
+            :, None, None
+        ]
+
     def _scaled_residuals(self, ridges: Array) -> Array:
-        """As (samples, ridges, targets)."""
-        if len(self.y) == 1:
+        """As (samples, ridges, targets). A fold's are its coefficients, divided by its block of the inverse."""
+        if len(self._targets) == 1:
             return np.repeat(self._targets[:, None], len(ridges), axis=1)
         (inverses, diagonals), vectors = self._inverse(ridges), self._spectrum.vectors
         parts = inverses[..., None] * (vectors.T @ self._targets)[:, None]
-        return (vectors @ parts.reshape(len(parts), -1)).reshape(parts.shape) / diagonals[..., None]
+        coef = (vectors @ parts.reshape(len(parts), -1)).reshape(parts.shape)
+        if not self._folds:
+            return coef / diagonals[..., None]
+        for scored, hidden in self._folds:
+            for at in spans(len(ridges), max(1, len(coef) // (4 * len(hidden)))):
+                blocks = self._blocks(hidden, ridges[at], inverses[:, at])
+                parts[scored, at] = np.linalg.solve(blocks, coef[hidden, at].swapaxes(0, 1)).swapaxes(0, 1)[
+                    : len(scored)
+                ]
+        return parts[self._scored]
 
     def predictions(self, ridge: float) -> Array:
         """Each sample's outputs, from a model fitted to the others."""
@@ -67,11 +87,18 @@ class LeaveOneOut:
 
     def held_out(self, ridge: float) -> HeldOut:
         """The predictions, each at the first copy of its sample."""
-        ridge, others = max(ridge, self._lowest), np.maximum(1 - self._shares, self._shares.min())
-        diagonal = self._inverse(np.array([ridge]))[1][:, 0]
-        flatness, variances = ridge * diagonal / others, np.maximum(1 / diagonal.clip(1e-300) - ridge, 0) / self.weights
-        shifts = (self._shares / others)[:, None] * (self.y - self._mean)
-        return HeldOut(self._rows, self.predictions(ridge), self.weights, shifts, flatness, variances)
+        ridge, shares = max(ridge, self._lowest), self._shares[self._scored]
+        inverses, diagonal = self._inverse(ridges := np.array([ridge]))
+        diagonal, others = diagonal[self._scored, 0], np.maximum(1 - shares, shares.min())
+        spreads, flatness = 1 / diagonal.clip(1e-300), ridge * diagonal / others
+        # What the latest samples take from the mean is a drift, which new samples will meet too.
+        pulls = shares[:, None] * (self.y - self._mean) * (not self._in_order)
+        for scored, hidden in self._folds:
+            at = np.searchsorted(self._scored, scored)
+            spreads[at] = np.linalg.inv(self._blocks(hidden, ridges, inverses)[0]).diagonal()[: len(at)]
+            pulls[at], others[at] = pulls[at].sum(axis=0), max(1 - shares[at].sum(), shares.min())
+        variances = np.maximum(spreads - ridge, 0) / self.weights
+        return HeldOut(self._rows, self.predictions(ridge), self.weights, pulls / others[:, None], flatness, variances)
 
     @lazy_property
     def curve(self) -> Array:
@@ -80,12 +107,12 @@ class LeaveOneOut:
         No miss counts for more than the range of the targets. A sample far from the others is missed by far more at
         any useful ridge, and would choose one that flattens the model.
         """
-        lowest = min(math.ceil(_RIDGES_PER_DECADE * math.log10(self._lowest / self._lift)), 0)
-        ridges = self._lift * 10 ** (np.arange(3 * _RIDGES_PER_DECADE, lowest - 1, -1) / _RIDGES_PER_DECADE)
+        steps = _RIDGES_PER_DECADE_OF_FOLDS if self._folds else _RIDGES_PER_DECADE
+        lowest = min(math.ceil(steps * math.log10(self._lowest / self._lift)), 0)
+        ridges = self._lift * 10 ** (np.arange(3 * steps, lowest - 1, -1) / steps)
         unit = np.abs(self._targets).max() or 1
         batches = spans(len(ridges), max(1, len(self.y) // (4 * self.y.shape[1])))  # smaller than the matrix
-        reach = np.ptp(self.y if self._offset else np.vstack([self.y, 0 * self.y[0]]), axis=0)
-        worst = (np.sqrt(self.weights)[:, None] * reach)[:, None]
+        worst = (np.sqrt(self.weights)[:, None] * self._reach)[:, None]
         misses = (np.minimum(np.abs(self._scaled_residuals(ridges[at])), worst) for at in batches)
         errors = np.concatenate([np.square(miss / unit).sum((0, 2)) for miss in misses])
         return np.column_stack([ridges, unit * np.sqrt(errors / (self.weights.sum() * self.y.shape[1]))])

@@ -9,6 +9,7 @@ from numpy.typing import ArrayLike
 
 from widelimit._util.checks import Array, real_array
 from widelimit._util.errors import WidelimitError
+from widelimit.estimators.dependence import Dependence
 from widelimit.matrices.adjusted import AdjustedGram
 from widelimit.matrices.base import Gram
 from widelimit.solvers.system import System, noise_level
@@ -34,6 +35,7 @@ class Distinct(NamedTuple):
     weights: Array
     targets: Array
     given: tuple[Array, Array]  # each sample's own targets and weight
+    dependence: Dependence = Dependence()  # of the samples
 
     @classmethod
     def of(cls, numbers: Array, y: Array, weights: Array) -> "Distinct":
@@ -56,10 +58,11 @@ class Distinct(NamedTuple):
     @property
     def observations(self) -> "Distinct":
         """What to leave out, one at a time. Each copy is its own where the inputs take few values, since new samples
-        will take the same ones.
+        will take the same ones, and where the user has said which samples belong together.
         """
-        repeated = self.abound and (len(self.firsts) <= _FEW_SAMPLES or self.disagree)
-        return Distinct.of(np.arange(len(self.groups)), *self.given) if repeated else self
+        if self.dependence or (self.abound and (len(self.firsts) <= _FEW_SAMPLES or self.disagree)):
+            return Distinct.of(np.arange(len(self.groups)), *self.given)._replace(dependence=self.dependence)
+        return self
 
 
 class Regression:

@@ -24,6 +24,15 @@ def standard_error(values: Array, weights: Array | None = None) -> float:
     return math.sqrt(np.sum(np.square(shares * (values - shares @ values))) * len(values) / (len(values) - 1))
 
 
+def inflation(values: Array, weights: Array, clusters: Array | None) -> float:
+    """The standard error of the mean if only whole `clusters` are independent, over that of independent values."""
+    if clusters is None or len(np.unique(clusters)) < 2 or not (plain := standard_error(values, weights)):
+        return 1.0
+    numbers = np.unique(clusters, return_inverse=True)[1]
+    totals = np.bincount(numbers, weights)
+    return max(1.0, standard_error(np.bincount(numbers, weights * values) / totals, totals) / plain)
+
+
 def accuracy_score(truth: Array, predicted: Array, weights: Array | None = None) -> Score:
     accuracy, count = float(np.average(predicted == truth, weights=weights)), 1 / np.sum(_shares(truth, weights) ** 2)
     # Seeing no mistake does not show that there are none, so the error is at least that of one.
@@ -38,14 +47,15 @@ def accuracy_text(score: Score) -> str:
     return f"{score['accuracy']:.{decimals}%} ± {error:.{decimals}f}"
 
 
-def of_leave_one_out(score: Score) -> Score:
+def of_leave_one_out(score: Score, inflated: float) -> Score:
     """Each sample helps to predict the others, so their errors are not independent, and their mean is less certain."""
-    return score | {"standard_error": _DEPENDENCE * (score["standard_error"] or 0)}
+    return score | {"standard_error": _DEPENDENCE * inflated * (score["standard_error"] or 0)}
 
 
-def beats_guessing(gains: Array, weights: Array, other_error: float = math.inf) -> bool:
+def beats_guessing(gains: Array, weights: Array, clusters: Array | None, other_error: float = math.inf) -> bool:
     """Whether the mean of the samples' `gains` over a guess is above two standard errors, its own or another."""
-    return float(np.average(gains, weights=weights)) > 2 * min(standard_error(gains, weights), other_error)
+    error = standard_error(gains, weights) * inflation(gains, weights, clusters)
+    return float(np.average(gains, weights=weights)) > 2 * min(error, other_error)
 
 
 def squared_errors(truth: Array, predicted: Array) -> Array:

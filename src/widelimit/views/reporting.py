@@ -148,7 +148,8 @@ def _of_the_fit(model: Fitted) -> _Section:
     solver, history = type(estimator.solver_).__name__, estimator.history_
     if estimator.ridge_search_ is not None:
         part = "a sample of " if len(estimator.support_) > LARGEST_RIDGE_SEARCH else ""
-        section.notes.append(f"Leave-one-out on {part}the training data chose the ridge {estimator.ridge_:.3g}.")
+        method = f"Holding out {model.auto._dependence}" if model.auto and model.auto._dependence else "Leave-one-out"
+        section.notes.append(f"{method} on {part}the training data chose the ridge {estimator.ridge_:.3g}.")
         section.show("Ridge search", ridge_search(estimator))
     else:
         section.notes.append(f"The ridge is {estimator.ridge_:.3g}.")
@@ -175,6 +176,7 @@ def _facts(model: Fitted) -> dict[str, str]:
         "Target": model.last.target_name_,
         "Columns": encoding and listed([f"{name} ({kind})" for name, kind in encoding.columns.items()]),
         "Dropped": encoding and listed(encoding.dropped),
+        "Holding out": str(model.auto._dependence) if model.auto and model.auto._dependence else None,
         "Preprocessing": listed(steps),
         "Choice of kernel": model.auto.kernel_name_ if model.auto else None,
         "Kernel, on those numbers" if encoding else "Kernel": repr(estimator.kernel_),

@@ -49,6 +49,8 @@ def table_data(
         return [request.find(name, names, f"column for {option}") for name in wanted]
 
     target, categorical = request.choose_target(names), named(argument("categorical"), request.categorical)
+    groups = positions([request.groups] if request.groups else [], names, caseless)
+    categorical += [names[at] for at in groups if at >= 0 and names[at] != target]
     ignored = set(named(argument("ignore"), request.ignore)) - {target}
     found = zip(positions(request.kinds, names, caseless), request.kinds.values(), strict=True)
     kinds = {names[at]: kind for at, kind in found if at >= 0}
