@@ -22,6 +22,7 @@ from widelimit._util.ragged import Ragged
 from widelimit._util.rows import SparseRows, dense
 from widelimit._util.saved import migrated
 from widelimit.auto.holding_out import checked_dependence
+from widelimit.auto.importance import column_shares
 from widelimit.auto.inputs import array_like_training, gathered, token_array, training_array
 from widelimit.auto.recipes import STEPS, KernelRecipe, on_engine
 from widelimit.auto.table_search import Found, TableSearch, believable_targets
@@ -125,6 +126,8 @@ class AutoModel(EstimatorWithClient):
             return getattr(self.estimator_, name)
         if name == "feature_names_in_" and (encoding := vars(self).get("encoding_")) and encoding.named:
             return np.array(encoding.all_names, object)
+        if name == "feature_importances_" and "estimator_" in vars(self) and self._has_columns:
+            return vars(self).setdefault(name, self._importances())  # on first use, since most fits never ask
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __getstate__(self) -> dict[str, object]:
@@ -205,6 +208,7 @@ class AutoModel(EstimatorWithClient):
         record_shape(self, np.empty((0, len(encoding.all_names))) if encoding else x)
         self.training_rows_, self.token_columns_ = rows, tokens
         self.__dict__.update(_OF_A_FILE, dependence_=(None, None))
+        self.__dict__.pop("feature_importances_", None)
 
     def most_similar(self, X: object, count: int = 5, *, progress: Progress = None) -> tuple[Array, Array]:
         """As `KernelRegressor.most_similar`. After a `limit`, `training_rows_[rows]` are their places in X."""
@@ -213,6 +217,23 @@ class AutoModel(EstimatorWithClient):
     @property
     def _dependence(self) -> Dependence:
         return Dependence(*self.dependence_)
+
+    @property
+    def _has_columns(self) -> bool:
+        """Whether it was fitted to the rows of a dense table, and still has them."""
+        x, kept = self.estimator_.x_train_, self.training_rows_ is not None and self.y_train_ is not None
+        return kept and isinstance(x, np.ndarray) and x.ndim == 2 and len(x) > 1 and not self._recipe.embeds
+
+    def _importances(self) -> Array:
+        sources = self.encoding_.sources if self.encoding_ else np.arange(self.n_features_in_)
+        targets = self._as_numbers(self.y_train_)
+        return column_shares(self._placed(), targets, sources, self.n_features_in_, self._dependence, self.seed)
+
+    def _ranked_importances(self) -> dict[str, float]:
+        """By the columns' names, with the largest first. It is empty if there are none."""
+        shares = getattr(self, "feature_importances_", np.empty(0))
+        names = self.encoding_.all_names if self.encoding_ else range(len(shares))
+        return {str(names[at]): float(shares[at]) for at in np.argsort(-shares, kind="stable")}
 
     @property
     def _recipe(self) -> KernelRecipe:

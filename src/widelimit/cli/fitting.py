@@ -33,6 +33,7 @@ from widelimit.solvers.system import Solver
 _PASSED_ON = ("kind", "features", "width", "patches", "preprocess", "limit", "seed")
 _READER_BYTES, _BYTES_PER_CELL, _FILE_COPIES = 4_000_000, 140, 6  # measured on narrow and wide tables, rounded up
 _MOST_NUMERIC_CLASSES = 20
+_MOST_SHARES, _SMALLEST_SHARE = 8, 0.01
 
 
 def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Placement) -> Outcome:
@@ -52,6 +53,7 @@ def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Pl
     if data.rows is not None:
         model.training_rows_ = data.rows[model.training_rows_]
     model.estimator_._add_weights(progress=True)
+    shares = model._ranked_importances()
     wl.save(model, output)
     task = "classify" if model._classifies else "regress"
     if task == "regress":  # after saving, so that Ctrl-C loses nothing
@@ -60,9 +62,11 @@ def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Pl
     text = f"Saved {output}: {count:,} samples, ridge {model.ridge_:.3g}, {solver} (residual {model.residual_:.1e})."
     held = f", on {model._dependence}" * bool(model._dependence)
     lines = [text, f"Held-out estimate{held}. {score_text(model.held_out_)}"] if model.held_out_ else [text]
+    if shown := [f"{name:.40} {share:.0%}" for name, share in shares.items() if share >= _SMALLEST_SHARE]:
+        lines.insert(1, f"Importance: {listed(shown, _MOST_SHARES)}.")
     figures = {"n": count, "task": task, "kernel": model.kernel_name_, "held_out": model.held_out_}
     figures |= {"ridge": model.ridge_, "solver": solver, "residual": model.residual_, "converged": model.converged_}
-    return Outcome(lines, {**figures, "model": str(output)})
+    return Outcome(lines, {**figures, "importances": shares or None, "model": str(output)})
 
 
 def read_for(model: AutoModel, request: Request, recipe: Recipe) -> tuple[AutoModel, Data, Array]:

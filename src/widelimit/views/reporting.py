@@ -27,7 +27,7 @@ from widelimit.views.theme import number_text
 from widelimit.views.worst import worst_mistakes
 
 _MISTAKES = 12
-_MOST_CLASSES = 20
+_MOST_CLASSES = _MOST_SHARES = 20
 _MOST_PLOTTED_TARGETS, _MOST_LISTED_TARGETS = 6, 50
 _PLACEMENT = ("engine", "memory", "store", "client")  # they change no model
 
@@ -71,6 +71,8 @@ def write_report(
         classifies=isinstance(evaluation, Classified),
         results=_of_classes(evaluation) if isinstance(evaluation, Classified) else _of_numbers(evaluation),
         mistakes=worst_mistakes(evaluation, _MISTAKES, progress),
+        shares=list(model.auto._ranked_importances().items()) if model.auto else [],
+        most_shares=_MOST_SHARES,
         fit=_of_the_fit(model),
         facts=_facts(model),
         code=_model_code(model),

@@ -32,6 +32,7 @@ _IDENTIFIER = re.compile(
 )
 _TIME = re.compile(r"(?i)time|day|week|month|year|period|step|epoch|hour|age|^[tx]$")
 _CYCLES = (365.2425, 7, 1)  # days
+_MEASURES = {"number": 1, "date": 1 + 2 * len(_CYCLES)}  # of a column of each kind that has any
 
 
 def as_frame(table: ArrayLike | pd.DataFrame, names: tuple[str, ...] | None = None) -> pd.DataFrame:
@@ -130,6 +131,21 @@ class TableEncoding(Saved):
     def groups(self) -> Array:
         """For each output of `transform`, a number that the categories of one column share."""
         return np.unique(np.repeat(np.arange(len(self._sizes)), self._sizes)[self.gains > 0], return_inverse=True)[1]
+
+    @property
+    def sources(self) -> Array:
+        """For each output of `transform`, the place of its column in `all_names`."""
+        places = np.array(positions(self.names, self.all_names), np.int64)
+        measures = places.repeat([_MEASURES.get(kind, 0) for kind in self.kinds])
+        marks = measures[: 0 if self.ranges is None else None]
+        parts = [
+            measures,
+            measures[self.ranked],
+            measures[self.flagged],
+            marks,
+            places[np.isin(self.kinds, "category")],
+        ]
+        return np.concatenate(parts).repeat(self._sizes)[self.gains > 0]
 
     @property
     def _sizes(self) -> list[int]:
@@ -254,8 +270,7 @@ def _without_strays(frame: pd.DataFrame, measures: Array, ranges: Array | None, 
     tame = measures if ranges is None else pulled_in(measures, ranges)
     rows, places = np.nonzero(np.abs(tame - measures) > 0) if warn else ((), ())
     if len(rows):
-        counts = {"number": 1, "date": 1 + 2 * len(_CYCLES), "category": 0}
-        names = frame.columns.repeat([counts[kind_of(column)] for _, column in frame.items()])[places]
+        names = frame.columns.repeat([_MEASURES.get(kind_of(column), 0) for _, column in frame.items()])[places]
         cells = listed([f"{frame[name].iloc[row]} in '{name}'" for row, name in zip(rows, names, strict=True)], 3)
         _log.warning("Values far from the rest of their column are marked and pulled in: %s. %s", cells, stray_remedy())
     return tame
