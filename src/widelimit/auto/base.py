@@ -31,6 +31,7 @@ from widelimit.data.images.shaping import checked_size
 from widelimit.data.preprocessing import ZCA
 from widelimit.data.sampling import subsample
 from widelimit.data.tables.encoding import TableEncoding
+from widelimit.data.tables.spellings import caseless, positions
 from widelimit.data.validation import record_shape
 from widelimit.estimators.base import given_ridge, given_target
 from widelimit.estimators.dependence import Dependence
@@ -172,7 +173,8 @@ class AutoModel(EstimatorWithClient):
             y = y.copy()
             y[used] = believable_targets(x[used], self._as_numbers(y[used]), weights[used]).reshape(y[used].shape)
         if encoding and job.searched_rows:
-            found = self._search(job, _taken(x, used), y[used], weights[used], progress is True)
+            encoding, x = self._with_helpful_text(job, encoding, x, y, weights)
+            found = self._search(job, self._table_search(job, encoding, x, y, weights), progress is True)
             x, encoding, name = x * found.tuning.weights, encoding.weighted(found.tuning.weights), found.tuning.name
             name += ", exact" if isinstance(estimator.kernel, Kernel) else ", by random features"
             _log.info("%s chose %s.", "The search" if job.dependence else "Leave-one-out", name)
@@ -213,6 +215,10 @@ class AutoModel(EstimatorWithClient):
     def most_similar(self, X: object, count: int = 5, *, progress: Progress = None) -> tuple[Array, Array]:
         """As `KernelRegressor.most_similar`. After a `limit`, `training_rows_[rows]` are their places in X."""
         return self._placed().most_similar(self._inputs(X), count, progress=progress)
+
+    @property
+    def _kept(self) -> Sequence[str]:
+        return [self.keep] if isinstance(self.keep, str) else self.keep
 
     @property
     def _dependence(self) -> Dependence:
@@ -276,9 +282,10 @@ class AutoModel(EstimatorWithClient):
         if as_given:
             x = token_array(x)
         elif searches or isinstance(x, pd.DataFrame) or (x.ndim == 2 and _needs_encoding(x)):
-            keep = [self.keep] if isinstance(self.keep, str) else self.keep
             witnesses = targets if self._classifies else self._as_numbers(targets)
-            encoding = TableEncoding.learn(x, keep, weights, witnesses if self.preprocess == "auto" else None)
+            encoding = TableEncoding.learn(
+                x, self._kept, weights, witnesses if self.preprocess == "auto" else None, tries_text=searches
+            )
             x = samples("X", encoding.transform(x, warn=False))
         else:
             x = training_array(x, size, may_be_grey=recipe.convolves, shrink=recipe.convolves)
@@ -315,15 +322,35 @@ class AutoModel(EstimatorWithClient):
         _log.info("Fitting the preprocessing to all %s samples.", f"{len(x):,}")  # it needs no labels and no kernel
         return fitted_step(step, Samples(Flips.asked(self.flips, x).all_views(x)), None, budget(None))
 
-    def _search(self, job: Prepared, x: Array, y: Array, weights: Array, progress: Progress) -> Found:
-        """Give the estimator the best kernel and its ridge."""
-        assert job.encoding
+    def _table_search(self, job: Prepared, encoding: TableEncoding, x: Array, y: Array, weights: Array) -> TableSearch:
+        x, y, weights = (_taken(part, np.flatnonzero(weights)) for part in (x, y, weights))
         job.estimator._require_targets(len(y), len(np.unique(y)) if self._classifies else y[0].size)
-        kernel, ridge = job.estimator.kernel, given_ridge(self.ridge)
+        kind, ridge = self.kind if isinstance(job.estimator.kernel, Kernel) else "nngp", given_ridge(self.ridge)
+        return TableSearch(
+            x, self._as_numbers(y), weights, encoding.groups, self.activation, kind, ridge, job.dependence
+        )
+
+    def _with_helpful_text(
+        self, job: Prepared, encoding: TableEncoding, x: Array, y: Array, weights: Array
+    ) -> tuple[TableEncoding, Array]:
+        """Each column of free text must earn its place, unless `keep` names it."""
+        kept = {encoding.all_names[at] for at in positions(self._kept, encoding.all_names, caseless)}
+        for name in [name for name in encoding.text_names if name not in kept]:
+            smaller, left = encoding.without_text(name)
+            if not left.any() or self._table_search(job, encoding, x, y, weights).needs(
+                left, job.searched_rows, self.seed
+            ):
+                _log.info("Using the free text in %s, as n-grams.", name)
+                continue
+            if name not in smaller.names:
+                _log.warning("Dropping %s: its text does not help. Name it with %s to keep it.", name, argument("keep"))
+            encoding, x = smaller, x[:, left]
+        return encoding, x
+
+    def _search(self, job: Prepared, search: TableSearch, progress: Progress) -> Found:
+        """Give the estimator the best kernel and its ridge."""
+        found, kernel = search.run(job.searched_rows, self.seed, progress), job.estimator.kernel
         exact = isinstance(kernel, Kernel)
-        kind, targets = self.kind if exact else "nngp", self._as_numbers(y)
-        search = TableSearch(x, targets, weights, job.encoding.groups, self.activation, kind, ridge, job.dependence)
-        found = search.run(job.searched_rows, self.seed, progress)
         best = found.tuning.kernel
         job.estimator.kernel = on_engine(best, self.engine) if exact else replace(kernel, net=best.net)
         if not isinstance(self.solver, GradientFlow):

@@ -4,7 +4,7 @@ import itertools
 import logging
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -27,7 +27,7 @@ from widelimit.networks.presets import mlp
 _log = logging.getLogger(__name__)
 SEARCHED_ROWS, _FEWEST_ROWS = 800, 10
 _FEWEST_UNSEEN_ROWS = 300
-_FOLDS = 3
+_COMPARED_ROWS = 1500
 _ACTIVATIONS, _DEPTHS = (Relu(), Erf(), Rff()), (1, 3)
 _STANDARD_ERRORS = 2
 _MOST_ERRORS, _ROWS_PER_ERROR = 3, 500  # more different strays are a tail, such as large claims, and belong in the mean
@@ -60,11 +60,25 @@ class TableSearch:
 
     def run(self, most: int, seed: int, progress: Progress) -> Found:
         """On at `most` so many rows."""
+        search, rows = self._shuffled(seed)
+        return search._searched(rows[:most], progress)
+
+    def needs(self, left: Array, most: int, seed: int) -> bool:
+        """Whether held-out rows are clearly predicted worse from only the columns that are `left`."""
+        search, rows = self._shuffled(seed)
+        rows, groups = rows[: min(most, _COMPARED_ROWS)], np.unique(self.groups[left], return_inverse=True)[1]
+        (scored, errors), (_, without) = (
+            each._misses(each._tuned(rows[:SEARCHED_ROWS]), rows)
+            for each in (search, replace(search, x=self.x[:, left], groups=groups))
+        )
+        return bool(np.mean(without - errors) > search._doubt(scored, without - errors))
+
+    def _shuffled(self, seed: int) -> tuple[Self, Array]:
         rows, weights = self._independent_rows()
         random = np.random.default_rng(seed)
         # Sorted by their values first, so that the order of the file does not matter.
         rows = rows[np.lexsort([self.targets[rows, 0], np.vecdot(self.x, random.random(self.x.shape[1]))[rows]])]
-        return replace(self, weights=weights)._searched(random.permutation(rows)[:most], progress)
+        return replace(self, weights=weights), random.permutation(rows)
 
     def _searched(self, rows: Array, progress: Progress) -> Found:
         # Dependent rows beyond the search's are no strangers to it.

@@ -5,7 +5,7 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import ClassVar, Self
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,7 @@ from widelimit._util.saved import Saved
 from widelimit.data.limits import MOST_CATEGORIES, MOST_COLUMNS, at_most
 from widelimit.data.request import Conventions, listed
 from widelimit.data.tables.columns import check_finite, distinct_texts, kind_of, typed
+from widelimit.data.tables.free_text import TextEncoding, is_free_text
 from widelimit.data.tables.spellings import caseless, positions
 from widelimit.data.tables.strays import believable_ranges, pulled_in, stray_remedy
 
@@ -76,25 +77,43 @@ class TableEncoding(Saved):
     mean: Array  # of each output
     gains: Array  # 0 for an output that is left out
     ranges: Array | None  # to which the measures' strays are pulled in; each then gets a column of marks
+    texts: tuple[tuple[Any, ...], ...] = ()  # each a `TextEncoding`, of a column of the kind "text" or "category"
 
-    _added: ClassVar = {"ranges": None}
+    _added: ClassVar = {"ranges": None, "texts": ()}
 
     @classmethod
-    def learn(cls, table: ArrayLike | pd.DataFrame, keep: Sequence[str], weights: Array, targets: Array | None) -> Self:
-        """From the rows whose weight is not 0. With their `targets`, it pulls in strays that those do not explain."""
+    def learn(
+        cls,
+        table: ArrayLike | pd.DataFrame,
+        keep: Sequence[str],
+        weights: Array,
+        targets: Array | None,
+        *,
+        tries_text: bool = False,
+    ) -> Self:
+        """From the rows whose weight is not 0. With their `targets`, it pulls in strays that those do not explain.
+
+        It encodes the free text that `keep` names, and with `tries_text` any other too.
+        """
         from sklearn.impute import SimpleImputer  # only here, so that a prediction starts sooner
         from sklearn.preprocessing import QuantileTransformer, StandardScaler
 
         used = weights > 0
         everything, weights = typed(as_frame(table), {})[0][used], weights[used]
-        frame, identifiers = _informative(everything, keep, isinstance(table, pd.DataFrame))
-        kinds = tuple(kind_of(column) for _, column in frame.items())
+        frame, identifiers, free = _informative(everything, keep, isinstance(table, pd.DataFrame), tries_text)
+        kinds = tuple(
+            "text" if name in free and _is_only_text(column) else kind_of(column) for name, column in frame.items()
+        )
+        texts = tuple(tuple(TextEncoding.learn(frame[name])) for name in free)
         counts = Counter(kinds)
         _log.info(
-            "Columns: %d of numbers, %d of categories, %d of dates.",
+            "Columns: %d of numbers, %d of categories, %d of dates%s.",
             *(counts[k] for k in ("number", "category", "date")),
+            f", {counts['text']} of free text" * bool(counts["text"]),
         )
-        categories = tuple(_categories(column) for _, column in frame.items() if kind_of(column) == "category")
+        categories = tuple(
+            _categories(frame[name]) for name, kind in zip(frame, kinds, strict=True) if kind == "category"
+        )
         measures, medians, quantiles = _measures(frame), np.empty(0), np.empty((_QUANTILES, 0))
         flagged, ranked = np.flatnonzero(np.isnan(measures).any(axis=0)), np.empty(0, np.int64)
         ranges = None if targets is None else believable_ranges(measures, targets[used])
@@ -109,7 +128,7 @@ class TableEncoding(Saved):
             ranks = QuantileTransformer(n_quantiles=min(_QUANTILES, len(frame)), subsample=None)
             quantiles = ranks.fit(measures[:, ranked]).quantiles_
         layout = tuple(everything.columns), isinstance(table, pd.DataFrame), identifiers, tuple(frame.columns), kinds
-        unscaled = cls(*layout, categories, medians, flagged, ranked, quantiles, np.zeros(1), np.ones(1), ranges)
+        unscaled = cls(*layout, categories, medians, flagged, ranked, quantiles, np.zeros(1), np.ones(1), ranges, texts)
         outputs = unscaled._outputs(frame, warn=False)
         scaler = StandardScaler().fit(outputs, sample_weight=weights)
         gains, varies = 1 / scaler.scale_, np.nanmax(outputs, axis=0) > np.nanmin(outputs, axis=0)
@@ -129,7 +148,7 @@ class TableEncoding(Saved):
 
     @property
     def groups(self) -> Array:
-        """For each output of `transform`, a number that the categories of one column share."""
+        """For each output of `transform`, a number that the categories, or the text, of one column share."""
         return np.unique(np.repeat(np.arange(len(self._sizes)), self._sizes)[self.gains > 0], return_inverse=True)[1]
 
     @property
@@ -145,12 +164,34 @@ class TableEncoding(Saved):
             marks,
             places[np.isin(self.kinds, "category")],
         ]
+        parts.append(np.array(positions(self.text_names, self.all_names), np.int64))
         return np.concatenate(parts).repeat(self._sizes)[self.gains > 0]
 
     @property
     def _sizes(self) -> list[int]:
         singles = len(self.medians) * (1 if self.ranges is None else 2) + len(self.ranked) + len(self.flagged)
-        return [1] * singles + list(map(len, self.categories))
+        return [1] * singles + list(map(len, self.categories)) + [text.directions.shape[1] for text in self._texts]
+
+    @property
+    def _texts(self) -> list[TextEncoding]:
+        return [TextEncoding(*fields) for fields in self.texts]
+
+    @property
+    def text_names(self) -> list[str]:
+        return [text.name for text in self._texts]
+
+    def without_text(self, name: str) -> tuple[Self, Array]:
+        """With no n-grams of that column, and a mask of the outputs of `transform` that are left."""
+        at = self.text_names.index(name)
+        left = np.repeat(np.arange(-len(self._sizes), 0) != at - len(self.texts), self._sizes)
+        result = replace(
+            self, texts=self.texts[:at] + self.texts[at + 1 :], mean=self.mean[left], gains=self.gains[left]
+        )
+        if self.columns[name] == "text":
+            columns = {other: kind for other, kind in self.columns.items() if other != name}
+            identifiers = tuple(other for other in self.all_names if other in (name, *self.identifiers))
+            result = replace(result, identifiers=identifiers, names=tuple(columns), kinds=tuple(columns.values()))
+        return result, left[self.gains > 0]
 
     def weighted(self, weights: Array) -> Self:
         """With each output of `transform` multiplied by a positive weight."""
@@ -193,10 +234,13 @@ class TableEncoding(Saved):
             if warn and (unseen := [text for text, at in zip(texts, found, strict=True) if at < 0 and text]):
                 _log.warning("The column '%s' has categories that the model lacks: %s.", name, listed(unseen, 3))
             parts.append(np.where(found[codes, None] < 0, np.nan, found[codes, None] == np.arange(len(known))))
-        return np.column_stack(parts)
+        return np.column_stack(parts + [text.outputs(frame[text.name]) for text in self._texts])
 
 
-def _informative(frame: pd.DataFrame, keep: Sequence[str], named: bool) -> tuple[pd.DataFrame, tuple[str, ...]]:
+def _informative(
+    frame: pd.DataFrame, keep: Sequence[str], named: bool, tries_text: bool
+) -> tuple[pd.DataFrame, tuple[str, ...], list[str]]:
+    """The columns that are used, and the names of the identifiers and of the free text."""
     if -1 in (kept := positions(keep, list(frame.columns), caseless)):
         raise WidelimitError(
             f"{argument('keep')} names no column: '{keep[kept.index(-1)]}'. There are: {listed(frame.columns)}."
@@ -205,10 +249,14 @@ def _informative(frame: pd.DataFrame, keep: Sequence[str], named: bool) -> tuple
         raise WidelimitError("The table has one sample, so there is nothing to learn from. Add rows.")
     constant = [name for name, column in frame.items() if _is_constant(column)]
     varying = frame.drop(columns=constant)
+    tried = (
+        name for name in varying if name in frame.columns[kept] or (tries_text and not _IDENTIFIER.fullmatch(name))
+    )
+    free = [name for name in tried if is_free_text(varying[name])]
     identifiers = [
         str(name)
         for name, column in varying.items()
-        if name not in frame.columns[kept] and _is_identifier(column, named and varying.shape[1] > 1)
+        if name not in (*frame.columns[kept], *free) and _is_identifier(column, named and varying.shape[1] > 1)
     ]
     reasons = "constant", f"row identifiers or free text. Name one with {argument('keep')} to keep it"
     for names, reason in zip((constant, identifiers), reasons, strict=True):
@@ -216,7 +264,12 @@ def _informative(frame: pd.DataFrame, keep: Sequence[str], named: bool) -> tuple
             _log.warning("Dropping %s: %s.", listed(names), reason)
     if len(identifiers) == varying.shape[1]:
         raise WidelimitError("Every column is constant or identifies its row, so there is nothing to learn from.")
-    return varying.drop(columns=identifiers), tuple(identifiers)
+    return varying.drop(columns=identifiers), tuple(identifiers), free
+
+
+def _is_only_text(column: pd.Series) -> bool:
+    """Free text that repeats is categories too."""
+    return _is_identifier(column, False) or column.nunique(dropna=False) > MOST_CATEGORIES
 
 
 def _is_constant(column: pd.Series) -> bool:
