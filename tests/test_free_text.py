@@ -44,7 +44,7 @@ def test_other_spellings_and_unknown_or_missing_text(model):
     plain, renovated, *unknown = model.predict(pd.DataFrame({"advert": texts, "area": 0.0}))
     assert renovated - plain > 1.5
     np.testing.assert_allclose(unknown, unknown[0])
-    assert -0.5 < unknown[0] < 3
+    assert 0.75 < unknown[0] < 2.25  # the average advert adds 1.5
 
 
 def test_a_file_and_a_pickle_hold_the_n_grams(model, tmp_path):
@@ -63,9 +63,11 @@ def test_useless_text_changes_no_prediction_unless_it_is_kept(caplog):
         assert wl.AutoRegressor(keep="Remark", **settings).fit(frame, area).encoding_.columns["remark"] == "text"
 
 
-def test_text_alone_and_text_that_repeats():
+def test_text_alone_with_gaps_and_with_repeats():
+    gaps = FRAME[["advert"]].where(np.arange(160)[:, None] % 10 > 0)
     labels, truth = (frame["advert"].str.contains("renovated").to_numpy(bool) for frame in (FRAME, NEW))
     assert wl.AutoClassifier().fit(FRAME["advert"].tolist(), labels).score(NEW["advert"].tolist(), truth) > 0.95
+    assert wl.AutoClassifier().fit(gaps, labels).score(NEW, truth) > 0.95
     rows = np.arange(110) % 80
     repeated = wl.AutoClassifier().fit(FRAME[["advert"]].iloc[rows], labels[rows])
     assert repeated.encoding_.columns == {"advert": "category"}
@@ -94,5 +96,5 @@ def test_the_command_line(model, tmp_path, monkeypatch):
     assert "Importance: advert" in run("fit t.csv -o m.wl")
     assert "advert (text)" in run("info m.wl")
     table = pd.read_csv(io.StringIO(run("predict m.wl new.csv")))
-    assert list(table) == ["prediction", "std", "remark"]
+    assert list(table) == ["prediction", "std", "advert", "remark"]
     np.testing.assert_allclose(table["prediction"], model.predict(new), atol=1e-3)

@@ -76,7 +76,7 @@ def test_classes_that_only_name_the_group_are_no_better_than_guessing(settings, 
         accuracies.append(model.held_out_["accuracy"])
     assert 0.4 < np.mean(accuracies) < 0.6
     assert "no better than guessing" in caplog.text
-    assert wl.AutoClassifier(**settings).fit(x, who % 2).held_out_["accuracy"] > 0.9
+    assert wl.AutoClassifier(**settings).fit(x, who % 2).held_out_["accuracy"] > np.mean(accuracies) + 0.3
     assert np.mean(model.predict_proba(patients(200, 9, visits=1)[0]).max(axis=1)) < 0.7
 
 

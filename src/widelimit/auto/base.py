@@ -128,7 +128,7 @@ class AutoModel(EstimatorWithClient):
         if name == "feature_names_in_" and (encoding := vars(self).get("encoding_")) and encoding.named:
             return np.array(encoding.all_names, object)
         if name == "feature_importances_" and "estimator_" in vars(self) and self._has_columns:
-            return vars(self).setdefault(name, self._importances())  # on first use, since most fits never ask
+            return self.__dict__.setdefault(name, self._importances())  # on first use, since most fits never ask
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __getstate__(self) -> dict[str, object]:

@@ -66,7 +66,7 @@ class TableEncoding(Saved):
 
     all_names: tuple[str, ...]
     named: bool  # False if it was fitted on an array
-    identifiers: tuple[str, ...]
+    identifiers: tuple[str, ...]  # by which a prediction can be joined to its row, free text included
     names: tuple[str, ...]
     kinds: tuple[str, ...]
     categories: tuple[tuple[str, ...], ...]  # of each column of that kind; "" is a missing cell
@@ -105,7 +105,8 @@ class TableEncoding(Saved):
             "text" if name in free and _is_only_text(column) else kind_of(column) for name, column in frame.items()
         )
         texts = tuple(tuple(TextEncoding.learn(frame[name])) for name in free)
-        counts = Counter(kinds)
+        naming = {*identifiers, *(name for name, kind in zip(frame, kinds, strict=True) if kind == "text")}
+        counts, identifiers = Counter(kinds), tuple(name for name in everything if name in naming)
         _log.info(
             "Columns: %d of numbers, %d of categories, %d of dates%s.",
             *(counts[k] for k in ("number", "category", "date")),
@@ -189,8 +190,7 @@ class TableEncoding(Saved):
         )
         if self.columns[name] == "text":
             columns = {other: kind for other, kind in self.columns.items() if other != name}
-            identifiers = tuple(other for other in self.all_names if other in (name, *self.identifiers))
-            result = replace(result, identifiers=identifiers, names=tuple(columns), kinds=tuple(columns.values()))
+            result = replace(result, names=tuple(columns), kinds=tuple(columns.values()))
         return result, left[self.gains > 0]
 
     def weighted(self, weights: Array) -> Self:
@@ -215,7 +215,7 @@ class TableEncoding(Saved):
             )
         frame = typed(frame.iloc[:, found].set_axis(self.names, axis=1), self.columns, usual=Conventions(*usual))[0]
         used = self.gains > 0
-        # An unseen category is NaN here, and so becomes the average one.
+        # An unseen category or text is NaN here, and so becomes the average one.
         return np.nan_to_num((self._outputs(frame, warn=warn)[:, used] - self.mean[used]) * self.gains[used])
 
     def _outputs(self, frame: pd.DataFrame, *, warn: bool) -> Array:

@@ -70,7 +70,8 @@ class TextEncoding(NamedTuple):
         return cls(str(column.name), grams, (directions * rarities).T.astype(np.float32, order="C"))
 
     def outputs(self, column: pd.Series) -> Array:
-        """Rows of length 1, as those of categories are, or 0 for a text with no known n-gram."""
+        """Rows of length 1, as those of categories are, or NaN for a text with no known n-gram."""
         (codes, texts), directions = distinct_texts(column), self.directions.astype(np.float64)
         rows = np.vstack([_marks(texts[at], self.grams) @ directions for at in spans(len(texts), _MOST_TEXTS)])
-        return (rows / np.linalg.norm(rows, axis=1, keepdims=True).clip(1e-300))[codes]
+        lengths = np.linalg.norm(rows, axis=1, keepdims=True)
+        return (rows / np.where(lengths > 0, lengths, np.nan))[codes]
