@@ -9,7 +9,7 @@ from measuring import best_seconds, on_new_samples, print_header, print_row
 
 import widelimit as wl
 
-ROUNDS = 4
+ROUNDS = 3
 
 
 def run(prototype: Path | None) -> None:

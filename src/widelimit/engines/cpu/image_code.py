@@ -27,10 +27,10 @@ from widelimit.engines.cpu.schedule import Line, Schedule
 from widelimit.engines.operations import Branch, Swap
 from widelimit.networks.plan import Windows, is_long
 
-_ROWS_TOGETHER = 2  # more spills registers under AVX2, and is no faster under AVX-512
-
 
 class ImageCode:
+    _rows_together = 2  # more spills registers under AVX2, and is no faster under AVX-512
+
     def __init__(self, body: Body, schedule: Schedule, lanes: Lanes) -> None:
         form, role, _ = self._lanes = lanes
         self._body, self._schedule, self._format, self._role = body, schedule, form, role
@@ -171,7 +171,7 @@ class ImageCode:
         down = windows[0]
         zero_padded = down.before and all(one.outputs == one.inputs and not one.circular for one in windows)
         last = len(sweeps) == 2 and self._schedule.cuts[1]  # its spoiled columns would reach the pool
-        return _ROWS_TOGETHER + down.after if zero_padded and not last else 0
+        return self._rows_together + down.after if zero_padded and not last else 0
 
     def _with_products_ahead(self, plane: Plane, source: Source, products: Buffer, lead: int) -> Source:
         def start(ys: list[Int]) -> Callable[[Int], State[Vec]]:
@@ -191,7 +191,7 @@ class ImageCode:
     def _row_groups(self, plane: Plane, bottom: Int, operations: list[Placed]) -> Iterator[list[Int]]:
         """The bodies of the loops over rows, which take several at a time."""
         alone = plane.recording or plane.rows.positions == 1 or any(is_long(one.operation) for one in operations)
-        together = 1 if alone else _ROWS_TOGETHER
+        together = 1 if alone else self._rows_together
         whole = bottom - (bottom - plane.rows.start).remainder(together)
         blocks: list[tuple[Index, Index, int]] = [(plane.rows.start, whole, together), (whole, bottom, 1)]
         for start, stop, count in blocks[: 2 if together > 1 else 1]:

@@ -20,7 +20,7 @@ from typing import TypeAlias
 
 from widelimit._llvm.vectors import Vec
 from widelimit._llvm.writer import Int, Pointer
-from widelimit.engines.compiled.body import Body
+from widelimit.engines.compiled.body import Body, Placed
 from widelimit.engines.compiled.stages import Pool, area, transposed
 from widelimit.engines.compiled.taping import Taped
 from widelimit.engines.compiled.tracing import State, Traced, mapped, registers
@@ -37,6 +37,8 @@ _Slopes: TypeAlias = tuple[dict[Vec, Buffer], dict[Vec, Buffer]]  # of the plane
 
 
 class SlopeCode(ImageCode):
+    _rows_together = 1  # two are no faster here, and take twice as long to compile
+
     def __init__(self, body: Body, schedule: Schedule, lanes: Lanes, wanted: Wanted) -> None:
         self._wanted = wanted
         super().__init__(body, schedule, lanes)
@@ -110,7 +112,7 @@ class SlopeCode(ImageCode):
                     entering = self._from_pool(stage, pooled[stage], start) if stage else self._taping.products(plane)
                 self._sweep_back(planes[at], entering, sweeps[at], leaving)
 
-    def _sweep_back(self, plane: Plane, entering: _Entering, operations: list, leaving: _Leaving) -> None:
+    def _sweep_back(self, plane: Plane, entering: _Entering, operations: list[Placed], leaving: _Leaving) -> None:
         for ys in self._row_groups(plane, plane.rows.length, operations):
             take, give = entering(ys), leaving(ys)
             with self._code.loop(0, plane.columns.length) as x:
