@@ -11,30 +11,32 @@ from sklearn.utils.validation import check_is_fitted
 
 from widelimit._util.checks import Array, real_number, spans, whole_number
 from widelimit._util.errors import WidelimitError
+from widelimit._util.lazy import lazy_property
 from widelimit._util.memory import Memory, budget, require
 from widelimit._util.progress import Progress, forwarding, tracked
 from widelimit._util.rows import is_sparse, plain
 from widelimit.cluster.connection import cluster_of
 from widelimit.data.preprocessing import ZCA
 from widelimit.data.validation import fitting_samples, record_shape, requires_grad
+from widelimit.estimators import likelihood
 from widelimit.estimators.collapse import warn_if_constant
 from widelimit.estimators.factor_cache import FactorCache
 from widelimit.estimators.leave_one_out import HeldOut, LeaveOneOut
 from widelimit.estimators.new_samples import new_samples, restored
 from widelimit.estimators.regression import Distinct, Regression, sample_weights
-from widelimit.estimators.settings import EstimatorWithParts
+from widelimit.estimators.settings import DEFAULT_KERNEL, EstimatorWithParts
 from widelimit.estimators.training_set import GivenMatrix, TrainingSet
+from widelimit.estimators.tuning import asked_samples, tuned
 from widelimit.kernels.base import KernelLike, takes_any_inputs
 from widelimit.kernels.flips import Flips
-from widelimit.kernels.neural import Kernel
 from widelimit.kernels.users import as_kernel
 from widelimit.matrices.base import Gram
 from widelimit.matrices.fitting import fitted_kernel, fitted_step, is_fitted
 from widelimit.matrices.samples import Samples, Step
 from widelimit.matrices.store import store_root
-from widelimit.networks.presets import mlp
 from widelimit.planning.fit import FitPlan, plan_fit, target_bytes
 from widelimit.planning.gram import Matrix
+from widelimit.solvers.cholesky import Cholesky, factorize
 from widelimit.solvers.flow import GradientFlow
 from widelimit.solvers.interface import Solution, check_solver, solve_system
 from widelimit.solvers.system import Solver
@@ -100,7 +102,10 @@ class KernelModel(EstimatorWithParts):
     converged_: bool
     history_: Array | None
     target_name_: str | None  # only in the files of the first command line
-    _added: ClassVar = dict.fromkeys(("feature_weights_", "features_", "history_", "ridge_search_", "target_name_"))
+    _added: ClassVar = {
+        "tune": False,
+        **dict.fromkeys(("feature_weights_", "features_", "history_", "ridge_search_", "target_name_")),
+    }
     _unsaved: ClassVar = ("_held_out", "_factor_cache")  # the automatic estimators read the first just after the fit
     _factor_cache: FactorCache | None = None  # for error bars; only the command line gives one
 
@@ -109,6 +114,7 @@ class KernelModel(EstimatorWithParts):
         kernel: KernelLike | str | None = None,
         *,
         ridge: float | str = "auto",
+        tune: bool | int = False,
         solver: Solver | None = None,
         fit_intercept: bool = True,
         preprocess: Step | None = None,
@@ -138,6 +144,23 @@ class KernelModel(EstimatorWithParts):
             raise WidelimitError("most_similar needs each k(z, z), which a precomputed matrix lacks. Pass a kernel.")
         return self._training_set().most_similar(self._matching(X), whole_number("count", count), progress)
 
+    @lazy_property
+    def log_marginal_likelihood_(self) -> float | None:
+        """That of the Gaussian process, at each target's best scale, and summed over the targets that vary.
+
+        A fit that factors the matrix leaves it here. After any other, the first use factors it. It is None if the
+        matrix is singular, or was precomputed and is gone.
+        """
+        check_is_fitted(self)
+        if isinstance(self.kernel_, str) or getattr(self, "y_train_", None) is None:
+            return None
+        regression = self._regression(self._training_set().matrix().gram(), None)
+        inverse, targets = factorize(regression.system(self.ridge_)), self._targets()
+        targets = np.resize(targets, (regression.gram.shape[0], targets.shape[1]))
+        targets -= regression.mean(targets) * self.fit_intercept
+        coef = regression.scaled(inverse.solve(regression.scaled(targets)))
+        return likelihood.of_fit(regression, self.ridge_, inverse.log_det, targets, coef, 0 * targets)
+
     @property
     def _flips(self) -> bool:
         return False
@@ -159,7 +182,10 @@ class KernelModel(EstimatorWithParts):
         """A module may act on whether its input requires a gradient, so it gets such a tensor as it is."""
         return requires_grad(X) and takes_any_inputs(self.kernel) and self.preprocess is None and not self._flips
 
-    def _keep_targets(self, x: Array, y: ArrayLike, sample_weight: ArrayLike | None) -> Array:
+    def _keep_targets(self, x: Array, y: ArrayLike, sample_weight: ArrayLike | None) -> None:
+        raise NotImplementedError
+
+    def _targets(self) -> Array:
         """What is regressed on, with a row for each of `support_`."""
         raise NotImplementedError
 
@@ -180,11 +206,14 @@ class KernelModel(EstimatorWithParts):
 
     def _task(self, x: Array, y: ArrayLike, sample_weight: ArrayLike | None) -> tuple[Matrix | GivenMatrix, Distinct]:
         """A fit, up to where the kernel's cost begins."""
-        targets = self._keep_targets(x, y, sample_weight)
+        self._keep_targets(x, y, sample_weight)
+        targets = self._targets()
         check_solver(self.solver)
         given_ridge(self.ridge)
+        asked_samples(self.tune)
+        self.__dict__.pop("log_marginal_likelihood_", None)
         self.centred_ = bool(self.fit_intercept) and not isinstance(self.solver, GradientFlow)
-        self.kernel_ = Kernel(mlp(3)) if self.kernel is None else self.kernel
+        self.kernel_ = DEFAULT_KERNEL if self.kernel is None else self.kernel
         self.borrowed_hash_ = self.feature_weights_ = self.features_ = self.target_name_ = None
         if not self._precomputed:
             training = self._keep_samples(x)
@@ -196,7 +225,7 @@ class KernelModel(EstimatorWithParts):
         distinct = Distinct.of(Samples(x).numbers[self.support_], targets, self.weights_)
         return GivenMatrix(x, self.support_, budget(self.memory)), distinct
 
-    def _plan(self, matrix: Matrix | GivenMatrix, distinct: Distinct) -> FitPlan:
+    def _plan(self, matrix: Matrix | GivenMatrix, distinct: Distinct, tuned_ridge: float | None = None) -> FitPlan:
         return plan_fit(
             matrix.sizes,
             matrix.memory,
@@ -204,12 +233,24 @@ class KernelModel(EstimatorWithParts):
             observations=len(distinct.observations.firsts),
             classifies=self._classifies,
             centred=self.centred_,
-            ridge=given_ridge(self.ridge),
+            ridge=tuned_ridge or given_ridge(self.ridge),
             solver=self.solver,
         )
 
+    def _tune(self, matrix: Matrix | GivenMatrix, distinct: Distinct, progress: Progress) -> tuple[Any, FitPlan]:
+        """The tuned kernel's matrix, and the plan for it at the tuned ridge."""
+        job = matrix.tunable() if isinstance(matrix, GivenMatrix) else self._training_set().tunable(Flips(self.flips_))
+        options = given_ridge(self.ridge), asked_samples(self.tune), self.fit_intercept, self.centred_
+        kernel, ridge = tuned(job, distinct.measurements, *options, progress is True)
+        if kernel is not job.kernel:
+            self.kernel_ = kernel._given
+            matrix = self._training_set().matrix()
+        return matrix, self._plan(matrix, distinct, ridge)
+
     def _fit(self, matrix: Matrix | GivenMatrix, distinct: Distinct, progress: Progress) -> None:
-        plan = self._plan(matrix, distinct)
+        plan = self._plan(matrix, distinct)  # a fit that is refused should not wait for the tuning
+        if self.tune:
+            matrix, plan = self._tune(matrix, distinct, progress)
         regression = self._regression(matrix.gram(plan.placement), progress)
         if len(distinct.firsts) > 1:
             warn_if_constant(regression, self.kernel_, takes_arrays=bool(self.input_shape_))
@@ -230,6 +271,9 @@ class KernelModel(EstimatorWithParts):
         self.dual_coef_, self.intercept_ = regression.model(solution.coef, offset)
         self.solver_, self.history_ = solution.solver, solution.history
         self.residual_, self.converged_ = solution.residual, solution.converged
+        if isinstance(solution.solver, Cholesky):
+            solved = solution._log_det, targets, self.dual_coef_, spread
+            self.log_marginal_likelihood_ = likelihood.of_fit(regression, self.ridge_, *solved)
 
         # The primal weights, or else the features themselves, spare a prediction the training samples' features.
         if plan.matrix.features and (table := regression.plain._features):

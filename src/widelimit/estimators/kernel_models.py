@@ -12,7 +12,7 @@ from sklearn.utils import Tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d
 
-from widelimit._util.checks import Array, real_array
+from widelimit._util.checks import Array, real_array, whole_number
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory
 from widelimit._util.progress import Progress
@@ -32,6 +32,7 @@ from widelimit.planning.fit import plan_kernel_search
 from widelimit.solvers.cholesky import cholesky_fits
 from widelimit.solvers.flow import GradientFlow
 from widelimit.solvers.interface import LARGEST_AUTOMATIC_CHOLESKY
+from widelimit.solvers.spectrum import Spectrum, eigh_bytes
 from widelimit.solvers.system import Solver
 
 
@@ -39,9 +40,10 @@ class KernelRegressor(RegressorMixin, KernelModel):
     """Kernel ridge regression, f(z) = k(z, X) α + b, with an unpenalized intercept b.
 
     `kernel` is a kernel, "precomputed", or None for the NTK of `mlp(3)`. The ridge is absolute, and "auto" chooses it
-    by leave-one-out. `preprocess` is a step such as `ZCA()`, which is fitted on X unless it is fitted already.
-    `store` is a folder that keeps the kernel's entries, `client` a Dask client or a scheduler's address, and `memory`
-    a size such as "2GB".
+    by leave-one-out. `tune=True` fits the ridge and the kernel's `settings` by marginal likelihood, starting from those
+    given, and a number does so on at most that many samples. `preprocess` is a step such as `ZCA()`, which is fitted on
+    X unless it is fitted already. `store` is a folder that keeps the kernel's entries, `client` a Dask client or a
+    scheduler's address, and `memory` a size such as "2GB".
 
     >>> from widelimit import Linear
     >>> KernelRegressor(Linear(), ridge=1).fit([[0], [1], [2]], [10, 11, 12]).predict([[3]]).round(4)
@@ -63,13 +65,16 @@ class KernelRegressor(RegressorMixin, KernelModel):
         tags.target_tags.multi_output = True
         return tags
 
-    def _keep_targets(self, x: Array, y: ArrayLike, sample_weight: ArrayLike | None) -> Array:
+    def _keep_targets(self, x: Array, y: ArrayLike, sample_weight: ArrayLike | None) -> None:
         targets = real_array("y", y)
         if targets.ndim > 2:
             raise WidelimitError(f"y must have shape (n,) or (n, c), not {targets.shape}.")
         self._keep_support(x, targets, sample_weight)
         self._require_targets(len(self.support_), targets[0].size)
         self.target_shape_, self.y_train_ = targets.shape[1:], targets[self.support_].astype(np.float64, copy=False)
+
+    def _targets(self) -> Array:
+        assert self.y_train_ is not None
         return self.y_train_.reshape(len(self.support_), -1)
 
     def _finish(self, fit: Fit) -> None:
@@ -95,25 +100,58 @@ class KernelRegressor(RegressorMixin, KernelModel):
         return noise, units * np.sqrt(np.maximum(squares, 0) / freedom) if freedom else None
 
     def predict(
-        self, X: ArrayLike, return_std: bool = False, *, noise: bool = True, progress: Progress = None
+        self,
+        X: ArrayLike,
+        return_std: bool = False,
+        return_cov: bool = False,
+        *,
+        noise: bool = True,
+        progress: Progress = None,
     ) -> Array | tuple[Array, Array]:
-        """Predictions shaped like `y` and, with `return_std`, the Gaussian process's standard deviations.
+        """Predictions shaped like `y` and, if asked for, the Gaussian process's standard deviations or covariance.
 
-        With `noise` they are those of a new observation, and without, those of the function.
+        With `noise` they are those of new observations, and without, those of the function. For m samples the
+        covariance has shape (m, m), and a last axis if `y` has one.
         """
         check_is_fitted(self)
+        if return_std and return_cov:
+            raise WidelimitError("Ask for return_std or return_cov, not both. The variances are the latter's diagonal.")
         x = self._matching(X)
-        if not return_std:
+        if not (return_std or return_cov):
             return self._outputs(x, progress).reshape(len(x), *self.target_shape_)
-        reserved = 2 * len(x) * self.intercept_.nbytes
+        mean, spread = self._mean_and_spread(x, noise, progress, len(x) * bool(return_cov))
+        assert self.scale_ is not None
+        scaled = spread[..., None] * self.scale_**2 if return_cov else np.sqrt(spread)[:, None] * self.scale_
+        return mean.reshape(len(x), *self.target_shape_), scaled.reshape(*spread.shape, *self.target_shape_)
+
+    def sample(
+        self, X: ArrayLike, count: int, *, seed: int = 0, noise: bool = False, progress: Progress = None
+    ) -> Array:
+        """`count` functions drawn from the posterior, at m samples: shape (m, count), and a last axis if `y` has one.
+
+        With `noise` they are draws of new observations.
+        """
+        check_is_fitted(self)
+        x, count, seed = self._matching(X), whole_number("count", count), whole_number("seed", seed, minimum=0)
+        mean, cov = self._mean_and_spread(x, noise, progress, 3 * count)
+        # It is often singular, and its rounding errors have the size of the prior, so no eigenvalue is judged.
+        spectrum = Spectrum.of(cov, np.inf)
+        normal = np.random.default_rng(seed).standard_normal((len(x), count * mean.shape[1]))
+        draws = spectrum.apply(np.sqrt(spectrum.values), normal).reshape(len(x), count, -1) * self.scale_
+        return (draws + mean[:, None]).reshape(len(x), count, *self.target_shape_)
+
+    def _mean_and_spread(self, x: Array, noise: bool, progress: Progress, joint_columns: int) -> tuple[Array, Array]:
+        """The variances in units of s², or the covariance if the caller makes some columns of it for each target."""
+        joint, reserved = joint_columns > 0, (2 + joint_columns) * len(x) * self.intercept_.nbytes
+        features = 0 if self.feature_weights_ is None else len(self.feature_weights_)
+        reserved += joint * (eigh_bytes(len(x)) + 8 * len(x) * (len(self.dual_coef_) + features))
         self._require_result(reserved, len(x))
         if reason := self._why_no_error_bars():
-            raise WidelimitError(reason)
-        training, weights = self._training_set(taken=reserved), self.feature_weights_
-        mean, variances = self._posterior(training, progress).predict(training, x, self.dual_coef_, weights, progress)
-        mean += self.intercept_
-        std = np.sqrt(variances + noise * self.noise_)[:, None] * self.scale_
-        return mean.reshape(len(x), *self.target_shape_), std.reshape(len(x), *self.target_shape_)
+            raise WidelimitError(reason.replace("return_std", "The covariance") if joint else reason)
+        training, coefficients = self._training_set(taken=reserved), (self.dual_coef_, self.feature_weights_)
+        mean, spread = self._posterior(training, progress).predict(training, x, *coefficients, joint, progress)
+        spread[np.diag_indices(len(x), spread.ndim)] += noise * self.noise_
+        return mean + self.intercept_, spread
 
     def predict_interval(
         self, X: ArrayLike, coverage: float = 0.9, *, progress: Progress = None
@@ -236,6 +274,7 @@ class KernelClassifier(ClassifierMixin, KernelModel):
         kernel: KernelLike | str | None = None,
         *,
         ridge: float | str = "auto",
+        tune: bool | int = False,
         solver: Solver | None = None,
         fit_intercept: bool = True,
         preprocess: Step | None = None,
@@ -250,7 +289,7 @@ class KernelClassifier(ClassifierMixin, KernelModel):
     def _flips(self) -> bool:
         return self.flips
 
-    def _keep_targets(self, x: Array, y: ArrayLike, sample_weight: ArrayLike | None) -> Array:
+    def _keep_targets(self, x: Array, y: ArrayLike, sample_weight: ArrayLike | None) -> None:
         labels = class_labels(y)
         self._keep_support(x, labels, sample_weight)
         self.classes_, numbers = np.unique(labels, return_inverse=True)
@@ -258,6 +297,9 @@ class KernelClassifier(ClassifierMixin, KernelModel):
             raise WidelimitError(f"y has only one class, {self.classes_.tolist()[0]!r}. Add samples of another.")
         self.class_numbers_ = numbers[self.support_]  # a model file would spell out every label
         self._require_targets(len(self.support_), len(self.classes_))
+
+    def _targets(self) -> Array:
+        assert self.class_numbers_ is not None
         learned = np.unique(self.class_numbers_)
         return (self.class_numbers_[:, None] == learned) - 1 / len(learned)
 

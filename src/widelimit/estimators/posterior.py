@@ -1,4 +1,4 @@
-"""The Gaussian process's variance at new samples."""
+"""The Gaussian process's variance and covariance at new samples."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -7,6 +7,7 @@ from functools import partial
 import numpy as np
 
 from widelimit import __version__
+from widelimit._util.blas import row_products
 from widelimit._util.checks import Array, spans
 from widelimit._util.hashing import data_hash, json_hash
 from widelimit._util.progress import Progress, tracked
@@ -60,34 +61,54 @@ class Posterior:
         return cls(weights, centred, ridge, means, Factor.unpacked(len(weights), factor), memory)
 
     def predict(
-        self, samples: TrainingSet, new: Array, coef: Array, weights: Array | None, progress: Progress
+        self, samples: TrainingSet, new: Array, coef: Array, weights: Array | None, joint: bool, progress: Progress
     ) -> tuple[Array, Array]:
-        """k(Z, X) α, and the variance in units of the scale s². `weights` are the primal ones, if there are any."""
+        """k(Z, X) α, and the variances or, if `joint`, the covariance matrix, in units of the scale s².
+
+        `weights` are the primal ones, if there are any.
+        """
         if weights is None and not samples.is_series:
-            return self._from_entries(samples.matrix(new).gram(), samples.diagonal(new), coef, progress)
+            prior = samples.among(new) if joint else samples.diagonal(new)
+            return self._from_entries(samples.matrix(new).gram(), prior, coef, progress)
         # Features that are computed again can differ in their last bit, and a small ridge would magnify that.
         if self.features is not None:
             samples = replace(samples, features=self.features, memory=samples.memory - self.features.nbytes)
         cross = samples.streaming.matrix(new).gram().compute(progress=progress is True)
         assert isinstance(cross, FeatureGram)
-        outputs, variances = self._from_entries(cross, cross._row_features.squared_norms(), coef, progress)
-        return outputs if weights is None else cross._row_features.times(weights), variances
+        own = cross._row_features
+        prior = row_products(own.gathered(np.float64, None)) if joint else own.squared_norms()
+        outputs, spread = self._from_entries(cross, prior, coef, progress)
+        return outputs if weights is None else own.times(weights), spread
 
-    def _from_entries(self, cross: Gram, diagonal: Array, coef: Array, progress: Progress) -> tuple[Array, Array]:
-        outputs, variances, everything = np.empty((cross.shape[0], coef.shape[1])), [], np.arange(cross.shape[1])
-        total, batch = self.weights.sum(), min(self.largest_batch, self.memory // (_BATCH_BYTES * len(self.weights)))
-        roots, shares = np.sqrt(self.weights), self.weights / total * self.centred
-        with tracked(progress, cross.shape[0]) as advance:
-            for rows in spans(cross.shape[0], max(1, batch)):
-                entries = cross._block(np.arange(rows.start, rows.stop), everything)
+    def _from_entries(self, cross: Gram, prior: Array, coef: Array, progress: Progress) -> tuple[Array, Array]:
+        """`prior` is k(Z, Z) or its diagonal, and is overwritten."""
+        (count, size), joint = cross.shape, prior.ndim == 2
+        outputs, own_means = np.empty((count, coef.shape[1])), np.empty(count)
+        total, batch = self.weights.sum(), min(self.largest_batch, self.memory // (_BATCH_BYTES * size))
+        roots, shares, earlier = np.sqrt(self.weights), self.weights / total * self.centred, []
+        grand_mean = self.means @ shares
+        with tracked(progress, count) as advance:
+            for rows in spans(count, max(1, batch)):
+                entries = cross._block(np.arange(rows.start, rows.stop), np.arange(size))
                 np.matmul(entries, coef, out=outputs[rows])
                 # In the feature space centred on the training mean, the intercept's share of the variance separates.
-                own_means, grand_mean = entries @ shares, self.means @ shares
-                centred = roots[:, None] * (entries.T - self.means[:, None] - own_means + grand_mean)
-                prior = diagonal[rows] - 2 * own_means + grand_mean + self.centred * self.ridge / total
-                variances.append(prior - self._explained(centred))
+                own_means[rows] = entries @ shares
+                centred = roots[:, None] * (entries.T - self.means[:, None] - own_means[rows] + grand_mean)
+                if joint:
+                    solved = self.inverse.solve(centred) if isinstance(self.inverse, Factor) else self.inverse(centred)
+                    earlier.append((rows, centred))
+                    for columns, other in earlier:
+                        prior[rows, columns] -= solved.T @ other
+                else:
+                    prior[rows] -= self._explained(centred)
                 advance(len(entries))
-        return outputs, np.maximum(np.concatenate(variances), 0)
+        offsets = own_means - (grand_mean + self.centred * self.ridge / total) / 2
+        if not joint:
+            return outputs, np.maximum(prior - 2 * offsets, 0)
+        prior -= offsets[:, None] + offsets
+        prior = np.where(np.tri(count, dtype=bool), prior, prior.T)
+        np.fill_diagonal(prior, np.maximum(prior.diagonal(), 0))
+        return outputs, prior
 
     def _explained(self, centred: Array) -> Array:
         if isinstance(self.inverse, Factor):

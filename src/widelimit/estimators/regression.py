@@ -56,6 +56,14 @@ class Distinct(NamedTuple):
         return bool(np.any(self.given[0] != self.given[0][self.firsts][self.groups]))
 
     @property
+    def measurements(self) -> "Distinct":
+        """What a likelihood sees. Copies that differ in their targets show the noise, but exact ones would deny it."""
+        if (observations := self.observations) is not self:
+            return observations
+        numbers = np.unique(np.column_stack([self.groups, self.given[0]]), axis=0, return_inverse=True)[1]
+        return Distinct.of(numbers.ravel(), *self.given) if self.disagree else self
+
+    @property
     def observations(self) -> "Distinct":
         """What to leave out, one at a time. Each copy is its own where the inputs take few values, since new samples
         will take the same ones, and where the user has said which samples belong together.

@@ -12,9 +12,14 @@ from widelimit._util.errors import WidelimitError
 from widelimit._util.saved import Saved
 from widelimit.kernels.algebra import KernelProduct, KernelSum, ScaledKernel
 from widelimit.kernels.base import KernelLike
+from widelimit.kernels.neural import Kernel
 from widelimit.matrices.fitting import is_fitted, is_transformer, step_copy
 from widelimit.matrices.samples import Step
 from widelimit.networks.layers import Layer
+from widelimit.networks.presets import mlp
+from widelimit.networks.settings import settings_of, with_settings
+
+DEFAULT_KERNEL = Kernel(mlp(3))
 
 
 class EstimatorWithClient(Saved, BaseEstimator):
@@ -54,6 +59,8 @@ class EstimatorWithParts(EstimatorWithClient):
         In a sum or product it stands for `kernel__first__sigma` or the like, if only one part has such a setting.
         A fitted kernel or step whose settings change is replaced by one that has still to be fitted.
         """
+        if params.get("kernel", self.kernel) is None and any(key.startswith("kernel__") for key in params):
+            params["kernel"] = DEFAULT_KERNEL
         for name in ("kernel", "solver"):
             value = _with_settings(name, params.get(name, getattr(self, name)), params)
             others = [] if hasattr(value, "set_params") else [key for key in params if key.startswith(f"{name}__")]
@@ -83,9 +90,16 @@ def _same(first: object, second: object) -> bool:
     return first is second or (plain and bool(first == second))
 
 
+def _in_layers(net: Layer, field: str) -> dict[str, float]:
+    return {name: value for name, value in settings_of(net).items() if name.rpartition(".")[2] == field}
+
+
 def _settings_of(value: object) -> dict[str, object]:
-    """Those of a frozen kernel or solver. A network counts as one setting."""
-    if not dataclasses.is_dataclass(value) or isinstance(value, type | Layer) or hasattr(value, "get_params"):
+    """Those of a frozen kernel or solver. A network has two that stand for all its layers: None where they differ."""
+    if isinstance(value, Layer):
+        found = {field: set(_in_layers(value, field).values()) for field in ("w_std", "b_std")}
+        return {field: values.pop() if len(values) == 1 else None for field, values in found.items() if values}
+    if not dataclasses.is_dataclass(value) or isinstance(value, type) or hasattr(value, "get_params"):
         return {}
     return {field.name: getattr(value, field.name) for field in dataclasses.fields(value) if field.init}
 
@@ -111,7 +125,10 @@ def _with_settings(name: str, value: Any, changes: dict[str, object]) -> Any:
     """It takes out of `changes` those that it makes."""
     old = _settings_of(value)
     new = {at: _with_settings(f"{name}__{at}", changes.pop(f"{name}__{at}", old[at]), changes) for at in old}
-    if all(new[field] is old[field] for field in old):
+    if all(new[field] is old[field] for field in old) or (isinstance(value, Layer) and new == old):
         return value
+    if isinstance(value, Layer):
+        given = (field for field in old if new[field] is not None)
+        return with_settings(value, {at: new[field] for field in given for at in _in_layers(value, field)})
     changed = dataclasses.replace(value, **new)  # it lacks what `value` has learned
     return value if all(_same(getattr(changed, field), old[field]) for field in old) else changed

@@ -1,6 +1,7 @@
 """A model's training samples, as the Gram matrices that fitting and predicting need."""
 
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -10,7 +11,10 @@ from widelimit._util.checks import Array, spans
 from widelimit._util.memory import require
 from widelimit._util.progress import Progress, tracked
 from widelimit._util.rows import dense
+from widelimit.estimators.ascent import Entries
+from widelimit.estimators.tuning import Tunable
 from widelimit.kernels.base import BaseKernel
+from widelimit.kernels.flips import Flips
 from widelimit.matrices.base import Gram
 from widelimit.matrices.feature_source import FeatureSource
 from widelimit.matrices.feature_table import FeatureTable
@@ -58,6 +62,25 @@ class TrainingSet:
                 rows, columns = Samples(x1), None if x2 is None else Samples(x2)
         source = Source.of(kernel, rows, columns)
         return Matrix(source, self.store, self.cluster, self.memory, reused=new is None, known=self.features)
+
+    def among(self, new: Array) -> Array:
+        """k(new, new)."""
+        own = replace(self, solved_kernel=self.kernel, solved_samples=self._new(new), store=None, features=None)
+        everything = np.arange(len(new))
+        return replace(own.matrix(), reused=False).gram()._block(everything, everything)
+
+    def tunable(self, flips: Flips) -> Tunable:
+        """Its entries are computed on this machine, and are not stored. Doubled flips leave the mirror images out."""
+
+        def entries_of(rows: Array) -> Entries:
+            return partial(entries, Source(self.kernel, self._new(self.samples.raw[rows])).rows.preprocessed)
+
+        def entries(x: Array, kernel: BaseKernel) -> Array:
+            kernel, x, _ = flips.kernel(kernel)._as_arrays(x, None)
+            return kernel._matrix(x, None, None, self.memory // 2)
+
+        pairs = self.solved_kernel._pairs_per_entry(self.samples.example)
+        return Tunable(self.kernel, entries_of, self.kernel.precision, pairs, self.memory)
 
     def outputs(self, new: Array, coef: Array, progress: Progress) -> Array:
         matrix = self.matrix(new)
@@ -125,6 +148,15 @@ class GivenMatrix:
             require(size, memory - copied, "Leaving out the samples of weight 0", remedy)
             self._entries, copied = self._entries[np.ix_(support, support)], copied + size
         self.sizes = MatrixSizes(self._entries.shape, True, "caller", copied)
+
+    def tunable(self) -> Tunable:
+        """As a kernel with no settings."""
+
+        def entries(rows: Array, kernel: BaseKernel) -> Array:
+            return np.asarray(self._entries[np.ix_(rows, rows)], np.float64)
+
+        precision = array_gram("X", self._entries, None, self.memory).precision
+        return Tunable(BaseKernel(), lambda rows: partial(entries, rows), precision, 1, self.memory)
 
     def gram(self, placement: Placement) -> Gram:
         return array_gram("X", self._entries, None, placement.spare_bytes)

@@ -128,6 +128,9 @@ class CompoundKernel(PublicKernel):
         for part in self._parts:
             part._check_samples(name, x)
 
+    def _pairs_per_entry(self, example: Array) -> int:
+        return sum(part._pairs_per_entry(example) for part in self._parts)
+
     def _check_together(self, x1: Array, x2: Array) -> None:
         for part in self._parts:
             part._check_together(x1, x2)

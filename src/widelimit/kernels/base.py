@@ -154,6 +154,10 @@ class BaseKernel:
         """Arrays, perhaps sparse, whose inner products add up to it, if they are cheap enough to compute at once."""
         return []
 
+    def _pairs_per_entry(self, example: Array) -> int:
+        """The pairs of positions that go into an entry, as a rough measure of its cost."""
+        return 1
+
     def _fingerprint_on(self, example: Array) -> str:
         """What a store files it under. A user's module is known best by what it does to a sample."""
         return self.fingerprint

@@ -116,6 +116,10 @@ class Kernel(TiledKernel, NetworkKernel):
     def _check_samples(self, name: str, x: Array) -> None:
         check_inputs(name, x, self._plan)
 
+    def _pairs_per_entry(self, example: Array) -> int:
+        plan = self._plan(example.shape[1:])
+        return plan.positions ** (1 + plan.pooled)
+
     def _evaluated(self, plan_for: Callable[[tuple[int, ...]], Plan], *sets: Array) -> tuple[Evaluator, list[Any]]:
         tangent = self.kind == "ntk"
         if not needs_groups(sets[0], sets[-1]):

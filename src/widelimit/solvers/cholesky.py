@@ -26,7 +26,7 @@ class Cholesky(Solver):
 
     def _solve(self, system: System, y: Array) -> Attempt:
         inverse = factorize(system)
-        return Attempt(inverse.solve(y), [], inverse.singular)
+        return Attempt(inverse.solve(y), [], inverse.singular, log_det=inverse.log_det)
 
     def _cost(self, sizes: SystemSizes, columns: int) -> Cost:
         if is_primal(sizes):
@@ -38,6 +38,7 @@ class Cholesky(Solver):
 class Inverse(NamedTuple):
     solve: Callable[[Array], Array]
     singular: bool
+    log_det: float | None  # of K + λI, unless it is singular
     factor: "Factor | None" = None
 
 
@@ -77,14 +78,15 @@ def factorize(system: System) -> Inverse:
         return _primal_inverse(system)
     factor = Factor.of(system)
     if factor and (not system.may_be_singular or factor.smallest_eigenvalue() > 2 * system.noise):
-        return Inverse(factor.solve, singular=False, factor=factor)
+        return Inverse(factor.solve, False, factor.log_det(), factor)
     del factor
     remedy = f"Allow more memory, or use a ridge above {2 * system.noise:.1e}."
     job = f"The pseudo-inverse of a singular matrix of {system.size:,} rows"
     require(eigh_bytes(system.size), system.memory, job, remedy)
     spectrum = Spectrum.of(system.dense_kernel(), system.noise)
     values = spectrum.inverse_values(system.ridge)
-    return Inverse(lambda y: spectrum.apply(values, y), singular=not values.all())
+    log_det = -float(np.log(values).sum()) if values.all() else None
+    return Inverse(lambda y: spectrum.apply(values, y), log_det is None, log_det)
 
 
 def _primal_inverse(system: System) -> Inverse:
@@ -114,7 +116,10 @@ def _primal_inverse(system: System) -> Inverse:
         outside = y - filtered(inverse, y)
         return inside + (outside - filtered(inverse, outside)) / system.ridge
 
-    return Inverse(solve, system.may_be_singular)
+    if system.may_be_singular:
+        return Inverse(solve, True, None)
+    log_det = system.size * np.log(system.ridge) + np.log1p(spectrum.values * (inverse > 0) / system.ridge).sum()
+    return Inverse(solve, False, float(log_det))
 
 
 class Factor:
@@ -183,6 +188,9 @@ class Factor:
             for j in range(i):
                 parts[j] = blas.dgemm(-1.0, row[j], parts[i], 1.0, parts[j], trans_a=True)
         return np.concatenate(parts)
+
+    def log_det(self) -> float:
+        return 2 * float(sum(np.log(row[-1].diagonal()).sum() for row in self._tiles))
 
     def smallest_eigenvalue(self) -> float:
         """By inverse iteration. A factorization can succeed on a singular matrix, by the luck of rounding."""

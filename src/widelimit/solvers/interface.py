@@ -4,7 +4,7 @@ import math
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -39,6 +39,7 @@ class Solution:
     singular: bool  # whether K + λI was found singular, so that α gives the pseudo-inverse's predictions
     solver: Solver
     weights: Array | None = None  # the primal θ = Φᵀα, if K was kept as features
+    _log_det: float | None = field(default=None, repr=False)
 
 
 def solve(
@@ -164,7 +165,7 @@ def _judged(system: System, y: Array, solver: Solver) -> Solution:
         # No α does better if all that is left lies in the null space.
         converged = singular = system.may_be_singular and _in_null_space(system, left[:, unsolved])
     history = np.array(attempt.history or [residual])
-    return Solution(unit * attempt.coef, residual, converged, history, singular, solver)
+    return Solution(unit * attempt.coef, residual, converged, history, singular, solver, _log_det=attempt.log_det)
 
 
 def _in_null_space(system: System, vectors: Array) -> bool:

@@ -87,6 +87,7 @@ class Attempt(NamedTuple):
     singular: bool = False  # directions of K were left out, as the pseudo-inverse leaves them
     tolerance: float | None = None  # which the true residual must meet
     accurate: bool = True  # for a solver that is not judged by its residual
+    log_det: float | None = None  # of K + λI, from a solver that comes by it
 
 
 class Solver:
