@@ -35,6 +35,9 @@ NEW_MEMBERS = {
     "Kernel": "spatial",
     "AutoRegressor KernelRegressor": "predict_interval",
     "SmallNetworks": "__call__ diag fingerprint precision transform",
+    "Composed EmpiricalKernel Kernel Linear PatchFeatures RandomFeatures Rbf SmallNetworks": "settings",
+    "KernelClassifier KernelRegressor": "log_marginal_likelihood_",
+    "KernelRegressor": "sample",
     "Concat Product Sum": "parameter_count with_width",
     f"{NEW_ACTIVATIONS} {OLD_ACTIVATIONS}": "expectations value",
 }

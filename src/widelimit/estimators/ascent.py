@@ -23,6 +23,8 @@ _STRIDE, _STRIDES, _STRIDES_OF_WEIGHTS = math.log(4), 16, 4  # a factor in each 
 _FIRST_BIAS = 0.1
 _NOTICEABLE = 0.5  # in log likelihood
 _MOST_STEPS, _LONGEST_STEP = 40, 2.0
+_LARGEST_NUDGE = 0.01
+_LEFT_BY_A_STEP = 0.01  # at least, as a share of its gain
 _DAMPING = 0.01  # it holds the settings still in directions that change nothing, such as the overall scale
 
 Entries = Callable[[BaseKernel], Array]  # a new matrix, between the samples of a stage
@@ -73,7 +75,7 @@ class Stage:
     entries: Entries
     observed: Observed
     bounds: tuple[float, float]  # of a point's first coordinate
-    nudge: float  # for differences
+    precision: float  # of the entries
 
     def _matrix(self, point: Array) -> tuple[Array, float] | None:
         """The entries over their mean diagonal, and that mean. None if the kernel refuses, as an exploding one does."""
@@ -132,10 +134,12 @@ class Stage:
 
     def _changes(self, at: Visit) -> Iterator[Array]:
         """Of the entries along each setting, by a difference. One that cannot move changes nothing."""
-        for nudge in self.nudge * np.eye(len(at.point))[1:]:
+        # A difference magnifies the entries' rounding, and so does a small ridge.
+        size = min(math.sqrt(max(self.precision, 1e-13) * (10 + 0.01 / math.exp(at.point[0]))), _LARGEST_NUDGE)
+        for nudge in size * np.eye(len(at.point))[1:]:
             change = found[0] if (found := self._matrix(at.point + nudge)) else at.entries.copy()
             change -= at.entries
-            change /= self.nudge
+            change /= size
             yield change
 
     def climb(self, at: Visit, least_gain: float, report: Callback) -> Visit:
@@ -161,6 +165,9 @@ class Stage:
                     reach = min(2 * reach, _LONGEST_STEP)
                 if trial and gained > 0:
                     break
+            # A step that went as foreseen leaves a small share of its gain, which spares the last slopes.
+            if gain * max((1 - gained / gain) ** 2, _LEFT_BY_A_STEP) < least_gain:
+                return trial
             at, before = trial, gradient
             report(done + 1, _MOST_STEPS)
         return at

@@ -76,14 +76,14 @@ def tuned(
     coordinates, order = Coordinates(job.kernel), np.random.default_rng(0).permutation(len(seen.firsts))
     sizes = _stage_sizes(job, len(coordinates.names), asked, *seen.targets.shape)
     lowest = max(_LOWEST_RIDGE, 10 * noise_level(np.ones(len(order)), job.precision))
-    bounds, nudge = (math.log(lowest), math.log(_HIGHEST_RIDGE)), max(1e-5, 3 * math.sqrt(job.precision))
+    bounds = math.log(lowest), math.log(_HIGHEST_RIDGE)
     point, result, has_signal = coordinates.start, (job.kernel, ridge), False
 
     with tracked(progress, sum(size**2 for size in sizes), "Tune  ") as advance:
         for size in sizes:
             chosen, report = np.sort(order[:size]), forwarding(advance, size**2)
             if observed := Observed.of(seen.targets[chosen], seen.weights[chosen], offset, centred):
-                stage = Stage(coordinates, job.entries_of(seen.firsts[chosen]), observed, bounds, nudge)
+                stage = Stage(coordinates, job.entries_of(seen.firsts[chosen]), observed, bounds, job.precision)
                 if not has_signal and size <= _LARGEST_SCAN:
                     point = stage.scan(point)
                 if at := stage.better_start(point, ridge):

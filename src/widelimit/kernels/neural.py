@@ -117,7 +117,7 @@ class Kernel(TiledKernel, NetworkKernel):
         check_inputs(name, x, self._plan)
 
     def _pairs_per_entry(self, example: Array) -> int:
-        plan = self._plan(example.shape[1:])
+        plan = self._plan(example.shapes[0] if isinstance(example, Ragged) else example.shape[1:])
         return plan.positions ** (1 + plan.pooled)
 
     def _evaluated(self, plan_for: Callable[[tuple[int, ...]], Plan], *sets: Array) -> tuple[Evaluator, list[Any]]:
