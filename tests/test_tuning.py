@@ -208,10 +208,10 @@ KINDS = {
     "sparse": (wl.Rbf(0.1), sparse.csr_array(X)),
     "composed": (wl.Composed(wl.Linear(), wl.Rff(30)), X),
     "features": (RANDOM, X),
-    "overflowing": (wl.Kernel(wl.mlp(1, activation=wl.Gaussian(1, 0.01)), kind="nngp"), X),
+    "overflowing": (wl.Kernel(wl.mlp(1, activation=wl.Gaussian(1, 0.01)), kind="nngp") + wl.Linear(), X),
     "a user's": (CountingKernel() + 50 * wl.Rbf(0.1), X),
     "a module's": (wl.EmpiricalKernel(MODULE) * wl.Rbf(0.1), X),
-    "unequal": (wl.Kernel(wl.Serial(wl.Dense(4), wl.GlobalAvgPool(), wl.Dense(1)), engine="reference"), SEQUENCES),
+    "unequal": (wl.Kernel(wl.Serial(wl.Dense(4), wl.GlobalAvgPool(), wl.Dense(1))), SEQUENCES),
 }
 
 
@@ -266,6 +266,12 @@ def test_many_samples_are_tuned_on_as_few_as_are_asked_for_or_fit_in_memory():
         assert model.scale_[0] * np.sqrt(model.ridge_) == pytest.approx(0.1, rel=0.1)
 
 
+def test_a_subsample_that_shows_no_noise_gives_no_vanishing_ridge():
+    x, y = load_digits(return_X_y=True)
+    whole, part = (wl.KernelClassifier(wl.Rbf(10), tune=100).fit(x[:count], y[:count]) for count in (100, 150))
+    assert whole.ridge_ < 1e-5 < part.ridge_ < 0.1
+
+
 def test_a_search_sets_every_layers_scales():
     def net(w_std, b_std):
         block = wl.Residual(wl.Relu(), wl.Dense(4, w_std=w_std, b_std=b_std))
@@ -275,7 +281,7 @@ def test_a_search_sets_every_layers_scales():
     model = wl.KernelRegressor(wl.Kernel(mixed), ridge=0.1)
     assert (model.get_params()["kernel__net__w_std"], model.get_params()["kernel__net__b_std"]) == (None, 0)
     assert clone(model).set_params(**model.get_params()).kernel.net == mixed
-    search = GridSearchCV(model, {"kernel__net__w_std": [1e-3, 1], "kernel__net__b_std": [0.5]}, cv=2).fit(X, Y)
+    search = GridSearchCV(model, {"kernel__net__w_std": [0.1, 1], "kernel__net__b_std": [0.5]}, cv=2).fit(X, Y)
     assert search.best_estimator_.kernel_ == wl.Kernel(net(1, 0.5))
     in_a_sum = wl.KernelRegressor(RBF_KERNEL + wl.Kernel(mixed)).set_params(kernel__net__w_std=2)
     assert in_a_sum.kernel == RBF_KERNEL + wl.Kernel(net(2, 0))

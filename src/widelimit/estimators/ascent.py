@@ -132,6 +132,16 @@ class Stage:
             visits.append(self._visit(given, matrix))
         return max(filter(None, visits), key=lambda visit: visit.fit.log_likelihood, default=None)
 
+    def with_safest_ridge(self, at: Visit) -> Visit:
+        """The largest that is about as good. Other samples may hold noise that these do not, and it solves faster."""
+        least = at.fit.log_likelihood - _NOTICEABLE
+        while (ridge := at.point[0] + _STRIDE) <= self.bounds[1]:
+            larger = self._visit(np.r_[ridge, at.point[1:]], (at.entries, at.unit))
+            if not larger or larger.fit.log_likelihood < least:
+                break
+            at = larger
+        return at
+
     def _changes(self, at: Visit) -> Iterator[Array]:
         """Of the entries along each setting, by a difference. One that cannot move changes nothing."""
         # A difference magnifies the entries' rounding, and so does a small ridge.

@@ -23,7 +23,7 @@ from widelimit.solvers.system import noise_level
 _log = logging.getLogger(__name__)
 
 _FEWEST_SAMPLES, _FEWEST_AUTOMATIC, _MOST_AUTOMATIC = 10, 100, 2000
-_PAIRS_PER_STEP = 2e10  # of positions, which take about a nanosecond each
+_PAIRS_PER_STEP = 3e9  # of positions, which take about a nanosecond each
 _FIRST_STAGE, _LARGEST_SCAN = 300, 1000  # samples
 _BYTES_PER_ENTRY = 96  # half is for three points with their factors, and half for the kernel's work
 _LOWEST_RIDGE, _HIGHEST_RIDGE = 1e-10, 1e6  # as shares of the kernel's mean diagonal
@@ -87,7 +87,9 @@ def tuned(
                 if not has_signal and size <= _LARGEST_SCAN:
                     point = stage.scan(point)
                 if at := stage.better_start(point, ridge):
-                    at = stage.climb(at, _FINE_GAIN if size == sizes[-1] else _ROUGH_GAIN, report)
+                    at = stage.climb(at, _FINE_GAIN if size == len(order) else _ROUGH_GAIN, report)
+                    if size == sizes[-1] < len(order):
+                        at = stage.with_safest_ridge(at)
                     _log.info("Tuned on %d samples.", size)
                     point, has_signal = at.point, at.fit.log_likelihood > observed.of_noise + _SIGNAL
                     result = coordinates.kernel(point, _DIGITS), math.exp(point[0]) * at.unit
