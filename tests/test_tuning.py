@@ -202,7 +202,7 @@ def test_a_float32_kernel_reaches_the_top_of_its_float64_form():
 MODULE = torch.nn.Linear(3, 1).double()
 SEQUENCES = [row[: 2 + at % 2, None] for at, row in enumerate(X)]
 KINDS = {
-    "default": (None, X),
+    "network": (wl.Kernel(wl.mlp(1)), X),
     "no settings": (wl.Linear(), X),
     "precomputed": ("precomputed", RBF_KERNEL(X).astype(np.float32)),
     "sparse": (wl.Rbf(0.1), sparse.csr_array(X)),
@@ -256,9 +256,9 @@ def test_many_samples_are_tuned_on_as_few_as_are_asked_for_or_fit_in_memory():
         sizes.add(len(a))
         return np.zeros((len(a), len(b)))
 
-    asked = wl.KernelRegressor(wl.Rbf(100) + zero, tune=330).fit(x, y)
-    assert {110, 330} <= sizes
-    assert max(sizes - {700}) == 330
+    asked = wl.KernelRegressor(wl.Rbf(100) + zero, tune=450).fit(x, y)
+    assert {400, 450} <= sizes
+    assert max(sizes - {700}) == 450
     small, peak = with_peak(lambda: wl.KernelRegressor(wl.Rbf(100), tune=True, memory="8MB").fit(x, y))
     assert peak < 8e6
     for model in (asked, small):
@@ -270,6 +270,18 @@ def test_a_subsample_that_shows_no_noise_gives_no_vanishing_ridge():
     x, y = load_digits(return_X_y=True)
     whole, part = (wl.KernelClassifier(wl.Rbf(10), tune=100).fit(x[:count], y[:count]) for count in (100, 150))
     assert whole.ridge_ < 1e-5 < part.ridge_ < 0.1
+
+
+def test_noise_that_only_the_last_stage_can_see():
+    """A few close pairs show it. Without them the best ridge is 0, where the likelihood has no slope."""
+    rng, late = np.random.default_rng(0), np.random.default_rng(0).permutation(420)[400:]
+    x = rng.standard_normal((420, 30))
+    x[late[:10]] = x[late[10:]] + 0.2 * rng.standard_normal((10, 30))
+    y = np.linalg.cholesky(wl.Rbf(4)(x)) @ rng.standard_normal(420)
+    y[late] += 0.4 * rng.standard_normal(20)
+    observed, ridges = Observed(y[:, None], np.ones(420), True), np.geomspace(1e-6, 10, 100)
+    best = max(observed.by_ridge(wl.Rbf(sigma)(x), ridges).max() for sigma in np.geomspace(3, 6, 8))
+    assert wl.KernelRegressor(wl.Rbf(4), tune=True).fit(x, y).log_marginal_likelihood_ > best
 
 
 def test_a_search_sets_every_layers_scales():

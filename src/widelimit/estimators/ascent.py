@@ -25,7 +25,7 @@ _NOTICEABLE = 0.5  # in log likelihood
 _MOST_STEPS, _LONGEST_STEP = 40, 2.0
 _LARGEST_NUDGE = 0.01
 _LEFT_BY_A_STEP = 0.01  # at least, as a share of its gain
-_DAMPING = 0.01  # it holds the settings still in directions that change nothing, such as the overall scale
+_DAMPING = 1e-3  # it holds the settings still in directions that change nothing, such as the overall scale
 
 Entries = Callable[[BaseKernel], Array]  # a new matrix, between the samples of a stage
 
@@ -134,12 +134,12 @@ class Stage:
 
     def with_safest_ridge(self, at: Visit) -> Visit:
         """The largest that is about as good. Other samples may hold noise that these do not, and it solves faster."""
-        least = at.fit.log_likelihood - _NOTICEABLE
+        best = at.fit.log_likelihood
         while (ridge := at.point[0] + _STRIDE) <= self.bounds[1]:
             larger = self._visit(np.r_[ridge, at.point[1:]], (at.entries, at.unit))
-            if not larger or larger.fit.log_likelihood < least:
+            if not larger or larger.fit.log_likelihood < best - _NOTICEABLE:
                 break
-            at = larger
+            at, best = larger, max(best, larger.fit.log_likelihood)
         return at
 
     def _changes(self, at: Visit) -> Iterator[Array]:
@@ -154,6 +154,9 @@ class Stage:
 
     def climb(self, at: Visit, least_gain: float, report: Callback) -> Visit:
         """Newton steps inside a box, which shrinks where they fail."""
+        # A ridge that is a negligible share of every pivot has no slope, though a larger one may be far better.
+        if np.sum(math.exp(at.point[0]) / self.observed.weights / at.fit.factor.diagonal() ** 2) < 1:
+            at = self.with_safest_ridge(at)
         reach, step, before = _LONGEST_STEP / 2, None, None
         fixed = None if self.coordinates.names else (at.entries, at.unit)
         for done in range(_MOST_STEPS):
@@ -175,8 +178,9 @@ class Stage:
                     reach = min(2 * reach, _LONGEST_STEP)
                 if trial and gained > 0:
                     break
-            # A step that went as foreseen leaves a small share of its gain, which spares the last slopes.
-            if gain * max((1 - gained / gain) ** 2, _LEFT_BY_A_STEP) < least_gain:
+            # On a sharp peak, a step that went as foreseen leaves little to gain. That spares the last slopes.
+            left = gain * max((1 - gained / gain) ** 2, _LEFT_BY_A_STEP)
+            if left < least_gain and np.linalg.eigvalsh(curvature)[0] > 1:
                 return trial
             at, before = trial, gradient
             report(done + 1, _MOST_STEPS)

@@ -253,7 +253,7 @@ class KernelModel(EstimatorWithParts):
             matrix, plan = self._tune(matrix, distinct, progress)
         regression = self._regression(matrix.gram(plan.placement), progress)
         if len(distinct.firsts) > 1:
-            warn_if_constant(regression, self.kernel_, takes_arrays=bool(self.input_shape_))
+            warn_if_constant(regression, self.kernel_, takes_arrays=bool(self.input_shape_), tuned=bool(self.tune))
         self.ridge_, self.ridge_search_, search = plan.ridge or 0.0, None, None
         if plan.left_out:
             search = LeaveOneOut(regression, distinct.observations, self.fit_intercept, plan.left_out)

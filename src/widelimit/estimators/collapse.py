@@ -19,12 +19,15 @@ from widelimit.kernels.users import as_kernel
 _SPREAD = EXTREME**-0.5  # at a kink, the NTK's distance from a constant is the square root of the NNGP's
 
 
-def warn_if_constant(regression: Regression, kernel: KernelLike | str, *, takes_arrays: bool) -> None:
-    """A matrix that is not nearly constant costs only a look at its diagonal."""
+def warn_if_constant(regression: Regression, kernel: KernelLike | str, *, takes_arrays: bool, tuned: bool) -> None:
+    """A matrix that is not nearly constant costs only a look at its diagonal.
+
+    A tuned one may be nearly constant and yet the best, so only the loss of its differences to rounding counts.
+    """
     gram, diagonal = regression.gram, regression.plain._diagonal()
     may_be_constant = _is_constant(regression) if gram.centred else np.ptp(diagonal) <= _SPREAD * diagonal.max()
     lost = regression.sees_no_differences()
-    leaves = _leaves(kernel) if lost or may_be_constant else []
+    leaves = _leaves(kernel) if lost or (may_be_constant and not tuned) else []
     collapsed = [found for leaf in leaves if (found := _collapse(leaf))]
     if collapsed and (lost or _is_constant(regression)):
         message = f"{collapsed[0].advice} wl.propagation(net) shows each layer."

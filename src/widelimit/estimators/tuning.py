@@ -1,6 +1,6 @@
 """Fitting a kernel's continuous settings and the ridge by marginal likelihood.
 
-Each stage has three times the samples of the one before, so that the costly last one starts near the top.
+Each stage has up to three times the samples of the one before, so that the costly last one starts near the top.
 """
 
 import logging
@@ -24,7 +24,7 @@ _log = logging.getLogger(__name__)
 
 _FEWEST_SAMPLES, _FEWEST_AUTOMATIC, _MOST_AUTOMATIC = 10, 100, 2000
 _PAIRS_PER_STEP = 3e9  # of positions, which take about a nanosecond each
-_FIRST_STAGE, _LARGEST_SCAN = 300, 1000  # samples
+_FIRST_STAGE, _LARGEST_SCAN = 400, 1000  # samples
 _BYTES_PER_ENTRY = 96  # half is for three points with their factors, and half for the kernel's work
 _LOWEST_RIDGE, _HIGHEST_RIDGE = 1e-10, 1e6  # as shares of the kernel's mean diagonal
 _SIGNAL = 5.0  # the log likelihood above that of noise which shows that a scan has found something
@@ -57,10 +57,9 @@ def _stage_sizes(job: Tunable, settings: int, asked: int | None, rows: int, targ
     each = 64 * (settings + 2) * (targets + 1)  # for the changes' products with the coefficients
     require(_FEWEST_SAMPLES * (_FEWEST_SAMPLES * _BYTES_PER_ENTRY + each), job.memory, "Tuning", "Allow more memory.")
     fitting = (math.isqrt(each**2 + 4 * _BYTES_PER_ENTRY * job.memory) - each) // (2 * _BYTES_PER_ENTRY)
-    sizes = [min(asked or min(max(affordable, _FEWEST_AUTOMATIC), _MOST_AUTOMATIC), fitting, rows)]
-    while sizes[0] > _FIRST_STAGE:
-        sizes.insert(0, sizes[0] // 3)
-    return sizes
+    last = min(asked or min(max(affordable, _FEWEST_AUTOMATIC), _MOST_AUTOMATIC), fitting, rows)
+    earlier = max(0, math.ceil(math.log(last / _FIRST_STAGE, 3)))
+    return [*map(round, np.geomspace(_FIRST_STAGE, last, earlier, endpoint=False)), last]
 
 
 def tuned(
@@ -88,7 +87,7 @@ def tuned(
                     point = stage.scan(point)
                 if at := stage.better_start(point, ridge):
                     at = stage.climb(at, _FINE_GAIN if size == len(order) else _ROUGH_GAIN, report)
-                    if size == sizes[-1] < len(order):
+                    if size < len(order):
                         at = stage.with_safest_ridge(at)
                     _log.info("Tuned on %d samples.", size)
                     point, has_signal = at.point, at.fit.log_likelihood > observed.of_noise + _SIGNAL
