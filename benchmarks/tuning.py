@@ -62,7 +62,7 @@ def against_grid(name: str, x: np.ndarray, y: np.ndarray) -> None:
         best, model = max(fits, key=lambda pair: pair[1].log_marginal_likelihood_)
         times = f"{middle - began:.1f} s", f"{time.perf_counter() - middle:.1f} s"
         errors = (np.sqrt(np.mean((found - truth) ** 2)) for found in (ours.predict(new), model.predict(best(new, x))))
-        likelihoods = (f"{one.log_marginal_likelihood_:.2f}" for one in (ours, model))
+        likelihoods = (f"{one.log_marginal_likelihood_:.3f}" for one in (ours, model))
         print_row(name, title, *likelihoods, *(f"{error:.4f}" for error in errors), *times)
 
 

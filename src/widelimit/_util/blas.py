@@ -1,4 +1,9 @@
-"""Matrix products of any size."""
+"""Matrix products of any size, and their threads."""
+
+import threading
+from contextlib import AbstractContextManager, nullcontext
+from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -24,3 +29,19 @@ def row_products(a: Array, b: Array | None = None) -> Array:
         else:
             np.matmul(a[rows], b.T, out=result[rows])
     return result
+
+
+@cache
+def _controller() -> Any:
+    from threadpoolctl import ThreadpoolController  # the engines run without it
+
+    return ThreadpoolController()
+
+
+def on_one_blas_thread(wanted: bool) -> AbstractContextManager[object]:
+    """For NumPy's small products between SciPy's large ones. Each has a BLAS, whose idle threads spin for a while.
+
+    The limit is the whole process's, and two threads that set it could leave it set. So only the main one does.
+    """
+    wanted &= threading.current_thread() is threading.main_thread()
+    return _controller().limit(limits=1, user_api="blas") if wanted else nullcontext()

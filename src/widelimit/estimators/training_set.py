@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from widelimit._util.blas import on_one_blas_thread
 from widelimit._util.checks import Array, spans
 from widelimit._util.memory import require
 from widelimit._util.progress import Progress, tracked
@@ -27,6 +28,8 @@ from widelimit.solvers.interface import array_gram
 
 if TYPE_CHECKING:
     from widelimit.cluster.dispatch import Cluster
+
+_NARROW = 256  # values in a sample, up to which its products are a small part of a step of tuning
 
 
 @dataclass(frozen=True)
@@ -77,9 +80,11 @@ class TrainingSet:
 
         def entries(x: Array, kernel: BaseKernel) -> Array:
             kernel, x, _ = flips.kernel(kernel)._as_arrays(x, None)
-            return kernel._matrix(x, None, None, self.memory // 2)
+            with on_one_blas_thread(narrow):
+                return kernel._matrix(x, None, None, self.memory // 2)
 
         pairs = self.solved_kernel._pairs_per_entry(self.samples.example)
+        narrow = self.samples.example.size <= _NARROW
         return Tunable(self.kernel, entries_of, self.kernel.precision, pairs, self.memory)
 
     def outputs(self, new: Array, coef: Array, progress: Progress) -> Array:
