@@ -76,8 +76,9 @@ class Series(Activation):
         table, cosine = self.table, _unscaled(cov * first[0] * second[0])
         power, terms = _powers_of(cosine, table.errors.value / 1e6), zip(first[1:], second[1:], strict=True)
         # The floor is fused with the product, which leaves Horner's rule one instruction to wait for, and not two.
+        # It is half of the least product, so that the two cannot cancel, which would lead to subnormal numbers.
         sums = [
-            _Sum(order, sign * (one * other + table.floor**2))
+            _Sum(order, sign * (one * other + table.floor**2 / 2))
             for order, sign, (one, other) in zip(table.orders, table.signs, terms, strict=False)
         ]
         value: Term = 0.0
