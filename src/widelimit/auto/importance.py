@@ -22,23 +22,25 @@ def column_shares(model: Any, targets: Array, sources: Array, count: int, depend
     x, weights, random = model.x_train_, model.weights_, np.random.default_rng(seed)
     rows, targets = random.permutation(len(x))[:_MOST_ROWS], targets / (np.ptp(targets) or 1)
     teams = _teams(x[rows], targets[rows], sources)
-    folds, harms, changes = dependence.taken(rows).splits(len(rows)), [], []
+    folds, harms, changes = dependence.taken(rows).splits(len(rows)), [], np.zeros(len(teams))
     copy = KernelRegressor(
         model.kernel_, ridge=model.ridge_ or "auto", preprocess=model.preprocess_, memory=model.memory
     )
     for fold in folds:
-        train, test = np.delete(rows, fold.hidden), np.resize(rows[fold.scored], math.ceil(_TRIALS / len(folds)))
+        turns = np.arange(math.ceil(_TRIALS / len(folds))) % len(fold.scored)  # few rows are each tried several times
+        train, test = np.delete(rows, fold.hidden), rows[fold.scored][turns]
         outputs = np.asarray(copy.fit(x[train], targets[train], weights[train]).predict(x[test]))
-        donors = x[random.choice(rows, len(test), p=weights[rows] / weights[rows].sum())]
-        moves = (copy.predict(np.where(np.isin(sources, team), donors, x[test])) - outputs for team in teams)
-        sums = [
-            (weights[test] @ np.vecdot(move, move), weights[test] @ np.vecdot(move, outputs - targets[test]))
-            for move in moves
-        ]
-        changes.append([square for square, _ in sums])
-        harms.append([square + 2 * cross for square, cross in sums])
+        donors, by_team = x[random.choice(rows, len(test), p=weights[rows] / weights[rows].sum())], []
+        for at, team in enumerate(teams):
+            moves = copy.predict(np.where(np.isin(sources, team), donors, x[test])) - outputs
+            changes[at] += weights[test] @ np.vecdot(moves, moves)
+            by_team.append(np.bincount(turns, weights[test] * np.vecdot(moves, moves + 2 * (outputs - targets[test]))))
+        harms.append(by_team)
+    # Less a standard error, or many useless columns would add up their luck.
+    by_row = np.hstack(harms)
+    sure = np.maximum(by_row.sum(axis=1) - by_row.std(axis=1) * math.sqrt(by_row.shape[1]), 0)
     # If no column helps, what moves the predictions is all that can be said.
-    choices = np.maximum(np.sum(harms, axis=0), 0), np.sum(changes, axis=0), np.array(list(map(len, teams)))
+    choices = sure, changes, np.array(list(map(len, teams)))
     values, shares = next(values for values in choices if values.any()), np.zeros(count)
     for team, value in zip(teams, values, strict=True):
         shares[team] = value / len(team)
