@@ -17,7 +17,10 @@ import widelimit as wl
 
 Table = tuple[str, bool, pd.DataFrame, np.ndarray]
 ROWS, NEW_ROWS, NOISE_COLUMNS = 1500, 3000, 20
-TUNED_ON = ("airfoil", "housing", "cpu_act", "australian", "cmc", "dslabs/trump_tweets", "ISLR/Auto")
+TUNED_ON = {
+    "intervals": ("airfoil", "housing", "cpu_act"),
+    "importances": ("airfoil", "housing", "cpu_act", "australian", "cmc", "heart_c", "profb", "forest"),
+}
 # The table, its target, the argument of `fit`, and the column that is given to it.
 DEPENDENT = [
     ("AER/PSID7682", "wage", "groups", "id"),
@@ -54,8 +57,8 @@ def splits(count: int) -> list[tuple[np.ndarray, np.ndarray]]:
     return [(rows[train][:ROWS], rows[test]) for train, test in KFold(5).split(rows)]
 
 
-def title(name: str) -> str:
-    return name + " (tuned on)" * (name in TUNED_ON)
+def title(name: str, part: str) -> str:
+    return name + " (tuned on)" * (name in TUNED_ON[part])
 
 
 def inside(model: wl.AutoRegressor, x: pd.DataFrame, y: np.ndarray) -> np.ndarray:
@@ -71,7 +74,7 @@ def intervals(found: list[Table]) -> None:
             model = wl.AutoRegressor().fit(x.iloc[train], y[train])
             mean, std = model.predict(x.iloc[test], return_std=True)
             hits += zip(inside(model, x.iloc[test], y[test]), np.abs(mean - y[test]) <= 1.645 * std, strict=True)
-        print_row(title(name), f"{len(hits):,}", *(f"{share:.1%}" for share in np.mean(hits, axis=0)))
+        print_row(title(name, "intervals"), f"{len(hits):,}", *(f"{share:.1%}" for share in np.mean(hits, axis=0)))
 
 
 def importances(found: list[Table]) -> None:
@@ -85,7 +88,13 @@ def importances(found: list[Table]) -> None:
         fitted = time.process_time()
         share, cost = model.feature_importances_[-NOISE_COLUMNS:].sum(), time.process_time() - fitted
         skill = f"{score['accuracy']:.1%}" if classify else f"{score['r2']:.2f}"
-        print_row(title(name), f"{len(rows):,} × {x.shape[1]}", skill, f"{share:.1%}", f"{cost / (fitted - start):.2f}")
+        print_row(
+            title(name, "importances"),
+            f"{len(rows):,} × {x.shape[1]}",
+            skill,
+            f"{share:.1%}",
+            f"{cost / (fitted - start):.2f}",
+        )
 
 
 def dependent_rows() -> None:
@@ -132,7 +141,7 @@ def free_text() -> None:
             estimates.append(1 - score["accuracy"] if classify else score["rmse"])
         errors = np.hstack(losses).mean(axis=1) ** (1 if classify else 0.5)
         cells = (f"{error:.1%}" if classify else f"{error:#.3g}" for error in (*errors, np.mean(estimates)))
-        print_row(title(name), f"{text}, {target}", f"{sum(kept)} of {len(kept)}", *cells)
+        print_row(name, f"{text}, {target}", f"{sum(kept)} of {len(kept)}", *cells)
 
 
 if __name__ == "__main__":
