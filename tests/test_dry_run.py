@@ -104,6 +104,8 @@ def test_the_fit_does_what_was_announced(job, monkeypatch):
     real, peak = with_peak(lambda: run(f"fit {job} -o model.wl --json"))
     announced, done, model = json.loads(dry.stdout), json.loads(real.stdout), wl.load("model.wl")
 
+    if done["importances"]:  # three small copies of the model give them, after the fit
+        del plans[-3:], solves[-3:], searches[-3 * (not model.ridge_) or len(searches) :]
     (_, foreseen), (_, plan) = plans
     if "Kernel: by a search." in dry.stderr and plan.ridge:  # it comes from the search
         foreseen = foreseen._replace(ridge=plan.ridge)

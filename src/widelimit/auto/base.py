@@ -217,6 +217,10 @@ class AutoModel(EstimatorWithClient):
         return self._placed().most_similar(self._inputs(X), count, progress=progress)
 
     @property
+    def _may_search(self) -> bool:
+        return self.net is None and not self.features and self.preprocess == "auto"
+
+    @property
     def _kept(self) -> Sequence[str]:
         return [self.keep] if isinstance(self.keep, str) else self.keep
 
@@ -276,7 +280,7 @@ class AutoModel(EstimatorWithClient):
         if (tokens := x.ndim == 2 and recipe.embeds) and self.preprocess not in ("auto", "none"):
             raise WidelimitError(f"Tokens cannot be preprocessed. Leave out {argument('preprocess')}.")
         as_given = tokens or isinstance(x, SparseRows | Ragged)
-        searches = x.ndim == 2 and not as_given and self.net is None and not self.features and self.preprocess == "auto"
+        searches = x.ndim == 2 and not as_given and self._may_search
         encoding, weights = None, sample_weights(sample_weight, len(targets))
         names = tuple(name for name in getattr(x, "columns", ()) if isinstance(name, str)) if tokens else ()
         if as_given:

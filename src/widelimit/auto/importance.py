@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from widelimit._util.checks import Array
+from widelimit._util.memory import budget
 from widelimit.estimators.dependence import Dependence
 from widelimit.estimators.kernel_models import KernelRegressor
+from widelimit.planning.fit import plan_kernel_search
 
 _MOST_ROWS, _TRIALS = 1500, 900  # the latter for each column
 _MOST_TRIED = 100  # columns
@@ -20,7 +22,8 @@ def column_shares(model: Any, targets: Array, sources: Array, count: int, depend
     fitted to part of them, and judged on the others.
     """
     x, weights, random = model.x_train_, model.weights_, np.random.default_rng(seed)
-    rows, targets = random.permutation(len(x))[:_MOST_ROWS], targets / (np.ptp(targets) or 1)
+    most = plan_kernel_search(_MOST_ROWS, budget(model.memory))
+    rows, targets = random.permutation(len(x))[:most], targets / (np.ptp(targets) or 1)
     teams = _teams(x[rows], targets[rows], sources)
     folds, harms, changes = dependence.taken(rows).splits(len(rows)), [], np.zeros(len(teams))
     copy = KernelRegressor(

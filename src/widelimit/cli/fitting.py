@@ -53,7 +53,9 @@ def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Pl
     if data.rows is not None:
         model.training_rows_ = data.rows[model.training_rows_]
     model.estimator_._add_weights(progress=True)
-    shares = model._ranked_importances()
+    shares = (
+        model._ranked_importances() if model._may_search else {}
+    )  # they could take longer than a fit with no search
     wl.save(model, output)
     task = "classify" if model._classifies else "regress"
     if task == "regress":  # after saving, so that Ctrl-C loses nothing
