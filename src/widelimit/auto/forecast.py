@@ -21,7 +21,7 @@ from widelimit.kernels.users import as_kernel
 from widelimit.matrices.fitting import fitted_kernel, fitted_step
 from widelimit.matrices.samples import Samples
 from widelimit.matrices.store import store_root
-from widelimit.planning.fit import LARGEST_RIDGE_SEARCH, FitPlan, leave_one_out_bytes
+from widelimit.planning.fit import FitPlan, leave_one_out_bytes
 from widelimit.planning.gram import Matrix
 from widelimit.solvers.cholesky import factor_bytes
 from widelimit.solvers.flow import GradientFlow
@@ -90,7 +90,7 @@ def _forecast(job: Prepared, given: KernelModel) -> Forecast:
 
     learned = whitening + len(pickle.dumps(kernel))  # a kernel's size is that of its filters
     file = chosen.nbytes + 8 * _NUMBERS_PER_SAMPLE * len(chosen) + 8 * rows * targets
-    file += 8 * min(len(chosen), LARGEST_RIDGE_SEARCH) * (2 + targets) * (not given._classifies)  # the held-out misses
+    file += 8 * (job.searched_rows or plan.left_out) * (2 + targets) * (not given._classifies)  # the held-out misses
     file += learned + (placement.held_bytes if matrix.finished else 8 * matrix.features * targets)
     # A store keeps what was learned too. A whitening that was fitted beforehand is then in the model twice.
     disk = file + (plan.disk_bytes + learned + whitening * limited) * bool(work.root)
