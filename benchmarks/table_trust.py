@@ -113,8 +113,9 @@ def dependent_rows() -> None:
         for given in ({}, {argument: values.iloc[train]}):
             model = wl.AutoRegressor().fit(frame.iloc[train], y[train], **given)
             rmse, score = np.sqrt(np.mean((model.predict(frame[new]) - y[new]) ** 2)), model.held_out_ or {}
+            error = float(f"{score['standard_error']:.2g}")
             estimate, covered = (
-                f"{score['rmse']:.3g} ± {score['standard_error']:.2g}",
+                f"{score['rmse']:.3g} ± {error:g}",
                 inside(model, frame[new], y[new]),
             )
             print_row(
