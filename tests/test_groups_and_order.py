@@ -132,6 +132,12 @@ def test_the_fewest_rows(given):
     assert np.isfinite(wl.AutoRegressor().fit(np.arange(6.0), np.arange(6), **given).predict([2.5])).all()
 
 
+def test_a_flow_holds_nothing_out_and_so_has_no_intervals_for_groups():
+    x, y, who = patients(5, 0)
+    with pytest.raises(wl.WidelimitError, match="need a held-out estimate"):
+        wl.AutoRegressor(net="mlp", solver=wl.GradientFlow()).fit(x, y, groups=who).predict_interval(x)
+
+
 def test_the_command_line(tmp_path, monkeypatch):
     def run(command):
         return CliRunner().invoke(app, command.split(), catch_exceptions=False)

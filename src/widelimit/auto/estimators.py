@@ -58,6 +58,11 @@ class AutoRegressor(RegressorMixin, AutoModel):
             raise WidelimitError(
                 "This model is from a release that kept no held-out residuals, which intervals need. Fit it again."
             )
+        if self._dependence and not self.held_out_:
+            raise WidelimitError(
+                f"Intervals for {self._dependence} need a held-out estimate, and this fit has none. Use more samples, "
+                "and a solver other than a flow."
+            )
         return estimator
 
     def _targets(self, y: ArrayLike) -> Array:
