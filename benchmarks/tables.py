@@ -1,7 +1,12 @@
-"""The automatic estimators on real tables, beside three of scikit-learn's, on the same repeated splits."""
+"""The automatic estimators on real tables, beside CatBoost, RealMLP and xRFM, all with their defaults."""
 
 import argparse
+import contextlib
+import hashlib
 import importlib
+import importlib.util
+import io
+import json
 import logging
 import subprocess
 import sys
@@ -14,17 +19,12 @@ from typing import Any
 import numpy as np
 import pandas as pd
 from measuring import print_header, print_row
-from scipy.stats import rankdata
-from sklearn import datasets, ensemble, svm
-from sklearn.compose import TransformedTargetRegressor, make_column_selector, make_column_transformer
-from sklearn.impute import SimpleImputer
-from sklearn.model_selection import GridSearchCV, KFold, StratifiedKFold
-from sklearn.pipeline import make_pipeline
-from sklearn.preprocessing import OneHotEncoder, StandardScaler
+from sklearn import datasets
+from sklearn.model_selection import train_test_split
+from threadpoolctl import threadpool_limits
 
-import widelimit as wl
-
-NAMES = ("widelimit", "Random forest", "Gradient boosting", "Tuned RBF SVM")
+MODELS = ("widelimit", "CatBoost", "RealMLP", "xRFM")
+TRAINING_SHARE, MOST_TEST_ROWS = 0.7, 3000
 
 
 def load(package: str, name: str) -> pd.DataFrame:
@@ -37,59 +37,95 @@ def load(package: str, name: str) -> pd.DataFrame:
     return importlib.import_module(package).data(*name.split("/")).drop(columns="rownames")
 
 
-def tables(listing: Path) -> Iterator[tuple[str, bool, pd.DataFrame, np.ndarray]]:
+def tables(listing: Path, folder: Path | None = None) -> Iterator[tuple[str, bool, pd.DataFrame, np.ndarray]]:
+    """Those that are files need their `folder`."""
     for line in listing.read_text().splitlines():
-        if not line.startswith("#"):
+        if not line.startswith("#") and (folder or not line.startswith("file")):
             package, name, target, task, *leaks = line.split()
-            frame = load(package, name).dropna(subset=target).drop(columns=leaks)
+            frame = pd.read_parquet(folder / f"{task}_{name}.parquet") if package == "file" else load(package, name)
+            frame = frame.dropna(subset=target).drop(columns=leaks)
             yield name, task == "classify", frame.drop(columns=target), np.array(frame[target].tolist())
 
 
-def peers(classify: bool) -> list[Any]:
-    def prepared(model: Any) -> Any:
-        numbers = make_pipeline(SimpleImputer(strategy="median", add_indicator=True), StandardScaler())
-        marks = OneHotEncoder(handle_unknown="ignore", sparse_output=False)
-        columns = make_column_transformer((numbers, make_column_selector(dtype_include="number")), remainder=marks)
-        return make_pipeline(columns, model)
-
-    grid = {"C": [0.1, 1, 10, 100], "gamma": [0.001, 0.01, 0.1, 1]}
-    if classify:
-        machine = GridSearchCV(svm.SVC(), grid, cv=StratifiedKFold(3, shuffle=True, random_state=0))
-        trees = ensemble.RandomForestClassifier, ensemble.HistGradientBoostingClassifier
-    else:
-        search = GridSearchCV(svm.SVR(), grid, cv=KFold(3, shuffle=True, random_state=0))
-        machine = TransformedTargetRegressor(search, transformer=StandardScaler())
-        trees = ensemble.RandomForestRegressor, ensemble.HistGradientBoostingRegressor
-    return [prepared(model) for model in (*(kind(random_state=0) for kind in trees), machine)]
+def default_model(name: str, classify: bool, categories: list[str]) -> Any:
+    task = "Classifier" if classify else "Regressor"
+    if name == "widelimit":
+        return getattr(importlib.import_module(name), f"Auto{task}")()
+    if name == "CatBoost":
+        kind = getattr(importlib.import_module("catboost"), f"CatBoost{task}")
+        return kind(cat_features=categories, thread_count=1, verbose=False, allow_writing_files=False)
+    kind = getattr(importlib.import_module("pytabkit"), {"RealMLP": "RealMLP_TD_", "xRFM": "XRFM_D_"}[name] + task)
+    return kind(device="cpu", n_threads=1, random_state=0)
 
 
-def compare(classify: bool, x: pd.DataFrame, y: np.ndarray, repeats: int) -> tuple[np.ndarray, float, float]:
-    """Each model's error, our own estimate of ours, and the share of the truths inside our 95% intervals."""
-    losses, estimates, covered = [], [], []
-    for seed in range(repeats):
-        for train, test in (StratifiedKFold if classify else KFold)(5, shuffle=True, random_state=seed).split(x, y):
-            models = [wl.AutoClassifier() if classify else wl.AutoRegressor(), *peers(classify)]
-            outputs = np.array([model.fit(x.iloc[train], y[train]).predict(x.iloc[test]) for model in models])
-            losses.append(outputs != y[test] if classify else (outputs - y[test]) ** 2)
-            own = models[0].held_out_
-            estimates.append(1 - own["accuracy"] if classify else own["rmse"])
-            if not classify:
-                mean, std = models[0].predict(x.iloc[test], return_std=True)
-                covered.extend(np.abs(mean - y[test]) <= 1.96 * std)
-    errors = np.hstack(losses).mean(axis=1)
-    return errors if classify else np.sqrt(errors), np.mean(estimates), np.mean(covered or [np.nan])
+def measured(name: str, classify: bool, x: pd.DataFrame, y: np.ndarray, rows: int, seed: int) -> dict[str, float]:
+    """The error on one split, and the CPU time of the fit."""
+    y = np.unique(y, return_inverse=True)[1] if classify else y.astype(float)
+    train, test = train_test_split(
+        np.arange(len(y)), train_size=TRAINING_SHARE, random_state=seed, stratify=y if classify else None
+    )
+    train, test, categories = train[:rows], test[:MOST_TEST_ROWS], list(x.select_dtypes(exclude="number"))
+    if name != "widelimit":  # CatBoost takes no missing category, and the others no missing number
+        x = x.assign(**{column: x[column].map(str).fillna("").astype("category") for column in categories})
+        x = x if name == "CatBoost" else x.fillna(x.iloc[train].median(numeric_only=True))
+    model = default_model(name, classify, categories)
+    with threadpool_limits(1), contextlib.redirect_stdout(io.StringIO()):
+        start = time.process_time()
+        model.fit(x.iloc[train], y[train])
+        seconds = time.process_time() - start
+        outputs = model.predict_proba(x.iloc[test]) if classify else model.predict(x.iloc[test])
+    truth = np.eye(y.max() + 1)[y[test]] if classify else y[test]
+    return {
+        "error": float(np.sqrt(np.sum((outputs.reshape(truth.shape) - truth) ** 2) / len(test))),
+        "seconds": seconds,
+    }
 
 
-def accuracy(listing: Path, repeats: int) -> None:
-    print_header("Table", "Rows × columns", *NAMES, "Our held-out estimate", "Coverage")
-    ranks = []
-    for name, classify, x, y in tables(listing):
-        errors, estimate, coverage = compare(classify, x, y, repeats)
-        ranks.append(rankdata(errors))
-        show = "{:.1%}".format if classify else lambda error: f"{error:,.0f}" if error > 1000 else f"{error:#.4g}"
-        cells = [f"**{show(error)}**" if error == errors.min() else show(error) for error in errors]
-        print_row(name, f"{len(x):,} × {x.shape[1]}", *cells, show(estimate), "" if classify else f"{coverage:.1%}")
-    print_row("Mean rank", "", *(f"{rank:.2f}" for rank in np.mean(ranks, axis=0)), "", "")
+def remembered(cache: Path, name: str, table: str, data: tuple[Any, ...], rows: int, seed: int) -> dict[str, float]:
+    """A peer runs once, and widelimit again whenever its code has changed."""
+    folder = name
+    if name == "widelimit":
+        sources = sorted(Path(importlib.util.find_spec(name).origin).parent.rglob("*.py"))
+        folder += "-" + hashlib.sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()[:12]
+    path = cache / folder / f"{table.replace('/', '-')}-{rows}-{seed}.json"
+    if not path.exists():
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(json.dumps(measured(name, *data, rows, seed)))
+    return json.loads(path.read_text())
+
+
+def accuracy(listing: Path, folder: Path | None, cache: Path, models: list[str], rows: int, repeats: int) -> None:
+    print_header("Table", "Rows × columns", *models)
+    errors, seconds = [], []
+    for table, *data in tables(listing, folder):
+        runs = [[remembered(cache, name, table, data, rows, seed) for seed in range(repeats)] for name in models]
+        errors.append([np.sqrt(np.mean([run["error"] ** 2 for run in each])) for each in runs])
+        seconds.append([np.mean([run["seconds"] for run in each]) for each in runs])
+        texts = [f"{error:,.0f}" if error > 1000 else f"{error:#.4g}" for error in errors[-1]]
+        cells = [
+            f"**{text}**" if error == min(errors[-1]) else text for text, error in zip(texts, errors[-1], strict=True)
+        ]
+        print_row(table, f"{min(rows, int(TRAINING_SHARE * len(data[1]))):,} × {data[1].shape[1]}", *cells)
+    if len(models) > 1:
+        summary(models, np.array(errors), np.array(seconds))
+
+
+def summary(models: list[str], errors: np.ndarray, seconds: np.ndarray) -> None:
+    """Of the first model against the others. The standard errors are those of resampling the tables."""
+    draws = np.random.default_rng(0).integers(len(errors), size=(2000, len(errors)))
+
+    def cell(statistic: Any, values: np.ndarray, form: str) -> str:
+        return f"{statistic(values):{form}} ± {np.std(statistic(values[draws], axis=-1)):{form}}"
+
+    def geometric_mean(values: np.ndarray, axis: int | None = None) -> np.ndarray:
+        return np.exp(np.log(values).mean(axis))
+
+    print_header("Against", "Ratio of errors", "Tables won", "Lost by over 10%", "Ratio of CPU times")
+    for name, at in [*zip(models[1:], range(1, len(models)), strict=True), ("The best on each table", None)]:
+        ratios = errors[:, 0] / (errors[:, at] if at else errors[:, 1:].min(axis=1))
+        counts = cell(np.sum, ratios < 1, ".0f"), cell(np.sum, ratios > 1.1, ".0f")
+        slower = cell(np.median, seconds[:, 0] / seconds[:, at], ".2f") if at else ""
+        print_row(name, cell(geometric_mean, ratios, ".3f"), *counts, slower)
 
 
 def speed() -> None:
@@ -111,8 +147,15 @@ def speed() -> None:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", type=Path, default=Path(__file__).with_name("tables.txt"))
-    parser.add_argument("--repeats", type=int, default=1, help="of five-fold cross-validation")
+    parser.add_argument("--folder", type=Path, help="of the tables that are files; without it they are left out")
+    parser.add_argument("--cache", type=Path, default=Path("build/tables"), help="of the scores")
+    parser.add_argument("--models", nargs="+", choices=MODELS, default=MODELS)
+    parser.add_argument("--rows", type=int, default=1500, help="the most to train on")
+    parser.add_argument("--repeats", type=int, default=1, help="of the split")
     parser.add_argument("--speed", action="store_true", help="time the command line instead")
-    arguments = parser.parse_args()
-    logging.getLogger("widelimit").setLevel(logging.ERROR)
-    speed() if arguments.speed else accuracy(arguments.tables, arguments.repeats)
+    given = parser.parse_args()
+    for name in ("widelimit", "pytorch_lightning"):
+        logging.getLogger(name).setLevel(logging.ERROR)
+    speed() if given.speed else accuracy(
+        given.tables, given.folder, given.cache, given.models, given.rows, given.repeats
+    )
