@@ -190,6 +190,18 @@ def test_a_network_with_no_biases_beats_a_grid(activation, kind):
     assert wl.KernelRegressor(kernel(0.1, 0), tune=True).fit(X, Y).log_marginal_likelihood_ > best
 
 
+@pytest.mark.parametrize("composed", [False, True])
+def test_branches_that_must_be_alike_are_tuned_as_the_one_branch_that_they_equal(composed):
+    def tuned(first):
+        net = wl.Serial(first, wl.Erf())
+        kernel = wl.Composed(wl.Linear(), net) if composed else wl.Kernel(net, kind="nngp")
+        return wl.KernelRegressor(kernel, tune=True).fit(X, Y)
+
+    branch = wl.Serial(wl.Dense(4, w_std=0.3), wl.Gaussian(1, -2), wl.Dense(4)) if composed else wl.Dense(4, w_std=0.3)
+    joined, single = tuned(wl.Concat(branch, branch)), tuned(branch)
+    assert joined.log_marginal_likelihood_ == pytest.approx(single.log_marginal_likelihood_, abs=0.01)
+
+
 def test_a_float32_kernel_reaches_the_top_of_its_float64_form():
     net = wl.Serial(wl.Conv(4, w_std=0.5), wl.Erf(), wl.AvgPool(2), wl.Flatten(), wl.Dense(1))
     quick, exact = (wl.Kernel(net, kind="nngp", engine=engine) for engine in ("cpu", "reference"))

@@ -7,6 +7,7 @@ derivatives in K are exact, and those of K in its settings are differences, so a
 import math
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -14,7 +15,7 @@ import numpy as np
 from scipy.optimize import lsq_linear
 
 from widelimit._util.checks import Array
-from widelimit._util.errors import ResourceError, WidelimitError
+from widelimit._util.errors import ArchitectureError, ResourceError, WidelimitError
 from widelimit._util.progress import Callback
 from widelimit.estimators.likelihood import Factored, Observed
 from widelimit.kernels.base import BaseKernel
@@ -33,18 +34,20 @@ Entries = Callable[[BaseKernel], Array]  # a new matrix, between the samples of 
 class Coordinates:
     """A point has the logarithm of the relative ridge, and then of each setting, or its asinh if it may be negative."""
 
-    def __init__(self, kernel: BaseKernel) -> None:
-        given = kernel.settings
-        self._given, self._signed = kernel, {name: _accepts(kernel, name, -1.0) for name in given}
+    def __init__(self, kernel: BaseKernel, trial: Entries) -> None:
+        """`trial` gives a kernel's smallest matrix. Each of `names` stands for the settings that are tied to it."""
+        given, self._given, self._tied = kernel.settings, kernel, _ties(kernel, trial)
+        self._signed = {name: _accepts(kernel, tied, -1.0) for name, tied in self._tied.items()}
         # A setting of 0 switches something off, and stays. But biases are off by default.
-        values = {name: value or _FIRST_BIAS * name.endswith("b_std") for name, value in given.items()}
-        self.names = [name for name in given if values[name] or self._signed[name]]
+        values = {name: given[name] or _FIRST_BIAS * name.endswith("b_std") for name in self._tied}
+        self.names = [name for name in values if values[name] or self._signed[name]]
         self.start = np.array([0, *((math.asinh if self._signed[at] else math.log)(values[at]) for at in self.names)])
 
     def kernel(self, point: Array, digits: int = 17) -> BaseKernel:
         pairs = zip(self.names, point[1:], strict=True)
         values = {name: (math.sinh if self._signed[name] else math.exp)(place) for name, place in pairs}
-        return self._given._with_settings({name: float(f"{value:.{digits}g}") for name, value in values.items()})
+        rounded = {one: float(f"{value:.{digits}g}") for name, value in values.items() for one in self._tied[name]}
+        return self._given._with_settings(rounded)
 
     def strides(self) -> Iterator[tuple[Array, int]]:
         """For each kind of scale, a stride that moves it in all layers of a network, and how many to take at most."""
@@ -54,9 +57,23 @@ class Coordinates:
             yield stride, _STRIDES_OF_WEIGHTS if kind.endswith("std") else _STRIDES
 
 
-def _accepts(kernel: BaseKernel, name: str, value: float) -> bool:
+def _ties(kernel: BaseKernel, trial: Entries) -> dict[str, list[str]]:
+    """Equal settings that cannot change alone, as in the branches of a Concat that must be alike, after their first."""
+    groups: dict[object, list[str]] = {}
+    for name, value in kernel.settings.items():
+        key: object = name
+        with suppress(WidelimitError):
+            try:
+                trial(kernel._with_settings({name: 0.99 * value or _FIRST_BIAS}))
+            except ArchitectureError:
+                key = name.rpartition(".")[2], value
+        groups.setdefault(key, []).append(name)
+    return {names[0]: names for names in groups.values()}
+
+
+def _accepts(kernel: BaseKernel, names: list[str], value: float) -> bool:
     try:
-        kernel._with_settings({name: value})
+        kernel._with_settings(dict.fromkeys(names, value))
     except WidelimitError:
         return False
     return True

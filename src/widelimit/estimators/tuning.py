@@ -72,7 +72,8 @@ def tuned(
     progress: Progress,
 ) -> tuple[BaseKernel, float | None]:
     """The best kernel and ridge for a seeded choice of the samples. Constant targets leave both as they were."""
-    coordinates, order = Coordinates(job.kernel), np.random.default_rng(0).permutation(len(seen.firsts))
+    coordinates = Coordinates(job.kernel, job.entries_of(seen.firsts[:1]))
+    order = np.random.default_rng(0).permutation(len(seen.firsts))
     sizes = _stage_sizes(job, len(coordinates.names), asked, *seen.targets.shape)
     lowest = max(_LOWEST_RIDGE, 10 * noise_level(np.ones(len(order)), job.precision))
     bounds = math.log(lowest), math.log(_HIGHEST_RIDGE)
