@@ -70,6 +70,19 @@ def test_beyond_the_rank_it_is_the_limit_of_a_small_ridge():
     assert sorted(wl.select(wl.Rbf(1.0), np.zeros((9, 2)), 9)) == list(range(9))
 
 
+@pytest.mark.parametrize("options", [{}, {"toward": NEW}, {"known": KNOWN}], ids=["plain", "toward", "known"])
+def test_a_function_that_rounds_more_than_it_says_gives_distinct_rows_beyond_its_rank(options):
+    chosen = wl.select(lambda a, b: a.astype(np.float32) @ b.astype(np.float32).T, POOL, 100, **options)
+    assert len(set(chosen)) == 100
+    assert "known" in options or chosen[:3].tolist() == wl.select(wl.Linear(), POOL, 3, **options).tolist()
+
+
+@pytest.mark.parametrize("scale", [1e-100, 1e100])
+def test_the_kernels_scale_does_not_count(scale):
+    expected = by_definition(POOL @ POOL.T, 150, 3, toward=list(range(9)))
+    assert wl.select(wl.Linear(), scale * POOL, 3, toward=range(9)).tolist() == expected
+
+
 def test_copies_come_last():
     assert sorted(wl.select(KERNEL, np.tile(KNOWN, (5, 1)), 6) % 6) == list(range(6))
 
@@ -106,6 +119,8 @@ def test_it_beats_a_random_choice_of_digits():
         ({"toward": []}, "toward is empty"),
         ({"memory": 1000}, "smaller pool"),
         ({"kernel": lambda a, b: -a @ b.T}, "not positive semidefinite"),
+        ({"kernel": lambda a, b: np.tanh(a @ b.T + 1), "count": 40}, "not positive semidefinite"),
+        ({"kernel": lambda a, b: np.tanh(a @ b.T + 1), "count": 40, "toward": NEW}, "not positive semidefinite"),
     ],
 )
 def test_bad_input(options, message):

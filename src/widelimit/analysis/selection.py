@@ -23,6 +23,7 @@ from widelimit.solvers.system import noise_level
 
 _MOST_CANDIDATES = 256
 _COLUMNS_PER_BLOCK = 8192
+_LARGEST_ERROR = 1e-3  # of a variance, as a share of the largest, that rounding may explain
 _ROWS_PER_SQUARE = 8  # from which the diagonal of a plain function is read
 
 
@@ -146,15 +147,28 @@ class _Posterior:
     def __init__(self, entries: _Entries, known: Array, toward: Array, ridge: float, count: int) -> None:
         self._entries, self.variances, size = entries, entries.diagonal(), len(entries.pool)
         noise = noise_level(self.variances, entries.kernel.precision)
-        if self.variances.min() < -100 * noise:
-            raise WidelimitError(f"The kernel is not positive semidefinite: k(x, x) is {self.variances.min():.3g}.")
+        self._largest_error = max(_LARGEST_ERROR * self.variances.max(), 100 * noise)
         # The floor keeps the choice meaningful beyond the kernel's rank, where it is the limit of a small ridge.
         self._ridge, self._filled = max(ridge, 10 * noise), len(known)
+        self._allow_for_errors()
         self._factor, self._cross = np.empty((len(known) + count, size)), np.empty((len(toward), size))
         for at in spans(size * bool(len(toward)), _COLUMNS_PER_BLOCK):
             self._cross[:, at] = entries.between(toward, entries.pool[at])
         if len(known):
             self._know(known, toward)
+            self._allow_for_errors()
+        # Only the gains' order counts, and their squares must stay in range.
+        self._cross /= max(self._cross.max(initial=0), -self._cross.min(initial=0)) or 1
+
+    def _allow_for_errors(self) -> None:
+        """A negative variance shows how large the entries' errors really are. A smaller ridge would magnify them."""
+        least = self.variances.min(where=self.variances != -np.inf, initial=0)
+        if not -least <= self._largest_error:
+            raise WidelimitError(
+                f"The kernel is not positive semidefinite: it gives a variance of {least:.3g}. If that comes from "
+                "rounding, as in float32, pass a ridge well above the entries' errors."
+            )
+        self._ridge = max(self._ridge, -10 * least)
 
     def _know(self, known: Array, toward: Array) -> None:
         entries, own = self._entries, self._entries.between(known)
@@ -178,6 +192,8 @@ class _Posterior:
             covariance -= np.outer(row, row)
             variances -= row**2
             variances[at] = -np.inf
+            if variances.min(where=variances != -np.inf, initial=0) < -self._ridge:
+                break
         return batch
 
     def most_telling(self) -> list[int]:
@@ -195,6 +211,7 @@ class _Posterior:
                 target -= target[chosen] / deviation * row
             self.variances -= row**2
             self.variances[chosen] = -np.inf
+            self._allow_for_errors()
         self._filled += len(batch)
 
     def _deviation(self, variances: Any) -> Array:
