@@ -144,10 +144,12 @@ def test_a_fit_says_so_of_relus_ntk_which_collapses_more_slowly():
         wl.KernelClassifier(wl.Kernel(wl.mlp(22, w_std=1.0), engine="reference")).fit(X, Y > 0)
 
 
-def test_a_fit_blames_the_inputs_where_the_network_is_sound():
+@pytest.mark.parametrize("fit_intercept", [True, False])
+def test_a_fit_blames_the_inputs_where_the_network_is_sound(fit_intercept):
     with pytest.warns(wl.SingularMatrixWarning, match="collapsed to a constant.*Standardize.*smaller sigma"):
-        wl.KernelRegressor(wl.Rbf(1e9), ridge=1).fit(X, Y)
+        wl.KernelRegressor(wl.Rbf(1e9), ridge=1, fit_intercept=fit_intercept).fit(X, Y)
     with warnings.catch_warnings(action="error"):
+        wl.KernelRegressor(wl.Rbf(1e3), ridge=1, fit_intercept=fit_intercept).fit(X, Y)
         wl.KernelRegressor(wl.Kernel(wl.mlp(2), kind="nngp", engine="reference")).fit(X + 1000, Y)
 
 

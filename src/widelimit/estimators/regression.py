@@ -83,8 +83,16 @@ class Regression:
         self._system = System(self.gram, 0.0, noise, gram._spare_bytes, predictions_only=True)
 
     def sees_no_differences(self) -> bool:
-        """Whether centring left only rounding error, as it does when one input has a huge offset."""
-        return self.gram.centred and self.gram._diagonal().sum() - self.gram.lift < 100 * self._system.noise
+        """Whether centring would leave only rounding error, as it does when one input has a huge offset."""
+        gram, limit = self.gram, 100 * self._system.noise
+        if gram.centred:
+            return gram._diagonal().sum() - gram.lift < limit
+        # The distances from one sample stand in for those from the mean, which would take the whole matrix.
+        diagonal = self.plain._diagonal()
+        if gram.weights @ (np.sqrt(np.abs(diagonal)) - np.sqrt(abs(diagonal[0]))) ** 2 >= 2 * limit:
+            return False
+        row = self.plain._block(np.arange(1), np.arange(len(diagonal)))[0]
+        return gram.weights @ (diagonal + diagonal[0] - 2 * row) < 2 * limit
 
     def system(self, ridge: float) -> System:
         return replace(self._system, ridge=ridge)
