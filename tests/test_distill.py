@@ -132,6 +132,11 @@ def test_a_stopped_run_continues_to_the_same_bits(tmp_path, monkeypatch, killed)
     assert not np.allclose(wl.distill(**job, seed=1)[0], continued[0])
 
 
+def test_a_checkpoint_that_the_system_refuses_to_name(tmp_path):
+    with pytest.raises(wl.WidelimitError, match=r"Cannot write.*too long"):
+        wl.distill(wl.Linear(), np.eye(3), np.ones(3), 1, steps=1, checkpoint=tmp_path / ("a" * 300))
+
+
 def test_a_checkpoint_of_version_1_continues(tmp_path):
     job = JOB | {"y": (VALUES > 0).astype(int)}
     path, reports = shutil.copy(Path(__file__).parent / "fixtures/distillation_v1.checkpoint", tmp_path), []

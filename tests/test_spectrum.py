@@ -110,6 +110,8 @@ def test_a_matrix_beyond_the_memory_is_never_formed():
         (lambda: wl.spectrum(wl.gram(KERNEL, X[:2], X[2:4])), "with themselves"),
         (lambda: wl.spectrum([[1, 2], [2, 1]]), "not positive semidefinite"),
         (lambda: wl.spectrum(K, Y[:5]), "one row for each"),
+        (lambda: wl.spectrum(K, []), "y is empty"),
+        (lambda: EXACT.learning_curve([[1], [1, 2]], 0), "sizes must be an array of numbers"),
         (lambda: wl.spectrum(K, method="eigh", memory="1MB"), "lanczos"),
         (lambda: wl.spectrum(np.eye(2)).alignment, "needs the targets"),
         (lambda: EXACT.learning_curve([900], 0), "from 1 to 899"),

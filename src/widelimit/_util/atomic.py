@@ -16,8 +16,11 @@ _ABANDONED_SECONDS = 3600
 
 def check_writable(path: Path) -> None:
     """Refuse a destination that cannot be written. Call it before long work, too."""
-    folder = path.resolve().parent
-    if path.exists() and not path.is_file():
+    try:
+        folder, is_taken = path.resolve().parent, path.exists() and not path.is_file()
+    except OSError as error:  # as for too long a name, or a folder that may not be entered
+        raise WidelimitError(f"Cannot write {path}: {error.strerror}. Choose another path.") from None
+    if is_taken:
         raise WidelimitError(f"Cannot write {path}: it is a folder or a device. Name an ordinary file.")
     if not folder.is_dir():
         raise WidelimitError(f"Cannot write {path}: the folder {folder} does not exist. Create it first.")

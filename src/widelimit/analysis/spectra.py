@@ -71,7 +71,7 @@ def spectrum(
 
 def _targets(y: ArrayLike, matrix: Gram) -> Array:
     """Classes become the centred one-hot columns that a classifier regresses on."""
-    if (labels := np.asarray(y, object)).ndim == 1 and all(isinstance(label, str) for label in labels):
+    if (labels := np.asarray(y, object)).ndim == 1 and len(labels) and all(isinstance(one, str) for one in labels):
         classes, numbers = np.unique(labels, return_inverse=True)
         y = (numbers[:, None] == np.arange(len(classes))) - 1 / len(classes)
     check_rows(targets := real_array("y", y), matrix)
@@ -116,7 +116,7 @@ class Spectrum:
         With eᵢ = λᵢ / N, it solves n = Σ eᵢ / (eᵢ + κ) + ridge / κ (Simon et al. 2021). The sizes must be below N.
         """
         self._with_targets("A learning curve")
-        counts, ridge = real_array("sizes", np.ravel(sizes)), real_number("ridge", ridge, minimum=0)
+        counts, ridge = real_array("sizes", np.asarray(sizes, object).ravel()), real_number("ridge", ridge, minimum=0)
         if counts.min() < 1 or counts.max() >= self.size:
             raise WidelimitError(
                 f"sizes must be from 1 to {self.size - 1:,}, below the spectrum's {self.size:,} samples, but they run "
