@@ -133,8 +133,8 @@ def test_normalized_rff_at_every_angle(kind, gamma):
         assert 0 < relative_error(found, expected) < 1e-6
 
 
-def assert_within_precision(net, x1, x2=None, kind="ntk"):
-    kernel, reference = (wl.Kernel(net, kind=kind, engine=engine) for engine in ("cpu", "reference"))
+def assert_within_precision(net, x1, x2=None, **options):
+    kernel, reference = (wl.Kernel(net, engine=engine, **options) for engine in ("cpu", "reference"))
     bound = kernel.precision * np.maximum.outer(reference.diag(x1), reference.diag(x1 if x2 is None else x2))
     assert (np.abs(kernel(x1, x2) - reference(x1, x2)) <= bound).all()
 
@@ -150,6 +150,15 @@ def test_a_factor_that_float32_rounds_does_not_bend_small_angles(layers):
     x, noise = np.split(np.random.default_rng(0).standard_normal((65, 16, 16, 3)), [1])
     near = x + np.geomspace(3e-3, 0.5, 64)[:, None, None, None] * noise
     assert_within_precision(wl.Serial(*layers, wl.Flatten(), wl.Dense(1)), x, near)
+
+
+@pytest.mark.parametrize("b_std", [1e-4, 3e-3])
+def test_a_blank_background_counts_by_its_tangent_kernel(b_std):
+    """In the standard parametrization, a tiny bias adds almost nothing to Σ, and 1 to Θ."""
+    x = np.zeros((4, 16, 16, 1))
+    x[:, 7:9, 7:9] = np.random.default_rng(0).standard_normal((4, 2, 2, 1))
+    net = wl.Serial(*[wl.Conv(16, w_std=2**0.5, b_std=b_std), wl.Relu()] * 3, wl.GlobalAvgPool(), wl.Dense(1))
+    assert_within_precision(net, x, parametrization="standard")
 
 
 def test_photographs_stay_in_float32_although_some_of_their_patches_are_parallel():

@@ -59,6 +59,7 @@ def test_a_gradient_larger_than_the_card_is_batched(launches, monkeypatch):
 @pytest.mark.parametrize("fault", ["values", "slopes"])
 def test_a_card_that_disagrees_with_the_cpu_is_an_error(gpu, monkeypatch, fault):
     monkeypatch.setattr("widelimit.engines.differentiable.kernel._VALUES_WORTH_COMPILING", 0)
+    monkeypatch.setattr("widelimit.engines.differentiable.kernel._VALUES_WORTH_FLOAT32", 0)
     if fault == "values":
         monkeypatch.setattr(source.Value, "sqrt", lambda self: self)
     else:

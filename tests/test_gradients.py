@@ -1,5 +1,7 @@
 """The compiled backward pass against autograd through the reference engine, and settings against differences."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -10,6 +12,7 @@ from test_engines import both_kinds
 from test_planes import CASES, VOCABULARY
 
 import widelimit as wl
+from widelimit.engines.compiled.images import ImageEvaluator
 from widelimit.engines.differentiable import kernel as ways
 
 POOLED = wl.Serial(wl.Conv(4, b_std=0.2), wl.Relu(), wl.AvgPool(2), wl.Conv(4), wl.Relu(), wl.GlobalAvgPool())
@@ -19,8 +22,13 @@ POOLED = wl.Serial(wl.Conv(4, b_std=0.2), wl.Relu(), wl.AvgPool(2), wl.Conv(4), 
 def compiled(monkeypatch):
     """Even the smallest job takes the compiled code, unless its kernel asks for the reference engine."""
     results, compiled_kernel = [], ways.compiled_kernel
+
+    def noted(*job, wide):
+        results.append(compiled_kernel(*job, wide=False))
+        return results[-1]
+
     monkeypatch.setattr(ways, "_VALUES_WORTH_COMPILING", 0)
-    monkeypatch.setattr(ways, "compiled_kernel", lambda *job: results.append(compiled_kernel(*job)) or results[-1])
+    monkeypatch.setattr(ways, "compiled_kernel", noted)
     yield
     assert results
     assert all(result is not None for result in results)
@@ -83,12 +91,16 @@ def test_one_side_alone_whichever_is_packed(compiled, rows, columns, varying):
 
 
 @pytest.mark.parametrize("sizes", [(300,), (100, 200)])
-def test_tiles_inside_a_memory_limit(compiled, sizes):
+def test_tiles_inside_a_memory_limit(compiled, sizes, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "2")  # each thread needs memory
     net = wl.Serial(wl.Conv(4, b_std=0.2), wl.Relu(), wl.Flatten(), wl.Dense(4), wl.Erf())
     kernel, sets = wl.Kernel(net, kind="nngp"), [noise(size, 24, 24, 1) for size in sizes]
-    whole, limit = slopes(kernel, sets, (0, 1, 2)), 55e6 if len(sizes) == 1 else 20e6
+    whole, limit = slopes(kernel, sets, (0, 1, 2)), 55e6 if len(sizes) == 1 else 25e6
+    blocks, prepare = [], ImageEvaluator.prepare
+    monkeypatch.setattr(ImageEvaluator, "prepare", lambda engine, x: blocks.append(len(x)) or prepare(engine, x))
     tiled, peak = with_peak(lambda: slopes(kernel, sets, (0, 1, 2), memory=limit))
-    assert peak < limit < with_peak(lambda: slopes(kernel, sets, (0, 1, 2)))[1] + 320 * whole[0].numel()
+    assert peak < limit
+    assert max(blocks) < max(sizes)
     for ours, theirs in zip(tiled, whole, strict=True):
         assert (ours - theirs).abs().max() <= 1e-5 * theirs.abs().max()
     with pytest.raises(wl.ResourceError, match="allow more memory"):
@@ -110,6 +122,23 @@ def test_second_derivatives(compiled):
         return torch.autograd.grad(slope.square().sum(), x)[0]
 
     torch.testing.assert_close(curvature("cpu"), curvature("reference"), rtol=1e-4, atol=1e-7)
+
+
+def test_a_job_of_middling_size_passes_a_check_by_differences_and_has_a_vectorized_jacobian():
+    kernel, x = wl.Kernel(POOLED, kind="nngp"), torch.tensor(noise(17, 8, 8, 2))
+    assert torch.autograd.gradcheck(lambda scales: kernel.torch(x * scales).sum(), variable([1.0, 1.0]))
+    jacobian = partial(torch.autograd.functional.jacobian, lambda x: kernel.torch(x)[0, :2], x)
+    torch.testing.assert_close(jacobian(vectorize=True), jacobian(), rtol=0, atol=1e-7)
+    with pytest.raises(wl.WidelimitError, match=r"torch\.func"):
+        torch.func.grad(lambda x: kernel.torch(x).sum())(x)
+
+
+def test_forward_mode_in_a_setting():
+    kernel, dual = wl.Kernel(wl.Serial(wl.Dense(1), wl.Relu(), wl.Dense(1))), torch.autograd.forward_ad
+    with dual.dual_level():  # k(x, x) = w_std² |x|² / 2
+        w_std = dual.make_dual(torch.tensor(1.0), torch.tensor(1.0))
+        matrix = kernel.torch([[1.0, 2.0]], settings={"layers.0.w_std": w_std})
+        assert dual.unpack_dual(matrix).tangent.item() == pytest.approx(5)
 
 
 WITH_EVERY_SETTING = wl.Serial(

@@ -21,10 +21,17 @@ class Ends(NamedTuple):
 class BodyPass:
     """Between its two directions it keeps a bit for each pair, and the fields of only the last tile."""
 
-    def __init__(self, engine: ImageEvaluator, x1: Array, x2: Array, wanted: Array, side: int) -> None:
+    def __init__(self, engine: ImageEvaluator, x1: Array, x2: Array, wanted: Array, side: int, wide: bool) -> None:
+        """If `wide`, every pair runs in float64."""
         self._engine, self._sets, self._wanted, self._side = engine, (x1, x2), wanted, side
         self._in_float32 = np.zeros_like(wanted)
-        self._prepared = lru_cache(maxsize=2)(lambda which, at: engine.prepare((x1, x2)[which][at : at + side]))
+
+        @lru_cache(maxsize=2)
+        def prepared(which: int, start: int) -> Images:
+            images = engine.prepare((x1, x2)[which][start : start + side])
+            return images._replace(safe=images.safe & (not wide))
+
+        self._prepared = prepared
 
     @staticmethod
     def working_bytes(engine: ImageEvaluator, side: int) -> int:
@@ -40,7 +47,7 @@ class BodyPass:
         """None if an image needs more than the compiled code can give. Of one set, it pairs the lower triangle."""
         ends = Ends(np.zeros((2, *self._wanted.shape)), *(np.zeros((2, len(x))) for x in self._sets))
         for rows, first, columns, second in self._tiles():
-            if any(one.fragile.any() or not np.isfinite(one.fields[64]).all() for one in (first, second)):
+            if any((one.fragile | one.unreached).any() for one in (first, second)):
                 return None
             found, trusted = self._engine.pair_ends(first, second, self._wanted[rows, columns], lambda _: None)
             ends.pairs[:, rows, columns], self._in_float32[rows, columns] = found[:2], trusted
@@ -49,32 +56,26 @@ class BodyPass:
         return ends
 
     def backward(self, seeds: Ends, *, first: bool, second: bool, settings: bool) -> Slopes:
-        """The slopes that are asked for. Those of one set are all in `first`."""
-        engine, body, alone = self._engine, self._engine.body, self._sets[0] is self._sets[1]
-        # So that they stay far from the ends of float32's range.
-        scale = max(np.abs(part).max() for part in seeds) or 1.0
+        """The slopes that are asked for."""
+        engine, body = self._engine, self._engine.body
+        scale = max(np.abs(part).max() for part in seeds) or 1.0  # so that they stay inside float32's range
+        own_seeds = seeds.first / scale, seeds.second / scale
+        sides = zip(self._sets, (first, second), strict=True)
+        of_pixels = [np.zeros((len(x), body.pixels)) if asked else None for x, asked in sides]
         of_settings = np.zeros(len(body.settings)) if settings else None
-        needed = first or settings, (first if alone else second) or settings
-        of_pixels = [
-            np.zeros((len(x), body.pixels * one)) for x, one in zip(self._sets[: 2 - alone], needed, strict=False)
-        ]
-        own_seeds = [seeds.first / scale, seeds.second / scale]
 
         for rows, left, columns, right in self._tiles():
-            of_fields = [
-                np.zeros_like(one.fields[64]) if n else None for one, n in zip((left, right), needed, strict=True)
-            ]
+            of_left = np.zeros_like(left.fields[64]) if first or settings else None
+            of_right = np.zeros_like(right.fields[64]) if second or settings else None
             trusted, part = self._in_float32[rows, columns], seeds.pairs[:, rows, columns] / scale
             for bits, chosen in ((32, trusted), (64, self._wanted[rows, columns] & ~trusted)):
-                slopes = Slopes(of_fields[0], of_fields[1], of_settings)
+                slopes = Slopes(of_left, of_right, of_settings)
                 engine.run_back(left.fields[bits], right.fields[bits], np.where(chosen, part, 0), slopes)
-            for which, (images, span) in enumerate(((left, rows), (right, columns))):
-                if (found := of_fields[which]) is not None:
-                    engine.recorder.record_back(images.fields[64], own_seeds[which][:, span], found, of_settings)
-                    of_pixels[which and not alone][span] += found[:, : body.pixels]
-                    own_seeds[which][:, span] = 0  # they count once
-        return Slopes(
-            scale * of_pixels[0] if first else None,
-            scale * of_pixels[1] if second and not alone else None,
-            None if of_settings is None else scale * of_settings,
-        )
+            blocks = (left, rows, of_left), (right, columns, of_right)
+            for (images, span, of_fields), own, total in zip(blocks, own_seeds, of_pixels, strict=True):
+                if of_fields is not None:
+                    engine.recorder.record_back(images.fields[64], own[:, span], of_fields, of_settings)
+                    own[:, span] = 0  # they count once
+                    if total is not None:
+                        total[span] += of_fields[:, : body.pixels]
+        return Slopes(*(None if total is None else scale * total for total in (*of_pixels, of_settings)))

@@ -66,6 +66,7 @@ class Images(NamedTuple):
     safe: Array  # in float32
     gaps: Array  # the least that a kink in the body can take in float32
     fragile: Array  # even in float64
+    unreached: Array  # by the series of an activation
     inverse_norms: Array  # at the end of the body, each raised by half of its least gap there
     head: Array  # its fields
     own: Callable[[], tuple[Array, Array]]  # Σ and Θ at the end of the body, as (2, samples), and the diagonal
@@ -103,7 +104,6 @@ class ImageEvaluator(Evaluator[Images]):
         safe, gaps, head_gaps = conditioning(body, found, guard.precision, fields, own.end)
         unreached = guard.unreached(start, peaks, own.end)
         fragile = (guard.safe_gaps(found) > 0) & ~unreached
-        fields[unreached, body.peaks] = np.nan  # which the backward pass looks for
 
         @cache
         def with_itself() -> tuple[Array, Array]:
@@ -116,7 +116,7 @@ class ImageEvaluator(Evaluator[Images]):
         head = self.head.fields(own.variances, 0 * own.end)
         inverse_norms = NUMPY.reciprocal(np.sqrt(own.end)) * (1 + head_gaps / 2)
         by_bits = {64: fields, 32: fields.astype(np.float32)}
-        return Images(by_bits, safe, gaps, fragile, inverse_norms, head, with_itself)
+        return Images(by_bits, safe, gaps, fragile, unreached, inverse_norms, head, with_itself)
 
     def _in_reference(self, pixels: Array) -> Checked:
         job = "The network magnifies the rounding error of these images, and checking that"

@@ -14,7 +14,6 @@ from widelimit.networks.maths import PARALLEL_GAP, Maths, Summary
 class Kink(NamedTuple, Generic[Raw]):
     gap: Raw  # 1 − |cos θ|
     root: Raw  # of the gap
-    size: Raw  # of the covariance
 
 
 class TracedMaths(Maths, Generic[Raw]):
@@ -85,10 +84,10 @@ class TracedMaths(Maths, Generic[Raw]):
     def arc_cosine(self, cov: Traced[Raw], first: Summary, second: Summary) -> tuple[Traced[Raw], Traced[Raw]]:
         (norm1, inverse1), (norm2, inverse2) = first, second
         # Rounding can make the gap slightly negative. Its absolute value is as accurate as 0, and cheaper.
-        gap = self.abs(norm1 * norm2 - (size := self.abs(cov)))
+        gap = self.abs(norm1 * norm2 - self.abs(cov))
         u = self._snap((gap * (inverse1 * inverse2)).at(1 / self._stretch))
         root, passed = u.sqrt(), cov if cov.nonnegative else self.maximum(cov, 0)
-        self.kinks.append(Kink(u, root, size.raw))
+        self.kinks.append(Kink(u, root))
         value = gap.raw * (self._quartic.of(u) if self._quartic else horner(u, self._p)) * root + passed.at(gap.scale)
         return Traced(value, gap.scale, True), self._rest(cov, u, root)
 

@@ -17,7 +17,7 @@ class LeastGap:
     def __init__(self, code: Code, form: Format) -> None:
         self._code, self._format, self._least = code, form, Variable(Vec.of(code, 1, form))
 
-    def note(self, number: int, kink: Kink[Vec]) -> None:
+    def note(self, number: int, kink: Kink[Vec], ntk: Vec) -> None:
         self._least.set(reduce(Vec.minimum, kink.gap.split(), self._least.get()))
 
     def so_far(self) -> Vec:
@@ -29,7 +29,7 @@ class LeastGap:
 
 
 class MeanGap(LeastGap):
-    """The one gap that would cause the same error as all elements together, each weighted by its covariance.
+    """The one gap that would cause the same error as all elements together, each weighted by the Θ that it scales.
 
     An element's error goes as 1 / √gap. Photographs have a few elements that are nearly parallel, among a million.
     """
@@ -42,11 +42,11 @@ class MeanGap(LeastGap):
             for one in (form, form.wide)
         )
 
-    def note(self, number: int, kink: Kink[Vec]) -> None:
+    def note(self, number: int, kink: Kink[Vec], ntk: Vec) -> None:
         errors, weights = self._sums[number]
-        slopes = kink.root.maximum(_LEAST_ROOT).rough_reciprocal()
-        errors.set(reduce(add, (slopes * kink.size).split(), errors.get()))
-        weights.set(reduce(add, kink.size.split(), weights.get()))
+        slopes, sizes = kink.root.maximum(_LEAST_ROOT).rough_reciprocal(), ntk.abs()
+        errors.set(reduce(add, (slopes * sizes).split(), errors.get()))
+        weights.set(reduce(add, sizes.split(), weights.get()))
 
     def so_far(self) -> Vec:
         for sums, earlier in zip(self._sums.values(), self._earlier.values(), strict=True):

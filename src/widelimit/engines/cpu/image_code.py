@@ -241,11 +241,11 @@ class ImageCode:
     def _apply(self, plane: Plane, placed: Placed, state: State[Vec], ys: list[Int], x: Int) -> State[Vec]:
         if placed.operation is not Branch.FORK and not isinstance(placed.operation, Swap):
             state = self._loaded(state, 4 if isinstance(placed.operation, Branch) else 2, ys, x)
-        state, kinks = self._pair.through(plane, placed, state, ys, x)
-        for kink in kinks:
-            if self._gap:
-                self._gap.note(placed.number, kink)
-        return state
+        after, kinks = self._pair.through(plane, placed, state, ys, x)
+        if self._gap and isinstance(ntk := state[-1], Traced):
+            for kink in kinks:
+                self._gap.note(placed.number, kink, ntk.raw)
+        return after
 
     def _frame(self, stage: int) -> Frame:
         return Frame.around(self._body.planes.stages[stage], self._body.planes.stages[stage].convolutions)

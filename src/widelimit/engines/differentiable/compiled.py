@@ -44,7 +44,9 @@ class _Body(torch.autograd.Function):
         return None, None, *(None if one is None else torch.from_numpy(one).to(x).reshape(x.shape) for one, x in slopes)
 
 
-def compiled_kernel(engine: ImageEvaluator, plan: Plan, x1: Tensor, x2: Tensor, memory: Memory) -> Tensor | None:
+def compiled_kernel(
+    engine: ImageEvaluator, plan: Plan, x1: Tensor, x2: Tensor, memory: Memory, *, wide: bool
+) -> Tensor | None:
     """None if the compiled code lacks a setting of the plan, or the digits that an image needs."""
     (leading, rest), alone = rewritten(plan), x1 is x2
     settings = [
@@ -60,19 +62,20 @@ def compiled_kernel(engine: ImageEvaluator, plan: Plan, x1: Tensor, x2: Tensor, 
     second = first if alone else after_leading_steps(TORCH, plan, leading, x2)
     pixels = TORCH.rounded(first)
     wanted = np.tril(~equal) if alone else ~equal
-    run = BodyPass(engine, pixels, pixels if alone else TORCH.rounded(second), wanted, side)
+    run = BodyPass(engine, pixels, pixels if alone else TORCH.rounded(second), wanted, side, wide)
     if (ends := run.forward(with_own=engine.needs_ends or equal.any())) is None:
         return None
 
     values = torch.stack([torch.as_tensor(one, dtype=torch.float64) for one in in_tensors((*settings, 0.0))])
-    pairs, *own = _Body.apply(run, ends, first, second, values)
+    pairs, own1, own2 = _Body.apply(run, ends, first, second, values)
+    if alone:
+        pairs, own2 = pairs + pairs.mT, own1
     head, tangent = Plan((1, 1), 1, (), in_tensors(rest.head)), engine.body.tangent
-    heads = [self_entries(TORCH, head, tangent, cov[:, None], ntk[:, None]) for cov, ntk in own[: 2 - alone]]
-    sides = Side(head, heads[0].variances, (), np.s_[:, None]), Side(head, heads[-1].variances, (), None)
-    cov, ntk = pairs + pairs.mT if alone else pairs
-    entries, _ = pair_entries(TORCH, tangent, cov, *sides, nowhere, ntk)
+    heads = [self_entries(TORCH, head, tangent, cov[:, None], ntk[:, None]) for cov, ntk in (own1, own2)]
+    sides = Side(head, heads[0].variances, (), np.s_[:, None]), Side(head, heads[1].variances, (), None)
+    entries, _ = pair_entries(TORCH, tangent, pairs[0], *sides, nowhere, pairs[1])
     # Equal samples take the diagonal's value, and each has half of its slope.
-    halves = (heads[0].diagonal[:, None] + heads[-1].diagonal) / 2
+    halves = (heads[0].diagonal[:, None] + heads[1].diagonal) / 2
     return torch.where(torch.from_numpy(equal).to(entries.device), halves, entries)
 
 

@@ -14,15 +14,15 @@ from widelimit._util.pytorch import Tensor, torch
 from widelimit._util.ragged import Ragged
 from widelimit.engines.differentiable.compiled import compiled_kernel
 from widelimit.engines.differentiable.reference import VALUES_PER_BATCH, reference_kernel
-from widelimit.engines.differentiable.stand_ins import Tracked, in_floats, tracked_in
+from widelimit.engines.differentiable.stand_ins import Tracked, in_floats, in_forward_mode, tracked_in
 from widelimit.engines.inputs import check_inputs
 from widelimit.engines.propagation import values_per_pair
 from widelimit.engines.routing import image_evaluators, require_engine
 from widelimit.networks.plan import Plan
 from widelimit.networks.torch_maths import TORCH
 
-# A smaller job is over before its code would be compiled, and in float64 it passes a check by finite differences.
-_VALUES_WORTH_COMPILING = VALUES_PER_BATCH
+_VALUES_WORTH_COMPILING = VALUES_PER_BATCH  # a smaller job is over before its code would be compiled
+_VALUES_WORTH_FLOAT32 = 1 << 23  # a smaller one is quick anyway, and in float64 it passes a check by finite differences
 
 
 def differentiable_kernel(
@@ -44,16 +44,17 @@ def differentiable_kernel(
     if missing := [name for one in settings for name in one.names - reached]:
         raise WidelimitError(
             f"Kernel.torch has no gradient in {missing[0]!r}: your own activations' settings have none, and neither "
-            "has one whose value switches its layer off. Pass it as a plain number."
+            "has one whose value makes its layer a simpler one, as in Dropout(0). Pass it as a plain number."
         )
 
     reference = partial(reference_kernel, plan, tangent, first, second, memory)
     inputs, result = [first, *[second] * (second is not first), *(one.tensor for one in settings)], None
-    large = len(first) * len(second) * values_per_pair(plan) > _VALUES_WORTH_COMPILING
+    values = len(first) * len(second) * values_per_pair(plan)
     with np.errstate(all="ignore"):
-        if large and not any(map(_in_forward_mode, inputs)):
+        if values > _VALUES_WORTH_COMPILING and not any(map(in_forward_mode, inputs)):
             for fast in image_evaluators(in_floats(plan), tangent, engine):
-                if (result := compiled_kernel(fast, plan, first, second, memory)) is not None:
+                result = compiled_kernel(fast, plan, first, second, memory, wide=values <= _VALUES_WORTH_FLOAT32)
+                if result is not None:
                     break
     result = reference() if result is None else _FirstOrder.apply(result, reference, *inputs)
     if not result.isfinite().all():
@@ -62,7 +63,7 @@ def differentiable_kernel(
 
 
 class _FirstOrder(torch.autograd.Function):
-    """A result that has only first derivatives. A backward pass that is itself differentiated takes the reference's."""
+    """A result that has only a plain backward pass. One that is differentiated or vectorized takes the reference's."""
 
     @staticmethod
     def forward(context: Any, result: Tensor, reference: Callable[[], Tensor], *inputs: Tensor) -> Tensor:
@@ -71,15 +72,22 @@ class _FirstOrder(torch.autograd.Function):
 
     @staticmethod
     def backward(context: Any, outer: Tensor) -> Any:
-        if not torch.is_grad_enabled():
+        if not (deeper := torch.is_grad_enabled()) and not _is_transformed(outer):
             return outer, None, *(None for _ in context.inputs)
         varying = [x for x in context.inputs if x.requires_grad]
-        slopes = iter(torch.autograd.grad(context.reference(), varying, outer, create_graph=True, allow_unused=True))
+        with torch.enable_grad():
+            result = context.reference()
+        slopes = iter(torch.autograd.grad(result, varying, outer, create_graph=deeper, allow_unused=True))
         return None, None, *(next(slopes) if x.requires_grad else None for x in context.inputs)
 
 
-def _in_forward_mode(x: Tensor) -> bool:
-    return torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+def _is_transformed(x: Tensor) -> bool:
+    """Under `vmap` and its relatives, a tensor has no memory that NumPy could read."""
+    try:
+        x.untyped_storage()
+    except NotImplementedError:
+        return True
+    return False
 
 
 def tensor_pair(x1: ArrayLike | Tensor, x2: ArrayLike | Tensor | None) -> tuple[Tensor, Tensor]:
@@ -97,6 +105,8 @@ def _tensor(name: str, x: ArrayLike | Tensor, device: torch.device | None) -> Te
         if isinstance(checked := samples(name, x), Ragged):
             raise WidelimitError(f"Kernel.torch takes only arrays, but {name} holds graphs or samples of unequal size.")
         return torch.from_numpy(np.array(checked, np.float64)).to(device)
+    if _is_transformed(x):
+        raise WidelimitError("A kernel's torch does not run under torch.func. Use torch.autograd or its functional.")
     if x.is_complex():
         raise WidelimitError(f"{name} must hold real numbers, not {x.dtype} values. Convert it first.")
     return x.to(device, torch.float64).view_as(x)

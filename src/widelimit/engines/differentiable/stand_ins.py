@@ -38,9 +38,13 @@ class Tracked(float):
         return self
 
     __mul__ = __rmul__ = _tracking(operator.mul)
-    __truediv__ = _tracking(operator.truediv)
-    __rsub__ = _tracking(lambda x, y: y - x)
+    __add__ = __radd__ = _tracking(operator.add)
+    __sub__, __rsub__ = _tracking(operator.sub), _tracking(lambda x, y: y - x)
+    __truediv__, __rtruediv__ = _tracking(operator.truediv), _tracking(lambda x, y: y / x)
     __pow__ = _tracking(operator.pow)  # type: ignore[assignment]
+
+    def __neg__(self) -> float:
+        return -1 * self
 
 
 def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -54,13 +58,17 @@ def plain_settings(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {**settings, **{name: tensor.item() for name, tensor in tensors.items()}}
 
 
+def in_forward_mode(x: Tensor) -> bool:
+    return torch.autograd.forward_ad.unpack_dual(x).tangent is not None
+
+
 def tracked_network(net: Layer, settings: Mapping[str, Any]) -> tuple[Layer, list[Tracked]]:
     """With these values, and those of them that need a gradient."""
     net = with_settings(net, plain_settings(settings))
     stand_ins = {
         name: Tracked(tensor.to("cpu", torch.float64).view(()), frozenset([name]))
         for name, tensor in settings.items()
-        if isinstance(tensor, Tensor) and tensor.requires_grad
+        if isinstance(tensor, Tensor) and (tensor.requires_grad or in_forward_mode(tensor))
     }
     return with_stand_ins(net, stand_ins), list(stand_ins.values())
 
