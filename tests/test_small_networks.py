@@ -15,6 +15,7 @@ from peaks import with_peak
 from scipy import stats
 
 import widelimit as wl
+from widelimit._llvm.machine import host
 from widelimit.features.narrow import forward
 from widelimit.features.narrow.convolutions import Winograd
 from widelimit.networks.torch_maths import TORCH
@@ -145,7 +146,8 @@ def test_normalizing_one_channel_and_extreme_values():
 def test_a_copy_with_many_more_outputs_than_the_features_keeps_to_the_memory():
     kernel, x = wl.SmallNetworks(wl.Serial(wl.Dense(5000), wl.Relu()), 100), RNG.standard_normal((500, 2))
     kernel.transform(x[:1])
-    assert with_peak(lambda: kernel.transform(x, memory="6MB"))[1] < 6e6
+    limit = 6e6 * max(1, host().vector_bits // 256)  # the least that it can take is one vector of samples
+    assert with_peak(lambda: kernel.transform(x, memory=limit))[1] < limit
 
 
 def test_dead_copies_and_blank_images_give_zeros():

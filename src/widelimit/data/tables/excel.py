@@ -39,8 +39,8 @@ def read_rows(request: Request) -> tuple[list[Row], dict[str, str]]:
         request.require_memory(5 * size, "Use Parquet.")
         workbook = stack.enter_context(CalamineWorkbook.from_filelike(file))
         name = _sheet_name(request, workbook)
-        faults, merged = _markup(archive, name) if archive else ({}, [])
-        sheet = workbook.get_sheet_by_name(name)
+        faults, merged = _markup(archive, name) if archive else ({}, None)
+        sheet = workbook.get_sheet_by_name(name, load_merged_cells=merged is None)
     top, left = sheet.start or (0, 0)
     first = min([left, *(column for _, column in faults)])
     width = max([left + sheet.width, *(column + 1 for _, column in faults)]) - first
@@ -59,7 +59,7 @@ def read_rows(request: Request) -> tuple[list[Row], dict[str, str]]:
             _log.warning("Skipping row %d, whose formulas sum up their columns.", row + 1)
             rows[row] = [""] * width
     end = max(rows, default=0)
-    for (row, column), (last, _) in sheet.merged_cell_ranges or merged:
+    for (row, column), (last, _) in sheet.merged_cell_ranges if merged is None else merged:
         if row in rows and 0 <= (at := column - first) < width:
             for cells in filter(None, map(rows.get, range(row + 1, min(last, end) + 1))):
                 cells[at] = rows[row][at] if any(cells) else ""  # a merged cell holds for each row that it spans
@@ -73,7 +73,7 @@ def _sheet_name(request: Request, workbook: CalamineWorkbook) -> str:
             raise request.problem(f"there is no sheet called '{request.sheet}'. It has: {', '.join(names)}.")
         return names[at]
     visible = [sheet.name for sheet in workbook.sheets_metadata if sheet.visible == SheetVisibleEnum.Visible] or names
-    sheets = {name: workbook.get_sheet_by_name(name) for name in visible} if len(visible) > 1 else {}
+    sheets = {name: workbook.get_sheet_by_name(name, load_merged_cells=False) for name in visible if visible[1:]}
     tables = [name for name, sheet in sheets.items() if min(sheet.height, sheet.width) > 1] or visible[:1]
     if len(tables) > 1:
         raise request.problem(f"several sheets hold a table: {', '.join(tables)}. Choose one with {argument('sheet')}.")
@@ -82,11 +82,11 @@ def _sheet_name(request: Request, workbook: CalamineWorkbook) -> str:
     return tables[0]
 
 
-def _markup(archive: zipfile.ZipFile, sheet: str) -> tuple[Faults, Merged]:
+def _markup(archive: zipfile.ZipFile, sheet: str) -> tuple[Faults, Merged | None]:
     """What calamine leaves out of a sheet: the cells that lack a value, and OpenDocument's merged cells."""
     if "content.xml" in (parts := archive.namelist()):
         return _open_document(archive, sheet)
-    return _excel_faults(archive, sheet) if "xl/workbook.xml" in parts else {}, []
+    return _excel_faults(archive, sheet) if "xl/workbook.xml" in parts else {}, None
 
 
 def _attributes(element: Element) -> dict[str, str]:
