@@ -127,6 +127,7 @@ def test_draws_have_the_posteriors_moments(noise):
         (lambda model: model.set_params(tune="yes").fit(X, Y), "tune must be True, False or a number of samples"),
         (lambda model: model.set_params(tune=1).fit(X, Y), "at least 10"),
         (lambda model: model.set_params(kernel__net__w_std=1), "not a setting"),
+        (lambda model: model.set_params(kernel=wl.Kernel(wl.mlp(1)), kernel__net__w_std=np.ones(2)), "w_std must"),
         (lambda model: model.set_params(kernel=None, kernel__net__b_std=-1), "b_std must be at least 0"),
     ],
 )

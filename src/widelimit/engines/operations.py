@@ -81,23 +81,23 @@ def _owner(operation: Operation | Swap) -> object:
     return operation.activation if isinstance(operation, Pointwise) else operation
 
 
-def settings_of(operation: Operation | Swap) -> dict[str, float]:
-    """Its floats. Whole numbers are part of the code."""
+def floats_of(operation: Operation | Swap) -> dict[str, float]:
+    """Its settings. Whole numbers are part of the code."""
     return {name: value for name, value in vars(_owner(operation)).items() if isinstance(value, float)}
 
 
-def with_settings(operation: Operation, values: Iterable[Term]) -> Operation:
+def with_floats(operation: Operation, values: Iterable[Term]) -> Operation:
     """With stand-ins for its settings, which no constructor would accept."""
     changed = copy.copy(operation)
     if isinstance(changed, Pointwise):
         vars(changed)["activation"] = copy.copy(changed.activation)
-    vars(_owner(changed)).update(zip(settings_of(operation), values, strict=False))
+    vars(_owner(changed)).update(zip(floats_of(operation), values, strict=False))
     return changed
 
 
-def without_settings(operation: Operation) -> Operation:
+def without_floats(operation: Operation) -> Operation:
     """It is equal for operations that share their code."""
-    return with_settings(operation, [_ANY_SETTING] * len(settings_of(operation)))
+    return with_floats(operation, [_ANY_SETTING] * len(floats_of(operation)))
 
 
 def applied(

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import numbers
+import operator
 from collections.abc import Iterator
 from typing import Any, Self, TypeGuard
 
@@ -125,7 +126,7 @@ def _with_settings(name: str, value: Any, changes: dict[str, object]) -> Any:
     """It takes out of `changes` those that it makes."""
     old = _settings_of(value)
     new = {at: _with_settings(f"{name}__{at}", changes.pop(f"{name}__{at}", old[at]), changes) for at in old}
-    if all(new[field] is old[field] for field in old) or (isinstance(value, Layer) and new == old):
+    if all((_same if isinstance(value, Layer) else operator.is_)(new[field], old[field]) for field in old):
         return value
     if isinstance(value, Layer):
         given = (field for field in old if new[field] is not None)

@@ -6,6 +6,8 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import fields, replace
 from typing import Any, TypeVar
 
+import numpy as np
+
 from widelimit._util.errors import WidelimitError
 from widelimit.networks.containers import Container
 from widelimit.networks.interface import Activation
@@ -58,6 +60,6 @@ def _mapped(layer: Net, path: str, change: Callable[[str, float], float], rebuil
             new = change(path + field.name, old)  # type: ignore[arg-type]
         elif isinstance(old, tuple) and all(isinstance(one, float) for one in old):
             new = tuple(change(f"{path}{field.name}.{at}", one) for at, one in enumerate(old))
-        if new is not old and (new != old or rebuilt is not replace):
+        if new is not old and (rebuilt is not replace or not np.array_equal(new, old)):
             changes[field.name] = new
     return rebuilt(layer, **changes) if changes else layer

@@ -13,9 +13,9 @@ from widelimit.engines.operations import (
     Operation,
     applied,
     flattened,
-    settings_of,
-    with_settings,
-    without_settings,
+    floats_of,
+    with_floats,
+    without_floats,
 )
 from widelimit.networks.maths import Summary, Term
 from widelimit.networks.plan import Nonlinear, Normalize, Plan, nonlinear_steps, summary_size
@@ -44,14 +44,14 @@ def _start() -> Fused:
 @lru_cache(maxsize=32)
 def _fused(operation: Operation, tangent: bool) -> Fused:
     """Each sample brings the operation's settings, and then a nonlinear step's terms."""
-    count = len(settings_of(operation))
+    count = len(floats_of(operation))
 
     def formula(state: list[Term], first: list[Lanes], second: list[Lanes]) -> list[Lanes]:
         (cov, ntk), gap, terms1, terms2 = _joined(state), state[-1], _joined(first[count:]), _joined(second[count:])
         if isinstance(operation, Nonlinear):
             gap = np.minimum(gap, _XP.rounded(1 - _XP.abs(cov) * terms1.pop() * terms2.pop()))
         summaries: tuple[Summary, Summary] = tuple(terms1), tuple(terms2)
-        cov, after = applied(_XP, with_settings(operation, first), [cov, ntk if tangent else None], lambda _: summaries)
+        cov, after = applied(_XP, with_floats(operation, first), [cov, ntk if tangent else None], lambda _: summaries)
         return [*_parts(cov, after if tangent else ntk), gap]
 
     return Fused(formula, _STATE, count + (2 * summary_size(operation) + 2 if isinstance(operation, Nonlinear) else 0))
@@ -88,5 +88,5 @@ def block_entries(
             state[:4] = _parts(cov, ntk)
         else:
             terms = next(fields) if isinstance(operation, Nonlinear) else ()
-            _fused(without_settings(operation), tangent)(state, *sides(list(settings_of(operation).values()), *terms))
+            _fused(without_floats(operation), tangent)(state, *sides(list(floats_of(operation).values()), *terms))
     return state[2 * tangent, :, : len(x2)], state[_STATE - 1, :, : len(x2)]

@@ -14,7 +14,7 @@ from widelimit.engines.compiled.maths import TracedMaths
 from widelimit.engines.compiled.planes import Planes
 from widelimit.engines.compiled.stages import Stage, split_stages
 from widelimit.engines.compiled.tracing import Raw, State, Traced, with_traced_settings
-from widelimit.engines.operations import Branch, Operation, Swap, settings_of
+from widelimit.engines.operations import Branch, Operation, Swap, floats_of
 from widelimit.networks.maths import Summary, Term
 from widelimit.networks.plan import (
     Affine,
@@ -68,7 +68,7 @@ class Body:
             self.operations.append([])
             for operation, number in stage.steps:
                 self.operations[-1].append(placed := Placed(operation, len(settings), fields, number))
-                settings += settings_of(operation).values()
+                settings += floats_of(operation).values()
                 if placed.windows:
                     positions = placed.windows[0].outputs * placed.windows[1].outputs
                 if isinstance(operation, Nonlinear):

@@ -16,7 +16,7 @@ from widelimit._util.checks import Array
 from widelimit.engines.accuracy.sensitivity import Sensitivity, float32_precision
 from widelimit.engines.compiled.body import SMALLEST_FLOAT32_GAP, Body
 from widelimit.engines.compiled.stages import Pool, Stage, area
-from widelimit.engines.operations import Branch, Swap, settings_of
+from widelimit.engines.operations import Branch, Swap, floats_of
 from widelimit.networks.maths import NUMPY
 from widelimit.networks.plan import (
     Affine,
@@ -110,7 +110,7 @@ def _suits_float32(body: Body) -> bool:
 def _rounds_factors(body: Body) -> bool:
     """Whether Σ is multiplied by a number that float32 lacks, which the variances, in float64, do not share."""
     operations = (placed.operation for some in body.operations for placed in some)
-    return any(operation is Branch.JOIN or settings_of(operation) for operation in operations)
+    return any(operation is Branch.JOIN or floats_of(operation) for operation in operations)
 
 
 def _last_terms(body: Body) -> int:

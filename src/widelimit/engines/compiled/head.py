@@ -21,7 +21,7 @@ from widelimit.engines.accuracy.guard import Watched, nowhere
 from widelimit.engines.arc_cosine import float64_arc_cosine
 from widelimit.engines.compiled.maths import TracedMaths
 from widelimit.engines.compiled.tracing import Raw, State, Traced, with_traced_settings
-from widelimit.engines.operations import Branch, Operation, applied, flattened, settings_of, without_settings
+from widelimit.engines.operations import Branch, Operation, applied, flattened, floats_of, without_floats
 from widelimit.engines.propagation import Own, self_entries
 from widelimit.networks.maths import NUMPY, Summary, Term
 from widelimit.networks.plan import (
@@ -79,7 +79,7 @@ class Head(ABC):
         self._scale, self._operations = scale, [Scale(float(scale)), *flattened(steps)]
         self.nonlinear = nonlinear_steps(steps)
         self.field_count = 1 + sum(map(_field_count, self.nonlinear))
-        self.settings = np.array([value for one in self._operations for value in settings_of(one).values()])
+        self.settings = np.array([value for one in self._operations for value in floats_of(one).values()])
 
     @abstractmethod
     def apply(
@@ -120,14 +120,14 @@ class Head(ABC):
         with code.turns():
             for layer in _layers(self._operations):
                 known = (value.nonnegative if isinstance(value, Traced) else repr(value) for value in state)
-                if (kind := (*map(without_settings, layer), *known)) not in cases:
+                if (kind := (*map(without_floats, layer), *known)) not in cases:
                     with code.case(len(cases)):
                         after = _through(code, layer, _restored(slots, state), gap, watched)
                         cases[kind] = len(cases), _kept(slots, after)
                 number, state = cases[kind]
                 script.append((number, fields, settings))
                 fields += sum(map(_field_count, layer))
-                settings += sum(len(settings_of(operation)) for operation in layer)
+                settings += sum(len(floats_of(operation)) for operation in layer)
         if not isinstance(state[self._tangent], Traced):  # the NTK of no weights
             slots[1].set(cov.constant(0))
         entry = slots[self._tangent].get()

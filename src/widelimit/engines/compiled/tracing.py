@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from typing import Generic, Protocol, Self, TypeAlias, TypeVar
 
 from widelimit._llvm.polynomials import Ring
-from widelimit.engines.operations import Operation, settings_of, with_settings
+from widelimit.engines.operations import Operation, floats_of, with_floats
 from widelimit.networks.maths import Term
 from widelimit.networks.plan import Pointwise
 
@@ -124,5 +124,5 @@ def mapped(state: State[Raw], change: Callable[[Raw], Other], factor: float = 1.
 
 def with_traced_settings(operation: Operation, load: Callable[[int], Raw]) -> Operation:
     """Only an activation's settings may be negative."""
-    values, nonnegative = settings_of(operation).values(), not isinstance(operation, Pointwise)
-    return with_settings(operation, (Traced(load(at), 1.0, nonnegative, value) for at, value in enumerate(values)))
+    values, nonnegative = floats_of(operation).values(), not isinstance(operation, Pointwise)
+    return with_floats(operation, (Traced(load(at), 1.0, nonnegative, value) for at, value in enumerate(values)))

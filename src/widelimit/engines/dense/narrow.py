@@ -8,7 +8,7 @@ import numpy as np
 from widelimit._util.checks import Array
 from widelimit.engines.accuracy.guard import Checked
 from widelimit.engines.compiled.conditioning import MOST_TOKENS, in_range, smooth_enough, widest_gaps
-from widelimit.engines.operations import settings_of
+from widelimit.engines.operations import floats_of
 from widelimit.networks.plan import (
     Affine,
     Attend,
@@ -45,7 +45,7 @@ def suits_float32(plan: Plan, tangent: bool) -> bool:
         for step in others
         if isinstance(step, Affine | Scale | Shift | Nonlinear) and not getattr(step, "windows", None)
     ]
-    settings = np.array([1.0, *(abs(value) for step in pointwise for value in settings_of(step).values())])
+    settings = np.array([1.0, *(abs(value) for step in pointwise for value in floats_of(step).values())])
     return (
         pointwise == others
         and plan.body[-1] == Collapse(all_pairs=True)

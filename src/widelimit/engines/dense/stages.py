@@ -12,7 +12,7 @@ from widelimit._util.checks import Array
 from widelimit.engines.accuracy.guard import Checked
 from widelimit.engines.dense.layout import padded
 from widelimit.engines.dense.passes import Pass, Places
-from widelimit.engines.operations import Branch, Mixing, Operation, in_order, settings_of, without_settings
+from widelimit.engines.operations import Branch, Mixing, Operation, floats_of, in_order, without_floats
 from widelimit.engines.propagation import position_numbers
 from widelimit.networks.maths import NUMPY, Term
 from widelimit.networks.plan import (
@@ -45,8 +45,8 @@ class Run:
     """Operations on one pair of positions at a time."""
 
     def __init__(self, operations: list[Operation]) -> None:
-        self.operations, self.compiled = operations, _compiler(tuple(map(without_settings, operations)))
-        self.settings = np.array([value for one in operations for value in settings_of(one).values()])
+        self.operations, self.compiled = operations, _compiler(tuple(map(without_floats, operations)))
+        self.settings = np.array([value for one in operations for value in floats_of(one).values()])
 
 
 class Stage(NamedTuple):

@@ -13,7 +13,7 @@ from widelimit.engines.compiled.images import ImageEvaluator
 from widelimit.engines.compiled.rewriting import after_leading_steps, rewritten
 from widelimit.engines.compiled.stages import split_stages
 from widelimit.engines.differentiable.stand_ins import Tracked, in_tensors, tracked_in
-from widelimit.engines.operations import settings_of
+from widelimit.engines.operations import floats_of
 from widelimit.engines.propagation import Side, pair_entries, self_entries
 from widelimit.networks.plan import Plan, nonlinear_steps
 from widelimit.networks.torch_maths import TORCH
@@ -49,9 +49,7 @@ def compiled_kernel(
 ) -> Tensor | None:
     """None if the compiled code lacks a setting of the plan, or the digits that an image needs."""
     (leading, rest), alone = rewritten(plan), x1 is x2
-    settings = [
-        value for stage in split_stages(rest) for step, _ in stage.steps for value in settings_of(step).values()
-    ]
+    settings = [value for stage in split_stages(rest) for step, _ in stage.steps for value in floats_of(step).values()]
     if len(tracked_in(rest.body)) > sum(isinstance(value, Tracked) for value in settings):
         return None
     side = _tile_side(engine, rest, x1, x2, memory)

@@ -18,7 +18,7 @@ from widelimit.engines.compiled.tracing import State, Traced, mapped, registers
 from widelimit.engines.gpu.segments import Segment, Size, outputs
 from widelimit.engines.gpu.source import Source, Value
 from widelimit.engines.gpu.tensors import gather_function, gathered_terms, place_function, pooled
-from widelimit.engines.operations import applied, settings_of
+from widelimit.engines.operations import applied, floats_of
 from widelimit.networks.geometry import Window
 from widelimit.networks.maths import Term
 from widelimit.networks.plan import Affine, Average, Collapse, Nonlinear, Windows
@@ -127,7 +127,7 @@ class SegmentCode:
         source, body = self._source, self._body
         maths: TracedMaths[Value] = body.maths()
         field, setting = self._segment.offsets
-        places = range(placed.settings, placed.settings + len(settings_of(placed.operation)))
+        places = range(placed.settings, placed.settings + len(floats_of(placed.operation)))
         settings = {at: Value(source, self._once(f"settings[first_setting + {at - setting}]")) for at in places}
         operation, fields = placed.traced(settings.__getitem__), list[tuple[Value, Value]]()
         same = placed.same(lambda: Value(source, self._once("cuda.selp(abs(dy) + abs(dx) == 0, real(1), real(0))")))
