@@ -17,7 +17,7 @@ from sklearn.model_selection import cross_val_score
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import widelimit as wl
-from widelimit.auto.relevance import _evidence
+from widelimit.auto.relevance import evidence
 
 FIXTURES = Path(__file__).parent / "fixtures"
 (FRAME, PRICE), (NEW, TRUTH) = houses(200), houses(1000, seed=1)
@@ -121,7 +121,8 @@ def test_the_evidence_and_its_slopes():
         matrix = (1 + distances) * np.exp(-distances) + np.exp(logs[0]) * np.eye(15)
         return 15 * np.log(np.sum(y * np.linalg.solve(matrix, y))) + np.linalg.slogdet(matrix)[1]
 
-    value, by_noise, by_column = _evidence(x, y, 1.0, 2)
+    value, by_noise, by_x = evidence(x, y, 1.0, 2)
+    by_column = np.sum(x * by_x, axis=0)
     assert value == pytest.approx(written_out(np.zeros(4)))
     np.testing.assert_allclose([by_noise, *by_column], approx_fprime(np.zeros(4), written_out), atol=1e-4)
 

@@ -21,11 +21,12 @@ from widelimit._util.progress import Progress
 from widelimit._util.ragged import Ragged
 from widelimit._util.rows import SparseRows, dense
 from widelimit._util.saved import migrated
+from widelimit.auto.averaging import add_members
 from widelimit.auto.holding_out import checked_dependence
 from widelimit.auto.importance import column_shares
 from widelimit.auto.inputs import array_like_training, gathered, token_array, training_array
 from widelimit.auto.recipes import STEPS, KernelRecipe, on_engine
-from widelimit.auto.table_search import Found, TableSearch, believable_targets
+from widelimit.auto.table_search import Found, TableSearch, believable_targets, can_average
 from widelimit.cluster.connection import cluster_of
 from widelimit.data.images.shaping import checked_size
 from widelimit.data.preprocessing import ZCA
@@ -70,6 +71,7 @@ class Prepared(NamedTuple):
     estimator: Any
     kernel_name: str
     searched_rows: int  # for a table's kernel
+    averages: bool  # whether models of learned maps may join it
     token_columns: tuple[str, ...]  # of a data frame
     dependence: Dependence  # of the chosen samples
 
@@ -183,6 +185,10 @@ class AutoModel(EstimatorWithClient):
             estimator.preprocess = self._suited(estimator.preprocess, seen, len(used))
         matrix, distinct = estimator._shaped_like(x)._task(x, y, weights)
         estimator._fit(matrix, distinct._replace(dependence=job.dependence), progress)
+        if found and found.members:
+            add_members(estimator, found.members)
+            name += f", averaged with learned {', '.join(f'{one.name} ({one.share:.0%})' for one in found.members)}"
+            _log.info("Kernel: %s.", name)
 
         if found and self.ridge == "auto" and not flows:
             estimator.ridge_search_ = found.curve
@@ -314,7 +320,11 @@ class AutoModel(EstimatorWithClient):
         estimator = (KernelClassifier if self._classifies else KernelRegressor)(kernel, **settings)
         estimator._factor_cache = self._factor_cache
         searched_rows = plan_kernel_search(len(chosen), budget(self.memory)) * searches
-        return Prepared(x, targets, weights, chosen, encoding, estimator, name, searched_rows, names, dependence)
+        averages = searches and recipe.is_open and self.ridge == "auto" and self.solver is None and not dependence
+        averages = averages and can_average(len(chosen), x.shape[1], budget(self.memory))
+        return Prepared(
+            x, targets, weights, chosen, encoding, estimator, name, searched_rows, averages, names, dependence
+        )
 
     def _suited(self, step: Step, x: Array, fitted: int) -> Step | None:
         """The preprocessing for the samples `x`, of which the model is `fitted` to so many."""
@@ -331,7 +341,16 @@ class AutoModel(EstimatorWithClient):
         job.estimator._require_targets(len(y), len(np.unique(y)) if self._classifies else y[0].size)
         kind, ridge = self.kind if isinstance(job.estimator.kernel, Kernel) else "nngp", given_ridge(self.ridge)
         return TableSearch(
-            x, self._as_numbers(y), weights, encoding.groups, self.activation, kind, ridge, job.dependence
+            x,
+            self._as_numbers(y),
+            weights,
+            encoding.groups,
+            self.activation,
+            kind,
+            ridge,
+            job.dependence,
+            job.averages,
+            self._classifies,
         )
 
     def _with_helpful_text(

@@ -29,6 +29,7 @@ from widelimit.solvers.spectrum import eigh_flops
 
 _LEARNING_SAMPLES = 5000  # learning filters takes about as long as the features of so many
 _SEARCHED_MATRICES = 50  # a table's search, in eigendecompositions
+_MEMBERS, _MAP_BYTES_PER_COLUMN = 3, 1500  # at the most, and as is usual
 _NUMBERS_PER_SAMPLE = 4  # in a model file, beside the coefficients: a weight, a target and two row numbers
 _PROGRAM_BYTES = 2_000_000  # of compiled code and small objects, which no budget counts
 
@@ -84,6 +85,9 @@ def _forecast(job: Prepared, given: KernelModel) -> Forecast:
     evaluations += _LEARNING_SAMPLES * bool(filtering)
     flops = plan.flops + (seen + 4 * rows) * values * directions + eigh_flops(directions)
     flops += eigh_flops(job.searched_rows) + _SEARCHED_MATRICES * eigh_flops(min(job.searched_rows, SEARCHED_ROWS))
+    members = _MEMBERS * job.averages  # each is searched for, and then fitted
+    flops += members * (plan.flops + eigh_flops(job.searched_rows) + 10 * eigh_flops(min(rows, SEARCHED_ROWS)))
+    evaluations *= 1 + members
     factored = bool((cache := given._factor_cache) and cache.takes(rows) and not (given._classifies or matrix.features))
     factor = factor_bytes(rows) * (factored and factor_bytes(rows) <= placement.spare_bytes)
     flops += rows**3 // 2 * bool(factor)
@@ -92,6 +96,7 @@ def _forecast(job: Prepared, given: KernelModel) -> Forecast:
     file = chosen.nbytes + 8 * _NUMBERS_PER_SAMPLE * len(chosen) + 8 * rows * targets
     file += 8 * (job.searched_rows or plan.left_out) * (2 + targets) * (not given._classifies)  # the held-out misses
     file += learned + (placement.held_bytes if matrix.finished else 8 * matrix.features * targets)
+    file += members * (8 * rows * targets + _MAP_BYTES_PER_COLUMN * values)
     # A store keeps what was learned too. A whitening that was fitted beforehand is then in the model twice.
     disk = file + (plan.disk_bytes + learned + whitening * limited) * bool(work.root)
     # A table is held as it was read, as numbers, and with its columns weighted.
@@ -100,7 +105,9 @@ def _forecast(job: Prepared, given: KernelModel) -> Forecast:
     copies = allowed - work.memory  # of the samples
     # The step learns from all the samples and their views, a chunk at a time.
     learning += (x.nbytes * flips.views * (flips.views > 1) * limited + chunk_bytes(seen * values)) * (step is not None)
-    fitting = max(learning, filtering, plan.memory_bytes, (placement.kept_bytes + factor) * bool(factor))
+    fitting = max(
+        learning, filtering, plan.memory_bytes * (1 + job.averages), (placement.kept_bytes + factor) * bool(factor)
+    )
     phases = search + min(2 * search, TILE_BYTES), copies + fitting, 2 * file
     memory = data + learned + max(phases) + _PROGRAM_BYTES
     return Forecast(kernel, work.source.rows, len(chosen), evaluations, flops, memory, disk, plan)
@@ -117,6 +124,7 @@ def forecast_prediction(model: KernelModel, x: Array) -> Forecast:
     new = Samples(model._matching(x), model.preprocess_)
     width = new.feature_blocks(form)[-1].stop if (form := kernel._feature_form) else 0
     entries = len(new) * len(train) * Flips(model.flips_).views * (model.feature_weights_ is None)
+    entries *= 1 + len(model.members_)
     memory = new.raw.nbytes + train.nbytes + min(8 * (new.raw.size + train.size) + TILE_BYTES, budget(model.memory))
     memory += 4 * width * (len(new) + len(train)) * (entries > 0)
     disk = (8 * entries + 4 * width * len(new) * (not (form and form.series))) * (model.store is not None)

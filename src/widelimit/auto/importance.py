@@ -7,8 +7,10 @@ import numpy as np
 
 from widelimit._util.checks import Array
 from widelimit._util.memory import budget
+from widelimit.auto.averaging import add_members
 from widelimit.estimators.dependence import Dependence
 from widelimit.estimators.kernel_models import KernelRegressor
+from widelimit.estimators.members import Member
 from widelimit.planning.fit import plan_kernel_search
 
 _MOST_ROWS, _TRIALS = 1500, 900  # the latter for each column
@@ -32,7 +34,8 @@ def column_shares(model: Any, targets: Array, sources: Array, count: int, depend
     for fold in folds:
         turns = np.arange(math.ceil(_TRIALS / len(folds))) % len(fold.scored)  # few rows are each tried several times
         train, test = np.delete(rows, fold.hidden), rows[fold.scored][turns]
-        outputs = np.asarray(copy.fit(x[train], targets[train], weights[train]).predict(x[test]))
+        add_members(copy.fit(x[train], targets[train], weights[train]), (Member(*fields) for fields in model.members_))
+        outputs = np.asarray(copy.predict(x[test]))
         donors, by_team = x[random.choice(rows, len(test), p=weights[rows] / weights[rows].sum())], []
         for at, team in enumerate(teams):
             moves = copy.predict(np.where(np.isin(sources, team), donors, x[test])) - outputs

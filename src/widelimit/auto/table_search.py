@@ -3,26 +3,34 @@
 import itertools
 import logging
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.linalg import lapack
 
+from widelimit._util.blas import on_one_blas_thread
 from widelimit._util.checks import Array
 from widelimit._util.progress import Progress, tracked
+from widelimit.auto import column_maps
+from widelimit.auto.averaging import best_shares, blind_average
 from widelimit.auto.relevance import column_weights, even_weights
 from widelimit.data.request import listed
 from widelimit.data.tables.strays import pulled_in, stray_remedy, usual_ranges
 from widelimit.estimators.dependence import Dependence
 from widelimit.estimators.leave_one_out import HeldOut, LeaveOneOut
+from widelimit.estimators.members import ColumnMap, Member
 from widelimit.estimators.regression import Distinct, Regression
 from widelimit.estimators.scores import inflation
+from widelimit.kernels.classic import Rbf
 from widelimit.kernels.neural import Kernel
 from widelimit.matrices.base import ArrayGram
 from widelimit.matrices.samples import Samples
 from widelimit.networks.activations import Erf, Relu, Rff
 from widelimit.networks.layers import Layer
 from widelimit.networks.presets import mlp
+from widelimit.planning.fit import leave_one_out_bytes
 
 _log = logging.getLogger(__name__)
 SEARCHED_ROWS, _FEWEST_ROWS = 800, 10
@@ -30,6 +38,8 @@ _FEWEST_UNSEEN_ROWS = 300
 _COMPARED_ROWS = 1500
 _ACTIVATIONS, _DEPTHS = (Relu(), Erf(), Rff()), (1, 3)
 _STANDARD_ERRORS = 2
+_MAPS = {column_maps.curves: None, column_maps.steps: Rbf(1.0), column_maps.metric: None}  # with any kernel of its own
+_FEWEST_MAPPED_ROWS, _MOST_MAPPED_ROWS, _MOST_MAPPED_COLUMNS = 150, 20_000, 300
 _MOST_ERRORS, _ROWS_PER_ERROR = 3, 500  # more different strays are a tail, such as large claims, and belong in the mean
 
 
@@ -39,12 +49,19 @@ class Tuning(NamedTuple):
     name: str
 
 
+class Trial(NamedTuple):
+    searched: Array  # rows
+    weights: Array  # of the columns, from those rows
+    scored: Array  # places among the search's rows, of some that were not searched
+
+
 class Found(NamedTuple):
     tuning: Tuning
     ridge: float
     curve: Array  # the error at each ridge
     held_out: HeldOut
     optimism: float  # the held-out error over the one that the search saw
+    members: list[Member]  # to be fitted, and averaged with the kernel
 
 
 @dataclass(frozen=True)
@@ -57,6 +74,8 @@ class TableSearch:
     kind: str | None
     ridge: float | None
     dependence: Dependence
+    averages: bool  # whether models of learned maps may join the kernel's
+    classifies: bool
 
     def run(self, most: int, seed: int, progress: Progress) -> Found:
         """On at `most` so many rows."""
@@ -84,7 +103,9 @@ class TableSearch:
         # Dependent rows beyond the search's are no strangers to it.
         repeats = self.dependence or len(rows) < SEARCHED_ROWS + _FEWEST_UNSEEN_ROWS
         folds = self.dependence.taken(rows).splits(len(rows)) if repeats else []
-        with tracked(progress, 1 + len(folds), "Search") as advance:
+        averages = self.averages and len(rows) >= _FEWEST_MAPPED_ROWS  # without their copies
+        unseen, members = slice(0 if repeats else SEARCHED_ROWS, None), list[Member]()
+        with tracked(progress, 1 + len(folds) + averages, "Search") as advance:
             tuning = self._tuned(rows[:SEARCHED_ROWS])
             search = self._leave_one_out(tuning, rows)
             ridge, curve = self._ridge(search), search.curve
@@ -92,22 +113,67 @@ class TableSearch:
             del search
             advance(1)
             outputs, flatness = seen.outputs.copy(), seen.flatness.copy()
+            trials = [] if repeats else [Trial(rows[:SEARCHED_ROWS], tuning.weights, np.arange(len(rows))[unseen])]
+            # To save time, activations that could not beat the usual one on all the rows are not tried again.
+            again = replace(self, activation=Relu()) if averages and "Relu" in tuning.name else self
             for fold in folds:
-                blind, at = (
-                    self._blind(np.delete(rows, fold.hidden)[:SEARCHED_ROWS], rows),
-                    np.isin(seen.rows, fold.scored),
-                )
+                searched, at = np.delete(rows, fold.hidden)[:SEARCHED_ROWS], np.isin(seen.rows, fold.scored)
+                blind = self._blind(blind_tuning := again._tuned(searched), searched, rows)
                 outputs[at], flatness[at] = blind.outputs[at], blind.flatness[at]
+                trials.append(Trial(searched, blind_tuning.weights, fold.scored))
                 advance(1)
-        unseen, rows = slice(0 if repeats else SEARCHED_ROWS, None), rows[seen.rows]
-        honest, hopeful = (self._errors(rows[unseen], part[unseen]).mean() for part in (outputs, seen.outputs))
-        optimism = math.sqrt(honest / hopeful) if honest > hopeful > 0 else 1.0
+            rows = rows[seen.rows]
+            alone, hopeful = (self._errors(rows[unseen], part[unseen]).mean() for part in (outputs, seen.outputs))
+            if averages and alone > 0:
+                members, outputs[unseen] = self._averaged(tuning, trials, rows, outputs, unseen)
+            advance(averages)
+        optimism = math.sqrt(alone / hopeful) if alone > hopeful > 0 else 1.0
+        optimism *= math.sqrt(self._errors(rows[unseen], outputs[unseen]).mean() / alone) if members else 1
         held_out = HeldOut(*(part[unseen] for part in seen._replace(rows=rows, outputs=outputs, flatness=flatness)))
-        return Found(tuning, ridge, curve, held_out, optimism)
+        return Found(tuning, ridge, curve, held_out, optimism, members)
 
-    def _blind(self, searched: Array, rows: Array) -> HeldOut:
-        """Of `rows`, with the kernel that the `searched` ones choose."""
-        tuning = self._tuned(searched)
+    def _averaged(
+        self, tuning: Tuning, trials: list[Trial], rows: Array, own: Array, unseen: slice
+    ) -> tuple[list[Member], Array]:
+        """The members that earn a share beside the kernel's `own` held-out outputs, and the outputs of the average.
+
+        A map flatters the rows that it was learned from, so only others decide its share.
+        """
+        outputs, ridges = np.repeat(own[..., None], 1 + len(_MAPS), axis=-1), dict[object, float]()
+        targets, weights = self.targets[rows], self.weights[rows]
+        for trial, (at, (learn, kernel)) in itertools.product(trials, enumerate(_MAPS.items(), 1)):
+            if not (learned := self._mapped(learn, trial.searched, trial.weights)):
+                return [], own[unseen]
+            z, kernel = learned(self.x[rows]), kernel or tuning.kernel
+            if learn in ridges:
+                blind = _left_out(_matrix(kernel, z), targets, ridges[learn] / weights)
+            else:
+                search = _leave_one_out(kernel, z, targets, weights, Dependence())
+                blind = search.predictions(ridges.setdefault(learn, search.best_ridge()))
+                del search
+            outputs[trial.scored, :, at] = blind[trial.scored]
+        scored = outputs[unseen], targets[unseen], weights[unseen], self.classifies
+        members = [
+            Member(learn.__name__, float(share), tuple(learned.after(tuning.weights)), kernel, ridges[learn])
+            for share, (learn, kernel) in zip(best_shares(*scored)[1:], _MAPS.items(), strict=True)
+            if share and (learned := self._mapped(learn, rows, tuning.weights))
+        ]
+        return members, blind_average(*scored) if members else own[unseen]
+
+    def _mapped(
+        self, learn: Callable[[column_maps.Rows], ColumnMap], rows: Array, relevance: Array
+    ) -> ColumnMap | None:
+        """None if the rows' targets, or all their columns, are constant."""
+        x, y, weights = self.x[rows], self._scaled(self.targets[rows]), self.weights[rows]
+        if not (np.ptp(x, axis=0).any() and np.ptp(y, axis=0).any()):
+            return None
+        with on_one_blas_thread(True):
+            return learn(
+                column_maps.Rows(x, y - np.average(y, 0, weights), weights / weights.mean(), self.groups, relevance)
+            )
+
+    def _blind(self, tuning: Tuning, searched: Array, rows: Array) -> HeldOut:
+        """Of `rows`, with the kernel that the `searched` ones chose."""
         if self.dependence.order is None:
             return self._held_out(tuning, rows)
         # The latest rows drift as one, so even a ridge could be fitted to them.
@@ -181,13 +247,34 @@ class TableSearch:
         return candidates[best if means[usual] - means[best] > doubt else usual]
 
 
-def _leave_one_out(kernel: Kernel, x: Array, targets: Array, weights: Array, dependence: Dependence) -> LeaveOneOut:
+def can_average(rows: int, columns: int, memory: int) -> bool:
+    """Each member is a fit of its own, beside the first one's matrix."""
+    fits = 2 * leave_one_out_bytes(rows) <= memory
+    return fits and _FEWEST_MAPPED_ROWS <= rows <= _MOST_MAPPED_ROWS and columns <= _MOST_MAPPED_COLUMNS
+
+
+def _leave_one_out(
+    kernel: Kernel | Rbf, x: Array, targets: Array, weights: Array, dependence: Dependence
+) -> LeaveOneOut:
     """In memory, and with no copies merged."""
-    kernel = replace(kernel, engine="reference")  # compiling a dozen kernels would take longer than NumPy does
-    regression = Regression(ArrayGram(kernel(x), kernel.precision, 1 << 62), weights, 1e-10, centred=True)
+    regression = Regression(ArrayGram(_matrix(kernel, x), kernel.precision, 1 << 62), weights, 1e-10, centred=True)
     return LeaveOneOut(
         regression, Distinct.of(np.arange(len(x)), targets, weights)._replace(dependence=dependence), True, len(x)
     )
+
+
+def _matrix(kernel: Kernel | Rbf, x: Array) -> Array:
+    """Compiling a dozen kernels would take longer than NumPy does."""
+    return (replace(kernel, engine="reference") if isinstance(kernel, Kernel) else kernel)(x)
+
+
+def _left_out(matrix: Array, targets: Array, noise: Array) -> Array:
+    """Leave-one-out's outputs at one ridge, at a fifth of the cost of them all."""
+    matrix[np.diag_indices(len(matrix))] += noise + 1e-11 * matrix.diagonal().max()
+    root = lapack.dtrtri(lapack.dpotrf(matrix.T, lower=True, overwrite_a=True)[0], lower=True, overwrite_c=True)[0]
+    centred, ones = targets - targets.mean(axis=0), root.T @ root.sum(axis=1)
+    coef = root.T @ (root @ centred) - np.outer(ones, ones @ centred) / ones.sum()
+    return targets - coef / (np.einsum("ij,ij->j", root, root) - ones**2 / ones.sum())[:, None]
 
 
 def _network(depth: int, activation: Layer) -> Layer:

@@ -22,6 +22,7 @@ from widelimit.estimators import likelihood
 from widelimit.estimators.collapse import warn_if_constant
 from widelimit.estimators.factor_cache import FactorCache
 from widelimit.estimators.leave_one_out import HeldOut, LeaveOneOut
+from widelimit.estimators.members import averaged
 from widelimit.estimators.new_samples import new_samples, restored
 from widelimit.estimators.regression import Distinct, Regression, sample_weights
 from widelimit.estimators.settings import DEFAULT_KERNEL, EstimatorWithParts
@@ -101,9 +102,11 @@ class KernelModel(EstimatorWithParts):
     residual_: float
     converged_: bool
     history_: Array | None
+    members_: tuple[tuple[Any, ...], ...]  # each the fields of a `Member`; only an automatic model gives it any
     target_name_: str | None  # only in the files of the first command line
     _added: ClassVar = {
         "tune": False,
+        "members_": (),
         **dict.fromkeys(("feature_weights_", "features_", "history_", "ridge_search_", "target_name_")),
     }
     _unsaved: ClassVar = ("_held_out", "_factor_cache")  # the automatic estimators read the first just after the fit
@@ -189,6 +192,10 @@ class KernelModel(EstimatorWithParts):
         """What is regressed on, with a row for each of `support_`."""
         raise NotImplementedError
 
+    def _targets_of_outputs(self) -> Array:
+        """The same, with a column for every output."""
+        return self._targets()
+
     def _finish(self, fit: Fit) -> None:
         raise NotImplementedError
 
@@ -215,6 +222,7 @@ class KernelModel(EstimatorWithParts):
         self.centred_ = bool(self.fit_intercept) and not isinstance(self.solver, GradientFlow)
         self.kernel_ = DEFAULT_KERNEL if self.kernel is None else self.kernel
         self.borrowed_hash_ = self.feature_weights_ = self.features_ = self.target_name_ = None
+        self.members_ = ()
         if not self._precomputed:
             training = self._keep_samples(x)
             numbers = training.solved_samples.numbers[: len(targets)]
@@ -365,5 +373,5 @@ class KernelModel(EstimatorWithParts):
                 else:
                     outputs = training.outputs(batch, self.dual_coef_, report)
                 outputs += self.intercept_
-                result[rows] = finish(outputs)
+                result[rows] = finish(averaged(outputs, self.members_, training, batch) if training else outputs)
         return result

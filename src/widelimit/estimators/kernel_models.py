@@ -22,6 +22,7 @@ from widelimit.estimators.dependence import Dependence
 from widelimit.estimators.factor_cache import FactorCache
 from widelimit.estimators.intervals import Calibration, Misses, checked_coverage
 from widelimit.estimators.leave_one_out import HeldOut, LeaveOneOut
+from widelimit.estimators.members import averaged
 from widelimit.estimators.posterior import Posterior, cache_key
 from widelimit.estimators.regression import Distinct, Regression
 from widelimit.estimators.scores import best_sharpness
@@ -151,7 +152,7 @@ class KernelRegressor(RegressorMixin, KernelModel):
         training, coefficients = self._training_set(taken=reserved), (self.dual_coef_, self.feature_weights_)
         mean, spread = self._posterior(training, progress).predict(training, x, *coefficients, joint, progress)
         spread[np.diag_indices(len(x), spread.ndim)] += noise * self.noise_
-        return mean + self.intercept_, spread
+        return averaged(mean + self.intercept_, self.members_, training, x), spread
 
     def predict_interval(
         self, X: ArrayLike, coverage: float = 0.9, *, progress: Progress = None
@@ -302,6 +303,10 @@ class KernelClassifier(ClassifierMixin, KernelModel):
         assert self.class_numbers_ is not None
         learned = np.unique(self.class_numbers_)
         return (self.class_numbers_[:, None] == learned) - 1 / len(learned)
+
+    def _targets_of_outputs(self) -> Array:
+        assert self.class_numbers_ is not None
+        return (self.class_numbers_[:, None] == np.arange(len(self.classes_))) - 1 / len(np.unique(self.class_numbers_))
 
     def _finish(self, fit: Fit) -> None:
         assert fit.search
