@@ -59,7 +59,8 @@ def test_the_prediction_is_the_average_of_models_fitted_one_by_one(model, tmp_pa
         )
         expected += member.share * own.fit(mapped(inner.x_train_), inner.y_train_).predict(mapped(encoded))
     wl.save(model, tmp_path / "model.wl")
-    assert b"members.Member" not in (pickled := pickle.dumps(model))
+    pickled = pickle.dumps(model)
+    assert b"estimators.members" not in pickled
     for copy in (model, wl.load(tmp_path / "model.wl"), pickle.loads(pickled)):
         assert_allclose([copy.predict(new), copy.predict(new, return_std=True)[0]], [expected] * 2, rtol=1e-6)
 

@@ -63,13 +63,10 @@ def evidence(z: Array, y: Array, noise: Array, freedom: float) -> tuple[float, f
     factor = lapack.dpotrf(matrix, lower=True, overwrite_a=True)[0]
     half_log_det = np.log(factor.diagonal()).sum()
     inverse = lapack.dpotri(factor, lower=True, overwrite_c=True)[0]
-    inverse += np.tril(inverse, -1).T
-    coef = blas.dgemm(1.0, inverse, y)
+    coef = blas.dsymm(1.0, inverse, y, lower=True)  # from here on, only lower triangles are right
     misfit = np.sum(coef * y) or 1.0
     value = freedom * (len(z) / 2 * math.log(misfit) + half_log_det)
-    by_entry = blas.dgemm(
-        -freedom * len(z) / (2 * misfit), coef, coef, freedom / 2, inverse, trans_b=True, overwrite_c=True
-    )
+    by_entry = blas.dsyrk(-freedom * len(z) / (2 * misfit), coef, freedom / 2, inverse, lower=True, overwrite_c=True)
     pull = np.multiply(by_entry, decay, out=decay)  # an entry's slope in one of its rows is −decay · their difference
-    by_z = 2 * (blas.dgemm(1.0, pull, z) - pull.sum(axis=1)[:, None] * z)
-    return value, np.sum(noise * by_entry.diagonal()), by_z
+    sums = blas.dsymm(2.0, pull, np.column_stack([z, np.ones(len(z))]), lower=True)
+    return value, np.sum(noise * by_entry.diagonal()), sums[:, :-1] - sums[:, -1:] * z
