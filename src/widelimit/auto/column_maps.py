@@ -14,9 +14,9 @@ from widelimit.estimators.members import ColumnMap, Ramps
 _BLOCK_ROWS, _STEPS = 800, 20  # blocks count as independent, so the cost grows only as the rows do
 _MOST_RAMPS = 600
 _PIECES_OF_CURVES, _PIECES_OF_STEPS = 8, 12
-_SPREAD_OF_COLUMNS, _SPREAD_OF_CURVES, _SPREAD_OF_STEPS, _SPREAD_OF_MIXING = 0.5, 0.3, 0.5, 0.3  # of the priors
+_SPREAD_OF_COLUMNS, _SPREAD_OF_CURVES, _SPREAD_OF_STEPS, _SPREAD_OF_MIXING = 0.7, 0.4, 0.7, 0.3  # of the priors
 _LEAVES, _SMALLEST_LEAF, _CLEAR_JUMP = 24, 5, 25  # the last is an F statistic
-_METRIC_ROWS, _METRIC_ROUNDS, _METRIC_RIDGE, _METRIC_SIZE = 1500, 2, 0.02, 0.4
+_METRIC_ROWS, _METRIC_ROUNDS, _METRIC_RIDGE, _METRIC_SIZE = 1500, 3, 0.02, 0.4
 _WHITENING_FLOOR, _WHITENING_POWER = 0.03, 0.35
 
 
