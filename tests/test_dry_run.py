@@ -104,8 +104,11 @@ def test_the_fit_does_what_was_announced(job, monkeypatch):
     real, peak = with_peak(lambda: run(f"fit {job} -o model.wl --json"))
     announced, done, model = json.loads(dry.stdout), json.loads(real.stdout), wl.load("model.wl")
 
+    members = len(model.estimator_.members_)  # each is a fit of its own, after the first
     if done["importances"]:  # three small copies of the model give them, after the fit
-        del plans[-3:], solves[-3:], searches[-3 * (not model.ridge_) or len(searches) :]
+        copies = 3 * (1 + members)
+        del plans[-copies:], solves[-copies:], searches[-3 * (not model.ridge_) or len(searches) :]
+    del plans[len(plans) - members :], solves[len(solves) - members :]
     (_, foreseen), (_, plan) = plans
     if "Kernel: by a search." in dry.stderr and plan.ridge:  # it comes from the search
         foreseen = foreseen._replace(ridge=plan.ridge)

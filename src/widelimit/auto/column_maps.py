@@ -69,6 +69,12 @@ def metric(rows: Rows) -> ColumnMap:
     return _standardized(rows.x, lines, rows.relevance[:, None] * whitening @ root)
 
 
+def map_bytes(columns: int) -> int:
+    """Of all three maps, for columns of numbers. A ramp has six values, and its row of the matrix."""
+    curved, stepped = (min(pieces * columns, _MOST_RAMPS) for pieces in (_PIECES_OF_CURVES, _PIECES_OF_STEPS))
+    return 8 * ((curved + columns) * (6 + columns) + 7 * stepped)
+
+
 def _standardized(x: Array, ramps: Ramps, matrix: Array) -> ColumnMap:
     """With outputs whose mean variance is 1, as a network expects."""
     values = ramps(x)

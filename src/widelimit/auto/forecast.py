@@ -9,6 +9,7 @@ from widelimit._util.checks import Array
 from widelimit._util.errors import ResourceError
 from widelimit._util.memory import budget, require
 from widelimit.auto.base import Prepared
+from widelimit.auto.column_maps import map_bytes
 from widelimit.auto.table_search import SEARCHED_ROWS
 from widelimit.data.preprocessing import ZCA, chunk_bytes
 from widelimit.engines.evaluator import TILE_BYTES
@@ -29,7 +30,7 @@ from widelimit.solvers.spectrum import eigh_flops
 
 _LEARNING_SAMPLES = 5000  # learning filters takes about as long as the features of so many
 _SEARCHED_MATRICES = 50  # a table's search, in eigendecompositions
-_MEMBERS, _MAP_BYTES_PER_COLUMN = 3, 1500  # at the most, and as is usual
+_MEMBERS = 3  # if all earn a share
 _NUMBERS_PER_SAMPLE = 4  # in a model file, beside the coefficients: a weight, a target and two row numbers
 _PROGRAM_BYTES = 2_000_000  # of compiled code and small objects, which no budget counts
 
@@ -96,7 +97,7 @@ def _forecast(job: Prepared, given: KernelModel) -> Forecast:
     file = chosen.nbytes + 8 * _NUMBERS_PER_SAMPLE * len(chosen) + 8 * rows * targets
     file += 8 * (job.searched_rows or plan.left_out) * (2 + targets) * (not given._classifies)  # the held-out misses
     file += learned + (placement.held_bytes if matrix.finished else 8 * matrix.features * targets)
-    file += members * (8 * rows * targets + _MAP_BYTES_PER_COLUMN * values)
+    file += 8 * members * rows * targets + map_bytes(values) * job.averages
     # A store keeps what was learned too. A whitening that was fitted beforehand is then in the model twice.
     disk = file + (plan.disk_bytes + learned + whitening * limited) * bool(work.root)
     # A table is held as it was read, as numbers, and with its columns weighted.
