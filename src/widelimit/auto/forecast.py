@@ -106,9 +106,8 @@ def _forecast(job: Prepared, given: KernelModel) -> Forecast:
     copies = allowed - work.memory  # of the samples
     # The step learns from all the samples and their views, a chunk at a time.
     learning += (x.nbytes * flips.views * (flips.views > 1) * limited + chunk_bytes(seen * values)) * (step is not None)
-    fitting = max(
-        learning, filtering, plan.memory_bytes * (1 + job.averages), (placement.kept_bytes + factor) * bool(factor)
-    )
+    beside = placement.kept_bytes * job.averages  # the first matrix stays while a member is fitted
+    fitting = max(learning, filtering, plan.memory_bytes + beside, (placement.kept_bytes + factor) * bool(factor))
     phases = search + min(2 * search, TILE_BYTES), copies + fitting, 2 * file
     memory = data + learned + max(phases) + _PROGRAM_BYTES
     return Forecast(kernel, work.source.rows, len(chosen), evaluations, flops, memory, disk, plan)
