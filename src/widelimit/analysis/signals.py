@@ -12,6 +12,7 @@ from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import require
 from widelimit._util.ragged import Ragged
 from widelimit._util.rows import dense
+from widelimit.engines.accuracy.guard import nowhere
 from widelimit.engines.inputs import check_inputs
 from widelimit.engines.propagation import Side, holds_all_pairs, pair_entries, products, self_entries, values_per_pair
 from widelimit.networks.containers import Serial
@@ -161,7 +162,7 @@ def follow(stages: Sequence[Stage], inputs: Inputs) -> Iterator[tuple[float, flo
         after = self_entries(NUMPY, part, False, own, adjacency=adjacency)
         change = self_entries(NUMPY, part, True, own, change, adjacency=adjacency).diagonal
         sides = (Side(part, after.variances, after.mixers, rows) for rows in (here, np.roll(here, 1)))
-        cross = pair_entries(NUMPY, False, cross, next(sides), next(sides), lambda step: False)[0]
+        cross = pair_entries(NUMPY, False, cross, next(sides), next(sides), nowhere)[0]
         shape = len(own), 1, *stage.positions * (1 + pooled)
         own, cross, change = (np.reshape(tensor, shape) for tensor in (after.diagonal, cross, change))
         yield _statistics(own, cross, change, pooled)

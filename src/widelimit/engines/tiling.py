@@ -23,9 +23,13 @@ def tile_side(evaluator: Evaluator, result_bytes: int, memory: Memory, job: str)
     allowed, smallest = budget(memory), evaluator.working_bytes(1)
     remedy = "Use fewer samples at a time" if result_bytes > smallest else "Use smaller images"
     require(result_bytes + smallest, allowed, job, f"{remedy}, or allow more memory.")
-    room = min(allowed - result_bytes, smallest + evaluator.tile_bytes)
-    side = evaluator.largest_tile
-    while evaluator.working_bytes(side) > room:
+    return largest_side(evaluator, evaluator.working_bytes, allowed - result_bytes)
+
+
+def largest_side(evaluator: Evaluator, working_bytes: Callable[[int], int], spare: int) -> int:
+    """`spare` must hold a tile of one entry."""
+    room, side = min(spare, working_bytes(1) + evaluator.tile_bytes), evaluator.largest_tile
+    while working_bytes(side) > room:
         side = side * 3 // 4
     return side
 

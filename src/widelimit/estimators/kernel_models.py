@@ -189,7 +189,7 @@ class KernelRegressor(RegressorMixin, KernelModel):
             raise WidelimitError(
                 "This model is from a release that kept no targets, which intervals need. Fit it again."
             )
-        training, targets = self._training_set(), self.y_train_.reshape(len(self.support_), -1)
+        training, targets = self._training_set(), self._targets()
         distinct = (
             Distinct.of(training.samples.numbers, targets, self.weights_)._replace(dependence=dependence).observations
         )

@@ -1,10 +1,11 @@
 """The compiled body, forward and backward, as one step of autograd. The cheap steps around it run in PyTorch."""
 
+from functools import partial
 from typing import Any
 
 import numpy as np
 
-from widelimit._util.equal_samples import sample_numbering
+from widelimit._util.equal_samples import first_equals
 from widelimit._util.memory import Memory, budget, require
 from widelimit._util.pytorch import Tensor, torch
 from widelimit.engines.accuracy.guard import nowhere
@@ -15,6 +16,7 @@ from widelimit.engines.compiled.stages import split_stages
 from widelimit.engines.differentiable.stand_ins import Tracked, in_tensors, tracked_in
 from widelimit.engines.operations import floats_of
 from widelimit.engines.propagation import Side, pair_entries, self_entries
+from widelimit.engines.tiling import largest_side
 from widelimit.networks.plan import Plan, nonlinear_steps
 from widelimit.networks.torch_maths import TORCH
 
@@ -54,14 +56,13 @@ def compiled_kernel(
         return None
     side = _tile_side(engine, rest, x1, x2, memory)
 
-    number = sample_numbering()
-    equal = number(TORCH.rounded(x1))[:, None] == number(TORCH.rounded(x2))
+    equal = np.equal.outer(*first_equals(TORCH.rounded(x1), TORCH.rounded(x2)))
     first = after_leading_steps(TORCH, plan, leading, x1)
     second = first if alone else after_leading_steps(TORCH, plan, leading, x2)
     pixels = TORCH.rounded(first)
     wanted = np.tril(~equal) if alone else ~equal
     run = BodyPass(engine, pixels, pixels if alone else TORCH.rounded(second), wanted, side, wide)
-    if (ends := run.forward(with_own=engine.needs_ends or equal.any())) is None:
+    if (ends := run.forward(with_own=engine.needs_ends or bool(equal.any()))) is None:
         return None
 
     values = torch.stack([torch.as_tensor(one, dtype=torch.float64) for one in in_tensors((*settings, 0.0))])
@@ -81,9 +82,6 @@ def _tile_side(engine: ImageEvaluator, plan: Plan, x1: Tensor, x2: Tensor, memor
     per_pair = _BYTES_PER_PAIR + _PER_NONLINEAR_STEP * len(nonlinear_steps(plan.head))
     whole, allowed = per_pair * len(x1) * len(x2) + 32 * (x1.numel() + x2.numel()), budget(memory)
     job = f"The gradient of a {len(x1):,} × {len(x2):,} kernel matrix of samples of shape {tuple(x1.shape[1:])}"
-    smallest = BodyPass.working_bytes(engine, 1)
-    require(whole + smallest, allowed, job, "Use fewer or smaller samples, or allow more memory.")
-    side = engine.largest_tile
-    while BodyPass.working_bytes(engine, side) > min(allowed - whole, smallest + engine.tile_bytes):
-        side = side * 3 // 4
-    return side
+    working_bytes = partial(BodyPass.working_bytes, engine)
+    require(whole + working_bytes(1), allowed, job, "Use fewer or smaller samples, or allow more memory.")
+    return largest_side(engine, working_bytes, allowed - whole)
