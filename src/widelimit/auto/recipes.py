@@ -4,24 +4,23 @@ import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, has_edges, of_one_shape, whole_number
 from widelimit._util.errors import WidelimitError
 from widelimit._util.ragged import first_shape
+from widelimit.auto.patch_recipe import patch_kernel
 from widelimit.data.preprocessing import ZCA, Standardize
-from widelimit.features.patch_features import PatchFeatures
 from widelimit.features.random_features import RandomFeatures
 from widelimit.features.small_networks import SmallNetworks
 from widelimit.kernels.base import BaseKernel, KernelLike
-from widelimit.kernels.composed import Composed
 from widelimit.kernels.neural import Kernel
 from widelimit.kernels.users import as_kernel
 from widelimit.matrices.samples import Step
-from widelimit.networks.activations import NormalizedRff, Relu
+from widelimit.networks.activations import Relu
 from widelimit.networks.containers import Serial, leaves
-from widelimit.networks.layers import Dense, Embedding, Layer, LayerNorm, check_layer
+from widelimit.networks.layers import Embedding, Layer, check_layer
 from widelimit.networks.lowering import lower
 from widelimit.networks.pools import Flatten
 from widelimit.networks.presets import convnet, gnn, mlp, myrtle, pyramid, transformer, wide_resnet
@@ -183,12 +182,10 @@ class KernelRecipe:
         return choice._replace(reason=f"The exact kernel of {count:,} such samples is too slow, so features stand in.")
 
     def _patch_model(self, shape: tuple[int, ...]) -> Choice:
-        settings: dict[str, Any] = {"filters": self.width and (self.width, self.width), "n_features": self.features}
-        patches = PatchFeatures(seed=self.seed, **{name: value for name, value in settings.items() if value})
-        patches._check_shape(shape)
-        activation = self.activation or NormalizedRff()
-        head = Serial(LayerNorm(), *([Dense(512), activation, Dense(1)] if self.kind == "ntk" else [activation]))
-        return Choice(Composed(patches, head, kind=self.kind or "nngp"), "patch features under an exact layer", "none")
+        kernel = patch_kernel(
+            shape, width=self.width, features=self.features, activation=self.activation, kind=self.kind, seed=self.seed
+        )
+        return Choice(kernel, "patch features under an exact layer", "none")
 
     def _network_model(self, shape: tuple[int, ...], images: bool, features: int | None) -> Choice:
         if isinstance(self.net, Layer):
