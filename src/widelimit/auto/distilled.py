@@ -10,8 +10,9 @@ from widelimit._util.checks import Array, of_one_shape
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import budget
 from widelimit.analysis.distillation.descent import distill
-from widelimit.auto.base import AutoModel, Prepared
+from widelimit.auto.base import AutoModel
 from widelimit.auto.inputs import gathered, training_array
+from widelimit.auto.preparing import Prepared
 from widelimit.auto.recipes import SMALLEST_IMAGE
 from widelimit.data.images.shaping import checked_size
 from widelimit.data.preprocessing import ZCA

@@ -8,8 +8,8 @@ from typing import NamedTuple
 from widelimit._util.checks import Array
 from widelimit._util.errors import ResourceError
 from widelimit._util.memory import budget, require
-from widelimit.auto.base import Prepared
 from widelimit.auto.column_maps import map_bytes
+from widelimit.auto.preparing import Prepared
 from widelimit.auto.table_search import SEARCHED_ROWS
 from widelimit.data.preprocessing import ZCA, chunk_bytes
 from widelimit.engines.evaluator import TILE_BYTES

@@ -1,0 +1,199 @@
+"""From the settings of an automatic model and the user's data to a job, before anything costly happens."""
+
+import logging
+import os
+from collections.abc import Sequence
+from dataclasses import fields
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from numpy.typing import ArrayLike
+
+from widelimit._util.arguments import argument
+from widelimit._util.checks import Array, has_edges, of_one_shape, one_of, samples
+from widelimit._util.errors import WidelimitError
+from widelimit._util.memory import Memory, budget
+from widelimit._util.ragged import Ragged
+from widelimit._util.rows import SparseRows
+from widelimit.auto.holding_out import checked_dependence
+from widelimit.auto.inputs import gathered, token_array, training_array
+from widelimit.auto.recipes import STEPS, KernelRecipe
+from widelimit.auto.table_search import can_average
+from widelimit.cluster.connection import cluster_of
+from widelimit.data.images.shaping import checked_size
+from widelimit.data.preprocessing import ZCA
+from widelimit.data.sampling import subsample
+from widelimit.data.tables.encoding import TableEncoding
+from widelimit.estimators.base import given_ridge, given_target
+from widelimit.estimators.dependence import Dependence
+from widelimit.estimators.factor_cache import FactorCache
+from widelimit.estimators.kernel_models import KernelClassifier, KernelRegressor
+from widelimit.estimators.regression import sample_weights
+from widelimit.estimators.settings import EstimatorWithClient
+from widelimit.kernels.flips import Flips
+from widelimit.matrices.fitting import fitted_step
+from widelimit.matrices.samples import Samples, Step
+from widelimit.networks.layers import Layer
+from widelimit.planning.fit import plan_kernel_search
+from widelimit.solvers.interface import check_solver
+from widelimit.solvers.system import Solver
+
+_log = logging.getLogger(__name__)
+
+
+class Prepared(NamedTuple):
+    """The checked data, and the estimator that suits it."""
+
+    x: Array  # all the samples, as numbers
+    y: Array
+    weights: Array
+    chosen: Array  # none has weight 0
+    encoding: TableEncoding | None
+    estimator: Any
+    kernel_name: str
+    searched_rows: int  # for a table's kernel
+    averages: bool  # whether models of learned maps may join it
+    token_columns: tuple[str, ...]  # of a data frame
+    dependence: Dependence  # of the chosen samples
+
+
+class AutoSettings(EstimatorWithClient):
+    _classifies: bool
+    flips = False
+    _factor_cache: FactorCache | None = None  # for the estimator of a fit
+
+    def __init__(
+        self,
+        *,
+        net: str | Layer | None = None,
+        activation: Layer | None = None,
+        kind: str | None = None,
+        features: int | None = None,
+        width: int | None = None,
+        patches: bool = False,
+        preprocess: str = "auto",
+        size: int | tuple[int, int] | None = None,
+        keep: Sequence[str] = (),
+        ridge: float | str = "auto",
+        solver: Solver | None = None,
+        limit: int | None = None,
+        seed: int = 0,
+        engine: str = "auto",
+        store: str | os.PathLike[str] | None = None,
+        client: object = None,
+        memory: Memory = None,
+    ) -> None:
+        self._keep_settings(locals())
+
+    @property
+    def _may_search(self) -> bool:
+        return self.net is None and not self.features and self.preprocess == "auto"
+
+    @property
+    def _kept(self) -> Sequence[str]:
+        return [self.keep] if isinstance(self.keep, str) else self.keep
+
+    @property
+    def _placement(self) -> dict[str, Any]:
+        return {"store": self.store, "client": self.client, "memory": self.memory}
+
+    @property
+    def _recipe(self) -> KernelRecipe:
+        return KernelRecipe(**{field.name: getattr(self, field.name) for field in fields(KernelRecipe)})
+
+    def _check_settings(self) -> None:
+        self._recipe  # noqa: B018
+        one_of("preprocess", self.preprocess, ("auto", *STEPS))
+        check_solver(self.solver)
+        cluster_of(self.client, self.memory)
+        given_ridge(self.ridge)
+
+    def _prepared(
+        self,
+        X: object,
+        y: ArrayLike,
+        sample_weight: ArrayLike | None = None,
+        groups: object = None,
+        order: object = None,
+    ) -> Prepared:
+        self._check_settings()
+        recipe, size = self._recipe, checked_size(self.size)
+        x, targets = gathered(X, size, unequal=recipe.keeps_sizes), self._targets(given_target(self, y))
+        recipe = recipe.for_graphs() if has_edges(x) else recipe
+        if x.ndim and len(x) != len(targets):
+            raise WidelimitError(f"X has {len(x):,} samples and y has {len(targets):,}. Give each sample one target.")
+        if self.flips and x.ndim < 3:
+            raise WidelimitError(f"{argument('flips', True)} is for classifying images. Leave it out.")
+        if (x.ndim == 2 or has_edges(x)) and (size or recipe.patches):
+            option = argument("size") if size else argument("patches", True)
+            raise WidelimitError(
+                f"{option} needs images, and {'these are graphs' if has_edges(x) else 'this is a table'}. Leave it out."
+            )
+        if (tokens := x.ndim == 2 and recipe.embeds) and self.preprocess not in ("auto", "none"):
+            raise WidelimitError(f"Tokens cannot be preprocessed. Leave out {argument('preprocess')}.")
+        as_given = tokens or isinstance(x, SparseRows | Ragged)
+        searches = x.ndim == 2 and not as_given and self._may_search
+        encoding, weights = None, sample_weights(sample_weight, len(targets))
+        names = tuple(name for name in getattr(x, "columns", ()) if isinstance(name, str)) if tokens else ()
+        if as_given:
+            x = token_array(x)
+        elif searches or isinstance(x, pd.DataFrame) or (x.ndim == 2 and _needs_encoding(x)):
+            witnesses = targets if self._classifies else self._as_numbers(targets)
+            encoding = TableEncoding.learn(
+                x, self._kept, weights, witnesses if self.preprocess == "auto" else None, tries_text=searches
+            )
+            x = samples("X", encoding.transform(x, warn=False))
+        else:
+            x = training_array(x, size, may_be_grey=recipe.convolves, shrink=recipe.convolves)
+        chosen = np.flatnonzero(weights)
+        chosen = chosen[subsample(targets[chosen], self.limit or len(x), seed=self.seed, stratify=self._classifies)]
+        _log.info("Using %s of %s samples of shape %s.", f"{len(chosen):,}", f"{len(x):,}", x.shape[1:])
+        if dependence := checked_dependence(groups, order, len(x), chosen):
+            _log.info("Holding out %s.", dependence)
+
+        kernel, name, step, reason = recipe.choose(x, len(chosen), Flips.asked(self.flips, x).views)
+        step = self.preprocess if self.preprocess != "auto" else "none" if encoding or as_given else step
+        if reason:
+            net, limit = argument("net"), argument("limit")
+            _log.info("%s %s asks for an exact kernel, and %s for fewer samples.", reason, net, limit)
+        _log.info("Kernel: %s.", name if not searches else f"{name}, after a search" if reason else "by a search")
+        if not encoding or step != "none":
+            _log.info("Preprocessing: %s.", step)
+        if step == "zca":
+            of_one_shape("X", x, "ZCA")
+        settings = {"ridge": self.ridge, "solver": self.solver, **self._placement}
+        settings |= {"preprocess": recipe.step(step)} | ({"flips": self.flips} if self._classifies else {})
+        estimator = (KernelClassifier if self._classifies else KernelRegressor)(kernel, **settings)
+        estimator._factor_cache = self._factor_cache
+        searched_rows = plan_kernel_search(len(chosen), budget(self.memory)) * searches
+        averages = searches and recipe.is_open and self.ridge == "auto" and self.solver is None and not dependence
+        averages = averages and can_average(len(chosen), x.shape[1], budget(self.memory))
+        return Prepared(
+            x, targets, weights, chosen, encoding, estimator, name, searched_rows, averages, names, dependence
+        )
+
+    def _suited(self, step: Step, x: Array, fitted: int) -> Step | None:
+        """The preprocessing for the samples `x`, of which the model is `fitted` to so many."""
+        if isinstance(step, ZCA) and (eps := step._steady_eps(x)) != step.eps:
+            _log.info("%s samples are too few to whiten fully, so ZCA's eps is %g.", f"{len(x):,}", eps)
+            step.eps = eps
+        if fitted == len(x):
+            return step
+        _log.info("Fitting the preprocessing to all %s samples.", f"{len(x):,}")  # it needs no labels and no kernel
+        return fitted_step(step, Samples(Flips.asked(self.flips, x).all_views(x)), None, budget(None))
+
+    def _targets(self, y: ArrayLike) -> Array:
+        raise NotImplementedError
+
+    def _as_numbers(self, y: Array) -> Array:
+        raise NotImplementedError
+
+
+def taken(values: Array, rows: Array) -> Array:
+    """`rows` are sorted and distinct. All of them need no copy."""
+    return values if len(rows) == len(values) else values[rows]
+
+
+def _needs_encoding(rows: Array) -> bool:
+    return rows.dtype.kind in "OUSM" or (rows.dtype.kind == "f" and bool(np.isnan(rows).any()))
