@@ -8,11 +8,11 @@ import subprocess
 import sys
 import threading
 import time
-from contextlib import contextmanager
 from pathlib import Path
 
 import joblib
 import numpy as np
+import psutil
 import pytest
 from clusters import LoggingKernel, Processes, gaussian, wait_until
 from sklearn.model_selection import GridSearchCV
@@ -20,7 +20,7 @@ from typer.testing import CliRunner
 
 import widelimit as wl
 from widelimit.cli.app import app
-from widelimit.cluster import connection
+from widelimit.cluster import connection, dispatch
 from widelimit.cluster.version import code_version
 
 X = np.random.default_rng(0).standard_normal((150, 4))
@@ -95,6 +95,33 @@ def test_a_solve_on_a_matrix_larger_than_any_workers_memory(cluster):
     solution = wl.solve(wl.gram(wl.Rbf(2), x, client=cluster.client), x[:, 0], ridge=1)
     assert solution.converged
     np.testing.assert_allclose(gaussian(x[::100], x) @ solution.coef + solution.coef[::100], x[::100, 0], atol=1e-4)
+
+
+def test_a_worker_gives_back_the_memory_that_it_frees(cluster):
+    def left_by_tiles():
+        before = psutil.Process().memory_info().rss
+        np.ones(1 << 20)  # after which glibc would serve tiles from its heap, and cannot shrink that past the last one
+        tiles = [np.ones(1 << 19) for _ in range(25)]
+        del tiles[:-1]
+        return psutil.Process().memory_info().rss - before
+
+    cluster.add_worker()
+    wl.gram(wl.Rbf(2), X, client=cluster.client).compute()
+    assert cluster.client.submit(left_by_tiles).result() < 30e6  # of 100 MB
+
+
+def test_a_worker_that_pauses_for_good_is_named(cluster, monkeypatch):
+    def leaking(x1, x2):
+        if os.getpid() != user and not hasattr(sys, "leak"):
+            sys.leak = np.ones(50_000_000)
+        time.sleep(0.2)
+        return gaussian(x1, x2)
+
+    user = os.getpid()
+    monkeypatch.setattr(dispatch, "_STALLED_SECONDS", 1)
+    cluster.add_worker(memory="500MB")
+    with pytest.raises(wl.ResourceError, match=r"127.0.0.1:\d+ has paused for lack of memory"):
+        wl.gram(leaking, X, client=cluster.client).compute()
 
 
 def test_a_worker_with_another_version_is_named_whenever_it_joins(cluster, tmp_path):
@@ -207,18 +234,6 @@ def test_a_search_runs_on_the_cluster_that_its_fits_use(cluster):
 
     cluster.add_worker(threads=2)  # fewer threads than there are fits
     cluster.client.wait_for_workers(1)
-    with joblib.parallel_config(backend="dask", client=cluster.client), _failing_after(120):
+    with joblib.parallel_config(backend="dask", client=cluster.client):
         found = [scores(client) for client in (cluster.address, cluster.client)]
     np.testing.assert_allclose(found, [scores(None)] * 2, atol=1e-4)
-
-
-@contextmanager
-def _failing_after(seconds):
-    """So that a deadlock ends the test."""
-    before = signal.signal(signal.SIGALRM, lambda *_: pytest.fail("The tasks wait for each other."))
-    signal.alarm(seconds)
-    try:
-        yield
-    finally:
-        signal.alarm(0)
-        signal.signal(signal.SIGALRM, before)

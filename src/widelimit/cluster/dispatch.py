@@ -24,6 +24,7 @@ from widelimit.cluster.worker import TOPIC, perform
 
 _log = logging.getLogger(__name__)
 _ATTEMPTS = 10
+_STALLED_SECONDS = 60
 _KEPT_SHARE, _WORKING_SHARE = 0.5, 0.2  # of a worker's memory; Dask spills at 0.6 and pauses at 0.8
 _subscribed: weakref.WeakSet[Client] = weakref.WeakSet()
 _done: dict[str, dict[int, int]] = {}  # the units that tasks have reported, by channel and label
@@ -215,6 +216,7 @@ class Cluster:
     @_thread_lent()
     def _wait(self, futures: list[Future], use: Callable[[Any], object] | None, report: Callable[[], object]) -> None:
         start = time.monotonic()
+        moved_at = looked_at = start
         while futures:
             time.sleep(min(0.1, 0.001 + (time.monotonic() - start) / 30))
             self._check_running()
@@ -229,7 +231,24 @@ class Cluster:
                     waiting.append(future)
                 elif use:
                     use(future.result())
+            if len(waiting) < len(futures):
+                moved_at = looked_at = time.monotonic()
+            elif time.monotonic() - looked_at > _STALLED_SECONDS / 10:
+                paused, looked_at = self._stalled_by(), time.monotonic()
+                moved_at = moved_at if paused else looked_at
+                if looked_at - moved_at > _STALLED_SECONDS:
+                    raise ResourceError(
+                        f"The worker {paused} has paused for lack of memory, and the job waits for it. Restart it, "
+                        "with more memory or fewer threads."
+                    )
             futures = waiting
+
+    def _stalled_by(self) -> str | None:
+        """A paused worker, if nothing runs anywhere. Dask leaves such a worker its tasks, though it may never go on."""
+        workers = self._worker_info()
+        if any(info["metrics"]["task_counts"].get("executing") for info in workers.values()):
+            return None
+        return next((address for address, info in workers.items() if info["status"] == "paused"), None)
 
     def _cancel(self) -> None:
         if self._client.status == "running":

@@ -1,8 +1,10 @@
 """What surrounds every task on a worker: the version check, one thread, progress and cancellation."""
 
+import ctypes
 import math
 import os
 import pickle
+import platform
 import sys
 import time
 from functools import cache
@@ -16,6 +18,7 @@ from widelimit.cluster.version import code_version, mismatch
 
 TOPIC = "widelimit"  # of progress; one for all, since a scheduler never forgets a topic
 _SECONDS_PER_REPORT = 0.5
+_M_TRIM_THRESHOLD = -1  # from glibc's malloc.h
 
 
 def perform(version: str, call: bytes, inputs: list[object]) -> object:
@@ -45,7 +48,9 @@ def perform(version: str, call: bytes, inputs: list[object]) -> object:
 
 @cache
 def _limit_libraries() -> None:
-    """Dask runs a task on each of a worker's threads. Its nanny sets this limit too, but a worker may have none."""
+    """Dask runs a task on each of a worker's threads. Its nanny sets these limits too, but a worker may have none."""
+    if platform.libc_ver()[0] == "glibc":  # it would keep what spilled tiles free, and the worker would pause for good
+        ctypes.CDLL(None).mallopt(_M_TRIM_THRESHOLD, 1 << 16)
     os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1"))
     threadpool_limits(1)
     if torch := sys.modules.get("torch"):
