@@ -25,14 +25,15 @@ NEW_ACTIVATIONS = """ABRelu Activation Elu Exp Gabor Gaussian Hermite Monomial P
     Sign Silu Softplus"""
 OLD_ACTIVATIONS = "Abs Cos Elementwise Erf Gelu Identity LeakyRelu NormalizedRff Relu Rff Sin Tanh"
 NEW_NAMES = """Aggregate Attention Concat ConvLocal ConvTranspose Dropout Embedding GaussianPool GlobalSumPool Graph
-    Positions Product Resize Select SmallNetworks Sum SumPool from_torch gnn ntk_product pyramid taylor transformer
-    wide_resnet"""
+    Positions Pretrained Product Resize Select SmallNetworks Sum SumPool from_torch gnn ntk_product pyramid taylor
+    transformer wide_resnet"""
 NEW_ANALYSIS = """Propagation Spectrum Spectrum.alignment Spectrum.centred_alignment Spectrum.effective_dimension
     Spectrum.learning_curve critical_w_std plot.propagation plot.selection plot.spectrum propagation select spectrum"""
 NEW_DISTILLING = "convnet distill plot.distilled"
 NEW_MEMBERS = {
     "Composed EmpiricalKernel Linear PatchFeatures RandomFeatures Rbf SmallNetworks": "torch",
     "Kernel": "spatial",
+    "Pretrained": "__call__ diag fingerprint precision settings torch transform",
     "AutoRegressor KernelRegressor": "predict_interval",
     "SmallNetworks": "__call__ diag fingerprint precision transform",
     "Composed EmpiricalKernel Kernel Linear PatchFeatures RandomFeatures Rbf SmallNetworks": "settings",
@@ -43,6 +44,7 @@ NEW_MEMBERS = {
 }
 NEW_FLAGS = [f"widelimit {command} --no-cache" for command in ("fit", "evaluate", "predict")]
 NEW_FLAGS += ["widelimit predict --interval", "widelimit fit --group", "widelimit fit --order"]
+NEW_FLAGS += ["widelimit fit --augment", *(f"widelimit {name} --backbone" for name in ("fit", "evaluate", "predict"))]
 NEW_FLAGS += [flag for flag, _ in releases.flags() if flag.startswith("widelimit distill ")]
 UNRELEASED = {
     *NEW_NAMES.split(),

@@ -12,7 +12,7 @@ from sklearn.exceptions import ConvergenceWarning
 
 import widelimit as wl
 from widelimit.features.ensemble import plain_copies
-from widelimit.kernels.flips import Flips, mirror
+from widelimit.kernels.augmentation import Augmentation, mirror
 
 BLOCKS, RATE, MOST_STEPS = 8, 1.0, 8192
 SMALL_NETWORKS_EPS = 1e-4
@@ -120,7 +120,7 @@ def validated_steps(gram: wl.Gram, y: np.ndarray, seed: int) -> int:
 def boosted(model: wl.KernelClassifier, draw: Draw, progress: Callable[[int, int], None]) -> str:
     """Fit with no ridge and a fixed rate."""
     x, y = draw.x[draw.train], draw.y[draw.train]
-    kernel = Flips("folded" if model.flips else "none").kernel(model.kernel)  # the model's, whose entries it stores
+    kernel = Augmentation("folded" if model.flips else "none").kernel(model.kernel)  # whose entries the model stores
     placement = {name: getattr(model, name) for name in ("preprocess", "store", "client", "memory")}
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ConvergenceWarning)  # stopping early is the method

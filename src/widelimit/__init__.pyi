@@ -30,6 +30,7 @@ from .empirical.twin import to_torch as to_torch
 from .estimators.kernel_models import KernelClassifier as KernelClassifier, KernelRegressor as KernelRegressor
 from .kernels.composed import Composed as Composed
 from .features.patch_features import PatchFeatures as PatchFeatures
+from .features.pretrained import Pretrained as Pretrained
 from .features.random_features import RandomFeatures as RandomFeatures
 from .features.small_networks import SmallNetworks as SmallNetworks
 from .kernels.classic import Linear as Linear, Rbf as Rbf

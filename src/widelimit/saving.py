@@ -30,7 +30,8 @@ from widelimit.matrices.fitting import unfrozen
 from widelimit.networks.layers import Layer
 
 _FORMAT, _VERSION = "widelimit-model", 2
-_KERNELS = (wl.Kernel, wl.Linear, wl.Rbf, wl.RandomFeatures, wl.SmallNetworks, wl.PatchFeatures, wl.Composed)
+_FEATURES = (wl.RandomFeatures, wl.SmallNetworks, wl.PatchFeatures, wl.Pretrained)
+_KERNELS = (wl.Kernel, wl.Linear, wl.Rbf, wl.Composed, *_FEATURES)
 _ALGEBRA = (KernelSum, KernelProduct, ScaledKernel)
 _SOLVERS = (wl.Cholesky, wl.ConjugateGradient, wl.Boosting, wl.GradientFlow)
 _ESTIMATORS = (wl.KernelRegressor, wl.KernelClassifier, wl.AutoRegressor, wl.AutoClassifier, wl.ZCA, wl.Standardize)
@@ -98,6 +99,8 @@ def _describe(model: object) -> tuple[object, dict[str, Array]]:
             return {"type": "float", "text": repr(value)}
         if value is None or isinstance(value, bool | int | float | str):
             return value
+        if isinstance(value, os.PathLike):
+            return os.fspath(value)
         if isinstance(value, tuple | list):
             return [encode(part) for part in value]
         if isinstance(value, np.ndarray) and value.dtype.kind in "biuf":

@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from dataclasses import fields
+from dataclasses import astuple, fields
 from typing import Any, ClassVar, Self
 
 import numpy as np
@@ -16,24 +16,29 @@ from widelimit._util.progress import Progress
 from widelimit._util.rows import dense
 from widelimit._util.saved import migrated
 from widelimit.auto.averaging import add_members
+from widelimit.auto.backbones import Embedder, as_pictures
 from widelimit.auto.importance import column_shares
 from widelimit.auto.inputs import array_like_training, gathered, token_array
 from widelimit.auto.preparing import AutoSettings, taken
 from widelimit.auto.recipes import on_engine
 from widelimit.auto.table_fit import searched_table
 from widelimit.auto.table_search import Found, believable_targets
+from widelimit.data.images.pictures import Pictures
 from widelimit.data.tables.encoding import TableEncoding
 from widelimit.data.validation import record_shape
 from widelimit.estimators.dependence import Dependence
 from widelimit.estimators.leave_one_out import HeldOut
 from widelimit.estimators.scores import Score
+from widelimit.features.pretrained import Pretrained
+from widelimit.kernels.augmentation import Augmentation
 from widelimit.solvers.flow import GradientFlow
 
 _log = logging.getLogger(__name__)
 _OF_THE_ESTIMATOR = (
-    *("kernel_", "ridge_", "solver_", "preprocess_", "classes_", "flips_", "dual_coef_", "intercept_"),
+    *("kernel_", "ridge_", "solver_", "preprocess_", "classes_", "dual_coef_", "intercept_"),
     *("residual_", "converged_", "history_", "ridge_search_", "y_train_"),
 )
+_NO_BACKBONE = {"backbone_": None, "backbone_views_": ("none", 0), "thumbnails_": None}
 _OF_A_FILE = {"target_name_": None, "data_name_": None, "conventions_": (None, None)}
 
 
@@ -47,11 +52,16 @@ class AutoModel(AutoSettings):
     training_rows_: Array | None
     token_columns_: tuple[str, ...]
     dependence_: tuple[Array | None, Array | None]  # each fitted sample's group and rank in the order, if it has them
+    backbone_: Pretrained | None
+    backbone_views_: tuple[str, int]  # the fields of its `Augmentation`
+    thumbnails_: Array | None  # of the pictures whose features the estimator has, for reports
     target_name_: str | None  # the command line gives these three
     data_name_: str | None
     conventions_: tuple[str | None, ...]
     _added: ClassVar = {
         "keep": (),
+        "backbone": None,
+        **_NO_BACKBONE,
         "training_rows_": None,
         "token_columns_": (),
         "dependence_": (None, None),
@@ -62,6 +72,8 @@ class AutoModel(AutoSettings):
     def __getattr__(self, name: str) -> Any:
         if name in _OF_THE_ESTIMATOR and "estimator_" in vars(self):
             return getattr(self.estimator_, name)
+        if name in ("flips_", "augment_") and "estimator_" in vars(self):
+            return self._augmentation.mode if name == "flips_" else self._augmentation.copies
         if name == "feature_names_in_" and (encoding := vars(self).get("encoding_")) and encoding.named:
             return np.array(encoding.all_names, object)
         if name == "feature_importances_" and "estimator_" in vars(self) and self._has_columns:
@@ -109,7 +121,9 @@ class AutoModel(AutoSettings):
         if encoding and self.preprocess == "auto" and not self._classifies:
             y = y.copy()
             y[used] = believable_targets(x[used], self._as_numbers(y[used]), weights[used]).reshape(y[used].shape)
-        if encoding and job.searched_rows:
+        if job.embedder:
+            x, thumbnails = job.embedder.embedded(x, self.store, self.memory, progress is True, for_reports=True)
+        elif encoding and job.searched_rows:
             encoding, x, name, found = searched_table(self, job, encoding, x, y, weights, progress is True)
         elif estimator.preprocess is not None:
             seen = taken(job.x, np.flatnonzero(job.weights))
@@ -132,6 +146,8 @@ class AutoModel(AutoSettings):
             self.held_out_ = self._judge(estimator, truth, held_out, found, clusters)
         self._keep(estimator, encoding, name, x, job.chosen, job.token_columns)
         self.dependence_ = job.dependence.groups, job.dependence.order
+        if job.embedder:
+            self._keep_backbone(job.embedder, thumbnails)
         return self
 
     def _keep(
@@ -146,22 +162,37 @@ class AutoModel(AutoSettings):
         self.estimator_, self.encoding_, self.kernel_name_ = estimator, encoding, name
         record_shape(self, np.empty((0, len(encoding.all_names))) if encoding else x)
         self.training_rows_, self.token_columns_ = rows, tokens
-        self.__dict__.update(_OF_A_FILE, dependence_=(None, None))
+        self.__dict__.update(_OF_A_FILE | _NO_BACKBONE, dependence_=(None, None))
         self.__dict__.pop("feature_importances_", None)
+
+    def _keep_backbone(self, embedder: Embedder, thumbnails: Array | None) -> None:
+        self.backbone_, self.backbone_views_ = embedder.backbone, astuple(embedder.augmentation)
+        self.thumbnails_ = None if thumbnails is None else taken(thumbnails, self.estimator_.support_)
+        self.input_shape_ = Pictures.sample_shape
+        del self.n_features_in_
 
     def most_similar(self, X: object, count: int = 5, *, progress: Progress = None) -> tuple[Array, Array]:
         """As `KernelRegressor.most_similar`. After a `limit`, `training_rows_[rows]` are their places in X."""
-        return self._placed().most_similar(self._inputs(X), count, progress=progress)
+        return self._placed().most_similar(self._inputs(X, progress), count, progress=progress)
 
     @property
     def _dependence(self) -> Dependence:
         return Dependence(*self.dependence_)
 
     @property
+    def _embedder(self) -> Embedder | None:
+        return Embedder(self.backbone_, Augmentation(*self.backbone_views_)) if self.backbone_ else None
+
+    @property
+    def _augmentation(self) -> Augmentation:
+        return self._embedder.augmentation if self._embedder else self.estimator_._augmentation
+
+    @property
     def _has_columns(self) -> bool:
         """Whether it was fitted to the rows of a dense table, and still has them."""
         x, kept = self.estimator_.x_train_, self.training_rows_ is not None and self.y_train_ is not None
-        return kept and isinstance(x, np.ndarray) and x.ndim == 2 and len(x) > 1 and not self._recipe.embeds
+        table = isinstance(x, np.ndarray) and x.ndim == 2 and not (self._recipe.embeds or self.backbone_)
+        return kept and table and len(x) > 1
 
     def _importances(self) -> Array:
         sources = self.encoding_.sources if self.encoding_ else np.arange(self.n_features_in_)
@@ -174,7 +205,9 @@ class AutoModel(AutoSettings):
         names = self.encoding_.all_names if self.encoding_ else range(len(shares))
         return {str(names[at]): float(shares[at]) for at in np.argsort(-shares, kind="stable")}
 
-    def _inputs(self, X: object) -> Array:
+    def _inputs(self, X: object, progress: Progress = None) -> Array:
+        if self._embedder:
+            return self._embedder.embedded(as_pictures(X), self.store, self.memory, progress is True)[0]
         if self.encoding_:
             table = dense(of_one_shape("X", gathered(X, None), "A table's model"), "A table's encoding", self.memory)
             if isinstance(table, np.ndarray) and table.ndim == 2 and table.shape[1] != self.n_features_in_:

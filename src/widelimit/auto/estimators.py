@@ -3,7 +3,7 @@
 import logging
 import os
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -13,6 +13,7 @@ from widelimit._util.checks import Array, real_array
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory
 from widelimit._util.progress import Progress
+from widelimit.auto.backbones import Backbone
 from widelimit.auto.base import AutoModel
 from widelimit.auto.inputs import plain_labels
 from widelimit.auto.table_search import Found
@@ -45,11 +46,11 @@ class AutoRegressor(RegressorMixin, AutoModel):
         self, X: object, return_std: bool = False, *, noise: bool = True, progress: Progress = None
     ) -> Array | tuple[Array, Array]:
         """As `KernelRegressor.predict`."""
-        return self._placed().predict(self._inputs(X), return_std, noise=noise, progress=progress)
+        return self._placed().predict(self._inputs(X, progress), return_std, noise=noise, progress=progress)
 
     def predict_interval(self, X: object, coverage: float = 0.9, *, progress: Progress = None) -> tuple[Array, Array]:
         """As `KernelRegressor.predict_interval`, from the residuals that gave `held_out_`."""
-        return self._for_intervals().predict_interval(self._inputs(X), coverage, progress=progress)
+        return self._for_intervals().predict_interval(self._inputs(X, progress), coverage, progress=progress)
 
     def _for_intervals(self) -> Any:
         estimator = self._placed()
@@ -89,9 +90,10 @@ class AutoRegressor(RegressorMixin, AutoModel):
 
 
 class AutoClassifier(ClassifierMixin, AutoModel):
-    """Predicts classes from a data frame or from images. It has `AutoRegressor`'s settings, and `flips`."""
+    """Predicts classes from a data frame or from images. It has `AutoRegressor`'s settings, `flips` and `augment`."""
 
     _classifies = True
+    _added: ClassVar = {"augment": 0}
 
     def __init__(
         self,
@@ -102,10 +104,12 @@ class AutoClassifier(ClassifierMixin, AutoModel):
         features: int | None = None,
         width: int | None = None,
         patches: bool = False,
+        backbone: Backbone | None = None,
         preprocess: str = "auto",
         size: int | tuple[int, int] | None = None,
         keep: Sequence[str] = (),
         flips: bool = False,
+        augment: int = 0,
         ridge: float | str = "auto",
         solver: Solver | None = None,
         limit: int | None = None,
@@ -118,14 +122,14 @@ class AutoClassifier(ClassifierMixin, AutoModel):
         self._keep_settings(locals())
 
     def predict(self, X: object, *, progress: Progress = None) -> Array:
-        return self._placed().predict(self._inputs(X), progress=progress)
+        return self._placed().predict(self._inputs(X, progress), progress=progress)
 
     def predict_proba(self, X: object, *, progress: Progress = None) -> Array:
         """One column for each of `classes_`."""
-        return self._placed().predict_proba(self._inputs(X), progress=progress)
+        return self._placed().predict_proba(self._inputs(X, progress), progress=progress)
 
     def decision_function(self, X: object, *, progress: Progress = None) -> Array:
-        return self._placed().decision_function(self._inputs(X), progress=progress)
+        return self._placed().decision_function(self._inputs(X, progress), progress=progress)
 
     def _targets(self, y: ArrayLike) -> Array:
         labels = class_labels(plain_labels(y))

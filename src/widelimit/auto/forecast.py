@@ -5,19 +5,23 @@ import pickle
 from dataclasses import replace
 from typing import NamedTuple
 
+import numpy as np
+
 from widelimit._util.checks import Array
 from widelimit._util.errors import ResourceError
 from widelimit._util.memory import budget, require
+from widelimit.auto.backbones import Embedder, as_pictures, most_thumbnail_bytes
 from widelimit.auto.column_maps import map_bytes
 from widelimit.auto.preparing import Prepared
 from widelimit.auto.table_search import SEARCHED_ROWS
+from widelimit.data.images.pictures import Pictures
 from widelimit.data.preprocessing import ZCA, chunk_bytes
 from widelimit.engines.evaluator import TILE_BYTES
 from widelimit.estimators.base import KernelModel
 from widelimit.estimators.new_samples import restored
 from widelimit.kernels.algebra import CompoundKernel
+from widelimit.kernels.augmentation import Augmentation
 from widelimit.kernels.base import BaseKernel, LearningKernel
-from widelimit.kernels.flips import Flips
 from widelimit.kernels.users import as_kernel
 from widelimit.matrices.fitting import fitted_kernel, fitted_step
 from widelimit.matrices.samples import Samples
@@ -45,9 +49,22 @@ class Forecast(NamedTuple):
     disk_bytes: int
     plan: FitPlan | None = None
     refusal: str = ""  # the figures are then for ample memory
+    pictures: tuple[Embedder, Pictures] | None = None  # whose features come first; the rest is for stand-ins of those
+
+    def after_embedding(self, embedder: Embedder, pictures: Pictures, *, fits: bool, stores: bool) -> "Forecast":
+        thumbnails = most_thumbnail_bytes(len(pictures)) * fits
+        return self._replace(
+            memory_bytes=self.memory_bytes + embedder.working_bytes + thumbnails,
+            disk_bytes=self.disk_bytes + thumbnails + 4 * embedder.width * len(pictures) * stores,
+            pictures=(embedder, pictures),
+        )
 
 
 def forecast_fit(job: Prepared) -> Forecast:
+    if embedder := job.embedder:
+        rows, stores = np.arange(len(job.chosen)), job.estimator.store is not None
+        rest = job._replace(x=embedder.stand_ins(len(rows)), y=job.y[job.chosen], chosen=rows, embedder=None)
+        return forecast_fit(rest).after_embedding(embedder, as_pictures(job.x)[job.chosen], fits=True, stores=stores)
     try:
         return _forecast(job, job.estimator)
     except ResourceError as error:
@@ -57,7 +74,7 @@ def forecast_fit(job: Prepared) -> Forecast:
 def _forecast(job: Prepared, given: KernelModel) -> Forecast:
     """The fit's own first steps make the plan. Only what is costly to learn has a stand-in, learned from a piece."""
     x, allowed, limited = job.x, budget(given.memory), len(job.chosen) < len(job.x)
-    flips, values = Flips.asked(given._flips, x), x.size // len(x)
+    flips, values = Augmentation.asked(*given._augments, x), x.size // len(x)
     step = fitted_step(given.preprocess, Samples(flips.all_views(x[:256])), None, budget(None))
     kernel = fitted_kernel(as_kernel(given.kernel), Samples(x[:: max(1, len(x) // 16)], step), None, budget(None))
     model = copy.copy(given).set_params(kernel=kernel, preprocess=step, store=None, client=None, memory=allowed)
@@ -79,9 +96,9 @@ def _forecast(job: Prepared, given: KernelModel) -> Forecast:
 
     evaluations: float
     if matrix.features:  # features that are lost are needed again for the weights
-        evaluations = rows * (1 if placement.holds[1] or (work.root and not matrix.grows) else 2)
+        evaluations = rows * (1 + flips.copies) * (1 if placement.holds[1] or (work.root and not matrix.grows) else 2)
     else:
-        evaluations = len(chosen) * flips.views * (rows + 1) // 2
+        evaluations = len(chosen) * flips.pairs * (rows + 1) // 2
     evaluations *= max(1, plan.passes * placement.lost_share)
     evaluations += _LEARNING_SAMPLES * bool(filtering)
     flops = plan.flops + (seen + 4 * rows) * values * directions + eigh_flops(directions)
@@ -123,10 +140,11 @@ def forecast_prediction(model: KernelModel, x: Array) -> Forecast:
     kernel, train = as_kernel(model.kernel_), restored(model.x_train_)
     new = Samples(model._matching(x), model.preprocess_)
     width = new.feature_blocks(form)[-1].stop if (form := kernel._feature_form) else 0
-    entries = len(new) * len(train) * Flips(model.flips_).views * (model.feature_weights_ is None)
+    entries = len(new) * len(train) * model._augmentation.views * (model.feature_weights_ is None)
     entries *= 1 + len(model.members_)
     memory = new.raw.nbytes + train.nbytes + min(8 * (new.raw.size + train.size) + TILE_BYTES, budget(model.memory))
     memory += 4 * width * (len(new) + len(train)) * (entries > 0)
     disk = (8 * entries + 4 * width * len(new) * (not (form and form.series))) * (model.store is not None)
     timed = new if width else Samples(train, new.step)
-    return Forecast(kernel, timed, len(new), len(new) if width else entries, entries * width, memory, disk)
+    evaluations = len(new) * (1 + model.augment_) if width else entries * (1 + model.augment_) ** 2
+    return Forecast(kernel, timed, len(new), evaluations, entries * width, memory, disk)

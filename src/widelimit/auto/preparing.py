@@ -16,6 +16,7 @@ from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory, budget
 from widelimit._util.ragged import Ragged
 from widelimit._util.rows import SparseRows
+from widelimit.auto.backbones import Backbone, Embedder, as_pictures
 from widelimit.auto.holding_out import checked_dependence
 from widelimit.auto.inputs import gathered, token_array, training_array
 from widelimit.auto.recipes import STEPS, KernelRecipe
@@ -31,7 +32,7 @@ from widelimit.estimators.factor_cache import FactorCache
 from widelimit.estimators.kernel_models import KernelClassifier, KernelRegressor
 from widelimit.estimators.regression import sample_weights
 from widelimit.estimators.settings import EstimatorWithClient
-from widelimit.kernels.flips import Flips
+from widelimit.kernels.augmentation import Augmentation
 from widelimit.matrices.fitting import fitted_step
 from widelimit.matrices.samples import Samples, Step
 from widelimit.networks.layers import Layer
@@ -56,6 +57,7 @@ class Prepared(NamedTuple):
     averages: bool  # whether models of learned maps may join it
     token_columns: tuple[str, ...]  # of a data frame
     dependence: Dependence  # of the chosen samples
+    embedder: Embedder | None  # with one, `x` is pictures, and the estimator takes their features
 
 
 class AutoSettings(EstimatorWithClient):
@@ -72,6 +74,7 @@ class AutoSettings(EstimatorWithClient):
         features: int | None = None,
         width: int | None = None,
         patches: bool = False,
+        backbone: Backbone | None = None,
         preprocess: str = "auto",
         size: int | tuple[int, int] | None = None,
         keep: Sequence[str] = (),
@@ -91,6 +94,10 @@ class AutoSettings(EstimatorWithClient):
         return self.net is None and not self.features and self.preprocess == "auto"
 
     @property
+    def _copies(self) -> int:
+        return getattr(self, "augment", 0)  # only a classifier has the setting
+
+    @property
     def _kept(self) -> Sequence[str]:
         return [self.keep] if isinstance(self.keep, str) else self.keep
 
@@ -105,6 +112,9 @@ class AutoSettings(EstimatorWithClient):
     def _check_settings(self) -> None:
         self._recipe  # noqa: B018
         one_of("preprocess", self.preprocess, ("auto", *STEPS))
+        if self.backbone is not None and (self.size is not None or self.preprocess not in ("auto", "none")):
+            other = argument("preprocess" if self.size is None else "size")
+            raise WidelimitError(f"{argument('backbone')} resizes and normalizes images itself. Leave out {other}.")
         check_solver(self.solver)
         cluster_of(self.client, self.memory)
         given_ridge(self.ridge)
@@ -119,12 +129,14 @@ class AutoSettings(EstimatorWithClient):
     ) -> Prepared:
         self._check_settings()
         recipe, size = self._recipe, checked_size(self.size)
-        x, targets = gathered(X, size, unequal=recipe.keeps_sizes), self._targets(given_target(self, y))
+        x = gathered(X, size, unequal=recipe.keeps_sizes) if self.backbone is None else as_pictures(X)
+        targets = self._targets(given_target(self, y))
         recipe = recipe.for_graphs() if has_edges(x) else recipe
         if x.ndim and len(x) != len(targets):
             raise WidelimitError(f"X has {len(x):,} samples and y has {len(targets):,}. Give each sample one target.")
-        if self.flips and x.ndim < 3:
-            raise WidelimitError(f"{argument('flips', True)} is for classifying images. Leave it out.")
+        if (self.flips or self._copies) and x.ndim < 3:
+            option = argument("flips", True) if self.flips else argument("augment")
+            raise WidelimitError(f"{option} is for classifying images. Leave it out.")
         if (x.ndim == 2 or has_edges(x)) and (size or recipe.patches):
             option = argument("size") if size else argument("patches", True)
             raise WidelimitError(
@@ -144,7 +156,7 @@ class AutoSettings(EstimatorWithClient):
                 x, self._kept, weights, witnesses if self.preprocess == "auto" else None, tries_text=searches
             )
             x = samples("X", encoding.transform(x, warn=False))
-        else:
+        elif self.backbone is None:
             x = training_array(x, size, may_be_grey=recipe.convolves, shrink=recipe.convolves)
         chosen = np.flatnonzero(weights)
         chosen = chosen[subsample(targets[chosen], self.limit or len(x), seed=self.seed, stratify=self._classifies)]
@@ -152,7 +164,10 @@ class AutoSettings(EstimatorWithClient):
         if dependence := checked_dependence(groups, order, len(x), chosen):
             _log.info("Holding out %s.", dependence)
 
-        kernel, name, step, reason = recipe.choose(x, len(chosen), Flips.asked(self.flips, x).views)
+        augmentation = Augmentation.asked(self.flips, self._copies, x)
+        embedder = None if self.backbone is None else Embedder.asked(self.backbone, augmentation)
+        kernel, name, step, reason = recipe.choose(x, len(chosen), augmentation.pairs)
+        name = f"{embedder.backbone.name} under {name}" if embedder else name
         step = self.preprocess if self.preprocess != "auto" else "none" if encoding or as_given else step
         if reason:
             net, limit = argument("net"), argument("limit")
@@ -162,15 +177,15 @@ class AutoSettings(EstimatorWithClient):
             _log.info("Preprocessing: %s.", step)
         if step == "zca":
             of_one_shape("X", x, "ZCA")
-        settings = {"ridge": self.ridge, "solver": self.solver, **self._placement}
-        settings |= {"preprocess": recipe.step(step)} | ({"flips": self.flips} if self._classifies else {})
+        settings = {"ridge": self.ridge, "solver": self.solver, "preprocess": recipe.step(step), **self._placement}
+        settings |= {"flips": self.flips, "augment": self._copies} if self._classifies and not embedder else {}
         estimator = (KernelClassifier if self._classifies else KernelRegressor)(kernel, **settings)
         estimator._factor_cache = self._factor_cache
         searched_rows = plan_kernel_search(len(chosen), budget(self.memory)) * searches
         averages = searches and recipe.is_open and self.ridge == "auto" and self.solver is None and not dependence
         averages = averages and can_average(len(chosen), x.shape[1], budget(self.memory))
         return Prepared(
-            x, targets, weights, chosen, encoding, estimator, name, searched_rows, averages, names, dependence
+            x, targets, weights, chosen, encoding, estimator, name, searched_rows, averages, names, dependence, embedder
         )
 
     def _suited(self, step: Step, x: Array, fitted: int) -> Step | None:
@@ -181,7 +196,7 @@ class AutoSettings(EstimatorWithClient):
         if fitted == len(x):
             return step
         _log.info("Fitting the preprocessing to all %s samples.", f"{len(x):,}")  # it needs no labels and no kernel
-        return fitted_step(step, Samples(Flips.asked(self.flips, x).all_views(x)), None, budget(None))
+        return fitted_step(step, Samples(Augmentation.asked(self.flips, 0, x).all_views(x)), None, budget(None))
 
     def _targets(self, y: ArrayLike) -> Array:
         raise NotImplementedError

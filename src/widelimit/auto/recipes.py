@@ -10,6 +10,7 @@ from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, has_edges, of_one_shape, whole_number
 from widelimit._util.errors import WidelimitError
 from widelimit._util.ragged import first_shape
+from widelimit.auto.backbones import Backbone, head
 from widelimit.auto.patch_recipe import patch_kernel
 from widelimit.data.preprocessing import ZCA, Standardize
 from widelimit.features.random_features import RandomFeatures
@@ -32,6 +33,7 @@ _OF_ANY_DEPTH = re.compile(r"(convnet|wide_resnet|transformer|gnn)([1-9]\d{0,2})
 _USUAL_DEPTHS = {"convnet": 3, "wide_resnet": 16, "transformer": 2, "gnn": 3, "mlp": 3}
 PRESET_NAMES = f"{', '.join(_FIXED)}, a name with any depth such as wide_resnet16, transformer2 or gnn3,"
 _FOR_IMAGES = ("myrtle", "pyramid", "convnet", "wide_resnet")
+_OWN_NETWORKS = ("net", "features", "width", "patches")
 _FOR_GRAPHS = "gnn3"
 _VOCABULARY = 1 << 24  # it changes no kernel, so a new sample may have tokens that no training sample had
 _PYRAMID_ZCA_EPS = 1e-4  # the published recipe's
@@ -96,6 +98,7 @@ class KernelRecipe:
     features: int | None = None
     width: int | None = None
     patches: bool = False
+    backbone: Backbone | None = None
     engine: str = "auto"
     seed: int = 0
 
@@ -115,6 +118,8 @@ class KernelRecipe:
             raise WidelimitError(
                 f"{argument('activation')} applies to the presets only. Set the activations in your network."
             )
+        if self.backbone is not None and (others := [name for name in _OWN_NETWORKS if getattr(self, name)]):
+            raise WidelimitError(f"{argument('backbone')} is a network, so it takes no {argument(others[0])}.")
         if self.patches and self.net is not None:
             raise WidelimitError(f"{patches} learns its own filters, so it takes no {net}. Leave one out.")
         if self.features and self.kind == "ntk" and not self.patches:
@@ -155,8 +160,10 @@ class KernelRecipe:
             return ZCA(eps=_PYRAMID_ZCA_EPS)
         return STEPS[name]()
 
-    def choose(self, x: Array, count: int, views: int) -> Choice:
-        """For `count` of these samples, which each stand for so many `views`. It refuses what does not suit them."""
+    def choose(self, x: Array, count: int, pairs: int) -> Choice:
+        """For `count` of these samples, of which two stand for so many `pairs`. It refuses what does not suit them."""
+        if self.backbone is not None:
+            return Choice(*head(count <= _MOST_EXACT_SAMPLES, self.activation, self.kind, self.engine), "none")
         if self.features:
             of_one_shape("X", x, argument("features"))
         if _family(self.net) == "gnn" and not has_edges(x):
@@ -164,15 +171,15 @@ class KernelRecipe:
                 f"{argument('net', self.net)} needs edges, and these samples have none. Pass a list of Graph(nodes, "
                 "edges), a .npz file with x, lengths and edges, or Parquet with node_feat and edge_index."
             )
-        choice = self._choice(first_shape(x), count, views)
+        choice = self._choice(first_shape(x), count, pairs)
         choice.kernel._check_samples("X", x)
         return choice
 
-    def _choice(self, shape: tuple[int, ...], count: int, views: int) -> Choice:
+    def _choice(self, shape: tuple[int, ...], count: int, pairs: int) -> Choice:
         images = len(shape) == 3 and min(shape[:2]) >= SMALLEST_IMAGE
         if self.patches:
             return self._patch_model(shape)
-        pixel_pairs = count**2 / 2 * views * math.prod(shape[:2]) ** 2
+        pixel_pairs = count**2 / 2 * pairs * math.prod(shape[:2]) ** 2
         if not self.is_open or (count <= _MOST_EXACT_SAMPLES and not (images and pixel_pairs > _MOST_PIXEL_PAIRS)):
             return self._network_model(shape, images, self.features)
         if images and min(shape[:2]) > SMALLEST_IMAGE:

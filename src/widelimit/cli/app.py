@@ -19,6 +19,10 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_
 Data = Annotated[Path, Argument(metavar="DATA", help="A table (CSV, Excel, Parquet), a folder of images, or arrays.")]
 Model = Annotated[Path, Argument(metavar="MODEL", help="A model file from 'widelimit fit'.")]
 Target = Annotated[str | None, Option(metavar="COLUMN", help="The column or array to predict.")]
+MovedBackbone = Annotated[
+    str | None,
+    Option(metavar="NAME|DIR", help="Where the model's backbone is now, if it has moved."),
+]
 AsJson = Annotated[bool, Option("--json", help="Print the result as one JSON object.")]
 _GROUPS = (Recipe, Distilling, Reading, Placement)
 _FORMATS = "A .csv, .tsv, .xlsx or .parquet. Default: CSV on standard output."
@@ -99,6 +103,7 @@ def evaluate(
     limit: Limit = None,
     seed: Annotated[int, Option(min=0, metavar="N", help="The seed of --limit.")] = 0,
     target: Target = None,
+    backbone: MovedBackbone = None,
     *,
     reading: Reading,
     placement: Placement,
@@ -107,7 +112,7 @@ def evaluate(
     """Score MODEL on labelled DATA."""
     from widelimit.cli.predicting import run_evaluate
 
-    return run_evaluate(model, reading.request(data, target), limit, seed, placement, report)
+    return run_evaluate(model, reading.request(data, target), limit, seed, placement, report, backbone)
 
 
 @_command
@@ -119,6 +124,7 @@ def predict(
     interval: Annotated[
         float | None, Option(metavar="SHARE", help="Add low and high, which hold this share of new values, as 0.9.")
     ] = None,
+    backbone: MovedBackbone = None,
     *,
     reading: Reading,
     placement: Placement,
@@ -127,7 +133,7 @@ def predict(
     with _lasting():
         from widelimit.cli.predicting import run_predict
 
-    return run_predict(model, reading.request(data), output, plain, interval, placement)
+    return run_predict(model, reading.request(data), output, plain, interval, placement, backbone)
 
 
 @_command

@@ -7,8 +7,10 @@ import numpy as np
 
 from widelimit._util.memory import budget, format_bytes
 from widelimit._util.ragged import Ragged, first_shape
+from widelimit.auto.backbones import Embedder
 from widelimit.auto.forecast import Forecast
 from widelimit.cli.output import Outcome, format_seconds
+from widelimit.data.images.pictures import Pictures
 from widelimit.kernels.base import BaseKernel
 from widelimit.kernels.feature_form import FeatureForm
 from widelimit.kernels.neural import Kernel
@@ -16,6 +18,7 @@ from widelimit.matrices.samples import Samples
 
 _MOST_LANES = 16
 _MOST_TIMED = 2048  # samples
+_TIMED_PICTURES = 8
 
 
 def dry_run(job: Forecast) -> Outcome:
@@ -29,6 +32,9 @@ def dry_run(job: Forecast) -> Outcome:
         path = kernel.path(first_shape(samples.raw)) if isinstance(kernel, Kernel) else "NumPy in float64"
         each = _seconds_per_entry(kernel, samples, job.evaluations)
     seconds = job.evaluations * each + job.flops / _flops_per_second()
+    if job.pictures:
+        path = f"pretrained features: PyTorch in float32, then {path}"
+        seconds += _seconds_to_embed(*job.pictures)
     solver, note = type(plan.solvers[0]).__name__ if plan else "", ""
     if job.refusal:
         note = f"It would be refused. {job.refusal}"
@@ -57,6 +63,11 @@ def _seconds_per_sample(form: FeatureForm, samples: Samples) -> float:
         if count > 1 and (seconds > 0.4 or count >= min(len(samples), 1024)):
             return seconds / len(piece) * blocks[-1].stop / blocks[0].stop
         count *= 4
+
+
+def _seconds_to_embed(embedder: Embedder, pictures: Pictures) -> float:
+    piece = pictures[np.arange(min(len(pictures), max(1, _TIMED_PICTURES // (1 + embedder.augmentation.copies))))]
+    return _timed(embedder.embedded, piece, None, None, None) * len(pictures) / len(piece)
 
 
 def _seconds_per_entry(kernel: BaseKernel, samples: Samples, entries: float) -> float:

@@ -17,6 +17,7 @@ from widelimit.auto.forecast import forecast_fit
 from widelimit.auto.recipes import PRESET_NAMES, is_preset
 from widelimit.cli.estimates import dry_run
 from widelimit.cli.flags import Placement, Recipe
+from widelimit.cli.hints import suggest_backbone
 from widelimit.cli.holding_out import taken_out, with_their_columns
 from widelimit.cli.output import Outcome, say, score_text
 from widelimit.cluster.connection import cluster_of
@@ -30,7 +31,7 @@ from widelimit.networks.layers import Layer
 from widelimit.networks.serialization import LAYER_TYPES
 from widelimit.solvers.system import Solver
 
-_PASSED_ON = ("kind", "features", "width", "patches", "preprocess", "limit", "seed")
+_PASSED_ON = ("kind", "features", "width", "patches", "backbone", "preprocess", "limit", "seed")
 _READER_BYTES, _BYTES_PER_CELL, _FILE_COPIES = 4_000_000, 140, 6  # measured on narrow and wide tables, rounded up
 _MOST_NUMERIC_CLASSES = 20
 _MOST_SHARES, _SMALLEST_SHARE = 8, 0.01
@@ -44,6 +45,7 @@ def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Pl
         raise WidelimitError("Say where to save the model, with -o MODEL.")
     model, data, y = read_for(model, request, recipe)
     data, groups, order = taken_out(request, recipe, data)
+    suggest_backbone(request, output, recipe, data)
     if placement.dry_run or not output:
         forecast = forecast_fit(model._prepared(data.x, y, None, groups, order))
         return dry_run(forecast._replace(memory_bytes=max(forecast.memory_bytes, _reading_bytes(request.path, data))))
@@ -76,16 +78,16 @@ def read_for(model: AutoModel, request: Request, recipe: Recipe) -> tuple[AutoMo
     kind = {"regress": "number", "classify": "class"}.get(recipe.task or "")
     request = replace(request, ignore=tuple(recipe.ignore or ()), categorical=tuple(recipe.categorical or ()))
     request = replace(request, size=model.size, shrink=model._recipe.convolves, keep=model.keep, target_kind=kind)
-    data, y = read_labelled(with_their_columns(request, recipe))
+    data, y = read_labelled(with_their_columns(replace(request, lazily=model.backbone is not None), recipe))
     if isinstance(data.x, pd.DataFrame) and any(data.x.index.names):
         say("--keep COLUMN uses a column of the index.")
     task, reason = (recipe.task, "") if recipe.task else _inferred_task(y)
     say(f"Task: {task}, since {reason}. --task overrides that." if reason else f"Task: {task}.")
     if task == "classify":
-        model = wl.AutoClassifier(flips=recipe.flips, **model.get_params(deep=False))
+        model = wl.AutoClassifier(flips=recipe.flips, augment=recipe.augment, **model.get_params(deep=False))
         y = y.ravel() if y[0].size == 1 else y
-    elif recipe.flips:
-        raise WidelimitError("--flips is for classifying images. Leave it out.")
+    elif recipe.flips or recipe.augment:
+        raise WidelimitError(f"--{'flips' if recipe.flips else 'augment'} is for classifying images. Leave it out.")
     return model, data, y
 
 

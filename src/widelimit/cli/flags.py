@@ -62,9 +62,16 @@ class Recipe:
     ] = None
     width: Annotated[int | None, Option(min=1, metavar="N", help="Their width, or the filters of --patches.")] = None
     patches: Annotated[bool, Option("--patches", help="Use filters taken from the training images.")] = False
+    backbone: Annotated[
+        str | None,
+        Option(metavar="NAME|DIR", help="Use the features of this pretrained model, such as facebook/dinov2-small."),
+    ] = None
     preprocess: Preprocess = "auto"
     ridge: Annotated[str, Option(metavar="auto|NUMBER", help="auto chooses it on the training data.")] = "auto"
     flips: Annotated[bool, Option("--flips", help="Also train on each image's mirror.")] = False
+    augment: Annotated[
+        int, Option(min=0, metavar="N", help="Average over N shifted or cropped copies of each image.")
+    ] = 0
     solver: Annotated[str | None, Option(metavar="cholesky|cg|boosting|flow", help="Default: by size.")] = None
     time: Annotated[float | None, Option(metavar="T", help="When the flow stops. Default: inf.")] = None
     block_size: Annotated[int | None, Option(min=1, metavar="M", help="The samples in a block of boosting.")] = None

@@ -1,5 +1,6 @@
 """`widelimit info`."""
 
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -21,7 +22,7 @@ def run_info(path: Path) -> Outcome:
     }
     if isinstance(parts[-1], Model):
         facts |= _facts(Fitted.of(model))
-        lines |= _lines(facts)
+        lines |= _lines(facts, str(parts[-1]._augmentation))
     return Outcome([f"{name + ':':15}{text}" for name, text in lines.items()], facts)
 
 
@@ -33,8 +34,10 @@ def _facts(model: Fitted) -> dict[str, object]:
         "classes": estimator.classes_.tolist() if is_classifier(estimator) else None,
         "n": len(estimator.support_),
         "kernel": model.auto.kernel_name_ if model.auto else repr(estimator.kernel_),
+        "backbone": model.embedder and asdict(model.embedder.backbone),
         "preprocessing": list(map(repr, model.preprocessing)),
-        "flips": estimator.flips_ != "none",
+        "flips": model.last.flips_ != "none",
+        "augment": model.last.augment_,
         "ridge": estimator.ridge_,
         "solver": type(estimator.solver_).__name__,
         "converged": estimator.converged_,
@@ -43,14 +46,15 @@ def _facts(model: Fitted) -> dict[str, object]:
     }
 
 
-def _lines(facts: dict[str, Any]) -> dict[str, str]:
+def _lines(facts: dict[str, Any], augmentation: str) -> dict[str, str]:
     lines = {
         "Inputs": "columns" in facts and listed([f"{name} ({kind})" for name, kind in facts["columns"].items()]),
         "Dropped": facts.get("dropped") and listed(facts["dropped"]),
         "Task": f"{facts['task']} {facts['target'] or ''}".strip(),
         "Classes": facts["classes"] and listed(facts["classes"]),
-        "Training": f"{facts['n']:,} samples{' and their mirrors' * facts['flips']}",
+        "Training": f"{facts['n']:,} samples{augmentation}",
         "Kernel": facts["kernel"],
+        "Backbone": facts["backbone"] and ", ".join(f"{key} {text}" for key, text in facts["backbone"].items() if text),
         "Preprocessing": ", ".join(facts["preprocessing"]),
         "Solver": f"{facts['solver']}, ridge {facts['ridge']:.3g}{'' if facts['converged'] else ', not converged'}",
         "Held out": facts["held_out"] and score_text(facts["held_out"]),

@@ -12,6 +12,7 @@ import widelimit as wl
 from widelimit._util.checks import Array
 from widelimit._util.errors import WidelimitError
 from widelimit._util.ragged import holds_samples
+from widelimit.auto.backbones import as_pictures
 from widelimit.auto.forecast import forecast_prediction
 from widelimit.auto.recipes import on_engine
 from widelimit.cli.estimates import dry_run
@@ -39,24 +40,30 @@ from widelimit.views.evaluation import (
 
 
 def run_evaluate(
-    path: Path, request: Request, limit: int | None, seed: int, placement: Placement, report: Path | None
+    path: Path,
+    request: Request,
+    limit: int | None,
+    seed: int,
+    placement: Placement,
+    report: Path | None,
+    backbone: str | None,
 ) -> Outcome:
     from widelimit.views.reporting import check_destination, write_report  # only here, so that predict starts sooner
 
     if report:
         refuse_overwriting("--report", report, path, request.path)
         check_destination(report)
-    saved = _opened(path, placement)
+    saved = _opened(path, placement, backbone)
     model, (data, targets) = saved.estimator, read_labelled(_as_in_training(saved, request))
     (y, names), given, chosen = comparable(saved, targets, request.path), data.x, np.arange(len(targets))
     if is_classifier(model) and len(names) > (known := len(model.classes_)):
         say(f"Warning: {np.sum(y >= known):,} samples have a class that the model never saw, such as {names[known]!r}.")
     if limit:
         chosen = wl.subsample(targets, limit, seed=seed, stratify=is_classifier(model))
-        given, y = given.take(chosen, axis=0), y[chosen]
-    x = _inputs(saved, given)
+        given, y = given.iloc[chosen] if isinstance(given, pd.DataFrame) else given[chosen], y[chosen]
     if placement.dry_run:
-        return dry_run(forecast_prediction(model, x))
+        return _dry_run(saved, given)
+    x = _inputs(saved, given)
     if report:
         rows = chosen if data.rows is None else data.rows[chosen]
         samples = Samples(given, x, [data.files[at] for at in chosen] if data.files else rows)
@@ -74,11 +81,17 @@ def run_evaluate(
 
 
 def run_predict(
-    path: Path, request: Request, output: Path | None, plain: bool, interval: float | None, placement: Placement
+    path: Path,
+    request: Request,
+    output: Path | None,
+    plain: bool,
+    interval: float | None,
+    placement: Placement,
+    backbone: str | None,
 ) -> Outcome | None:
     if output:
         check_output(output, path, request.path)
-    saved = _opened(path, placement)
+    saved = _opened(path, placement, backbone)
     if interval is not None:
         checked_coverage("--interval", interval)
         if is_classifier(saved.estimator):
@@ -88,9 +101,9 @@ def run_predict(
     data = read_request(replace(_as_in_training(saved, request), labelled=False))
     if output:
         check_length(output, len(data.x))
-    x = _inputs(saved, data.x)
     if placement.dry_run:
-        return dry_run(forecast_prediction(saved.estimator, x))
+        return _dry_run(saved, data.x)
+    x = _inputs(saved, data.x)
     columns = ([("file", data.files)] if data.files else []) + _predictions(saved.estimator, x, plain, interval)
     columns += [] if plain else _identifiers(saved, data, {name for name, _ in columns})
     if output:
@@ -101,7 +114,14 @@ def run_predict(
     return None
 
 
-def _opened(path: Path, placement: Placement) -> Fitted:
+def _dry_run(saved: Fitted, x: Inputs) -> Outcome:
+    if not (embedder := saved.embedder):
+        return dry_run(forecast_prediction(saved.estimator, _inputs(saved, x)))
+    rest, stores = forecast_prediction(saved.estimator, embedder.stand_ins(len(x))), saved.estimator.store is not None
+    return dry_run(rest.after_embedding(embedder, as_pictures(x), fits=False, stores=stores))
+
+
+def _opened(path: Path, placement: Placement, backbone: str | None) -> Fitted:
     """With its estimator set to run where the flags say."""
     check_placement(placement)
     if not isinstance(last := flattened(model := load(path))[-1], Model):
@@ -109,6 +129,11 @@ def _opened(path: Path, placement: Placement) -> Fitted:
     saved = Fitted.of(model)
     saved.estimator.set_params(**placement.settings).kernel_ = on_engine(saved.estimator.kernel_, placement.engine)
     saved.estimator._factor_cache = factor_cache(placement)
+    if saved.auto and (fitted := saved.auto.backbone_):
+        moved = backbone and wl.Pretrained(backbone, sha256=fitted.sha256)
+        saved.auto.set_params(**placement.settings).backbone_ = moved or fitted
+    elif backbone:
+        raise WidelimitError(f"{path} was fitted without --backbone. Leave it out.")
     return saved
 
 
@@ -120,7 +145,8 @@ def _as_in_training(saved: Fitted, request: Request) -> Request:
         request,
         target=request.target or saved.last.target_name_,
         usual_split="test",
-        size=shape[:2] if saved.auto and len(shape) == 3 else None,
+        size=shape[:2] if saved.auto and len(shape) == 3 and not saved.embedder else None,
+        lazily=saved.embedder is not None,
         kinds=encoding.columns if encoding and encoding.named else {},
         input_names=encoding.all_names if encoding else (),
         keep=saved.input_names,
@@ -134,7 +160,7 @@ def _inputs(saved: Fitted, x: Inputs) -> Array:
     """What the estimator takes."""
     shape, column = saved.first.input_shape_, saved.last.target_name_ or ""
     if None in shape or holds_samples(x):
-        return saved.inputs(x)
+        return saved.inputs(x, progress=True)
     if isinstance(x, pd.DataFrame) and saved.first is not saved.auto:
         names = list(saved.input_names)
         x = x[names] if names and set(names) <= set(x.columns) else x

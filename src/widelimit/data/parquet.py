@@ -16,10 +16,10 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from widelimit._util.checks import Array
-from widelimit.data.images.decoding import decoded, is_picture, size_of
-from widelimit.data.images.shaping import common_size, stacked
+from widelimit.data.images.decoding import is_picture
+from widelimit.data.images.pictures import Pictures
 from widelimit.data.limits import MOST_COLUMNS, at_most
-from widelimit.data.request import SHARD, SPLIT, SPLIT_WORDS, Data, Request, listed, split_of
+from widelimit.data.request import SHARD, SPLIT, SPLIT_WORDS, Data, Inputs, Request, listed, split_of
 from widelimit.data.tables.reading import table_data
 from widelimit.data.unequal import LIST_COLUMNS, from_lists
 
@@ -29,6 +29,7 @@ _log = logging.getLogger(__name__)
 _PARTITION = re.compile(r"([^=]+)=(.*)")
 _NO_VALUE = "__HIVE_DEFAULT_PARTITION__"
 _BYTES_PER_LISTED_VALUE = 64  # as a Python object, and in an array
+_BUFFER_BYTES = 1 << 20  # without one, a whole group of rows is read at once
 _BAD_METADATA = (ValueError, AttributeError, TypeError)
 
 
@@ -60,9 +61,8 @@ def read_parquet(request: Request, files: Sequence[Path] = ()) -> Data:
     return Data(x, None if targets[0] is None else np.concatenate(targets), request.target)  # type: ignore[arg-type]
 
 
-def _images(request: Request, shards: list[Request], column: str, count: int) -> Array:
-    common = common_size([size_of(*cell) for cell in _encoded(shards, column)], request.size, request.shrink)
-    return stacked((decoded(*cell) for cell in _encoded(shards, column)), count, common)
+def _images(request: Request, shards: list[Request], column: str, count: int) -> Inputs:
+    return Pictures(lambda: _encoded(shards, column), np.arange(count)).as_requested(request)
 
 
 def _lists(request: Request, shards: list[Request], columns: tuple[str, ...]) -> Array:
@@ -82,7 +82,7 @@ def _encoded(shards: list[Request], column: str) -> Iterator[tuple[io.BytesIO, s
     """Each image's bytes, and its name in a message."""
     for shard in shards:
         with _opened(shard) as file:
-            cells = (cell for batch in file.iter_batches(256, columns=[column]) for cell in batch[0].to_pylist())
+            cells = (cell for batch in file.iter_batches(16, columns=[column]) for cell in batch[0].to_pylist())
             for row, cell in enumerate(cells):
                 if not (encoded := cell["bytes"] if isinstance(cell, dict) else cell):
                     raise shard.problem(f"row {row} holds no image. Embed the image's bytes, or remove the row.")
@@ -113,7 +113,7 @@ def _table(request: Request, shards: list[Request]) -> Data:
 @contextmanager
 def _opened(shard: Request) -> Iterator[pq.ParquetFile]:
     damage = shard.explained("it cannot be read as Parquet", "Copy or download it again.", pa.ArrowException, OSError)
-    with damage, pq.ParquetFile(shard.path) as file:
+    with damage, pq.ParquetFile(shard.path, buffer_size=_BUFFER_BYTES, pre_buffer=False) as file:
         yield file
 
 

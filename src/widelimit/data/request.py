@@ -68,6 +68,7 @@ class Request:
     # Images
     size: tuple[int, int] | None = None
     shrink: bool = False  # those too large for an exact kernel
+    lazily: bool = False  # encoded pictures come as `Pictures`, which decodes them only as they are used
     # Tables
     encoding: str | None = None
     delimiter: str | None = None

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -28,8 +29,8 @@ from widelimit.estimators.regression import Distinct, Regression, sample_weights
 from widelimit.estimators.settings import DEFAULT_KERNEL, EstimatorWithParts
 from widelimit.estimators.training_set import GivenMatrix, TrainingSet
 from widelimit.estimators.tuning import asked_samples, tuned
+from widelimit.kernels.augmentation import Augmentation
 from widelimit.kernels.base import KernelLike, takes_any_inputs
-from widelimit.kernels.flips import Flips
 from widelimit.kernels.users import as_kernel
 from widelimit.matrices.base import Gram
 from widelimit.matrices.fitting import fitted_kernel, fitted_step, is_fitted
@@ -87,6 +88,7 @@ class KernelModel(EstimatorWithParts):
     kernel_: Any  # as the user gave it, or "precomputed"
     preprocess_: Step | None
     flips_: str
+    augment_: int
     x_train_: Array
     borrowed_hash_: str | None  # of the samples, if they are the user's own array
     support_: Array  # the samples whose weight is not 0
@@ -106,6 +108,7 @@ class KernelModel(EstimatorWithParts):
     target_name_: str | None  # only in the files of the first command line
     _added: ClassVar = {
         "tune": False,
+        "augment_": 0,
         "members_": (),
         **dict.fromkeys(("feature_weights_", "features_", "history_", "ridge_search_", "target_name_")),
     }
@@ -145,7 +148,9 @@ class KernelModel(EstimatorWithParts):
         check_is_fitted(self)
         if isinstance(self.kernel_, str):
             raise WidelimitError("most_similar needs each k(z, z), which a precomputed matrix lacks. Pass a kernel.")
-        return self._training_set().most_similar(self._matching(X), whole_number("count", count), progress)
+        training = self._training_set()
+        training = replace(training, kernel=self._augmentation.averaged(training.kernel))
+        return training.most_similar(self._matching(X), whole_number("count", count), progress)
 
     @lazy_property
     def log_marginal_likelihood_(self) -> float | None:
@@ -165,8 +170,13 @@ class KernelModel(EstimatorWithParts):
         return likelihood.of_fit(regression, self.ridge_, inverse.log_det, targets, coef, 0 * targets)
 
     @property
-    def _flips(self) -> bool:
-        return False
+    def _augments(self) -> tuple[bool, int]:
+        """The settings `flips` and `augment`."""
+        return False, 0
+
+    @property
+    def _augmentation(self) -> Augmentation:
+        return Augmentation(self.flips_, self.augment_)
 
     @property
     def _precomputed(self) -> bool:
@@ -183,7 +193,8 @@ class KernelModel(EstimatorWithParts):
 
     def _keeps_gradient_flag(self, X: object) -> bool:
         """A module may act on whether its input requires a gradient, so it gets such a tensor as it is."""
-        return requires_grad(X) and takes_any_inputs(self.kernel) and self.preprocess is None and not self._flips
+        untouched = self.preprocess is None and not any(self._augments)
+        return requires_grad(X) and takes_any_inputs(self.kernel) and untouched
 
     def _keep_targets(self, x: Array, y: ArrayLike, sample_weight: ArrayLike | None) -> None:
         raise NotImplementedError
@@ -227,9 +238,9 @@ class KernelModel(EstimatorWithParts):
             training = self._keep_samples(x)
             numbers = training.solved_samples.numbers[: len(targets)]
             return training.matrix(), Distinct.of(numbers, targets, self.weights_)
-        if self._flips or any(setting is not None for setting in (self.preprocess, self.store, self.client)):
-            raise WidelimitError("A precomputed kernel takes no flips, preprocess or store, and no client.")
-        self.flips_, self.preprocess_, self.x_train_ = Flips().mode, None, np.empty(0)
+        if any(self._augments) or any(setting is not None for setting in (self.preprocess, self.store, self.client)):
+            raise WidelimitError("A precomputed kernel takes no flips, preprocess or store, no client and no augment.")
+        self.flips_, self.augment_, self.preprocess_, self.x_train_ = "none", 0, None, np.empty(0)
         distinct = Distinct.of(Samples(x).numbers[self.support_], targets, self.weights_)
         return GivenMatrix(x, self.support_, budget(self.memory)), distinct
 
@@ -247,7 +258,7 @@ class KernelModel(EstimatorWithParts):
 
     def _tune(self, matrix: Matrix | GivenMatrix, distinct: Distinct, progress: Progress) -> tuple[Any, FitPlan]:
         """The tuned kernel's matrix, and the plan for it at the tuned ridge."""
-        job = matrix.tunable() if isinstance(matrix, GivenMatrix) else self._training_set().tunable(Flips(self.flips_))
+        job = matrix.tunable() if isinstance(matrix, GivenMatrix) else self._training_set().tunable(self._augmentation)
         options = given_ridge(self.ridge), asked_samples(self.tune), self.fit_intercept, self.centred_
         kernel, ridge = tuned(job, distinct.measurements, *options, progress is True)
         if kernel is not job.kernel:
@@ -300,7 +311,7 @@ class KernelModel(EstimatorWithParts):
 
     def _keep_samples(self, x: Array) -> TrainingSet:
         """Fit the preprocessing and the kernel to them too."""
-        kernel, flips, allowed = as_kernel(self.kernel_), Flips.asked(self._flips, x), budget(self.memory)
+        kernel, flips, allowed = as_kernel(self.kernel_), Augmentation.asked(*self._augments, x), budget(self.memory)
         cluster_of(self.client, self.memory)  # a wrong address should not wait for the preprocessing
         if not self.input_shape_ and self.preprocess is not None:
             raise WidelimitError("preprocess takes one array, and X holds a module's several inputs. Leave it out.")
@@ -321,7 +332,7 @@ class KernelModel(EstimatorWithParts):
             kernel._check_samples("the preprocessed X", kept.for_checks)
         kernel = fitted_kernel(kernel, kept, root, allowed)
         flips = flips.folded_if_possible(kernel, kept.raw, kept.transform)
-        self.kernel_, self.flips_ = kernel._given, flips.mode
+        self.kernel_, self.flips_, self.augment_ = kernel._given, flips.mode, flips.copies
         return self._training_set(kept, seen.through(kept.step) if learns and flips.rows > 1 else None)
 
     def _restored_samples(self) -> Samples:
@@ -336,7 +347,7 @@ class KernelModel(EstimatorWithParts):
 
     def _training_set(self, kept: Samples | None = None, solved: Samples | None = None, taken: int = 0) -> TrainingSet:
         """A fit passes the samples that it has already hashed. The caller has `taken` some bytes of the memory."""
-        kept, kernel, flips = kept or self._restored_samples(), as_kernel(self.kernel_), Flips(self.flips_)
+        kept, kernel, flips = kept or self._restored_samples(), as_kernel(self.kernel_), self._augmentation
         solved = solved or (kept if flips.rows == 1 else Samples(flips.samples(kept.raw), kept.step))
         allowed = budget(self.memory)
         left = allowed - taken - _copied_bytes(kept.raw, allowed) - (solved is not kept) * solved.raw.nbytes

@@ -258,7 +258,8 @@ class KernelRegressor(RegressorMixin, KernelModel):
 class KernelClassifier(ClassifierMixin, KernelModel):
     """Kernel ridge regression on centred one-hot labels. The largest output wins.
 
-    The settings are those of `KernelRegressor`. `flips` adds each image's mirror to the training set.
+    The settings are those of `KernelRegressor`. `flips` adds each image's mirror to the training set. `augment` is a
+    number of shifted or cropped copies of each image, over which the kernel is averaged, also at prediction.
 
     >>> KernelClassifier().fit([[0, 1], [0, 2], [1, 0], [2, 0]], ["up", "up", "right", "right"]).predict([[3, 1]])
     array(['right'], dtype='<U5')
@@ -268,7 +269,7 @@ class KernelClassifier(ClassifierMixin, KernelModel):
     classes_: Array
     class_numbers_: Array | None
     sharpness_: float
-    _added: ClassVar = {"class_numbers_": None}
+    _added: ClassVar = {"class_numbers_": None, "augment": 0}
 
     def __init__(
         self,
@@ -280,6 +281,7 @@ class KernelClassifier(ClassifierMixin, KernelModel):
         fit_intercept: bool = True,
         preprocess: Step | None = None,
         flips: bool = False,
+        augment: int = 0,
         store: str | os.PathLike[str] | None = None,
         client: object = None,
         memory: Memory = None,
@@ -287,8 +289,8 @@ class KernelClassifier(ClassifierMixin, KernelModel):
         self._keep_settings(locals())
 
     @property
-    def _flips(self) -> bool:
-        return self.flips
+    def _augments(self) -> tuple[bool, int]:
+        return self.flips, self.augment
 
     def _keep_targets(self, x: Array, y: ArrayLike, sample_weight: ArrayLike | None) -> None:
         labels = class_labels(y)

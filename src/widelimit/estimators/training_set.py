@@ -14,8 +14,8 @@ from widelimit._util.progress import Progress, tracked
 from widelimit._util.rows import dense
 from widelimit.estimators.ascent import Entries
 from widelimit.estimators.tuning import Tunable
+from widelimit.kernels.augmentation import Augmentation
 from widelimit.kernels.base import BaseKernel
-from widelimit.kernels.flips import Flips
 from widelimit.matrices.base import Gram
 from widelimit.matrices.feature_source import FeatureSource
 from widelimit.matrices.feature_table import FeatureTable
@@ -72,7 +72,7 @@ class TrainingSet:
         everything = np.arange(len(new))
         return replace(own.matrix(), reused=False).gram()._block(everything, everything)
 
-    def tunable(self, flips: Flips) -> Tunable:
+    def tunable(self, flips: Augmentation) -> Tunable:
         """Its entries are computed on this machine, and are not stored. Doubled flips leave the mirror images out."""
 
         def entries_of(rows: Array) -> Entries:

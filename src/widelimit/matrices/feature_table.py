@@ -1,6 +1,5 @@
 """The features of one set of samples: held in memory, read from a store, or computed again."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -67,7 +66,7 @@ class Recipe:
 
     @property
     def _rows_that_fit(self) -> int:
-        values = self.widest_block + math.prod(self.samples.raw.shape[1:])
+        values = self.widest_block + self.samples.raw[:1].size
         return min(_ROWS_PER_PIECE, max(1, self.working_bytes // (64 * values)))
 
     def computed(self, rows: slice | Array, block: slice) -> Array:

@@ -15,6 +15,7 @@ from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, real_array
 from widelimit._util.errors import WidelimitError
 from widelimit._util.progress import Progress
+from widelimit.auto.backbones import Embedder
 from widelimit.auto.base import AutoModel
 from widelimit.auto.inputs import plain_labels
 from widelimit.data.request import Inputs
@@ -67,6 +68,10 @@ class Fitted:
         return self.auto.encoding_ if self.auto else None
 
     @property
+    def embedder(self) -> Embedder | None:
+        return self.auto._embedder if self.auto else None
+
+    @property
     def input_names(self) -> tuple[str, ...]:
         return tuple(getattr(self.first, "feature_names_in_", ()))  # scikit-learn sets it only for named columns
 
@@ -85,11 +90,11 @@ class Fitted:
         chosen, support = self.auto.training_rows_ if self.auto else None, self.estimator.support_
         return support if chosen is None else chosen[support]
 
-    def inputs(self, x: Inputs) -> Array:
+    def inputs(self, x: Inputs, progress: Progress = None) -> Array:
         """What the estimator takes."""
         for step in self.steps:
             x = step.transform(x)
-        return self.auto._inputs(x) if self.auto else x
+        return self.auto._inputs(x, progress) if self.auto else x
 
 
 def class_numbers(
@@ -178,7 +183,7 @@ Evaluation = Classified | Regressed
 
 def evaluate(model: Model | Pipeline, x: Inputs, y: ArrayLike, progress: Progress) -> Evaluation:
     fitted = Fitted.of(model)
-    count = len(checks.samples("x", inputs := fitted.inputs(x)))
+    count = len(checks.samples("x", inputs := fitted.inputs(x, progress)))
     truth, names = comparable(fitted, y)
     if len(truth) != count:
         raise WidelimitError(f"x has {count:,} samples and y has {len(truth):,}. Give each sample one target.")

@@ -169,19 +169,20 @@ def _of_the_fit(model: Fitted) -> _Section:
 def _facts(model: Fitted) -> dict[str, str]:
     """What it takes to fit the model again."""
     estimator, encoding, steps = model.estimator, model.encoding, list(map(_code, model.preprocessing))
-    mirrors = "" if estimator.flips_ == "none" else ", and their mirrors"
     if encoding:
         steps.insert(len(model.steps), "the columns are encoded as numbers, centred and weighted, as the model chose")
+    trained = f"{len(estimator.support_):,} samples of shape {model.last.input_shape_}"
     facts = {
         "Training file": model.auto.data_name_ if model.auto else None,
-        "Training data": f"{len(estimator.support_):,} samples of shape {model.last.input_shape_}{mirrors}",
+        "Training data": f"{trained}{model.last._augmentation}",
         "Target": model.last.target_name_,
         "Columns": encoding and listed([f"{name} ({kind})" for name, kind in encoding.columns.items()]),
         "Dropped": encoding and listed(encoding.dropped),
         "Holding out": str(model.auto._dependence) if model.auto and model.auto._dependence else None,
         "Preprocessing": listed(steps),
+        "Backbone": model.embedder and repr(model.embedder.backbone),
         "Choice of kernel": model.auto.kernel_name_ if model.auto else None,
-        "Kernel, on those numbers" if encoding else "Kernel": repr(estimator.kernel_),
+        "Kernel, on those numbers" if encoding or model.embedder else "Kernel": repr(estimator.kernel_),
         "Ridge": f"{estimator.ridge_:.15g}",
         "Solver": repr(estimator.solver_),
     }

@@ -16,6 +16,7 @@ from widelimit._util.checks import Array
 from widelimit._util.progress import Progress
 from widelimit._util.ragged import Graph, Ragged, as_ragged_if_needed
 from widelimit._util.rows import SparseRows, is_sparse, plain
+from widelimit.auto.backbones import as_pictures, reduced
 from widelimit.data.request import Inputs
 from widelimit.views.evaluation import Classified, Evaluation, Label, Regressed
 from widelimit.views.sheets import are_pictures
@@ -51,12 +52,13 @@ def worst_mistakes(evaluation: Evaluation, count: int, progress: Progress) -> li
     if not len(rows):
         return []
     inputs = _taken(samples.inputs, rows)
-    pictured = are_pictures(inputs.shape[1:])
+    shown, trained = _pictures(evaluation, rows, inputs)
+    pictured = bool(shown)
     similar, similarities = np.empty((len(rows), 0), int), np.empty((len(rows), 0))
     if evaluation.model.has_diagonal:
         wanted = min(_SIMILAR_PICTURES if pictured else _SIMILAR_ROWS, len(estimator.support_))
         similar, similarities = estimator.most_similar(inputs, wanted, progress=progress)
-    paint = _painter(*plain(inputs), *estimator.x_train_[similar.ravel()]) if pictured else None
+    paint = _painter(*shown, *(() if trained is None else trained[similar.ravel()])) if pictured else None
     known, training_rows = estimator.y_train_, evaluation.model.training_rows
     identifiers = encoding.identifiers if (encoding := evaluation.model.encoding) else ()
 
@@ -68,16 +70,25 @@ def worst_mistakes(evaluation: Evaluation, count: int, progress: Progress) -> li
                 int(training_rows[other]),
                 similarity_text(similarity),
                 None if known is None else verdict.spell(known[other]),
-                paint(estimator.x_train_[other]) if paint else None,
+                paint(trained[other]) if paint and trained is not None else None,
             )
             for other, similarity in zip(similar[at], similarities[at], strict=True)
         ]
         label, cells = samples.labels[row], [] if pictured else _cells(samples.given, row, identifiers)
         name = label if isinstance(label, str) else f"sample {label}"
         truth, predicted = map(verdict.spell, (verdict.truth, verdict.predicted))
-        picture = paint(plain(inputs)[at]) if paint else None
+        picture = paint(shown[at]) if paint else None
         mistakes.append(Mistake(name, verdict.target, truth, predicted, verdict.confidence, picture, cells, neighbours))
     return mistakes
+
+
+def _pictures(evaluation: Evaluation, rows: Array, inputs: Array) -> tuple[list[Array], Array | None]:
+    """Those of these rows, if the samples are pictures, and the training samples', if the model has kept them."""
+    model = evaluation.model
+    if not (model.auto and model.embedder):
+        return list(plain(inputs)) if are_pictures(inputs.shape[1:]) else [], model.estimator.x_train_
+    small = list(reduced(as_pictures(evaluation.samples.given)[np.sort(rows)], _LARGEST_SIDE))
+    return [small[rank] for rank in rows.argsort().argsort()], model.auto.thumbnails_
 
 
 def _taken(samples: Inputs, rows: Array) -> Inputs:

@@ -75,8 +75,11 @@ def _orientation(image: Image.Image) -> int:
     return next((number for number in _TURNS if number == value), 1)
 
 
-def decoded(source: Path | IO[bytes], name: str) -> Array:
+def decoded(source: Path | IO[bytes], name: str, enough: int | None = None) -> Array:
+    """A large JPEG skips its finest detail, as long as `enough` pixels are left on each side."""
     with _opened(source, name) as image:
+        if enough:
+            image.draft(None, (enough, enough))
         return pixels_of(image)
 
 

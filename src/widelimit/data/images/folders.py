@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from widelimit.data.images.decoding import SUFFIXES, decoded, size_of
-from widelimit.data.images.shaping import common_size, stacked
+from widelimit.data.images.decoding import SUFFIXES
+from widelimit.data.images.pictures import Pictures
 from widelimit.data.request import SPLIT_WORDS, Data, Request, listed, split_of
 
 _log = logging.getLogger(__name__)
@@ -56,9 +56,8 @@ def read_pictures(request: Request, files: Sequence[Path]) -> Data:
                 labels = labels.astype(np.float64)
             except ValueError:
                 raise request.problem("a regression needs the pictures' folders to be named by numbers.") from None
-    size = common_size([size_of(path, str(path)) for path in pictures], request.size, request.shrink)
-    images = stacked((decoded(path, str(path)) for path in pictures), len(pictures), size)
-    return Data(images, labels, files=[name.as_posix() for name in names])
+    images = Pictures.of(pictures)
+    return Data(images.as_requested(request), labels, files=[name.as_posix() for name in names])
 
 
 def _inside_wrappers(folder: Path, pictures: list[Path]) -> Path:

@@ -1,14 +1,14 @@
-"""Training on each image and its mirror. If the kernel allows it, they fold into a system of the images' own size."""
+"""Training on each image's mirror and copies. Where the kernel allows it, the system keeps the images' own size."""
 
 import logging
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import cast
 
 import numpy as np
 
-from widelimit._util.checks import Array, spans
+from widelimit._util.checks import Array, spans, whole_number
 from widelimit._util.errors import WidelimitError
 from widelimit._util.progress import Progress, forwarding, tracked
 from widelimit._util.ragged import Ragged
@@ -16,6 +16,7 @@ from widelimit._util.rows import plain
 from widelimit.engines.tiling import copy_lower_triangle
 from widelimit.kernels.algebra import CompoundKernel, KernelSum
 from widelimit.kernels.base import BaseKernel
+from widelimit.kernels.copies import MOST_COPIES, Averaged, windows
 from widelimit.kernels.feature_form import FeatureForm, Finish, ScaledMap
 
 _log = logging.getLogger(__name__)
@@ -27,20 +28,32 @@ def mirror(images: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class Flips:
-    """How a model learns from mirror images."""
+class Augmentation:
+    """How a model learns from mirror images, and from shifted or cropped copies."""
 
-    mode: str = "none"  # or "folded" into the kernel, or "doubled": appended to the samples, which is always right
+    # Mirrors are "folded" into the kernel, "averaged" like the copies, or "doubled": appended to the samples.
+    mode: str = "none"
+    copies: int = 0
 
     @classmethod
-    def asked(cls, wanted: bool, x: Array) -> "Flips":
-        if wanted and x.ndim != 4:
+    def asked(cls, flips: bool, copies: int, x: Array) -> "Augmentation":
+        if (copies := whole_number("augment", copies, minimum=0)) > MOST_COPIES:
+            raise WidelimitError(f"augment must be at most {MOST_COPIES} copies of each image, not {copies:,}.")
+        if (flips or copies) and x.ndim != 4:
+            name = "flips" if flips else "augment"
             raise WidelimitError(
-                f"flips needs images of shape (n, height, width, channels), but X has shape {x.shape}."
+                f"{name} needs images of shape (n, height, width, channels), but X has shape {x.shape}."
             )
-        return cls("doubled" if wanted else "none")
+        return cls("doubled" if flips else "none", copies)
 
-    def folded_if_possible(self, kernel: BaseKernel, x: Array, preprocess: Callable[[Array], Array]) -> "Flips":
+    def __str__(self) -> str:
+        """What follows a number of samples."""
+        copies = f"{self.copies} shifted or cropped {'copy' if self.copies == 1 else 'copies'} of each"
+        return f", with {copies}" * bool(self.copies) + " and their mirrors" * (self.mode != "none")
+
+    def folded_if_possible(self, kernel: BaseKernel, x: Array, preprocess: Callable[[Array], Array]) -> "Augmentation":
+        if self.copies and len(shape := preprocess(x[:1]).shape[1:]) != 3:
+            raise WidelimitError(f"augment needs images, and preprocess gives the shape {shape}. Leave one out.")
         if self.mode == "none" or isinstance(x, Ragged):  # mirroring can align two sizes in another way
             return self
         # A fitted step is what it is, so try it: on noise, which has a part in every direction.
@@ -50,12 +63,17 @@ class Flips:
         commutes = seen.ndim == 4 and np.abs(mirror(seen) - other).max() <= allowed * np.abs(seen).max()
         folds = commutes and kernel._ignores_mirroring(seen.shape[1:])
         _log.info("Mirror images: %s.", "folded into the kernel" if folds else "twice the samples")
-        return Flips("folded" if folds else "doubled")
+        return replace(self, mode="folded" if folds else "doubled")
 
     @property
     def views(self) -> int:
-        """The images that a sample stands for."""
+        """The images that a sample stands for, apart from its copies."""
         return 1 if self.mode == "none" else 2
+
+    @property
+    def pairs(self) -> int:
+        """The entries of a kernel without features that it takes to compare two samples."""
+        return self.views * (1 + self.copies) ** 2
 
     @property
     def rows(self) -> int:
@@ -74,7 +92,12 @@ class Flips:
 
     def kernel(self, kernel: BaseKernel) -> BaseKernel:
         """That of the solved system."""
-        return _Folded(kernel, _OnMirrors(kernel)) if self.mode == "folded" else kernel
+        return self.averaged(_Folded(kernel, _OnMirrors(kernel)) if self.mode == "folded" else kernel)
+
+    def averaged(self, kernel: BaseKernel) -> BaseKernel:
+        shown = windows(self.copies)
+        shown += tuple(window._replace(mirrored=True) for window in shown if self.mode == "averaged")
+        return Averaged(kernel, shown) if len(shown) > 1 else kernel
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,30 @@
+"""What `fit` suggests, and does not do unasked."""
+
+import shlex
+from pathlib import Path
+
+import numpy as np
+
+from widelimit.cli.flags import Recipe
+from widelimit.cli.output import flag, say
+from widelimit.data.request import Data, Request
+
+_BACKBONE = "facebook/dinov2-small"
+_FEW_PHOTOS, _SMALLEST_PHOTO = 5000, 24
+
+
+def suggest_backbone(request: Request, output: Path | None, recipe: Recipe, data: Data) -> None:
+    x = data.x
+    if recipe.backbone is not None or not (isinstance(x, np.ndarray) and x.ndim == 4 and x.shape[3] == 3):
+        return
+    shown = x[:: max(1, len(x) // 20)]
+    in_colour = x.dtype.kind in "uif" and 0 <= shown.min() <= shown.max() <= 255 and np.ptp(shown, axis=3).any()
+    if in_colour and min(x.shape[1:3]) >= _SMALLEST_PHOTO and min(len(x), recipe.limit or len(x)) <= _FEW_PHOTOS:
+        kept = {"target": request.target, "split": request.split}
+        kept |= {name: vars(recipe)[name] for name in ("task", "limit", "seed", "flips", "augment")}
+        flags = [flag(name, value) for name, value in kept.items() if value]
+        flags += [flag("ignore", name) for name in recipe.ignore or ()]
+        path = f"./{request.path}" if str(request.path).startswith("-") else str(request.path)
+        say("On a few photos, a pretrained model does far better. With the extra 'pretrained', this downloads one:")
+        start = shlex.join(["widelimit", "fit", path, "-o", str(output or "model.wl")])
+        say("  " + " ".join([start, *flags, flag("backbone", _BACKBONE)]))
