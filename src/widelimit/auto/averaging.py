@@ -51,9 +51,9 @@ def blind_average(outputs: Array, targets: Array, weights: Array, classifies: bo
 
 def add_members(model: Any, members: Iterable[Member]) -> None:
     """Fit them to the samples of a fitted kernel model, which then averages them with itself."""
-    fitted, targets = [], model._targets_of_outputs()
+    fitted = []
     for member in members:
         own = KernelRegressor(member.kernel or model.kernel_, ridge=member.ridge, memory=budget(model.memory) // 2)
-        own.fit(ColumnMap(*member.column_map)(model.x_train_), targets, model.weights_)
-        fitted.append(tuple(member._replace(coef=own.dual_coef_, intercept=own.intercept_)))
+        own.fit(ColumnMap(*member.column_map)(model.x_train_), model._targets_of_outputs(), model.weights_)
+        fitted.append(tuple(member._replace(coef=own.dual_coef_, intercept=own.intercept_, centres=None, local=())))
     model.members_ = tuple(fitted)

@@ -15,13 +15,12 @@ from widelimit._util.errors import WidelimitError
 from widelimit._util.progress import Progress
 from widelimit._util.rows import dense
 from widelimit._util.saved import migrated
-from widelimit.auto.averaging import add_members
 from widelimit.auto.backbones import Embedder, as_pictures
 from widelimit.auto.importance import column_shares
 from widelimit.auto.inputs import array_like_training, gathered, token_array
 from widelimit.auto.preparing import AutoSettings, taken
 from widelimit.auto.recipes import on_engine
-from widelimit.auto.table_fit import searched_table
+from widelimit.auto.table_fit import fit_table
 from widelimit.auto.table_search import Found, believable_targets
 from widelimit.data.images.pictures import Pictures
 from widelimit.data.tables.encoding import TableEncoding
@@ -121,19 +120,15 @@ class AutoModel(AutoSettings):
         if encoding and self.preprocess == "auto" and not self._classifies:
             y = y.copy()
             y[used] = believable_targets(x[used], self._as_numbers(y[used]), weights[used]).reshape(y[used].shape)
-        if job.embedder:
-            x, thumbnails = job.embedder.embedded(x, self.store, self.memory, progress is True, for_reports=True)
-        elif encoding and job.searched_rows:
-            encoding, x, name, found = searched_table(self, job, encoding, x, y, weights, progress is True)
-        elif estimator.preprocess is not None:
-            seen = taken(job.x, np.flatnonzero(job.weights))
-            estimator.preprocess = self._suited(estimator.preprocess, seen, len(used))
-        matrix, distinct = estimator._shaped_like(x)._task(x, y, weights)
-        estimator._fit(matrix, distinct._replace(dependence=job.dependence), progress)
-        if found and found.members:
-            add_members(estimator, found.members)
-            name += f", averaged with learned {', '.join(f'{one.name} ({one.share:.0%})' for one in found.members)}"
-            _log.info("Kernel: %s.", name)
+        if encoding and job.searched_rows:
+            encoding, x, name, found = fit_table(self, job, encoding, x, y, weights, progress)
+        else:
+            if job.embedder:
+                x, thumbnails = job.embedder.embedded(x, self.store, self.memory, progress is True, for_reports=True)
+            elif estimator.preprocess is not None:
+                seen = taken(job.x, np.flatnonzero(job.weights))
+                estimator.preprocess = self._suited(estimator.preprocess, seen, len(used))
+            job.fit(x, y, weights, job.dependence, progress)
 
         if found and self.ridge == "auto" and not flows:
             estimator.ridge_search_ = found.curve

@@ -12,6 +12,7 @@ from widelimit.auto.relevance import SPREAD_OF_NOISE, SPREAD_OF_SCALE, USUAL_NOI
 from widelimit.estimators.members import ColumnMap, Ramps
 
 _BLOCK_ROWS, _STEPS = 800, 20  # blocks count as independent, so the cost grows only as the rows do
+LIKELIHOOD_ROWS = 8000
 _MOST_RAMPS = 600
 _PIECES_OF_CURVES, _PIECES_OF_STEPS = 8, 12
 _SPREAD_OF_COLUMNS, _SPREAD_OF_CURVES, _SPREAD_OF_STEPS, _SPREAD_OF_MIXING = 0.7, 0.4, 0.7, 0.3  # of the priors
@@ -27,9 +28,13 @@ class Rows(NamedTuple):
     groups: Array  # of the columns
     relevance: Array  # the columns' weights
 
+    def first(self, count: int) -> "Rows":
+        return self._replace(x=self.x[:count], y=self.y[:count], weights=self.weights[:count])
+
 
 def curves(rows: Rows) -> ColumnMap:
     """A rising curve of each column, and then a matrix that mixes them."""
+    rows = rows.first(LIKELIHOOD_ROWS)
     ramps, width = _ramps(rows.x, _PIECES_OF_CURVES, open_ends=True), rows.x.shape[1]
     gains, mixing = _likeliest(rows, ramps, ramps.widths, _SPREAD_OF_CURVES, mixes=True)
     return _standardized(rows.x, ramps, gains[:, None] * mixing[ramps.columns].reshape(-1, width))
@@ -37,7 +42,8 @@ def curves(rows: Rows) -> ColumnMap:
 
 def steps(rows: Rows) -> ColumnMap:
     """Each stretch of a column gets an axis of its own, so that rows differ by the thresholds between them."""
-    pieces, jumps = _ramps(rows.x, _PIECES_OF_STEPS, open_ends=False), _jumps(rows)
+    jumps, rows = _jumps(rows), rows.first(LIKELIHOOD_ROWS)
+    pieces = _ramps(rows.x, _PIECES_OF_STEPS, open_ends=False)
     ramps = Ramps(*map(np.concatenate, zip(pieces, jumps, strict=True)))
     sizes = np.r_[pieces.widths, np.full(len(jumps.widths), 0.5)] ** 0.25
     values = ramps(rows.x)
@@ -48,6 +54,7 @@ def steps(rows: Rows) -> ColumnMap:
 
 def metric(rows: Rows) -> ColumnMap:
     """From the mean outer product of a Laplace regression's gradients (Radhakrishnan et al. 2024)."""
+    rows = rows.first(LIKELIHOOD_ROWS)
     x, y, weights = (part[:_METRIC_ROWS] for part in (rows.x * rows.relevance, rows.y, rows.weights))
     x = x - x.mean(axis=0)
     values, vectors = np.linalg.eigh(x.T @ x)
@@ -64,9 +71,13 @@ def metric(rows: Rows) -> ColumnMap:
         values, vectors = np.linalg.eigh(sum(slope.T @ slope for slope in slopes))
         if values[-1] > 0:
             root = vectors * (values / values[-1]).clip(1e-8) ** 0.25 @ vectors.T
-    ones = np.ones(len(root))
-    lines = Ramps(np.arange(len(root)), 0 * ones, ones, -np.inf * ones, np.inf * ones)
-    return _standardized(rows.x, lines, rows.relevance[:, None] * whitening @ root)
+    return _standardized(rows.x, Ramps(*lines(len(root)).ramps), rows.relevance[:, None] * whitening @ root)
+
+
+def lines(width: int) -> ColumnMap:
+    """The map that changes nothing."""
+    ones = np.ones(width)
+    return ColumnMap(tuple(Ramps(np.arange(width), 0 * ones, ones, -np.inf * ones, np.inf * ones)), 0 * ones, ones)
 
 
 def map_bytes(columns: int) -> int:
@@ -99,7 +110,8 @@ def _jumps(rows: Rows) -> Ramps:
     from sklearn.tree import DecisionTreeRegressor  # only here, so that a prediction starts sooner
 
     distinct, ranks = zip(*(np.unique(column, return_inverse=True) for column in rows.x.T), strict=True)
-    learner = DecisionTreeRegressor(max_leaf_nodes=_LEAVES, min_samples_leaf=_SMALLEST_LEAF, random_state=0)
+    leaves = max(_LEAVES, math.isqrt(len(rows.x)) // 3)
+    learner = DecisionTreeRegressor(max_leaf_nodes=leaves, min_samples_leaf=_SMALLEST_LEAF, random_state=0)
     tree = learner.fit(np.column_stack(ranks), rows.y, rows.weights).tree_
     squares = tree.impurity * tree.weighted_n_node_samples
     left = squares[tree.children_left] + squares[tree.children_right]

@@ -14,13 +14,14 @@ from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, has_edges, of_one_shape, one_of, samples
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory, budget
+from widelimit._util.progress import Progress
 from widelimit._util.ragged import Ragged
 from widelimit._util.rows import SparseRows
 from widelimit.auto.backbones import Backbone, Embedder, as_pictures
 from widelimit.auto.holding_out import checked_dependence
 from widelimit.auto.inputs import gathered, token_array, training_array
 from widelimit.auto.recipes import STEPS, KernelRecipe
-from widelimit.auto.table_search import can_average
+from widelimit.auto.table_search import plan_models
 from widelimit.cluster.connection import cluster_of
 from widelimit.data.images.shaping import checked_size
 from widelimit.data.preprocessing import ZCA
@@ -55,9 +56,14 @@ class Prepared(NamedTuple):
     kernel_name: str
     searched_rows: int  # for a table's kernel
     averages: bool  # whether models of learned maps may join it
+    is_large: bool  # whether the table has too many rows for exact models
     token_columns: tuple[str, ...]  # of a data frame
     dependence: Dependence  # of the chosen samples
     embedder: Embedder | None  # with one, `x` is pictures, and the estimator takes their features
+
+    def fit(self, x: Array, y: Array, weights: Array, dependence: Dependence, progress: Progress) -> None:
+        matrix, distinct = self.estimator._shaped_like(x)._task(x, y, weights)
+        self.estimator._fit(matrix, distinct._replace(dependence=dependence), progress)
 
 
 class AutoSettings(EstimatorWithClient):
@@ -164,9 +170,13 @@ class AutoSettings(EstimatorWithClient):
         if dependence := checked_dependence(groups, order, len(x), chosen):
             _log.info("Holding out %s.", dependence)
 
+        searched_rows = plan_kernel_search(len(chosen), budget(self.memory)) * searches
+        averages = is_large = False
+        if searches and recipe.is_open and self.ridge == "auto" and self.solver is None:
+            averages, is_large = plan_models(len(chosen), x.shape[1], budget(self.memory), bool(dependence))
         augmentation = Augmentation.asked(self.flips, self._copies, x)
         embedder = None if self.backbone is None else Embedder.asked(self.backbone, augmentation)
-        kernel, name, step, reason = recipe.choose(x, len(chosen), augmentation.pairs)
+        kernel, name, step, reason = recipe.choose(x, searched_rows if is_large else len(chosen), augmentation.pairs)
         name = f"{embedder.backbone.name} under {name}" if embedder else name
         step = self.preprocess if self.preprocess != "auto" else "none" if encoding or as_given else step
         if reason:
@@ -181,11 +191,8 @@ class AutoSettings(EstimatorWithClient):
         settings |= {"flips": self.flips, "augment": self._copies} if self._classifies and not embedder else {}
         estimator = (KernelClassifier if self._classifies else KernelRegressor)(kernel, **settings)
         estimator._factor_cache = self._factor_cache
-        searched_rows = plan_kernel_search(len(chosen), budget(self.memory)) * searches
-        averages = searches and recipe.is_open and self.ridge == "auto" and self.solver is None and not dependence
-        averages = averages and can_average(len(chosen), x.shape[1], budget(self.memory))
         return Prepared(
-            x, targets, weights, chosen, encoding, estimator, name, searched_rows, averages, names, dependence, embedder
+            x, targets, weights, chosen, encoding, estimator, name, searched_rows, averages, is_large, names, dependence, embedder
         )
 
     def _suited(self, step: Step, x: Array, fitted: int) -> Step | None:

@@ -41,7 +41,7 @@ STEPS: dict[str, Callable[[], Step | None]] = {"zca": ZCA, "standard": Standardi
 SMALLEST_IMAGE = 4  # pixels on a side, for a Myrtle network's two pools
 
 _MOST_PIXEL_PAIRS = 1e12  # of an exact Myrtle5 kernel: about ten minutes on two cores
-_MOST_EXACT_SAMPLES = 60_000
+MOST_EXACT_SAMPLES = 60_000
 _AUTOMATIC_FEATURES = 4096  # few enough for a direct primal solve
 _MYRTLE_COPY_WIDTH = 32
 
@@ -180,7 +180,7 @@ class KernelRecipe:
         if self.patches:
             return self._patch_model(shape)
         pixel_pairs = count**2 / 2 * pairs * math.prod(shape[:2]) ** 2
-        if not self.is_open or (count <= _MOST_EXACT_SAMPLES and not (images and pixel_pairs > _MOST_PIXEL_PAIRS)):
+        if not self.is_open or (count <= MOST_EXACT_SAMPLES and not (images and pixel_pairs > _MOST_PIXEL_PAIRS)):
             return self._network_model(shape, images, self.features)
         if images and min(shape[:2]) > SMALLEST_IMAGE:
             choice = self._patch_model(shape)

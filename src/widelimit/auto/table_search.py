@@ -15,6 +15,7 @@ from widelimit._util.checks import Array
 from widelimit._util.progress import Progress, tracked
 from widelimit.auto import column_maps
 from widelimit.auto.averaging import best_shares, blind_average
+from widelimit.auto.recipes import MOST_EXACT_SAMPLES
 from widelimit.auto.relevance import column_weights, even_weights
 from widelimit.data.request import listed
 from widelimit.data.tables.strays import pulled_in, stray_remedy, usual_ranges
@@ -30,7 +31,7 @@ from widelimit.matrices.samples import Samples
 from widelimit.networks.activations import Erf, Relu, Rff
 from widelimit.networks.layers import Layer
 from widelimit.networks.presets import mlp
-from widelimit.planning.fit import leave_one_out_bytes
+from widelimit.planning.fit import leave_one_out_bytes, plan_kernel_search
 
 _log = logging.getLogger(__name__)
 SEARCHED_ROWS, _FEWEST_ROWS = 800, 10
@@ -39,7 +40,8 @@ _COMPARED_ROWS = 1500
 _ACTIVATIONS, _DEPTHS = (Relu(), Erf(), Rff()), (1, 3)
 _STANDARD_ERRORS = 2
 _MAPS = {column_maps.curves: None, column_maps.steps: Rbf(1.0), column_maps.metric: None}  # with any kernel of its own
-_FEWEST_MAPPED_ROWS, _MOST_MAPPED_ROWS, _MOST_MAPPED_COLUMNS = 150, 20_000, 300
+_FEWEST_MAPPED_ROWS, _MOST_MAPPED_COLUMNS, _MOST_MAPPED_CELLS = 150, 300, 2_000_000
+_MOST_AVERAGED_ROWS = 20_000  # for exact models
 _MOST_ERRORS, _ROWS_PER_ERROR = 3, 500  # more different strays are a tail, such as large claims, and belong in the mean
 
 
@@ -77,14 +79,19 @@ class TableSearch:
     averages: bool  # whether models of learned maps may join the kernel's
     classifies: bool
 
-    def run(self, most: int, seed: int, progress: Progress) -> Found:
-        """On at `most` so many rows."""
-        search, rows = self._shuffled(seed)
-        return search._searched(rows[:most], progress)
+    def relearned(self, found: Found, rows: Array) -> list[Member]:
+        """Its members, with maps that are learned from more rows."""
+        learners, relevance = {learn.__name__: learn for learn in _MAPS}, found.tuning.weights
+        rows = rows[: max(column_maps.LIKELIHOOD_ROWS, _MOST_MAPPED_CELLS // self.x.shape[1])]
+        maps = (self._mapped(learners[member.name], rows, relevance) for member in found.members)
+        return [
+            member._replace(column_map=tuple(learned.after(relevance))) if learned else member
+            for member, learned in zip(found.members, maps, strict=True)
+        ]
 
     def needs(self, left: Array, most: int, seed: int) -> bool:
         """Whether held-out rows are clearly predicted worse from only the columns that are `left`."""
-        search, rows = self._shuffled(seed)
+        search, rows = self.shuffled(seed)
         rows, groups = rows[: min(most, _COMPARED_ROWS)], np.unique(self.groups[left], return_inverse=True)[1]
         (scored, errors), (_, without) = (
             each._misses(each._tuned(rows[:SEARCHED_ROWS]), rows)
@@ -92,14 +99,15 @@ class TableSearch:
         )
         return bool(np.mean(without - errors) > search._doubt(scored, without - errors))
 
-    def _shuffled(self, seed: int) -> tuple[Self, Array]:
+    def shuffled(self, seed: int) -> tuple[Self, Array]:
+        """The rows that count, and a search in which they have the weights of their copies."""
         rows, weights = self._independent_rows()
         random = np.random.default_rng(seed)
         # Sorted by their values first, so that the order of the file does not matter.
         rows = rows[np.lexsort([self.targets[rows, 0], np.vecdot(self.x, random.random(self.x.shape[1]))[rows]])]
         return replace(self, weights=weights), random.permutation(rows)
 
-    def _searched(self, rows: Array, progress: Progress) -> Found:
+    def run(self, rows: Array, progress: Progress) -> Found:
         # Dependent rows beyond the search's are no strangers to it.
         repeats = self.dependence or len(rows) < SEARCHED_ROWS + _FEWEST_UNSEEN_ROWS
         folds = self.dependence.taken(rows).splits(len(rows)) if repeats else []
@@ -247,10 +255,13 @@ class TableSearch:
         return candidates[best if means[usual] - means[best] > doubt else usual]
 
 
-def can_average(rows: int, columns: int, memory: int) -> bool:
-    """Each member is a fit of its own, beside the first one's matrix."""
-    fits = 2 * leave_one_out_bytes(rows) <= memory
-    return fits and _FEWEST_MAPPED_ROWS <= rows <= _MOST_MAPPED_ROWS and columns <= _MOST_MAPPED_COLUMNS
+def plan_models(rows: int, columns: int, memory: int, dependent: bool) -> tuple[bool, bool]:
+    """Whether models of learned maps may join the first, and whether all have two stages instead of being exact."""
+    searched = plan_kernel_search(rows, memory)
+    maps = searched >= _FEWEST_MAPPED_ROWS and columns <= _MOST_MAPPED_COLUMNS and not dependent
+    if rows > (_MOST_AVERAGED_ROWS if maps else MOST_EXACT_SAMPLES):
+        return maps, True
+    return maps and 2 * leave_one_out_bytes(rows) <= memory, False  # a member's fit, beside the first one's matrix
 
 
 def _leave_one_out(

@@ -105,11 +105,13 @@ class KernelModel(EstimatorWithParts):
     converged_: bool
     history_: Array | None
     members_: tuple[tuple[Any, ...], ...]  # each the fields of a `Member`; only an automatic model gives it any
+    solved_rows_: Array | None  # those of `x_train_` that `dual_coef_` is for, if only the members have all
     target_name_: str | None  # only in the files of the first command line
     _added: ClassVar = {
         "tune": False,
         "augment_": 0,
         "members_": (),
+        "solved_rows_": None,
         **dict.fromkeys(("feature_weights_", "features_", "history_", "ridge_search_", "target_name_")),
     }
     _unsaved: ClassVar = ("_held_out", "_factor_cache")  # the automatic estimators read the first just after the fit
@@ -233,7 +235,7 @@ class KernelModel(EstimatorWithParts):
         self.centred_ = bool(self.fit_intercept) and not isinstance(self.solver, GradientFlow)
         self.kernel_ = DEFAULT_KERNEL if self.kernel is None else self.kernel
         self.borrowed_hash_ = self.feature_weights_ = self.features_ = self.target_name_ = None
-        self.members_ = ()
+        self.members_, self.solved_rows_ = (), None
         if not self._precomputed:
             training = self._keep_samples(x)
             numbers = training.solved_samples.numbers[: len(targets)]
@@ -335,6 +337,16 @@ class KernelModel(EstimatorWithParts):
         self.kernel_, self.flips_, self.augment_ = kernel._given, flips.mode, flips.copies
         return self._training_set(kept, seen.through(kept.step) if learns and flips.rows > 1 else None)
 
+    def _keep_unsolved(self, x: Array, y: Array, weights: Array, solved: Array) -> None:
+        """After a fit to just the `solved` ones of the samples that have a weight."""
+        self._keep_targets(x, y, weights)
+        self.x_train_ = x if len(self.support_) == len(x) else x[self.support_]
+        self.solved_rows_, self.borrowed_hash_, self.log_marginal_likelihood_ = solved, None, None
+
+    @property
+    def _solved_weights(self) -> Array:
+        return self.weights_ if self.solved_rows_ is None else self.weights_[self.solved_rows_]
+
     def _restored_samples(self) -> Samples:
         """`x_train_` as the fit had it."""
         x = self.x_train_
@@ -348,6 +360,8 @@ class KernelModel(EstimatorWithParts):
     def _training_set(self, kept: Samples | None = None, solved: Samples | None = None, taken: int = 0) -> TrainingSet:
         """A fit passes the samples that it has already hashed. The caller has `taken` some bytes of the memory."""
         kept, kernel, flips = kept or self._restored_samples(), as_kernel(self.kernel_), self._augmentation
+        if self.solved_rows_ is not None:
+            solved = Samples(kept.raw[self.solved_rows_], kept.step)
         solved = solved or (kept if flips.rows == 1 else Samples(flips.samples(kept.raw), kept.step))
         allowed = budget(self.memory)
         left = allowed - taken - _copied_bytes(kept.raw, allowed) - (solved is not kept) * solved.raw.nbytes
@@ -356,7 +370,7 @@ class KernelModel(EstimatorWithParts):
 
     def _regression(self, gram: Gram, progress: Progress) -> Regression:
         precision = 0 if isinstance(self.kernel_, str) else as_kernel(self.kernel_).precision
-        weights = np.resize(self.weights_, gram.shape[0])
+        weights = np.resize(self._solved_weights, gram.shape[0])
         return Regression(gram.compute(progress=progress), weights, precision, centred=self.centred_)
 
     def _require_result(self, size: int, count: int) -> None:

@@ -231,7 +231,7 @@ class KernelRegressor(RegressorMixin, KernelModel):
         return kept["posterior"]
 
     def _new_posterior(self, training: TrainingSet, regression: Regression | None, progress: bool) -> Posterior:
-        cache, system = self._cache, (self.weights_, self.centred_, self.noise_)
+        cache, system = self._cache, (self._solved_weights, self.centred_, self.noise_)
         key = cache_key(training, *system) if cache else None
         if cache and key and regression is None and (numbers := cache.read(key, training.memory)) is not None:
             return Posterior.unpacked(*system, numbers, training.memory - numbers.nbytes)
@@ -243,14 +243,14 @@ class KernelRegressor(RegressorMixin, KernelModel):
 
     @property
     def _cache(self) -> FactorCache | None:
-        return cache if (cache := self._factor_cache) and cache.takes(len(self.support_)) else None
+        return cache if (cache := self._factor_cache) and cache.takes(len(self._solved_weights)) else None
 
     def _fill_cache(self, progress: Progress) -> None:
         """Just after a fit, which still has the matrix. One that may be singular could take thirty times as long."""
         if not self._cache or self._why_no_error_bars():
             return
         training, sizes = self._training_set(), self._error_bars["regression"].system(self.noise_).sizes
-        cacheable = cache_key(training, self.weights_, self.centred_, self.noise_)
+        cacheable = cache_key(training, self._solved_weights, self.centred_, self.noise_)
         if cacheable and cholesky_fits(sizes) and not sizes.may_be_singular:
             self._posterior(training, progress)
 

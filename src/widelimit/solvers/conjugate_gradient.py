@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from widelimit._util.blas import row_products
-from widelimit._util.checks import Array, real_number, spans, whole_number
+from widelimit._util.checks import Array, real_number, whole_number
 from widelimit._util.memory import require
 from widelimit._util.threads import interruptible
 from widelimit.solvers.descent import WORKING_VECTORS, Descent, SearchSpace
+from widelimit.solvers.pivoting import pivoted
 from widelimit.solvers.system import Attempt, Cost, Solver, System, SystemSizes
 
 _REMEMBERED_STEPS = 3  # one is enough in exact arithmetic
-_ROUNDS = 6  # of pivots; each may cost a pass over a store
 _LARGEST_FACTORIZATION = 4096
 
 
@@ -69,7 +69,7 @@ def _preconditioner(system: System, rank: int, seed: int) -> Callable[[Array], A
     """It applies the inverse of an approximation of A, from a randomly pivoted partial factorization K ≈ F Fᵀ."""
     if not rank:
         return lambda residual: residual
-    factor, left = _pivoted_factor(system, rank, np.random.default_rng(seed))
+    factor, left, _ = pivoted(system.gram, system.noise, rank, np.random.default_rng(seed))
     if left is None:
         return _whole_inverse(system, factor)
     # Woodbury's identity for F Fᵀ + shift · I. The floor keeps its subtraction from cancelling to nothing.
@@ -88,29 +88,6 @@ def _inverse_root(matrix: Array) -> Array:
     result[half:, half:] = bottom = _inverse_root(matrix[half:, half:] - row_products(below))
     result[half:, :half] = -bottom @ (below @ top)
     return result
-
-
-def _pivoted_factor(system: System, rank: int, rng: np.random.Generator) -> tuple[Array, Array | None]:
-    """Fᵀ, and the diagonal of K − F Fᵀ, which is None if F Fᵀ is all of K."""
-    left, everything = np.maximum(system.gram._diagonal(), 0), np.arange(system.size)
-    factor, filled = np.empty((rank, system.size)), 0
-    while left.sum() > system.noise:
-        if filled == rank:
-            return factor, left
-        count = min(-(-rank // _ROUNDS), rank - filled, int(np.count_nonzero(left / left.sum())))
-        pivots = np.sort(rng.choice(system.size, count, replace=False, p=left / left.sum()))
-        rows, known = system.gram._block(pivots, everything), factor[:filled, pivots].T
-        for span in spans(system.size, 4096):
-            rows[:, span] -= known @ factor[:filled, span]
-        values, vectors = np.linalg.eigh(rows[:, pivots])
-        keep = values > system.noise / 4
-        if not keep.any():
-            break
-        new = factor[filled : filled + np.count_nonzero(keep)]
-        np.matmul((vectors[:, keep] / np.sqrt(values[keep])).T, rows, out=new)
-        left, filled = np.maximum(left - np.einsum("ij,ij->j", new, new), 0), filled + len(new)
-        left[pivots] = 0
-    return factor[:filled], None
 
 
 def _whole_inverse(system: System, factor: Array) -> Callable[[Array], Array]:
