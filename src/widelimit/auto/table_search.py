@@ -40,7 +40,7 @@ _COMPARED_ROWS = 1500
 _ACTIVATIONS, _DEPTHS = (Relu(), Erf(), Rff()), (1, 3)
 _STANDARD_ERRORS = 2
 _MAPS = {column_maps.curves: None, column_maps.steps: Rbf(1.0), column_maps.metric: None}  # with any kernel of its own
-_FEWEST_MAPPED_ROWS, _MOST_MAPPED_COLUMNS, _MOST_MAPPED_CELLS = 150, 300, 2_000_000
+_FEWEST_MAPPED_ROWS, _MOST_MAPPED_COLUMNS, _MOST_MAPPED_CELLS = 50, 300, 2_000_000
 _MOST_AVERAGED_ROWS = 20_000  # for exact models
 _MOST_ERRORS, _ROWS_PER_ERROR = 3, 500  # more different strays are a tail, such as large claims, and belong in the mean
 
