@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 QUIET_THREADS := OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4
 PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo examples test test-peer test-lowest lint bench bench-architectures bench-engine bench-solvers bench-finite bench-features bench-small bench-tables bench-held-out bench-trust bench-analysis bench-distillation bench-tuning bench-cluster bench-explorer bench-gpu bench-gpu-build reproduce peer-values clean
+.PHONY: demo examples test test-peer test-lowest lint bench bench-architectures bench-engine bench-solvers bench-finite bench-features bench-small bench-tables bench-large-tables bench-held-out bench-trust bench-analysis bench-distillation bench-tuning bench-cluster bench-explorer bench-gpu bench-gpu-build reproduce peer-values clean
 
 demo: .venv/.base
 	$(BIN)/widelimit demo
@@ -55,6 +55,9 @@ bench-small: .venv/.dev
 
 bench-tables: .venv/.bench
 	$(BIN)/python benchmarks/tables.py $(FLAGS)
+
+bench-large-tables: .venv/.bench
+	$(BIN)/python benchmarks/large_tables.py $(FLAGS)
 
 bench-held-out: .venv/.bench
 	$(BIN)/python benchmarks/held_out.py $(FLAGS)

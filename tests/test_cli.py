@@ -118,7 +118,7 @@ def test_features(flags, kernel):
         ((2000, 32, 32), "", "too slow.*patch features"),
         ((2000, 32, 32), "--limit 500", "myrtle5 nngp, exact"),
         ((2000, 32, 32), "--net myrtle5", "myrtle5 nngp, exact"),
-        ((70_000, 2), "", "too slow.*random features of mlp"),
+        ((70_000, 2), "--ridge 1", "too slow.*random features of mlp"),
     ],
 )
 def test_features_stand_in_where_the_exact_kernel_is_too_slow(shape, flags, said):

@@ -12,10 +12,12 @@ from widelimit._util.errors import ResourceError
 from widelimit._util.memory import budget, require
 from widelimit.auto.backbones import Embedder, as_pictures, most_thumbnail_bytes
 from widelimit.auto.column_maps import map_bytes
+from widelimit.auto.large_tables import plan_sizes
 from widelimit.auto.preparing import Prepared
 from widelimit.auto.table_search import SEARCHED_ROWS
 from widelimit.data.images.pictures import Pictures
 from widelimit.data.preprocessing import ZCA, chunk_bytes
+from widelimit.data.sampling import subsample
 from widelimit.engines.evaluator import TILE_BYTES
 from widelimit.estimators.base import KernelModel
 from widelimit.estimators.new_samples import restored
@@ -26,7 +28,7 @@ from widelimit.kernels.users import as_kernel
 from widelimit.matrices.fitting import fitted_kernel, fitted_step
 from widelimit.matrices.samples import Samples
 from widelimit.matrices.store import store_root
-from widelimit.planning.fit import FitPlan, leave_one_out_bytes
+from widelimit.planning.fit import FitPlan, leave_one_out_bytes, target_bytes
 from widelimit.planning.gram import Matrix
 from widelimit.solvers.cholesky import factor_bytes
 from widelimit.solvers.flow import GradientFlow
@@ -36,6 +38,7 @@ _LEARNING_SAMPLES = 5000  # learning filters takes about as long as the features
 _SEARCHED_MATRICES = 50  # a table's search, in eigendecompositions
 _MEMBERS = 3  # if all earn a share
 _NUMBERS_PER_SAMPLE = 4  # in a model file, beside the coefficients: a weight, a target and two row numbers
+_BYTES_PER_ROW = 200  # of a large table, for its hash and its places in lists of rows
 _PROGRAM_BYTES = 2_000_000  # of compiled code and small objects, which no budget counts
 
 
@@ -73,6 +76,8 @@ def forecast_fit(job: Prepared) -> Forecast:
 
 def _forecast(job: Prepared, given: KernelModel) -> Forecast:
     """The fit's own first steps make the plan. Only what is costly to learn has a stand-in, learned from a piece."""
+    if job.is_large:
+        return _large_forecast(job, given)
     x, allowed, limited = job.x, budget(given.memory), len(job.chosen) < len(job.x)
     flips, values = Augmentation.asked(*given._augments, x), x.size // len(x)
     step = fitted_step(given.preprocess, Samples(flips.all_views(x[:256])), None, budget(None))
@@ -130,6 +135,24 @@ def _forecast(job: Prepared, given: KernelModel) -> Forecast:
     return Forecast(kernel, work.source.rows, len(chosen), evaluations, flops, memory, disk, plan)
 
 
+def _large_forecast(job: Prepared, given: KernelModel) -> Forecast:
+    """A fit to the searched rows, and then two stages for each model that may earn a share."""
+    y, rows, allowed = job.y[job.chosen], len(job.chosen), budget(given.memory)
+    searched = job.chosen[subsample(y, job.searched_rows, stratify=given._classifies)]
+    first = _forecast(job._replace(chosen=searched, is_large=False), given)
+    targets, models = len(np.unique(y)) if given._classifies else y[0].size, 1 + _MEMBERS * job.averages
+    sizes = plan_sizes(rows, targets, given._classifies, allowed)
+    file = rows * (job.x[0].nbytes + 8 * _NUMBERS_PER_SAMPLE + models * (4 + 8 * targets))
+    stages = sizes.bytes + target_bytes(rows, targets, given._classifies, allowed) + _BYTES_PER_ROW * rows
+    return first._replace(
+        size=rows,
+        evaluations=first.evaluations + models * rows * (2 * sizes.centres + sizes.cell_rows),
+        flops=first.flops + models * (rows * (sizes.centres**2 + sizes.cell_rows**2) + 3 * eigh_flops(sizes.centres)),
+        memory_bytes=first.memory_bytes + max(stages, 2 * file),
+        disk_bytes=first.disk_bytes + file,
+    )
+
+
 def _learning_bytes(kernel: BaseKernel, x: Array) -> int:
     if isinstance(kernel, CompoundKernel):
         return max(_learning_bytes(part, x) for part in kernel._parts)
@@ -140,7 +163,8 @@ def forecast_prediction(model: KernelModel, x: Array) -> Forecast:
     kernel, train = as_kernel(model.kernel_), restored(model.x_train_)
     new = Samples(model._matching(x), model.preprocess_)
     width = new.feature_blocks(form)[-1].stop if (form := kernel._feature_form) else 0
-    entries = len(new) * len(train) * model._augmentation.views * (model.feature_weights_ is None)
+    met = len(train) if model.solved_rows_ is None else len(model.solved_rows_)  # members have about as many
+    entries = len(new) * met * model._augmentation.views * (model.feature_weights_ is None)
     entries *= 1 + len(model.members_)
     memory = new.raw.nbytes + train.nbytes + min(8 * (new.raw.size + train.size) + TILE_BYTES, budget(model.memory))
     memory += 4 * width * (len(new) + len(train)) * (entries > 0)

@@ -16,7 +16,7 @@ from widelimit.estimators.leave_one_out import HeldOut
 from widelimit.estimators.members import Member
 from widelimit.planning.fit import target_bytes
 
-_HIDDEN_SHARE, MOST_SCORED = 0.1, 10_000
+_HIDDEN_SHARE, _MOST_SCORED = 0.1, 10_000
 
 
 def on_all_rows(model: Any, search: TableSearch, rows: Array, found: Found, seed: int, progress: Progress) -> Found:
@@ -60,4 +60,4 @@ def _held_back(search: TableSearch, rows: Array, searched: int) -> tuple[Array, 
     else:
         scored = hidden = np.arange(int(len(rows) * (1 - _HIDDEN_SHARE)), len(rows))
     unseen = scored[scored >= searched]
-    return np.delete(rows, hidden), rows[hidden], rows[unseen if len(unseen) > 1 else scored][:MOST_SCORED]
+    return np.delete(rows, hidden), rows[hidden], rows[unseen if len(unseen) > 1 else scored][:_MOST_SCORED]

@@ -192,7 +192,19 @@ class AutoSettings(EstimatorWithClient):
         estimator = (KernelClassifier if self._classifies else KernelRegressor)(kernel, **settings)
         estimator._factor_cache = self._factor_cache
         return Prepared(
-            x, targets, weights, chosen, encoding, estimator, name, searched_rows, averages, is_large, names, dependence, embedder
+            x,
+            targets,
+            weights,
+            chosen,
+            encoding,
+            estimator,
+            name,
+            searched_rows,
+            averages,
+            is_large,
+            names,
+            dependence,
+            embedder,
         )
 
     def _suited(self, step: Step, x: Array, fitted: int) -> Step | None:

@@ -163,7 +163,7 @@ class KernelRecipe:
     def choose(self, x: Array, count: int, pairs: int) -> Choice:
         """For `count` of these samples, of which two stand for so many `pairs`. It refuses what does not suit them."""
         if self.backbone is not None:
-            return Choice(*head(count <= _MOST_EXACT_SAMPLES, self.activation, self.kind, self.engine), "none")
+            return Choice(*head(count <= MOST_EXACT_SAMPLES, self.activation, self.kind, self.engine), "none")
         if self.features:
             of_one_shape("X", x, argument("features"))
         if _family(self.net) == "gnn" and not has_edges(x):

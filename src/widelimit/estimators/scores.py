@@ -3,6 +3,7 @@
 import math
 
 import numpy as np
+from scipy.linalg import norm
 from scipy.optimize import brentq
 from scipy.special import softmax
 
@@ -21,7 +22,8 @@ def _shares(truth: Array, weights: Array | None) -> Array:
 def standard_error(values: Array, weights: Array | None = None) -> float:
     """Of the weighted mean of at least two values."""
     shares = _shares(values, weights)
-    return math.sqrt(np.sum(np.square(shares * (values - shares @ values))) * len(values) / (len(values) - 1))
+    length = norm(shares * (values - shares @ values), check_finite=False)  # which no square can overflow
+    return float(length) * math.sqrt(len(values) / (len(values) - 1))
 
 
 def inflation(values: Array, weights: Array, clusters: Array | None) -> float:
