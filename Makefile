@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 QUIET_THREADS := OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4
 PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo examples test test-peer test-lowest lint bench bench-architectures bench-engine bench-solvers bench-finite bench-features bench-small bench-tables bench-large-tables bench-held-out bench-trust bench-analysis bench-distillation bench-tuning bench-cluster bench-explorer bench-gpu bench-gpu-build reproduce peer-values clean
+.PHONY: demo examples test test-peer test-lowest lint bench bench-architectures bench-engine bench-solvers bench-finite bench-features bench-small bench-tables bench-large-tables bench-held-out bench-few-images bench-trust bench-analysis bench-distillation bench-tuning bench-cluster bench-explorer bench-gpu bench-gpu-build reproduce peer-values clean
 
 demo: .venv/.base
 	$(BIN)/widelimit demo
@@ -61,6 +61,9 @@ bench-large-tables: .venv/.bench
 
 bench-held-out: .venv/.bench
 	$(BIN)/python benchmarks/held_out.py $(FLAGS)
+
+bench-few-images: .venv/.bench
+	$(BIN)/python benchmarks/few_images.py $(FLAGS)
 
 bench-trust: .venv/.bench
 	$(BIN)/python benchmarks/table_trust.py $(FLAGS)

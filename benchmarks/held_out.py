@@ -3,6 +3,7 @@
 import argparse
 import logging
 from collections.abc import Callable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -97,9 +98,10 @@ def image_tasks(cifar: Path | None) -> Iterator[Task]:
     yield Task("Digits, their value", wl.AutoRegressor(), 100, shuffled(x, y))
     if cifar:
         x, y = wl.read(cifar, split="test")
-        yield Task("CIFAR-10, 16×16", wl.AutoClassifier(size=16), 100, shuffled(x, y, NEW_IMAGES))
-        yield Task("CIFAR-10, 16×16, equal classes", wl.AutoClassifier(size=16), 100, evenly(x, y, 100))
-        yield Task("CIFAR-10, 12×12, flips", wl.AutoClassifier(size=12, flips=True), 150, shuffled(x, y, NEW_IMAGES))
+        exact = partial(wl.AutoClassifier, net="myrtle5")
+        yield Task("CIFAR-10, 16×16", exact(size=16), 100, shuffled(x, y, NEW_IMAGES))
+        yield Task("CIFAR-10, 16×16, equal classes", exact(size=16), 100, evenly(x, y, 100))
+        yield Task("CIFAR-10, 12×12, flips", exact(size=12, flips=True), 150, shuffled(x, y, NEW_IMAGES))
         patches = wl.AutoClassifier(size=16, patches=True, width=64)
         yield Task("CIFAR-10, 16×16, patches", patches, 100, shuffled(x, y, NEW_IMAGES))
 

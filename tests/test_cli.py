@@ -116,7 +116,7 @@ def test_features(flags, kernel):
     ("shape", "flags", "said"),
     [
         ((2000, 32, 32), "", "too slow.*patch features"),
-        ((2000, 32, 32), "--limit 500", "myrtle5 nngp, exact"),
+        ((2000, 32, 32), "--limit 500 --preprocess zca", "myrtle5 nngp, exact"),
         ((2000, 32, 32), "--net myrtle5", "myrtle5 nngp, exact"),
         ((70_000, 2), "--ridge 1", "too slow.*random features of mlp"),
     ],

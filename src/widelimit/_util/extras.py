@@ -5,11 +5,17 @@ from importlib import util
 from widelimit._util.errors import MissingExtraError
 
 
+def is_installed(package: str) -> bool:
+    return util.find_spec(package) is not None
+
+
+def how_to_install(extra: str) -> str:
+    return f'In a clone of widelimit, run: pip install ".[{extra}]"'
+
+
 def require_extra(extra: str, package: str) -> None:
-    if util.find_spec(package) is None:
-        raise MissingExtraError(
-            f'This needs the package {package}. In a clone of widelimit, run: pip install ".[{extra}]"'
-        )
+    if not is_installed(package):
+        raise MissingExtraError(f"This needs the package {package}. {how_to_install(extra)}")
 
 
 def unavailable(name: str, error: MissingExtraError) -> type:

@@ -21,11 +21,10 @@ from widelimit.data.sampling import subsample
 from widelimit.engines.evaluator import TILE_BYTES
 from widelimit.estimators.base import KernelModel
 from widelimit.estimators.new_samples import restored
-from widelimit.kernels.algebra import CompoundKernel
 from widelimit.kernels.augmentation import Augmentation
-from widelimit.kernels.base import BaseKernel, LearningKernel
+from widelimit.kernels.base import BaseKernel
 from widelimit.kernels.users import as_kernel
-from widelimit.matrices.fitting import fitted_kernel, fitted_step
+from widelimit.matrices.fitting import fitted_kernel, fitted_step, learning_bytes
 from widelimit.matrices.samples import Samples
 from widelimit.matrices.store import store_root
 from widelimit.planning.fit import FitPlan, leave_one_out_bytes, target_bytes
@@ -94,7 +93,7 @@ def _forecast(job: Prepared, given: KernelModel) -> Forecast:
     directions = min(seen, values) * isinstance(step, ZCA)
     whitening, learning = 8 * values * directions, step._fit_bytes(flips.all_views(x)) if isinstance(step, ZCA) else 0
     require(learning * (not limited), allowed, f"Fitting {step}", "Allow more memory, or fit it beforehand.")
-    filtering = _learning_bytes(as_kernel(given.kernel), chosen)
+    filtering = learning_bytes(as_kernel(given.kernel), chosen)
     require(filtering, allowed, "Learning the filters", "Allow more memory, or use smaller images or fewer filters.")
     plan, targets = model._plan(work, distinct), distinct.targets.shape[1]
     matrix, placement, rows = plan.matrix, plan.placement, plan.matrix.shape[0]
@@ -151,12 +150,6 @@ def _large_forecast(job: Prepared, given: KernelModel) -> Forecast:
         memory_bytes=first.memory_bytes + max(stages, 2 * file),
         disk_bytes=first.disk_bytes + file,
     )
-
-
-def _learning_bytes(kernel: BaseKernel, x: Array) -> int:
-    if isinstance(kernel, CompoundKernel):
-        return max(_learning_bytes(part, x) for part in kernel._parts)
-    return kernel._learning_bytes(x) if isinstance(kernel, LearningKernel) else 0
 
 
 def forecast_prediction(model: KernelModel, x: Array) -> Forecast:

@@ -60,6 +60,7 @@ class Prepared(NamedTuple):
     token_columns: tuple[str, ...]  # of a data frame
     dependence: Dependence  # of the chosen samples
     embedder: Embedder | None  # with one, `x` is pictures, and the estimator takes their features
+    may_mirror: bool  # whether the fit tries `flips`
 
     def fit(self, x: Array, y: Array, weights: Array, dependence: Dependence, progress: Progress) -> None:
         matrix, distinct = self.estimator._shaped_like(x)._task(x, y, weights)
@@ -119,7 +120,7 @@ class AutoSettings(EstimatorWithClient):
         self._recipe  # noqa: B018
         one_of("preprocess", self.preprocess, ("auto", *STEPS))
         if self.backbone is not None and (self.size is not None or self.preprocess not in ("auto", "none")):
-            other = argument("preprocess" if self.size is None else "size")
+            other = argument("preprocess") if self.size is None else argument("size")
             raise WidelimitError(f"{argument('backbone')} resizes and normalizes images itself. Leave out {other}.")
         check_solver(self.solver)
         cluster_of(self.client, self.memory)
@@ -176,12 +177,14 @@ class AutoSettings(EstimatorWithClient):
             averages, is_large = plan_models(len(chosen), x.shape[1], budget(self.memory), bool(dependence))
         augmentation = Augmentation.asked(self.flips, self._copies, x)
         embedder = None if self.backbone is None else Embedder.asked(self.backbone, augmentation)
-        kernel, name, step, reason = recipe.choose(x, searched_rows if is_large else len(chosen), augmentation.pairs)
+        freely = self.preprocess == self.engine == "auto"  # otherwise the user has an exact kernel in mind
+        count, room = searched_rows if is_large else len(chosen), budget(self.memory) if freely else None
+        kernel, name, step, reason, may_mirror = recipe.choose(x, count, augmentation.pairs, room)
+        may_mirror = may_mirror and freely and self._classifies and not self.flips
         name = f"{embedder.backbone.name} under {name}" if embedder else name
         step = self.preprocess if self.preprocess != "auto" else "none" if encoding or as_given else step
         if reason:
-            net, limit = argument("net"), argument("limit")
-            _log.info("%s %s asks for an exact kernel, and %s for fewer samples.", reason, net, limit)
+            _log.info("%s", reason)
         _log.info("Kernel: %s.", name if not searches else f"{name}, after a search" if reason else "by a search")
         if not encoding or step != "none":
             _log.info("Preprocessing: %s.", step)
@@ -205,6 +208,7 @@ class AutoSettings(EstimatorWithClient):
             names,
             dependence,
             embedder,
+            may_mirror,
         )
 
     def _suited(self, step: Step, x: Array, fitted: int) -> Step | None:

@@ -9,6 +9,8 @@ from typing import NamedTuple
 from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, has_edges, of_one_shape, whole_number
 from widelimit._util.errors import WidelimitError
+from widelimit._util.extras import how_to_install, is_installed
+from widelimit._util.memory import format_bytes
 from widelimit._util.ragged import first_shape
 from widelimit.auto.backbones import Backbone, head
 from widelimit.auto.patch_recipe import patch_kernel
@@ -18,6 +20,7 @@ from widelimit.features.small_networks import SmallNetworks
 from widelimit.kernels.base import BaseKernel, KernelLike
 from widelimit.kernels.neural import Kernel
 from widelimit.kernels.users import as_kernel
+from widelimit.matrices.fitting import learning_bytes
 from widelimit.matrices.samples import Step
 from widelimit.networks.activations import Relu
 from widelimit.networks.containers import Serial, leaves
@@ -33,7 +36,6 @@ _OF_ANY_DEPTH = re.compile(r"(convnet|wide_resnet|transformer|gnn)([1-9]\d{0,2})
 _USUAL_DEPTHS = {"convnet": 3, "wide_resnet": 16, "transformer": 2, "gnn": 3, "mlp": 3}
 PRESET_NAMES = f"{', '.join(_FIXED)}, a name with any depth such as wide_resnet16, transformer2 or gnn3,"
 _FOR_IMAGES = ("myrtle", "pyramid", "convnet", "wide_resnet")
-_OWN_NETWORKS = ("net", "features", "width", "patches")
 _FOR_GRAPHS = "gnn3"
 _VOCABULARY = 1 << 24  # it changes no kernel, so a new sample may have tokens that no training sample had
 _PYRAMID_ZCA_EPS = 1e-4  # the published recipe's
@@ -42,6 +44,8 @@ SMALLEST_IMAGE = 4  # pixels on a side, for a Myrtle network's two pools
 
 _MOST_PIXEL_PAIRS = 1e12  # of an exact Myrtle5 kernel: about ten minutes on two cores
 MOST_EXACT_SAMPLES = 60_000
+_SMALLEST_FOR_PATCHES, _FEWEST_FOR_PATCHES = 12, 30  # pixels on a side, and images: from there on they score better
+_MOST_PATCH_CHANNELS = 4
 _AUTOMATIC_FEATURES = 4096  # few enough for a direct primal solve
 _MYRTLE_COPY_WIDTH = 32
 
@@ -50,7 +54,8 @@ class Choice(NamedTuple):
     kernel: BaseKernel
     name: str
     preprocessing: str  # "zca", "standard" or "none"
-    reason: str = ""  # why it is not the exact kernel, if the user did not ask for that
+    reason: str = ""  # for a choice that the user would not expect
+    may_mirror: bool = False  # it is our choice, and flips would cost it nothing
 
 
 def is_preset(name: object) -> bool:
@@ -118,8 +123,9 @@ class KernelRecipe:
             raise WidelimitError(
                 f"{argument('activation')} applies to the presets only. Set the activations in your network."
             )
-        if self.backbone is not None and (others := [name for name in _OWN_NETWORKS if getattr(self, name)]):
-            raise WidelimitError(f"{argument('backbone')} is a network, so it takes no {argument(others[0])}.")
+        others = {net: self.net, features: self.features, width: self.width, patches: self.patches}
+        if self.backbone is not None and (other := next(filter(others.get, others), None)):
+            raise WidelimitError(f"{argument('backbone')} is a network, so it takes no {other}. Leave one out.")
         if self.patches and self.net is not None:
             raise WidelimitError(f"{patches} learns its own filters, so it takes no {net}. Leave one out.")
         if self.features and self.kind == "ntk" and not self.patches:
@@ -160,8 +166,11 @@ class KernelRecipe:
             return ZCA(eps=_PYRAMID_ZCA_EPS)
         return STEPS[name]()
 
-    def choose(self, x: Array, count: int, pairs: int) -> Choice:
-        """For `count` of these samples, of which two stand for so many `pairs`. It refuses what does not suit them."""
+    def choose(self, x: Array, count: int, pairs: int, memory: int | None) -> Choice:
+        """For `count` of these samples, of which two stand for so many `pairs`. It refuses what does not suit them.
+
+        Where an exact kernel is affordable, patches take its place only if they can learn within some `memory`.
+        """
         if self.backbone is not None:
             return Choice(*head(count <= MOST_EXACT_SAMPLES, self.activation, self.kind, self.engine), "none")
         if self.features:
@@ -172,6 +181,8 @@ class KernelRecipe:
                 "edges), a .npz file with x, lengths and edges, or Parquet with node_feat and edge_index."
             )
         choice = self._choice(first_shape(x), count, pairs)
+        if memory and self.is_open and choice.preprocessing == "zca" and not choice.reason:
+            choice = self._or_patches(choice, x[:count], memory)
         choice.kernel._check_samples("X", x)
         return choice
 
@@ -183,10 +194,24 @@ class KernelRecipe:
         if not self.is_open or (count <= MOST_EXACT_SAMPLES and not (images and pixel_pairs > _MOST_PIXEL_PAIRS)):
             return self._network_model(shape, images, self.features)
         if images and min(shape[:2]) > SMALLEST_IMAGE:
-            choice = self._patch_model(shape)
+            choice = self._patch_model(shape)._replace(may_mirror=True)
         else:
             choice = self._network_model(shape, images, _AUTOMATIC_FEATURES)
-        return choice._replace(reason=f"The exact kernel of {count:,} such samples is too slow, so features stand in.")
+        return choice._replace(
+            reason=f"The exact kernel of {count:,} such samples is too slow, so features stand in. {argument('net')} "
+            f"asks for an exact kernel, and {argument('limit')} for fewer samples."
+        )
+
+    def _or_patches(self, exact: Choice, x: Array, memory: int) -> Choice:
+        count, height, width, channels = x.shape
+        if min(height, width) < _SMALLEST_FOR_PATCHES or channels > _MOST_PATCH_CHANNELS or count < _FEWEST_FOR_PATCHES:
+            return exact
+        if not is_installed("torch"):
+            return exact._replace(reason=f"With PyTorch, patch features would do better. {how_to_install('torch')}")
+        patches = self._patch_model(x.shape[1:])._replace(may_mirror=True)
+        if (needed := learning_bytes(patches.kernel, x)) > memory:
+            return exact._replace(reason=f"With {format_bytes(needed)} of memory, patch features would do better.")
+        return patches
 
     def _patch_model(self, shape: tuple[int, ...]) -> Choice:
         kernel = patch_kernel(

@@ -14,6 +14,7 @@ from widelimit._util.errors import WidelimitError, explained
 from widelimit._util.hashing import json_hash
 from widelimit._util.memory import require
 from widelimit._util.ragged import Ragged
+from widelimit.kernels.algebra import CompoundKernel
 from widelimit.kernels.base import BaseKernel, LearningKernel
 from widelimit.matrices.samples import OwnStep, Samples, Step, as_step_takes, is_unaltered
 from widelimit.matrices.store import shared_fit
@@ -91,6 +92,12 @@ def _shared(step: Any, samples: Samples | None, store: Path) -> Step:
     vars(step).update({name: tuple(value) if isinstance(value, list) else value for name, value in plain.items()})
     vars(step).update(arrays)
     return step
+
+
+def learning_bytes(kernel: BaseKernel, x: Array) -> int:
+    if isinstance(kernel, CompoundKernel):
+        return max(learning_bytes(part, x) for part in kernel._parts)
+    return kernel._learning_bytes(x) if isinstance(kernel, LearningKernel) else 0
 
 
 def fitted_kernel(kernel: BaseKernel, samples: Samples, store: Path | None, allowed: int) -> BaseKernel:
