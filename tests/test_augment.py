@@ -95,6 +95,14 @@ def test_images_of_unequal_size_and_a_cluster(client):
     np.testing.assert_allclose(model.decision_function(images), expected, atol=1e-8)
 
 
+def test_tuning_and_a_small_memory():
+    x = X + 0.3 * X[Y]
+    tuned = wl.KernelClassifier(wl.Rbf(4.0), tune=True, augment=3).fit(x, Y)
+    same = wl.KernelClassifier(tuned.kernel_, ridge=tuned.ridge_, augment=3, memory="300kB").fit(x, Y)
+    assert tuned.kernel_.sigma != 4
+    np.testing.assert_allclose(same.decision_function(NEW), tuned.decision_function(NEW), atol=1e-8)
+
+
 def test_copies_help_with_digits_that_are_not_centred():
     digits, places = load_digits(), RANDOM.integers(3, size=(500, 2))
     x = np.stack([np.pad(one, [(at, 2 - at) for at in ats]) for one, ats in zip(digits.images, places, strict=False)])

@@ -130,6 +130,13 @@ def test_equal_pictures_are_held_out_together(vit):
     assert model.held_out_["n"] == len(X)
 
 
+def test_very_many_pictures_need_no_matrix(vit, monkeypatch):
+    monkeypatch.setattr("widelimit.auto.recipes.MOST_EXACT_SAMPLES", 50)
+    model = fitted(*photos(51))
+    assert model.kernel_ == wl.Linear()
+    assert model.score(NEW, NEW_Y) == 1
+
+
 def test_a_regression_on_files_and_pillows_images(vit, tmp_path):
     write_pictures(tmp_path, X, ["all"] * len(X))
     weights, targets = np.arange(len(X)) > 0, X[..., 0].mean(axis=(1, 2))

@@ -51,10 +51,14 @@ def _snapshot(name: str, revision: str | None) -> Path:
         if not _lack(folder := fetched(*_SETTINGS, *_WEIGHTS, cached=True)):
             return folder
     _log.info("Downloading %s from the Hugging Face hub.", name)
-    cause, remedy = f"{name} is no folder, and cannot be downloaded", "Check the name and the connection."
-    with explained(cause, remedy, Exception, kind=WidelimitError):  # the hub's clients share no class of errors
+    try:
         folder = fetched(*_SETTINGS)  # a model of another kind should cost no download of its weights
         return fetched(*_WEIGHTS) if all((folder / file).is_file() for file in _SETTINGS) else folder
+    except Exception as error:  # the hub's clients share no class of errors, and write whole paragraphs
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        raise WidelimitError(
+            f"{name} is no folder, and cannot be downloaded ({cause}). Check the name and the connection."
+        ) from None
 
 
 def content_hash(folder: Path) -> str:

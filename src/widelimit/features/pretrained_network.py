@@ -84,7 +84,8 @@ class Network:
         """The float32 features of images of bytes, each (height, width, 3)."""
 
         def run(some: Any, device: str) -> Array:
-            self._model.to(device)
+            with torch.inference_mode(False):  # the weights outlive this call
+                self._model.to(device)
             parts = []
             for rows in spans(len(some), _BATCH.get(device, 1)):
                 for _, alike in itertools.groupby(map(self._prepared, some[rows]), lambda pixels: pixels.shape):
