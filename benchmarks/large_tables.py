@@ -20,12 +20,10 @@ JOBS = {"generated": (60_000, 1_000_000), "diamonds": (43_940,), "flights": (317
 
 def generated(count: int) -> tuple[pd.DataFrame, np.ndarray]:
     """Twelve of its 20 columns matter, through products, steps and a ridge across four of them."""
-    random = np.random.default_rng(0)
-    x = random.standard_normal((count + TEST_ROWS, 20))
-    c = x.T
+    *c, noise = np.random.default_rng(0).standard_normal((count + TEST_ROWS, 21)).T
     products = c[0] * c[1] + np.sin(2 * c[2]) * c[3] + np.abs(c[4] + c[5] - c[6] + c[7]) / 2
     steps = 2 * (c[8] > 0.5) + (c[9] > -1) * (c[10] < 0.3) + (c[11] > 0) * c[0]
-    return pd.DataFrame(x).rename(columns=str), products + steps + random.normal(0, NOISE, len(x))
+    return pd.DataFrame(np.transpose(c)).rename(columns=str), products + steps + NOISE * noise
 
 
 def table(name: str, count: int) -> tuple[pd.DataFrame, np.ndarray]:

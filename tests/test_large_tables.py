@@ -11,11 +11,11 @@ from peaks import with_peak
 from typer.testing import CliRunner
 
 import widelimit as wl
-from widelimit.auto import table_search, two_stages
-from widelimit.auto.column_maps import lines
+from widelimit.auto import column_maps, refining, table_plan, two_stages
 from widelimit.cli.app import app
 from widelimit.estimators.cells import Cuts
-from widelimit.estimators.members import Local, Member
+from widelimit.estimators.factor_cache import FactorCache
+from widelimit.estimators.members import ColumnMap, Local, Member
 
 FIXTURES = Path(__file__).parent / "fixtures"
 
@@ -24,10 +24,10 @@ FIXTURES = Path(__file__).parent / "fixtures"
 def _low_limits():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("widelimit.planning.fit.LARGEST_RIDGE_SEARCH", 150)
-        patch.setattr(table_search, "_MOST_AVERAGED_ROWS", 1000)
-        patch.setattr(table_search, "MOST_EXACT_SAMPLES", 1000)
+        patch.setattr(table_plan, "_MOST_AVERAGED_ROWS", 1000)
+        patch.setattr(table_plan, "MOST_EXACT_SAMPLES", 1000)
         patch.setattr(two_stages, "_MOST_CENTRES", 200)
-        patch.setattr("widelimit.auto.column_maps.LIKELIHOOD_ROWS", 300)
+        patch.setattr(column_maps, "LIKELIHOOD_ROWS", 300)
         yield
 
 
@@ -79,7 +79,8 @@ def test_each_stage_solves_its_own_equations():
     stages = two_stages.TwoStages(
         training, y, weights, rows[:1200], rows[1200:], rows[1200:], two_stages.Sizes(40, 100), 0
     )
-    member, _ = stages.fitted(Member("", 1, tuple(lines(2)), None, 0.1), lambda count: None)
+    member = Member("", 1, tuple(column_maps.lines(2)), None, 0.1)
+    member, _ = stages.fitted(member, member, lambda count: None)
 
     def ridge_of(gradient, penalty):
         """At the minimum, the misses' pull on the coefficients is one multiple of the penalty's."""
@@ -148,3 +149,57 @@ def test_the_command_keeps_to_its_forecast(tmp_path, monkeypatch):
     assert announced["n"] == done["n"] == 5000
     assert peak <= announced["memory_bytes"]
     assert 0.5 * announced["disk_bytes"] < Path("model.wl").stat().st_size < 1.1 * announced["disk_bytes"]
+
+
+def test_the_command_keeps_the_factor_of_the_searched_rows(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(FactorCache, "takes", lambda cache, rows: True)
+    x, y = detailed(1200, 0)
+    np.savez("rows.npz", x=x, y=y)
+    for command in ("fit rows.npz -o m.wl", "predict m.wl rows.npz --interval 0.9 -o out.csv"):
+        assert CliRunner().invoke(app, command.split(), catch_exceptions=False).exit_code == 0
+    written = np.loadtxt("out.csv", delimiter=",", skiprows=1)
+    assert_allclose(written[:, -2:].T, wl.load("m.wl").predict_interval(x), rtol=1e-5)
+
+
+def test_slopes_turn_the_map_across_a_slanted_fold():
+    x, across, rows = (
+        np.random.default_rng(0).standard_normal((2000, 8)),
+        np.resize([1, -1], 8) / 8**0.5,
+        np.arange(2000),
+    )
+    y = np.abs(x @ across)[:, None] / 4
+    training = wl.KernelRegressor(wl.Rbf(3.0), ridge=1).fit(x, y)._training_set()
+    sizes, hidden = two_stages.Sizes(60, 100), rows[1500:]
+    stages = two_stages.TwoStages(training, y, np.ones(2000), rows[:1500], hidden, hidden, sizes, 0)
+    plain = Member("", 1, tuple(column_maps.lines(8)), wl.Rbf(3.0), 0.1)
+    turned = refining.refined(stages, plain)
+    assert abs(np.linalg.svd(ColumnMap(*turned.column_map).matrix)[0][:, 0] @ across) > 0.99
+    assert stages.trial(turned).error < 0.1 * stages.trial(plain).error
+
+
+def test_a_very_rare_class_is_searched_and_found():
+    x, new = np.random.default_rng(0).uniform(-1, 1, (2, 6000, 4))
+    model = wl.AutoClassifier().fit(x, x[:, :2].min(axis=1) > 0.88)
+    assert model.predict(new)[new[:, :2].min(axis=1) > 0.88].mean() > 0.5
+
+
+@pytest.mark.parametrize("rows", [400, 1500])
+def test_a_small_target_is_learned_beside_a_large_one(rows, monkeypatch):
+    monkeypatch.setattr("widelimit.planning.fit.LARGEST_RIDGE_SEARCH", 400)
+    random = np.random.default_rng(0)
+    x = random.uniform(-1, 1, (rows + 1000, 4))
+    y = np.c_[1000 * x[:, 0], np.sin(3 * x[:, 1] * x[:, 2])] + random.normal(0, [500, 0.05], (len(x), 2))
+    model = wl.AutoRegressor().fit(x[1000:], y[1000:])
+    mean, std = model.predict(x[:1000], return_std=True)
+    errors = np.sqrt(np.mean((mean - y[:1000]) ** 2, axis=0))
+    assert np.all(errors < [650, 0.3])  # guessing gives 760 and 0.6
+    ratios = np.sqrt(np.mean(std**2, axis=0)) / errors
+    assert np.all((ratios > 0.8) & (ratios < 1.5))  # an estimate from maps of fewer rows is cautious
+    assert model.feature_importances_[1:3].sum() > 0.5
+
+
+def test_importances_where_nearly_all_rows_are_one_group(monkeypatch):
+    monkeypatch.setattr("widelimit.auto.importance._MOST_ROWS", 100)
+    x, y = detailed(1500, 0)
+    assert wl.AutoRegressor().fit(x, y, groups=np.arange(1500) > 1).feature_importances_.argmax() == 2

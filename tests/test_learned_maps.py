@@ -3,6 +3,7 @@
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 from numpy.testing import assert_allclose
 from scipy.optimize import approx_fprime, minimize
@@ -10,6 +11,7 @@ from scipy.optimize import approx_fprime, minimize
 import widelimit as wl
 from widelimit.auto import column_maps
 from widelimit.auto.averaging import best_shares, blind_average
+from widelimit.auto.table_plan import plan_table
 from widelimit.auto.table_search import _left_out
 from widelimit.estimators.members import ColumnMap, Member
 
@@ -106,3 +108,30 @@ def test_shares_go_as_the_inverse_variances_of_independent_errors():
     outputs, zeros = np.random.default_rng(0).normal(0, [0.01, 0.02, 0.2], (4000, 1, 3)), np.zeros((4000, 1))
     assert_allclose(best_shares(outputs, zeros, np.ones(4000), False), [0.8, 0.2, 0], atol=0.02)
     assert blind_average(outputs, zeros, np.ones(4000), False).std() == pytest.approx(0.01 * 0.8**0.5, rel=0.03)
+
+
+def test_one_mistyped_copy_does_not_let_the_copies_predict_each_other():
+    random = np.random.default_rng(0)
+    x = random.standard_normal((120, 6))
+    x, y = np.tile(x, (2, 1)), np.tile(x[:, 0] + random.standard_normal(120), 2)
+    y[-1] += 0.01
+    model = wl.AutoRegressor().fit(x, y)
+    assert model.held_out_["rmse"] > 0.8  # the noise is 1
+    assert model.feature_importances_[0] > 0.8
+
+
+@pytest.mark.parametrize("harmless", ["groups", "texts", "memory"])
+def test_they_are_learned_with_groups_useless_texts_and_little_memory(harmless):
+    (x, y), random = stepped(240, 0), np.random.default_rng(0)
+    frame = pd.DataFrame(x, columns=list("abcd"))
+    for name in ("name", "street", "employer") * (harmless == "texts"):
+        frame[name] = [" ".join(map("".join, random.choice(list("abcdefghijklmnop"), (2, 6)))) for _ in y]
+    model = wl.AutoRegressor(memory="5MB" if harmless == "memory" else None)
+    model.fit(frame, y, groups=np.arange(240) // 2 if harmless == "groups" else None)
+    new, truth = stepped(1000, 1)
+    assert rmse(model, pd.DataFrame(new, columns=list("abcd")), truth) < 0.35  # a fixed kernel has 0.6
+
+
+@pytest.mark.parametrize(("rows", "memory", "large"), [(15_000, 4e9, False), (15_000, 2e9, True), (25_000, 1e11, True)])
+def test_no_size_of_table_loses_them(rows, memory, large):
+    assert plan_table(rows, 10, int(memory), free=True, ordered=False) == (4000, True, large)

@@ -25,6 +25,7 @@ from typer.testing import CliRunner
 import widelimit as wl
 from widelimit.cli.app import app
 from widelimit.estimators.scores import accuracy_score, accuracy_text, error_score
+from widelimit.views.evaluation import Fitted
 
 browser = pytest.fixture(browser_for_tests, scope="module")
 X, Y = wl.datasets.noisy_sine(60)
@@ -307,3 +308,10 @@ def test_a_sum_with_a_plain_function_has_no_intervals_and_no_similar_samples():
     wl.plot.report(model, X, Y, "report.html")
     assert "The kernel has no method diag(x)." in Path("report.html").read_text("utf-8")
     assert set(wl.plot.mistakes(model, X, Y).data[0].cells.values[3]) == {""}
+
+
+@pytest.mark.parametrize("model", [wl.AutoRegressor(), wl.KernelRegressor()])
+def test_neighbours_keep_their_rows_when_some_have_no_weight(model):
+    x = np.random.default_rng(0).standard_normal((40, 3))
+    model.fit(x, x[:, 0], np.arange(40) >= 10)
+    assert Fitted.of(model).training_rows.tolist() == list(range(10, 40))

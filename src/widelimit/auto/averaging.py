@@ -41,10 +41,13 @@ def best_shares(outputs: Array, targets: Array, weights: Array, classifies: bool
     return shares / shares.sum()
 
 
-def blind_average(outputs: Array, targets: Array, weights: Array, classifies: bool) -> Array:
-    """Each row's, with the shares that other rows choose."""
-    average, parts = np.empty(targets.shape), np.arange(len(targets)) % _PARTS
-    for own in (parts == part for part in range(_PARTS)):
+def blind_average(
+    outputs: Array, targets: Array, weights: Array, classifies: bool, clusters: Array | None = None
+) -> Array:
+    """Each row's, with the shares that other rows choose, from other `clusters` if there are several."""
+    numbers = np.arange(len(targets)) if clusters is None or not np.ptp(clusters) else clusters
+    average, parts = np.empty(targets.shape), np.unique(numbers, return_inverse=True)[1] % _PARTS
+    for own in (parts == part for part in np.unique(parts)):
         average[own] = outputs[own] @ best_shares(outputs[~own], targets[~own], weights[~own], classifies)
     return average
 

@@ -36,7 +36,7 @@ from widelimit.solvers.flow import GradientFlow
 _log = logging.getLogger(__name__)
 _OF_THE_ESTIMATOR = (
     *("kernel_", "ridge_", "solver_", "preprocess_", "classes_", "dual_coef_", "intercept_"),
-    *("residual_", "converged_", "history_", "ridge_search_", "y_train_"),
+    *("residual_", "converged_", "history_", "ridge_search_", "y_train_", "log_marginal_likelihood_"),
 )
 _NO_BACKBONE = {"backbone_": None, "backbone_views_": ("none", 0), "thumbnails_": None}
 _OF_A_FILE = {"target_name_": None, "data_name_": None, "conventions_": (None, None)}
@@ -121,7 +121,7 @@ class AutoModel(AutoSettings):
         if encoding and self.preprocess == "auto" and not self._classifies:
             y = y.copy()
             y[used] = believable_targets(x[used], self._as_numbers(y[used]), weights[used]).reshape(y[used].shape)
-        if encoding and job.searched_rows:
+        if encoding and job.table.searched_rows:
             encoding, x, name, found = fit_table(self, job, encoding, x, y, weights, progress)
         else:
             if job.embedder:

@@ -14,6 +14,7 @@ from widelimit.auto.backbones import Embedder, as_pictures, most_thumbnail_bytes
 from widelimit.auto.column_maps import map_bytes
 from widelimit.auto.large_tables import plan_sizes
 from widelimit.auto.preparing import Prepared
+from widelimit.auto.refining import MOST_CENTRES, MOST_ROWS, ROUNDS
 from widelimit.auto.table_search import SEARCHED_ROWS
 from widelimit.data.images.pictures import Pictures
 from widelimit.data.preprocessing import ZCA, chunk_bytes
@@ -75,14 +76,14 @@ def forecast_fit(job: Prepared) -> Forecast:
 
 def _forecast(job: Prepared, given: KernelModel) -> Forecast:
     """The fit's own first steps make the plan. Only what is costly to learn has a stand-in, learned from a piece."""
-    if job.is_large:
+    if job.table.is_large:
         return _large_forecast(job, given)
     x, allowed, limited = job.x, budget(given.memory), len(job.chosen) < len(job.x)
     flips, values = Augmentation.asked(*given._augments, x), x.size // len(x)
     step = fitted_step(given.preprocess, Samples(flips.all_views(x[:256])), None, budget(None))
     kernel = fitted_kernel(as_kernel(given.kernel), Samples(x[:: max(1, len(x) // 16)], step), None, budget(None))
     model = copy.copy(given).set_params(kernel=kernel, preprocess=step, store=None, client=None, memory=allowed)
-    if job.searched_rows and model.ridge == "auto" and not isinstance(model.solver, GradientFlow):
+    if job.table.searched_rows and model.ridge == "auto" and not isinstance(model.solver, GradientFlow):
         model.ridge = 1.0  # the search gives one
     chosen = x[job.chosen] if limited else x
     unstored, distinct = model._shaped_like(x)._task(chosen, job.y[job.chosen], None)
@@ -106,9 +107,11 @@ def _forecast(job: Prepared, given: KernelModel) -> Forecast:
     evaluations *= max(1, plan.passes * placement.lost_share)
     evaluations += _LEARNING_SAMPLES * bool(filtering)
     flops = plan.flops + (seen + 4 * rows) * values * directions + eigh_flops(directions)
-    flops += eigh_flops(job.searched_rows) + _SEARCHED_MATRICES * eigh_flops(min(job.searched_rows, SEARCHED_ROWS))
-    members = _MEMBERS * job.averages  # each is searched for, and then fitted
-    flops += members * (plan.flops + eigh_flops(job.searched_rows) + 10 * eigh_flops(min(rows, SEARCHED_ROWS)))
+    flops += eigh_flops(job.table.searched_rows) + _SEARCHED_MATRICES * eigh_flops(
+        min(job.table.searched_rows, SEARCHED_ROWS)
+    )
+    members = _MEMBERS * job.table.averages  # each is searched for, and then fitted
+    flops += members * (plan.flops + eigh_flops(job.table.searched_rows) + 10 * eigh_flops(min(rows, SEARCHED_ROWS)))
     evaluations *= 1 + members
     factored = bool((cache := given._factor_cache) and cache.takes(rows) and not (given._classifies or matrix.features))
     factor = factor_bytes(rows) * (factored and factor_bytes(rows) <= placement.spare_bytes)
@@ -116,18 +119,20 @@ def _forecast(job: Prepared, given: KernelModel) -> Forecast:
 
     learned = whitening + len(pickle.dumps(kernel))  # a kernel's size is that of its filters
     file = chosen.nbytes + 8 * _NUMBERS_PER_SAMPLE * len(chosen) + 8 * rows * targets
-    file += 8 * (job.searched_rows or plan.left_out) * (2 + targets) * (not given._classifies)  # the held-out misses
+    file += (
+        8 * (job.table.searched_rows or plan.left_out) * (2 + targets) * (not given._classifies)
+    )  # the held-out misses
     file += learned + (placement.held_bytes if matrix.finished else 8 * matrix.features * targets)
-    file += 8 * members * rows * targets + map_bytes(values) * job.averages
+    file += 8 * members * rows * targets + map_bytes(values) * job.table.averages
     # A store keeps what was learned too. A whitening that was fitted beforehand is then in the model twice.
     disk = file + (plan.disk_bytes + learned + whitening * limited) * bool(work.root)
     # A table is held as it was read, as numbers, and with its columns weighted.
     data = x.nbytes * (3 if job.encoding else 1) + chosen.nbytes * limited
-    search = leave_one_out_bytes(job.searched_rows)
+    search = leave_one_out_bytes(job.table.searched_rows)
     copies = allowed - work.memory  # of the samples
     # The step learns from all the samples and their views, a chunk at a time.
     learning += (x.nbytes * flips.views * (flips.views > 1) * limited + chunk_bytes(seen * values)) * (step is not None)
-    beside = placement.kept_bytes * job.averages  # the first matrix stays while a member is fitted
+    beside = placement.kept_bytes * job.table.averages  # the first matrix stays while a member is fitted
     fitting = max(learning, filtering, plan.memory_bytes + beside, (placement.kept_bytes + factor) * bool(factor))
     phases = search + min(2 * search, TILE_BYTES), copies + fitting, 2 * file
     memory = data + learned + max(phases) + _PROGRAM_BYTES
@@ -137,15 +142,16 @@ def _forecast(job: Prepared, given: KernelModel) -> Forecast:
 def _large_forecast(job: Prepared, given: KernelModel) -> Forecast:
     """A fit to the searched rows, and then two stages for each model that may earn a share."""
     y, rows, allowed = job.y[job.chosen], len(job.chosen), budget(given.memory)
-    searched = job.chosen[subsample(y, job.searched_rows, stratify=given._classifies)]
-    first = _forecast(job._replace(chosen=searched, is_large=False), given)
-    targets, models = len(np.unique(y)) if given._classifies else y[0].size, 1 + _MEMBERS * job.averages
+    searched = job.chosen[subsample(y, job.table.searched_rows, stratify=given._classifies)]
+    first = _forecast(job._replace(chosen=searched, table=job.table._replace(is_large=False)), given)
+    targets, models = len(np.unique(y)) if given._classifies else y[0].size, 1 + _MEMBERS * job.table.averages
     sizes = plan_sizes(rows, targets, given._classifies, allowed)
     file = rows * (job.x[0].nbytes + 8 * _NUMBERS_PER_SAMPLE + models * (4 + 8 * targets))
     stages = sizes.bytes + target_bytes(rows, targets, given._classifies, allowed) + _BYTES_PER_ROW * rows
+    refining = ROUNDS // 2 * min(rows, MOST_ROWS) * min(sizes.centres, MOST_CENTRES) * job.table.averages
     return first._replace(
         size=rows,
-        evaluations=first.evaluations + models * rows * (2 * sizes.centres + sizes.cell_rows),
+        evaluations=first.evaluations + models * rows * (2 * sizes.centres + sizes.cell_rows) + refining,
         flops=first.flops + models * (rows * (sizes.centres**2 + sizes.cell_rows**2) + 3 * eigh_flops(sizes.centres)),
         memory_bytes=first.memory_bytes + max(stages, 2 * file),
         disk_bytes=first.disk_bytes + file,

@@ -9,6 +9,10 @@ from widelimit._util.checks import Array
 from widelimit._util.errors import WidelimitError
 from widelimit.data.tables.columns import kind_of, typed
 from widelimit.estimators.dependence import Dependence
+from widelimit.estimators.regression import Distinct
+from widelimit.matrices.samples import Samples
+
+_USUAL_DISAGREEMENT = 0.1  # the share of copies with another target, beyond which they are no typing errors
 
 
 def checked_dependence(groups: object, order: object, count: int, chosen: Array) -> Dependence:
@@ -53,3 +57,28 @@ def _numbered(column: pd.Series, role: str, chosen: Array) -> Array:
             f"Sample {row} (counting from 0) has no {role} in '{column.name}'. Fill it in, or remove it."
         )
     return numbers
+
+
+def independent_rows(x: Array, targets: Array, weights: Array, dependence: Dependence) -> tuple[Array, Array]:
+    """The rows of a table that may be held out from each other, and a weight for every row.
+
+    Copies of a row would predict each other, so the first takes the weight of all. They stay if they are no accident:
+    they often disagree, abound, or come from a table of nothing but categories. They also stay if the user has said
+    which rows belong together.
+    """
+    if dependence or np.all((x == x.min(axis=0)) | (x == x.max(axis=0))):
+        return np.arange(len(x)), weights
+    distinct = Distinct.of(Samples(x).numbers, targets, weights)
+    differs = np.any(targets != targets[distinct.firsts][distinct.groups], axis=1)
+    if distinct.abound or differs.sum() > _USUAL_DISAGREEMENT * (len(x) - len(distinct.firsts)):
+        return np.arange(len(x)), weights
+    alike = np.bincount(distinct.groups, weights * ~differs)[distinct.groups]
+    return np.r_[distinct.firsts, np.flatnonzero(differs)], np.where(differs, weights, alike)
+
+
+def target_units(targets: Array, classifies: bool) -> Array:
+    """Divided by these, the targets of a regression have one spread, so that each counts alike in a choice."""
+    if classifies or targets.shape[1] == 1:
+        return np.ones(targets.shape[1])
+    spreads = np.abs(targets - targets.mean(axis=0)).mean(axis=0)
+    return np.where(np.ptp(targets, axis=0) > 0, spreads, 1)

@@ -8,6 +8,7 @@ import numpy as np
 from widelimit._util.checks import Array
 from widelimit._util.memory import budget
 from widelimit.auto.averaging import add_members
+from widelimit.auto.holding_out import independent_rows, target_units
 from widelimit.estimators.dependence import Dependence
 from widelimit.estimators.kernel_models import KernelRegressor
 from widelimit.estimators.members import Member
@@ -23,11 +24,13 @@ def column_shares(model: Any, targets: Array, sources: Array, count: int, depend
     At its own samples a model has learned the noise too, and any column would seem to matter. So copies of it are
     fitted to part of them, and judged on the others.
     """
-    x, weights, random = model.x_train_, model.weights_, np.random.default_rng(seed)
+    x, random, units = model.x_train_, np.random.default_rng(seed), target_units(targets, model._classifies)
+    rows, weights = independent_rows(x, targets, model.weights_, dependence)
     most = plan_kernel_search(_MOST_ROWS, budget(model.memory))
-    rows, targets = random.permutation(len(x))[:most], targets / (np.ptp(targets) or 1)
+    rows, targets = random.permutation(rows)[:most], targets / units / (np.ptp(targets / units) or 1)
     teams = _teams(x[rows], targets[rows], sources)
-    folds, harms, changes = dependence.taken(rows).splits(len(rows)), [], np.zeros(len(teams))
+    folds = dependence.taken(rows).splits(len(rows)) or Dependence().splits(len(rows))  # they may all be of one group
+    harms, changes = [], np.zeros(len(teams))
     copy = KernelRegressor(
         model.kernel_, ridge=model.ridge_ or "auto", preprocess=model.preprocess_, memory=model.memory
     )

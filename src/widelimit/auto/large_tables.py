@@ -1,6 +1,5 @@
 """Taking a model that was searched for on some rows of a large table to all of them."""
 
-import math
 from typing import Any
 
 import numpy as np
@@ -10,42 +9,61 @@ from widelimit._util.memory import budget
 from widelimit._util.progress import Progress, tracked
 from widelimit.auto.averaging import best_shares, blind_average
 from widelimit.auto.column_maps import lines
+from widelimit.auto.refining import refined
 from widelimit.auto.table_search import Found, TableSearch
 from widelimit.auto.two_stages import PASSES, Sizes, TwoStages
 from widelimit.estimators.leave_one_out import HeldOut
 from widelimit.estimators.members import Member
 from widelimit.planning.fit import target_bytes
 
-_HIDDEN_SHARE, _MOST_SCORED = 0.1, 10_000
+_HIDDEN_SHARE, _MOST_SCORED = 0.1, 100_000
+_MOST_MISSES = 10_000  # of a regression, since each needs its variance
+_SEARCHED_OF_A_CLASS = 25
+
+
+def with_every_class(rows: Array, targets: Array, searched: int) -> Array:
+    """The shuffled `rows`, of which the first so many now have some of each class, but at most half of a rare one."""
+    classes = targets[rows].argmax(axis=1)
+    most = min(_SEARCHED_OF_A_CLASS, searched // (2 * targets.shape[1]))
+    wanted = np.zeros(len(rows), bool)
+    for places in (np.flatnonzero(classes == number) for number in range(targets.shape[1])):
+        wanted[places[: min(most, (len(places) + 1) // 2)]] = True
+    rows = rows[np.argsort(~wanted, kind="stable")]
+    return np.r_[np.random.default_rng(0).permutation(rows[:searched]), rows[searched:]]
 
 
 def on_all_rows(model: Any, search: TableSearch, rows: Array, found: Found, seed: int, progress: Progress) -> Found:
     """The kernel `model` has solved the first of the shuffled `rows`. Its members now take over its predictions."""
     shown, hidden, scored = _held_back(search, rows, len(model.solved_rows_))
-    members, own_share = search.relearned(found, shown), 1 - sum(member.share for member in found.members)
-    own = Member("", own_share, tuple(lines(search.x.shape[1])), None, model.ridge_)
-    members = [own] * (own_share > 1e-9) + members
+    own = Member(
+        "", 1 - sum(member.share for member in found.members), tuple(lines(search.x.shape[1])), None, model.ridge_
+    )
+    members = [own] * (own.share > 1e-9) + search.relearned(found, shown)
 
     targets = model._targets_of_outputs()
-    unit, least = np.ptp(targets, axis=0).max() or 1, targets.min(axis=0)
-    targets, weights = (targets - least) / unit, search.weights[scored]
+    least, units = targets.min(axis=0), np.where(np.ptp(targets, axis=0), np.ptp(targets, axis=0), 1)
+    targets = (targets - least) / units
     sizes = plan_sizes(len(rows), targets.shape[1], search.classifies, budget(model.memory))
     stages = TwoStages(model._training_set(), targets, search.weights, shown, hidden, scored, sizes, seed)
     with tracked(progress, PASSES * len(rows) * len(members), "Rows") as advance:
-        members, each = zip(*(stages.fitted(member, advance) for member in members), strict=True)  # type: ignore[assignment]
+        # A refined map suits what the centres can learn, and squeezes the directions of the finer detail.
+        fits = [stages.fitted(refined(stages, one) if one.kernel else one, one, advance) for one in members]
 
     learned = np.ptp(targets, axis=0) > 0 if search.classifies else slice(None)  # without classes of weight 0
-    judged = np.stack(each, axis=-1)[:, learned], targets[scored][:, learned], weights, search.classifies
-    shared = zip(members, best_shares(*judged), strict=True)
-    members = [member.scaled(unit, least)._replace(share=float(share)) for member, share in shared if share]
-    outputs, variances, optimism = blind_average(*judged), np.zeros(len(scored)), 1.0
+    each, weights = np.stack([outputs[:, learned] for _, outputs in fits], axis=-1), search.weights[scored]
+    judged = each, targets[scored][:, learned], weights, search.classifies
+    shared = zip(fits, best_shares(*judged), strict=True)
+    members = [member.scaled(units, least)._replace(share=float(share)) for (member, _), share in shared if share]
+    outputs, zeros = blind_average(*judged, search.dependence.taken(scored).clusters), np.zeros(len(scored))
+    held_out, optimism = HeldOut(scored, outputs, weights, 0 * outputs, zeros, zeros), np.ones(1)
     if not search.classifies:
-        variances = model._mean_and_spread(model.x_train_[scored], False, None, 0)[1]
-        expected = weights @ (variances + model.noise_) * np.sum((model.scale_ / unit) ** 2)
-        optimism = math.sqrt(weights @ np.square(outputs - judged[1]).sum(axis=1) / expected) if expected else 1.0
-        outputs = outputs * unit + least
+        held_out = HeldOut(*(part[:_MOST_MISSES] for part in held_out))
+        variances = model._mean_and_spread(model.x_train_[held_out.rows], False, None, 0)[1]
+        missed = np.sqrt(held_out.weights @ np.square(held_out.outputs - targets[held_out.rows])) * units
+        expected = np.sqrt(held_out.weights @ (variances + model.noise_)) * model.scale_
+        optimism = missed / np.where(expected > 0, expected, 1)
+        held_out = held_out._replace(outputs=held_out.outputs * units + least, variances=variances)
     model.members_ = tuple(map(tuple, members))
-    held_out = HeldOut(scored, outputs, weights, 0 * outputs, np.zeros(len(scored)), variances)
     return found._replace(held_out=held_out, optimism=optimism, members=members)
 
 

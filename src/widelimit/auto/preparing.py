@@ -21,7 +21,7 @@ from widelimit.auto.backbones import Backbone, Embedder, as_pictures
 from widelimit.auto.holding_out import checked_dependence
 from widelimit.auto.inputs import gathered, token_array, training_array
 from widelimit.auto.recipes import STEPS, KernelRecipe
-from widelimit.auto.table_search import plan_models
+from widelimit.auto.table_plan import TablePlan, plan_table
 from widelimit.cluster.connection import cluster_of
 from widelimit.data.images.shaping import checked_size
 from widelimit.data.preprocessing import ZCA
@@ -37,7 +37,6 @@ from widelimit.kernels.augmentation import Augmentation
 from widelimit.matrices.fitting import fitted_step
 from widelimit.matrices.samples import Samples, Step
 from widelimit.networks.layers import Layer
-from widelimit.planning.fit import plan_kernel_search
 from widelimit.solvers.interface import check_solver
 from widelimit.solvers.system import Solver
 
@@ -54,9 +53,7 @@ class Prepared(NamedTuple):
     encoding: TableEncoding | None
     estimator: Any
     kernel_name: str
-    searched_rows: int  # for a table's kernel
-    averages: bool  # whether models of learned maps may join it
-    is_large: bool  # whether the table has too many rows for exact models
+    table: TablePlan
     token_columns: tuple[str, ...]  # of a data frame
     dependence: Dependence  # of the chosen samples
     embedder: Embedder | None  # with one, `x` is pictures, and the estimator takes their features
@@ -171,14 +168,15 @@ class AutoSettings(EstimatorWithClient):
         if dependence := checked_dependence(groups, order, len(x), chosen):
             _log.info("Holding out %s.", dependence)
 
-        searched_rows = plan_kernel_search(len(chosen), budget(self.memory)) * searches
-        averages = is_large = False
-        if searches and recipe.is_open and self.ridge == "auto" and self.solver is None:
-            averages, is_large = plan_models(len(chosen), x.shape[1], budget(self.memory), bool(dependence))
+        table = TablePlan()
+        if encoding and searches:  # free text may yet be dropped
+            free = recipe.is_open and self.ridge == "auto" and self.solver is None
+            sizes = len(chosen), x.shape[1] - encoding.text_width, budget(self.memory)
+            table = plan_table(*sizes, free=free, ordered=dependence.order is not None)
         augmentation = Augmentation.asked(self.flips, self._copies, x)
         embedder = None if self.backbone is None else Embedder.asked(self.backbone, augmentation)
         freely = self.preprocess == self.engine == "auto"  # otherwise the user has an exact kernel in mind
-        count, room = searched_rows if is_large else len(chosen), budget(self.memory) if freely else None
+        count, room = table.searched_rows if table.is_large else len(chosen), budget(self.memory) if freely else None
         kernel, name, step, reason, may_mirror = recipe.choose(x, count, augmentation.pairs, room)
         may_mirror = may_mirror and freely and self._classifies and not self.flips
         name = f"{embedder.backbone.name} under {name}" if embedder else name
@@ -202,9 +200,7 @@ class AutoSettings(EstimatorWithClient):
             encoding,
             estimator,
             name,
-            searched_rows,
-            averages,
-            is_large,
+            table,
             names,
             dependence,
             embedder,

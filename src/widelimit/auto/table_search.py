@@ -15,8 +15,8 @@ from widelimit._util.checks import Array
 from widelimit._util.progress import Progress, tracked
 from widelimit.auto import column_maps
 from widelimit.auto.averaging import best_shares, blind_average
-from widelimit.auto.recipes import MOST_EXACT_SAMPLES
-from widelimit.auto.relevance import column_weights, even_weights
+from widelimit.auto.holding_out import independent_rows
+from widelimit.auto.relevance import USUAL_NOISE, column_weights, even_weights
 from widelimit.data.request import listed
 from widelimit.data.tables.strays import pulled_in, stray_remedy, usual_ranges
 from widelimit.estimators.dependence import Dependence
@@ -27,11 +27,9 @@ from widelimit.estimators.scores import inflation
 from widelimit.kernels.classic import Rbf
 from widelimit.kernels.neural import Kernel
 from widelimit.matrices.base import ArrayGram
-from widelimit.matrices.samples import Samples
 from widelimit.networks.activations import Erf, Relu, Rff
 from widelimit.networks.layers import Layer
 from widelimit.networks.presets import mlp
-from widelimit.planning.fit import leave_one_out_bytes, plan_kernel_search
 
 _log = logging.getLogger(__name__)
 SEARCHED_ROWS, _FEWEST_ROWS = 800, 10
@@ -40,8 +38,7 @@ _COMPARED_ROWS = 1500
 _ACTIVATIONS, _DEPTHS = (Relu(), Erf(), Rff()), (1, 3)
 _STANDARD_ERRORS = 2
 _MAPS = {column_maps.curves: None, column_maps.steps: Rbf(1.0), column_maps.metric: None}  # with any kernel of its own
-_FEWEST_MAPPED_ROWS, _MOST_MAPPED_COLUMNS, _MOST_MAPPED_CELLS = 50, 300, 2_000_000
-_MOST_AVERAGED_ROWS = 20_000  # for exact models
+FEWEST_MAPPED_ROWS, _MOST_MAPPED_CELLS = 50, 2_000_000
 _MOST_ERRORS, _ROWS_PER_ERROR = 3, 500  # more different strays are a tail, such as large claims, and belong in the mean
 
 
@@ -62,7 +59,7 @@ class Found(NamedTuple):
     ridge: float
     curve: Array  # the error at each ridge
     held_out: HeldOut
-    optimism: float  # the held-out error over the one that the search saw
+    optimism: Array  # for each target, the held-out error over the one that the search saw
     members: list[Member]  # to be fitted, and averaged with the kernel
 
 
@@ -80,28 +77,32 @@ class TableSearch:
     classifies: bool
 
     def relearned(self, found: Found, rows: Array) -> list[Member]:
-        """Its members, with maps that are learned from more rows."""
-        learners, relevance = {learn.__name__: learn for learn in _MAPS}, found.tuning.weights
+        """Its members, with maps that are learned from more rows. `steps` gains most from those, so it always joins."""
+        ridges, relevance = {member.name: member.ridge for member in found.members}, found.tuning.weights
+        ridges = {"steps": USUAL_NOISE * self.weights.mean()} | ridges if self.averages else {}
         rows = rows[: max(column_maps.LIKELIHOOD_ROWS, _MOST_MAPPED_CELLS // self.x.shape[1])]
-        maps = (self._mapped(learners[member.name], rows, relevance) for member in found.members)
         return [
-            member._replace(column_map=tuple(learned.after(relevance))) if learned else member
-            for member, learned in zip(found.members, maps, strict=True)
+            Member(learn.__name__, 0, tuple(learned.after(relevance)), kernel, ridges[learn.__name__])
+            for learn, kernel in _MAPS.items()
+            if learn.__name__ in ridges and (learned := self._mapped(learn, rows, relevance))
         ]
+
+    def narrowed(self, left: Array) -> Self:
+        """With only the columns that are `left`."""
+        return replace(self, x=self.x[:, left], groups=np.unique(self.groups[left], return_inverse=True)[1])
 
     def needs(self, left: Array, most: int, seed: int) -> bool:
         """Whether held-out rows are clearly predicted worse from only the columns that are `left`."""
         search, rows = self.shuffled(seed)
-        rows, groups = rows[: min(most, _COMPARED_ROWS)], np.unique(self.groups[left], return_inverse=True)[1]
+        rows = rows[: min(most, _COMPARED_ROWS)]
         (scored, errors), (_, without) = (
-            each._misses(each._tuned(rows[:SEARCHED_ROWS]), rows)
-            for each in (search, replace(search, x=self.x[:, left], groups=groups))
+            each._misses(each._tuned(rows[:SEARCHED_ROWS]), rows) for each in (search, search.narrowed(left))
         )
         return bool(np.mean(without - errors) > search._doubt(scored, without - errors))
 
     def shuffled(self, seed: int) -> tuple[Self, Array]:
         """The rows that count, and a search in which they have the weights of their copies."""
-        rows, weights = self._independent_rows()
+        rows, weights = independent_rows(self.x, self.targets, self.weights, self.dependence)
         random = np.random.default_rng(seed)
         # Sorted by their values first, so that the order of the file does not matter.
         rows = rows[np.lexsort([self.targets[rows, 0], np.vecdot(self.x, random.random(self.x.shape[1]))[rows]])]
@@ -111,7 +112,7 @@ class TableSearch:
         # Dependent rows beyond the search's are no strangers to it.
         repeats = self.dependence or len(rows) < SEARCHED_ROWS + _FEWEST_UNSEEN_ROWS
         folds = self.dependence.taken(rows).splits(len(rows)) if repeats else []
-        averages = self.averages and len(rows) >= _FEWEST_MAPPED_ROWS  # without their copies
+        averages = self.averages and len(rows) >= FEWEST_MAPPED_ROWS and bool(folds or not repeats)
         unseen, members = slice(0 if repeats else SEARCHED_ROWS, None), list[Member]()
         with tracked(progress, 1 + len(folds) + averages, "Search") as advance:
             tuning = self._tuned(rows[:SEARCHED_ROWS])
@@ -131,12 +132,12 @@ class TableSearch:
                 trials.append(Trial(searched, blind_tuning.weights, fold.scored))
                 advance(1)
             rows = rows[seen.rows]
-            alone, hopeful = (self._errors(rows[unseen], part[unseen]).mean() for part in (outputs, seen.outputs))
-            if averages and alone > 0:
+            alone, hopeful = (self._by_target(rows[unseen], part[unseen]).mean(0) for part in (outputs, seen.outputs))
+            if averages and alone.any():
                 members, outputs[unseen] = self._averaged(tuning, trials, rows, outputs, unseen)
             advance(averages)
-        optimism = math.sqrt(alone / hopeful) if alone > hopeful > 0 else 1.0
-        optimism *= math.sqrt(self._errors(rows[unseen], outputs[unseen]).mean() / alone) if members else 1
+        final, hopeful = self._by_target(rows[unseen], outputs[unseen]).mean(0), np.minimum(alone, hopeful)
+        optimism = np.sqrt(np.divide(final, hopeful, out=np.ones(len(final)), where=hopeful > 0))
         held_out = HeldOut(*(part[unseen] for part in seen._replace(rows=rows, outputs=outputs, flatness=flatness)))
         return Found(tuning, ridge, curve, held_out, optimism, members)
 
@@ -148,15 +149,15 @@ class TableSearch:
         A map flatters the rows that it was learned from, so only others decide its share.
         """
         outputs, ridges = np.repeat(own[..., None], 1 + len(_MAPS), axis=-1), dict[object, float]()
-        targets, weights = self.targets[rows], self.weights[rows]
+        targets, weights, dependence = self.targets[rows], self.weights[rows], self.dependence.taken(rows)
         for trial, (at, (learn, kernel)) in itertools.product(trials, enumerate(_MAPS.items(), 1)):
             if not (learned := self._mapped(learn, trial.searched, trial.weights)):
                 return [], own[unseen]
             z, kernel = learned(self.x[rows]), kernel or tuning.kernel
-            if learn in ridges:
+            if learn in ridges and not dependence:
                 blind = _left_out(_matrix(kernel, z), targets, ridges[learn] / weights)
             else:
-                search = _leave_one_out(kernel, z, targets, weights, Dependence())
+                search = _leave_one_out(kernel, z, targets, weights, dependence)
                 blind = search.predictions(ridges.setdefault(learn, search.best_ridge()))
                 del search
             outputs[trial.scored, :, at] = blind[trial.scored]
@@ -166,7 +167,7 @@ class TableSearch:
             for share, (learn, kernel) in zip(best_shares(*scored)[1:], _MAPS.items(), strict=True)
             if share and (learned := self._mapped(learn, rows, tuning.weights))
         ]
-        return members, blind_average(*scored) if members else own[unseen]
+        return members, blind_average(*scored, dependence.clusters) if members else own[unseen]
 
     def _mapped(
         self, learn: Callable[[column_maps.Rows], ColumnMap], rows: Array, relevance: Array
@@ -188,23 +189,15 @@ class TableSearch:
         ridge = self._ridge(self._leave_one_out(tuning, searched))
         return self._leave_one_out(tuning, rows).held_out(ridge)
 
-    def _independent_rows(self) -> tuple[Array, Array]:
-        """Copies of a row would predict each other, so the first takes the weight of all. They stay if they are no
-        accident: they disagree, abound, or come from a table of nothing but categories. They also stay if the user
-        has said which rows belong together.
-        """
-        distinct = Distinct.of(Samples(self.x).numbers, self.targets, self.weights)
-        discrete = np.all((self.x == self.x.min(axis=0)) | (self.x == self.x.max(axis=0)))
-        if distinct.disagree or distinct.abound or discrete or self.dependence:
-            return np.arange(len(self.x)), self.weights
-        return distinct.firsts, distinct.weights[distinct.groups]
-
     def _scaled(self, values: Array) -> Array:
         return values / (np.ptp(self.targets) or 1)
 
     def _errors(self, rows: Array, outputs: Array) -> Array:
+        return self._by_target(rows, outputs).mean(axis=1)
+
+    def _by_target(self, rows: Array, outputs: Array) -> Array:
         """As in the choice of a ridge, no miss counts for more than the range of the targets."""
-        return self.weights[rows] * np.mean(self._scaled(outputs - self.targets[rows]).clip(-1, 1) ** 2, axis=1)
+        return self.weights[rows, None] * self._scaled(outputs - self.targets[rows]).clip(-1, 1) ** 2
 
     def _ridge(self, search: LeaveOneOut) -> float:
         return search.best_ridge() if self.ridge is None else self.ridge
@@ -253,15 +246,6 @@ class TableSearch:
         usual, best = means[: len(candidates) // len(activations)].argmin(), means.argmin()
         doubt = _STANDARD_ERRORS * self._doubt(scored, errors[usual] - errors[best])
         return candidates[best if means[usual] - means[best] > doubt else usual]
-
-
-def plan_models(rows: int, columns: int, memory: int, dependent: bool) -> tuple[bool, bool]:
-    """Whether models of learned maps may join the first, and whether all have two stages instead of being exact."""
-    searched = plan_kernel_search(rows, memory)
-    maps = searched >= _FEWEST_MAPPED_ROWS and columns <= _MOST_MAPPED_COLUMNS and not dependent
-    if rows > (_MOST_AVERAGED_ROWS if maps else MOST_EXACT_SAMPLES):
-        return maps, True
-    return maps and 2 * leave_one_out_bytes(rows) <= memory, False  # a member's fit, beside the first one's matrix
 
 
 def _leave_one_out(

@@ -44,6 +44,13 @@ class Sizes(NamedTuple):
         return 8 * _MATRICES * max(self.centres, 2 * self.cell_rows) ** 2
 
 
+class Trial(NamedTuple):
+    member: Member
+    sums: Array
+    ridge: Array  # one, as a multiple of the member's
+    error: float
+
+
 @dataclass(frozen=True)
 class TwoStages:
     """A model of the `shown` rows chooses each ridge on the `scored` ones. The final one has the `hidden` rows too."""
@@ -57,37 +64,42 @@ class TwoStages:
     sizes: Sizes
     seed: int
 
-    def fitted(self, member: Member, advance: Advance) -> tuple[Member, Array]:
-        """Also the outputs at the scored rows, of the model that did not see them."""
-        member, rows = member._replace(centres=self._centres(member)), np.r_[self.shown, self.hidden]
-        shown = self._sums(member, self.shown, advance)
-        tried = self._solved(member, shown, _RIDGES)
-        best = self._errors(tried.outputs(self.training, self._x[self.scored]), self.scored).argmin()
-        final = self._solved(member, shown + self._sums(member, self.hidden, advance), _RIDGES[[best]])
-        own = slice(best * len(final.intercept), (best + 1) * len(final.intercept))
-        both = final._replace(
-            coef=np.c_[tried.coef[:, own], final.coef], intercept=np.r_[tried.intercept[own], final.intercept]
-        )
-        cuts, mapped = self._cuts(member), ColumnMap(*member.column_map)
+    def trial(self, member: Member, advance: Advance = lambda count: None) -> Trial:
+        """The first stage on the shown rows, at its best ridge."""
+        member = member._replace(centres=self._centres(member))
+        sums = self._sums(member, self.shown, advance)
+        tried = self._solved(member, sums, _RIDGES)
+        errors = sum(self._errors(tried.outputs(self.training, self._x[at]), at) for at in self.pieces(self.scored))
+        best, width = np.argmin(errors), self.targets.shape[1]
+        own = slice(best * width, (best + 1) * width)
+        tried = tried._replace(coef=tried.coef[:, own], intercept=tried.intercept[own])
+        return Trial(tried, sums, _RIDGES[[best]], float(np.min(errors)))
+
+    def fitted(self, member: Member, near: Member, advance: Advance) -> tuple[Member, Array]:
+        """With local models on the map of `near`. Also the outputs at the scored rows, of the trial model."""
+        (member, sums, ridge, _), rows = self.trial(member, advance), np.r_[self.shown, self.hidden]
+        final = self._solved(member, sums + self._sums(member, self.hidden, advance), ridge)
+        both = final._replace(coef=np.c_[member.coef, final.coef], intercept=np.r_[member.intercept, final.intercept])
+        cuts, mapped = self._cuts(near), ColumnMap(*near.column_map)
         misses, cells = np.tile(self.targets, 2), np.zeros(len(self._x), int)
-        for piece in self._pieces(rows):
+        for piece in self.pieces(rows):
             misses[piece] -= both.outputs(self.training, self._x[piece])
             cells[piece] = cuts(mapped(self._x[piece]))
             advance(len(piece))
         blind, misses = np.hsplit(misses, 2)
         outputs = (self.targets - blind)[self.scored]
-        if len(ridge := self._local_ridge(member, cuts, cells, blind)):
-            trial = self._with_local(member, cuts, cells, self.shown, blind, ridge)
-            outputs += trial.local_outputs(self.training, self._x[self.scored])
-            final = self._with_local(final, cuts, cells, np.random.default_rng(0).permutation(rows), misses, ridge)
+        if len(ridge := self._local_ridge(near, cuts, cells, blind)):
+            near = self._with_local(near, cuts, cells, self.shown, blind, ridge)
+            outputs += near.local_outputs(self.training, self._x[self.scored])
+            near = self._with_local(near, cuts, cells, np.random.default_rng(0).permutation(rows), misses, ridge)
         advance(len(rows))
-        return final, outputs
+        return final._replace(local=near.local), outputs
 
     @property
     def _x(self) -> Array:
         return self.training.samples.raw
 
-    def _pieces(self, rows: Array) -> list[Array]:
+    def pieces(self, rows: Array) -> list[Array]:
         return [rows[at] for at in spans(len(rows), 4 * self.sizes.cell_rows)]
 
     def _errors(self, outputs: Array, rows: Array, targets: Array | None = None) -> Array:
@@ -109,7 +121,7 @@ class TwoStages:
         centres, mapped = member.among(self.training, member.centres), ColumnMap(*member.column_map)
         sums = np.zeros((len(centres.samples) + self.targets.shape[1] + 1,) * 2)
         usual = _entries(centres, centres.samples.raw).mean(axis=0)  # left in, it would cost the sums digits
-        for piece in self._pieces(rows):
+        for piece in self.pieces(rows):
             block = np.c_[_entries(centres, mapped(self._x[piece])), self.targets[piece], np.ones(len(piece))]
             block[:, : len(usual)] -= usual
             block *= np.sqrt(self.weights[piece])[:, None]
@@ -156,7 +168,7 @@ class TwoStages:
             coef = np.vstack([self._cell_coef(member, part, misses[part], ridges) for part in parts])
         rows = np.concatenate(parts)
         starts = np.searchsorted(cells[rows], np.arange(cuts.cells + 1))
-        return member._replace(local=tuple(Local(tuple(cuts), starts, rows.astype(np.uint32), coef)))
+        return member._replace(local=tuple(Local(member.column_map, tuple(cuts), starts, rows.astype(np.uint32), coef)))
 
     def _cell_coef(self, member: Member, rows: Array, misses: Array, ridges: Array) -> Array:
         cell = member.among(self.training, rows)

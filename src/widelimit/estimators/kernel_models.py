@@ -247,7 +247,7 @@ class KernelRegressor(RegressorMixin, KernelModel):
 
     def _fill_cache(self, progress: Progress) -> None:
         """Just after a fit, which still has the matrix. One that may be singular could take thirty times as long."""
-        if not self._cache or self._why_no_error_bars():
+        if not self._cache or self._why_no_error_bars() or "posterior" in self._error_bars:
             return
         training, sizes = self._training_set(), self._error_bars["regression"].system(self.noise_).sizes
         cacheable = cache_key(training, self._solved_weights, self.centred_, self.noise_)

@@ -47,6 +47,7 @@ class ColumnMap(NamedTuple):
 class Local(NamedTuple):
     """A model for each cell of the mapped rows. The fields are part of the file format."""
 
+    column_map: tuple[Any, ...]  # the fields of `ColumnMap`
     cuts: tuple[Array, ...]  # the fields of `Cuts`
     starts: Array  # of each cell in the next two, and their end
     rows: Array  # of the training samples
@@ -77,15 +78,16 @@ class Member(NamedTuple):
         return outputs + self.local_outputs(training, x) if self.local else outputs
 
     def local_outputs(self, training: TrainingSet, x: Array) -> Array:
-        (cuts, starts, rows, coef), mapped = Local(*self.local), ColumnMap(*self.column_map)
+        column_map, cuts, starts, rows, coef = Local(*self.local)
+        mapped, near = ColumnMap(*column_map), self._replace(column_map=column_map)
         cells = np.concatenate([Cuts(*cuts)(mapped(x[at])) for at in spans(len(x), _MAPPED_AT_ONCE)])
         outputs = np.zeros((len(x), coef.shape[1]))
         for cell, places in by_cell(cells):
             if len(rows[own := slice(*starts[cell : cell + 2])]):
-                outputs[places] = self._outputs(training, rows[own], coef[own], x[places])
+                outputs[places] = near._outputs(training, rows[own], coef[own], x[places])
         return outputs
 
-    def scaled(self, factor: float, offset: Array) -> Self:
+    def scaled(self, factor: Array, offset: Array) -> Self:
         """With outputs that are multiplied and moved by these."""
         local = self.local and tuple(Local(*self.local)._replace(coef=factor * Local(*self.local).coef))
         return self._replace(coef=factor * self.coef, intercept=factor * self.intercept + offset, local=local)

@@ -87,8 +87,8 @@ class Fitted:
     @property
     def training_rows(self) -> Array:
         """Where each of `x_train_` stood in the user's data."""
-        chosen, support = self.auto.training_rows_ if self.auto else None, self.estimator.support_
-        return support if chosen is None else chosen[support]
+        chosen = self.auto.training_rows_ if self.auto else None
+        return self.estimator.support_ if chosen is None else chosen
 
     def inputs(self, x: Inputs, progress: Progress = None) -> Array:
         """What the estimator takes."""

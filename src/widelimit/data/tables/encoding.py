@@ -181,6 +181,10 @@ class TableEncoding(Saved):
     def text_names(self) -> list[str]:
         return [text.name for text in self._texts]
 
+    @property
+    def text_width(self) -> int:
+        return sum(text.directions.shape[1] for text in self._texts)
+
     def without_text(self, name: str) -> tuple[Self, Array]:
         """With no n-grams of that column, and a mask of the outputs of `transform` that are left."""
         at = self.text_names.index(name)
