@@ -99,7 +99,8 @@ def test_grey_images_without_a_channel_axis(flags):
         (
             "--patches --width 32 --features 200 --flips",
             wl.Composed(
-                wl.PatchFeatures(filters=(32, 32), n_features=200), wl.Serial(wl.LayerNorm(), wl.NormalizedRff())
+                wl.PatchFeatures(filters=(32, 32, 32), n_features=200, branches=True, rounded=True),
+                wl.Serial(wl.LayerNorm(), wl.NormalizedRff()),
             ),
         ),
     ],

@@ -16,8 +16,8 @@ SHAPES = RANDOM.random((20, 12, 12, 1))
 
 @pytest.fixture
 def _few_filters(monkeypatch):
-    def narrow(make, shape, **settings):
-        return make(shape, **settings | {"width": 32, "features": 256})
+    def narrow(make, *sizes, **settings):
+        return make(*sizes, **settings | {"width": 32, "features": 256})
 
     monkeypatch.setattr(recipes, "patch_kernel", partial(narrow, recipes.patch_kernel))
 

@@ -16,6 +16,7 @@ from sklearn.pipeline import Pipeline
 import widelimit as wl
 from widelimit._util.array_files import read_arrays, write_arrays
 from widelimit._util.atomic import check_writable, replacing
+from widelimit._util.byte_codes import as_byte_codes
 from widelimit._util.checks import Array, file_path
 from widelimit._util.errors import FileFormatError, ResourceError, WidelimitError, explained
 from widelimit._util.memory import budget, require
@@ -89,7 +90,11 @@ def _describe(model: object) -> tuple[object, dict[str, Array]]:
     names: dict[int, str] = {}  # an array that two objects share is stored once
 
     def members(items: dict[str, object]) -> dict[str, object]:
-        return {name: encode(unfrozen(value)) for name, value in items.items()}
+        return {name: (features if name == "features_" else encode)(unfrozen(value)) for name, value in items.items()}
+
+    def features(value: Any) -> object:
+        coded = as_byte_codes(value) if isinstance(value, np.ndarray) else None
+        return {"type": "coded", "codes": encode(coded[0]), "steps": encode(coded[1])} if coded else encode(value)
 
     def encode(value: Any) -> object:
         kind = type(value).__name__
@@ -182,6 +187,8 @@ def _rebuild(entry: Any, arrays: dict[str, Array]) -> Any:
     match entry["type"]:
         case "array":
             return arrays[entry["name"]]
+        case "coded":
+            return _rebuild(entry["codes"], arrays) * _rebuild(entry["steps"], arrays)
         case "sparse":
             with _as_damage():
                 parts = tuple(_rebuild(entry[name], arrays) for name in _SPARSE_PARTS)

@@ -40,6 +40,11 @@ def real_number(name: str, value: object, *, minimum: float = -math.inf, positiv
     return number
 
 
+def check_flag(name: str, value: object) -> None:
+    if not isinstance(value, bool):
+        raise WidelimitError(f"{name} must be True or False, not {value!r}.")
+
+
 def one_of(name: str, value: object, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise WidelimitError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")

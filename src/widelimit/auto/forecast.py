@@ -119,10 +119,9 @@ def _forecast(job: Prepared, given: KernelModel) -> Forecast:
 
     learned = whitening + len(pickle.dumps(kernel))  # a kernel's size is that of its filters
     file = chosen.nbytes + 8 * _NUMBERS_PER_SAMPLE * len(chosen) + 8 * rows * targets
-    file += (
-        8 * (job.table.searched_rows or plan.left_out) * (2 + targets) * (not given._classifies)
-    )  # the held-out misses
-    file += learned + (placement.held_bytes if matrix.finished else 8 * matrix.features * targets)
+    misses = (job.table.searched_rows or plan.left_out) * (not given._classifies)  # of held-out rows
+    kept = placement.held_bytes * form.map._saved_bytes // 4 if (form := work.source.kernel._feature_form) else 0
+    file += 8 * misses * (2 + targets) + learned + (kept if matrix.finished else 8 * matrix.features * targets)
     file += 8 * members * rows * targets + map_bytes(values) * job.table.averages
     # A store keeps what was learned too. A whitening that was fitted beforehand is then in the model twice.
     disk = file + (plan.disk_bytes + learned + whitening * limited) * bool(work.root)

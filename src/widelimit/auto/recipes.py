@@ -189,12 +189,12 @@ class KernelRecipe:
     def _choice(self, shape: tuple[int, ...], count: int, pairs: int) -> Choice:
         images = len(shape) == 3 and min(shape[:2]) >= SMALLEST_IMAGE
         if self.patches:
-            return self._patch_model(shape)
+            return self._patch_model(shape, count)
         pixel_pairs = count**2 / 2 * pairs * math.prod(shape[:2]) ** 2
         if not self.is_open or (count <= MOST_EXACT_SAMPLES and not (images and pixel_pairs > _MOST_PIXEL_PAIRS)):
             return self._network_model(shape, images, self.features)
         if images and min(shape[:2]) > SMALLEST_IMAGE:
-            choice = self._patch_model(shape)._replace(may_mirror=True)
+            choice = self._patch_model(shape, count)._replace(may_mirror=True)
         else:
             choice = self._network_model(shape, images, _AUTOMATIC_FEATURES)
         return choice._replace(
@@ -208,14 +208,20 @@ class KernelRecipe:
             return exact
         if not is_installed("torch"):
             return exact._replace(reason=f"With PyTorch, patch features would do better. {how_to_install('torch')}")
-        patches = self._patch_model(x.shape[1:])._replace(may_mirror=True)
+        patches = self._patch_model(x.shape[1:], count)._replace(may_mirror=True)
         if (needed := learning_bytes(patches.kernel, x)) > memory:
             return exact._replace(reason=f"With {format_bytes(needed)} of memory, patch features would do better.")
         return patches
 
-    def _patch_model(self, shape: tuple[int, ...]) -> Choice:
+    def _patch_model(self, shape: tuple[int, ...], count: int) -> Choice:
         kernel = patch_kernel(
-            shape, width=self.width, features=self.features, activation=self.activation, kind=self.kind, seed=self.seed
+            shape,
+            count,
+            width=self.width,
+            features=self.features,
+            activation=self.activation,
+            kind=self.kind,
+            seed=self.seed,
         )
         return Choice(kernel, "patch features under an exact layer", "none")
 

@@ -25,6 +25,11 @@ class FeatureMap:
         return None
 
     @property
+    def _saved_bytes(self) -> int:
+        """Of a value, in a model file."""
+        return 4
+
+    @property
     def fingerprint(self) -> str:
         raise NotImplementedError
 

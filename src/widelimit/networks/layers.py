@@ -7,7 +7,7 @@ import math
 from dataclasses import KW_ONLY, Field, dataclass, field, fields
 from typing import TYPE_CHECKING, Any, ClassVar, Self, dataclass_transform
 
-from widelimit._util.checks import one_of, real_number, whole_number
+from widelimit._util.checks import check_flag, one_of, real_number, whole_number
 from widelimit._util.errors import ArchitectureError, WidelimitError
 from widelimit.networks.lowering import Signal
 from widelimit.networks.maths import FiniteMaths, Term
@@ -58,11 +58,6 @@ def check_layer(name: str, layer: object) -> None:
         raise ArchitectureError(f"{name} is the class {layer.__name__}. Call it: {layer.__name__}().")
     hint = " Unpack it: Serial(*layers)." if isinstance(layer, list | tuple) else ""
     raise ArchitectureError(f"{name} must be a widelimit layer or network, not a {type(layer).__name__}.{hint}")
-
-
-def _check_flag(name: str, value: object) -> None:
-    if not isinstance(value, bool):
-        raise WidelimitError(f"{name} must be True or False, not {value!r}.")
 
 
 class Weighted(Layer):
@@ -125,7 +120,7 @@ class Attention(Weighted):
     def __post_init__(self) -> None:
         super().__post_init__()
         self._set(heads=whole_number("Attention's heads", self.heads))
-        _check_flag("Attention's causal", self.causal)
+        check_flag("Attention's causal", self.causal)
 
     @property
     def _inner_width(self) -> int:
@@ -172,7 +167,7 @@ class Aggregate(Layer):
     def __post_init__(self) -> None:
         if self.normalize is not None:
             one_of("Aggregate's normalize", self.normalize, ("mean", "symmetric"))
-        _check_flag("Aggregate's self_loops", self.self_loops)
+        check_flag("Aggregate's self_loops", self.self_loops)
 
     def _lower(self, signal: Signal) -> None:
         signal.need_spatial_axes()

@@ -9,6 +9,8 @@ from widelimit.matrices.grid import LARGEST_SIDE, Grid, smallest_side
 _KEPT_SHARE = 0.7  # of the memory; a solver needs the rest
 _HELD_SHARE_BESIDE_ENTRIES = 0.5  # for features that cannot stand for their matrix
 _GATHERED_PER_SAMPLE, _GATHERED_ANYWAY = 12_000, 40_000_000  # bytes: a preconditioner of rank 1,000
+_LARGEST_FLOAT64_OF_FEATURES = 4_000_000_000  # bytes of entries
+_ENOUGH_SPARE_PER_SAMPLE = 12_000  # bytes; a solver's further steps cost less than entries that are computed again
 _TILES_WHILE_GROWING = 3  # the old one, the new one, and the old one scaled
 _SHORTEST_STEP = 4096
 
@@ -143,9 +145,10 @@ def _in_memory(sizes: MatrixSizes, free: int) -> Placement:
     # A kernel that computes the whole square of a diagonal tile needs those to be small.
     grid = Grid.even(sizes.shape, sizes.symmetric, side, fine=sizes.symmetric and sizes.whole_squares)
     kept = grid.bytes * sizes.reused
-    if kept <= _KEPT_SHARE * free:
+    if kept <= _KEPT_SHARE * free and not (sizes.features and kept > _LARGEST_FLOAT64_OF_FEATURES):
         return Placement("entries", free - kept, free - kept, grid=grid, kept_bytes=kept)
-    if sizes.features and (half := kept // 2) <= _KEPT_SHARE * free:  # its entries are no finer than float32 anyway
-        spare = free - half - 2 * sizes.threads * grid.largest_tile_bytes
+    half = kept // 2  # entries from features are no finer than float32 anyway
+    spare = free - half - 2 * sizes.threads * grid.largest_tile_bytes
+    if sizes.features and (half <= _KEPT_SHARE * free or spare >= _ENOUGH_SPARE_PER_SAMPLE * sizes.samples):
         return Placement("entries", spare, spare, grid=grid, kept_bytes=half, in_float32=True, readers=sizes.threads)
     return Placement("entries", free // 6, free // 3, grid=grid, kept_bytes=free // 2, lost_share=1 - free // 2 / kept)
