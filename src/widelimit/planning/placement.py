@@ -9,7 +9,7 @@ from widelimit.matrices.grid import LARGEST_SIDE, Grid, smallest_side
 _KEPT_SHARE = 0.7  # of the memory; a solver needs the rest
 _HELD_SHARE_BESIDE_ENTRIES = 0.5  # for features that cannot stand for their matrix
 _GATHERED_PER_SAMPLE, _GATHERED_ANYWAY = 12_000, 40_000_000  # bytes: a preconditioner of rank 1,000
-_LARGEST_FLOAT64_OF_FEATURES = 4_000_000_000  # bytes of entries
+_LARGEST_FLOAT64_OF_FEATURES = 4_000_000_000  # bytes of entries, unless one pass over features must add to them all
 _ENOUGH_SPARE_PER_SAMPLE = 12_000  # bytes; a solver's further steps cost less than entries that are computed again
 _TILES_WHILE_GROWING = 3  # the old one, the new one, and the old one scaled
 _SHORTEST_STEP = 4096
@@ -76,7 +76,7 @@ def place(sizes: MatrixSizes, memory: int) -> Placement:
         placement = _in_store(sizes.stored_grid, free - held, sizes.threads)
     elif placement is None:
         _require(sizes, 256 * smallest_side(sizes.shape) ** 2, memory)
-        placement = _as_columns(sizes, free) or _in_memory(sizes, free - held)
+        placement = _as_columns(sizes, free) or _in_memory(sizes, free - held, all(holds))
     return placement._replace(holds=holds, held_bytes=placement.held_bytes + held)
 
 
@@ -140,12 +140,12 @@ def _growing(sizes: MatrixSizes, grid: Grid, free: int) -> Placement:
     return _in_store(grid, free, sizes.threads)._replace(working_bytes=room, step=step)
 
 
-def _in_memory(sizes: MatrixSizes, free: int) -> Placement:
+def _in_memory(sizes: MatrixSizes, free: int, features_held: bool) -> Placement:
     side = min(LARGEST_SIDE, math.isqrt(free // 256))
     # A kernel that computes the whole square of a diagonal tile needs those to be small.
     grid = Grid.even(sizes.shape, sizes.symmetric, side, fine=sizes.symmetric and sizes.whole_squares)
     kept = grid.bytes * sizes.reused
-    if kept <= _KEPT_SHARE * free and not (sizes.features and kept > _LARGEST_FLOAT64_OF_FEATURES):
+    if kept <= _KEPT_SHARE * free and not (features_held and kept > _LARGEST_FLOAT64_OF_FEATURES):
         return Placement("entries", free - kept, free - kept, grid=grid, kept_bytes=kept)
     half = kept // 2  # entries from features are no finer than float32 anyway
     spare = free - half - 2 * sizes.threads * grid.largest_tile_bytes
