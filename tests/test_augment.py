@@ -76,6 +76,12 @@ def test_features_are_averaged_below_the_exact_layers(head, flips, tmp_path):
     np.testing.assert_allclose(similarities, 1, atol=1e-5)
 
 
+def test_a_model_file_keeps_the_means_of_rounded_features(tmp_path):
+    kernel = wl.Composed(wl.PatchFeatures(filters=8, n_features=20, rounded=True), HEAD)
+    wl.save(model := wl.KernelClassifier(kernel, ridge=0.1, flips=True, augment=3).fit(X, Y), tmp_path / "model.wl")
+    np.testing.assert_allclose(wl.load(tmp_path / "model.wl").decision_function(NEW), model.decision_function(NEW))
+
+
 def test_a_run_of_features_that_grows_in_a_store_keeps_its_copies(tmp_path):
     def fitted(count, augment, store):
         kernel = wl.RandomFeatures(wl.Serial(wl.Flatten(), wl.Dense(8), wl.Relu(), wl.Dense(1)), count)
