@@ -57,7 +57,9 @@ def measured(name: str, count: int) -> list[str]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--tables", nargs="+", choices=JOBS, default=JOBS)
+    parser.add_argument("--fewest", type=int, default=0, help="leave out the jobs of fewer rows")
+    given = parser.parse_args()
     print_header("Table", "Rows", "RMSE", "Its estimate", "Boosted trees", "Fit", "CPU time", "Peak", "Models kept")
-    for name in parser.parse_args().tables:
-        for count in JOBS[name]:
+    for name in given.tables:
+        for count in (count for count in JOBS[name] if count >= given.fewest):
             print_row(name, f"{count:,}", *in_new_process(measured, name, count))

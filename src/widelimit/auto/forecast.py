@@ -16,6 +16,7 @@ from widelimit.auto.large_tables import plan_sizes
 from widelimit.auto.preparing import Prepared
 from widelimit.auto.refining import MOST_CENTRES, MOST_ROWS, ROUNDS
 from widelimit.auto.table_search import SEARCHED_ROWS
+from widelimit.auto.two_stages import USUAL_CENTRES
 from widelimit.data.images.pictures import Pictures
 from widelimit.data.preprocessing import ZCA, chunk_bytes
 from widelimit.data.sampling import subsample
@@ -148,10 +149,11 @@ def _large_forecast(job: Prepared, given: KernelModel) -> Forecast:
     file = rows * (job.x[0].nbytes + 8 * _NUMBERS_PER_SAMPLE + models * (4 + 8 * targets))
     stages = sizes.bytes + target_bytes(rows, targets, given._classifies, allowed) + _BYTES_PER_ROW * rows
     refining = ROUNDS // 2 * min(rows, MOST_ROWS) * min(sizes.centres, MOST_CENTRES) * job.table.averages
+    each = [sizes] * job.table.averages + [sizes.at_most(USUAL_CENTRES)] * (models - job.table.averages)
     return first._replace(
         size=rows,
-        evaluations=first.evaluations + models * rows * (2 * sizes.centres + sizes.cell_rows) + refining,
-        flops=first.flops + models * (rows * (sizes.centres**2 + sizes.cell_rows**2) + 3 * eigh_flops(sizes.centres)),
+        evaluations=first.evaluations + refining + sum(rows * (2 * centres + cell) for centres, cell in each),
+        flops=first.flops + sum(rows * (centres**2 + cell**2) + 3 * eigh_flops(centres) for centres, cell in each),
         memory_bytes=first.memory_bytes + max(stages, 2 * file),
         disk_bytes=first.disk_bytes + file,
     )

@@ -1,5 +1,6 @@
 """Taking a model that was searched for on some rows of a large table to all of them."""
 
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,7 +12,7 @@ from widelimit.auto.averaging import best_shares, blind_average
 from widelimit.auto.column_maps import lines
 from widelimit.auto.refining import refined
 from widelimit.auto.table_search import Found, TableSearch
-from widelimit.auto.two_stages import PASSES, Sizes, TwoStages
+from widelimit.auto.two_stages import PASSES, USUAL_CENTRES, Sizes, TwoStages
 from widelimit.estimators.leave_one_out import HeldOut
 from widelimit.estimators.members import Member
 from widelimit.planning.fit import target_bytes
@@ -45,9 +46,13 @@ def on_all_rows(model: Any, search: TableSearch, rows: Array, found: Found, seed
     targets = (targets - least) / units
     sizes = plan_sizes(len(rows), targets.shape[1], search.classifies, budget(model.memory))
     stages = TwoStages(model._training_set(), targets, search.weights, shown, hidden, scored, sizes, seed)
+    smaller = replace(stages, sizes=sizes.at_most(USUAL_CENTRES))  # only a refined map repays more
     with tracked(progress, PASSES * len(rows) * len(members), "Rows") as advance:
         # A refined map suits what the centres can learn, and squeezes the directions of the finer detail.
-        fits = [stages.fitted(refined(stages, one) if one.kernel else one, one, advance) for one in members]
+        fits = [
+            stages.fitted(refined(stages, one), one, advance) if one.kernel else smaller.fitted(one, one, advance)
+            for one in members
+        ]
 
     learned = np.ptp(targets, axis=0) > 0 if search.classifies else slice(None)  # without classes of weight 0
     each, weights = np.stack([outputs[:, learned] for _, outputs in fits], axis=-1), search.weights[scored]

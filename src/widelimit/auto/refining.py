@@ -17,7 +17,7 @@ _SCORED_ROWS, _SMALLEST_GAIN = 30_000, 0.002
 
 def refined(stages: TwoStages, member: Member) -> Member:
     """A member whose kernel is `Rbf`, with its map turned and stretched for as long as held-out rows gain by that."""
-    sizes = stages.sizes._replace(centres=min(stages.sizes.centres, MOST_CENTRES))
+    sizes = stages.sizes.at_most(MOST_CENTRES)
     stages = replace(stages, shown=stages.shown[:MOST_ROWS], scored=stages.scored[:_SCORED_ROWS], sizes=sizes)
     best = stages.trial(member)
     for _ in range(ROUNDS):

@@ -21,7 +21,8 @@ from widelimit.estimators.training_set import TrainingSet
 from widelimit.solvers.pivoting import pivoted
 from widelimit.solvers.system import noise_level
 
-_MOST_CENTRES, _FEWEST_CENTRES, _ROWS_PER_CENTRE, _CANDIDATES_PER_CENTRE = 2048, 64, 12, 4
+USUAL_CENTRES, _FEWEST_CENTRES, _ROWS_PER_CENTRE, _CANDIDATES_PER_CENTRE = 2048, 64, 12, 4
+_MOST_CENTRES, _CENTRES_PER_ROOT = 4096, 4  # of the number of rows, where that gives more than the usual
 _CELL_ROWS, _CUTTING_ROWS, _TRIED_CELLS = 1000, 48, 128  # the second in each cell
 _MATRICES = 14  # of the centres' size, at the most at once
 _RIDGES, _LOCAL_RIDGES = np.logspace(3, -5, 17), np.logspace(2, -3, 9)  # times that of the search
@@ -37,7 +38,11 @@ class Sizes(NamedTuple):
     def of(cls, rows: int, memory: int) -> "Sizes":
         require(cls(_FEWEST_CENTRES, 0).bytes, memory, f"A model of {rows:,} rows", "Allow more memory.")
         side = min(_MOST_CENTRES, math.isqrt(memory // cls(1, 0).bytes))
-        return cls(min(side, rows // _ROWS_PER_CENTRE), min(side // 2, _CELL_ROWS))
+        wanted = max(min(rows // _ROWS_PER_CENTRE, USUAL_CENTRES), _CENTRES_PER_ROOT * math.isqrt(rows))
+        return cls(min(side, wanted), min(side // 2, _CELL_ROWS))
+
+    def at_most(self, centres: int) -> "Sizes":
+        return self._replace(centres=min(self.centres, centres))
 
     @property
     def bytes(self) -> int:
