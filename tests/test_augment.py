@@ -34,8 +34,8 @@ def test_shifts_are_whole_pixels_and_crops_are_what_pillow_makes():
     shown = [window(image[None, ..., None])[0, ..., 0] for window in windows(12)]
     assert len({copy.tobytes() for copy in shown}) == 13
     np.testing.assert_array_equal(shown[1][:, :-3], image[:, 3:])
-    np.testing.assert_array_equal(shown[6][2:, 3:], image[:-2, :-3])
-    for copy, box in ((shown[9], (6, 4, 48, 32)), (shown[11], (0, 4, 42, 32))):
+    np.testing.assert_array_equal(shown[8][2:, 3:], image[:-2, :-3])
+    for copy, box in ((shown[9], (6, 4, 48, 32)), (shown[10], (0, 4, 42, 32))):
         expected = Image.fromarray(image).resize((48, 32), Image.Resampling.BILINEAR, box)
         np.testing.assert_allclose(copy, expected, atol=1e-5)
 
@@ -152,3 +152,10 @@ def test_the_flag(tmp_path, monkeypatch):
 def test_refusals(kernel, x, augment, message):
     with pytest.raises(wl.WidelimitError, match=message):
         wl.KernelClassifier(kernel, augment=augment).fit(x, Y)
+
+
+@pytest.mark.parametrize("augment", [2, 6, 10])
+def test_with_flips_and_an_even_number_of_copies_an_image_is_like_its_mirror(augment):
+    x = np.random.default_rng(0).random((12, 8, 8, 1))
+    model = wl.KernelClassifier(wl.Rbf(2.0), flips=True, augment=augment, ridge=0.01).fit(x[:8], np.arange(8) % 2)
+    np.testing.assert_allclose(model.decision_function(x[8:]), model.decision_function(x[8:, :, ::-1]), atol=1e-6)

@@ -1,4 +1,4 @@
-"""What images get when nothing is named: patch features or the exact kernel, and mirrors only where they help."""
+"""What images get when nothing is named: patch features or the exact kernel."""
 
 import logging
 from functools import partial
@@ -30,20 +30,18 @@ def drawn(count, mirrors_differ):
 
 
 @pytest.mark.usefixtures("_few_filters")
-@pytest.mark.parametrize("mirrors_differ", [False, True])
-def test_mirrors_are_used_only_where_they_help(mirrors_differ):
-    x, y = drawn(120 if mirrors_differ else 60, mirrors_differ)
-    model = wl.AutoClassifier().fit(np.concatenate([x, x[:5]]), np.concatenate([y, y[:5]]))
-    assert model.flips_ == ("none" if mirrors_differ else "folded")
-    assert model.score(*drawn(100, mirrors_differ)) > 0.85
-    assert wl.AutoClassifier(patches=True).fit(x, y).flips_ == "none"
-    assert wl.AutoClassifier(flips=True).fit(x, y).flips_ == "folded"
+@pytest.mark.parametrize("flips", [False, True])
+def test_mirrors_are_used_only_when_asked_for(flips):
+    model = wl.AutoClassifier(flips=flips).fit(*drawn(120, not flips))
+    assert model.flips_ == ("folded" if flips else "none")
+    assert model.score(*drawn(100, not flips)) > 0.85
 
 
 @pytest.mark.parametrize(
     ("shape", "settings", "installed", "said"),
     [
         ((30, 12, 12, 3), {}, True, "Kernel: patch features"),
+        ((30, 12, 12, 3), {}, True, "flips=True gains a little"),
         ((29, 12, 12, 3), {}, True, "Kernel: myrtle5"),
         ((30, 11, 16, 3), {}, True, "Kernel: myrtle5"),
         ((30, 12, 12, 5), {}, True, "Kernel: myrtle5"),

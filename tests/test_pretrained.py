@@ -41,9 +41,11 @@ def photos(count, size=(24, 28)):
 def built(kind, folder, seed=0):
     """A classifier, as those on the hub are, and its features of prepared pixels."""
     torch.manual_seed(seed)
+    sizes = {"hidden_size": 12, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     if kind == "vit":
-        sizes = {"hidden_size": 12, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
         model = tf.ViTForImageClassification(tf.ViTConfig(image_size=16, patch_size=8, initializer_range=0.3, **sizes))
+    elif kind == "ijepa":  # which has no class token
+        model = tf.IJepaForImageClassification(tf.IJepaConfig(image_size=16, patch_size=8, **sizes))
     else:
         model = tf.ResNetForImageClassification(tf.ResNetConfig(embedding_size=8, hidden_sizes=[12], depths=[1]))
     model.eval().save_pretrained(folder)
@@ -95,7 +97,7 @@ def fitted(x=X, y=Y, **settings):
     return wl.AutoClassifier(**{"backbone": "vit", "engine": "reference"} | settings).fit(x, y)
 
 
-@pytest.mark.parametrize("kind", ["vit", "resnet"])
+@pytest.mark.parametrize("kind", ["vit", "ijepa", "resnet"])
 def test_the_features_are_what_the_models_own_classifier_sees(kind, tmp_path):
     model, kernel = built(kind, tmp_path / kind), wl.Pretrained(tmp_path / kind)
     unequal, grey = [X[0], X[1, :9], NEW[0, :, :20]], X[..., 0]
@@ -266,3 +268,28 @@ def test_pickled_weights_own_code_and_missing_weights_are_refused(vit, tmp_path)
 def test_refusals(x, settings, message, vit):
     with pytest.raises(wl.WidelimitError, match=message):
         fitted(x, **settings)
+
+
+@pytest.mark.parametrize("scale", [1, 255])
+def test_floats_that_overshoot_are_clipped_and_centred_ones_refused(scale, vit):
+    kernel, stretched = wl.Pretrained("vit"), 1.2 * X / 255 - 0.05
+    expected = features(vit, np.rint(255 * stretched.clip(0, 1)).astype(np.uint8))
+    np.testing.assert_allclose(kernel.transform(scale * stretched), expected, atol=0.02)
+    with pytest.raises(wl.WidelimitError, match="normalizes pixels itself"):
+        kernel.transform(scale * (X / 255 - 0.45))
+
+
+def test_one_image_is_not_taken_for_its_rows(vit):
+    for call in (wl.AutoClassifier(backbone="vit").fit(X, Y).predict, wl.Pretrained("vit").transform):
+        with pytest.raises(wl.WidelimitError, match=r"one image. Put it in a list"):
+            call(X[0])
+
+
+def test_only_the_hashed_files_count_and_they_name_no_other_model(vit, tmp_path):
+    other = json.loads((tmp_path / "vit/preprocessor_config.json").read_text()) | {"image_mean": [0, 0, 0]}
+    (tmp_path / "vit/processor_config.json").write_text(json.dumps({"image_processor": other}))
+    np.testing.assert_allclose(wl.Pretrained("vit").transform(X), features(vit, X), atol=1e-4)
+    config = tmp_path / "vit/config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | {"part": {"backbone": "someone/other"}}))
+    with pytest.raises(wl.FileFormatError, match="name another model"):
+        wl.Pretrained("vit").transform(X)

@@ -21,7 +21,7 @@ from widelimit._util.ragged import Ragged, objects
 from widelimit._util.rows import real_numbers
 from widelimit.data.images.pictures import Pictures
 from widelimit.data.images.shaping import resized
-from widelimit.features.pretrained import Pretrained, colour_bytes
+from widelimit.features.pretrained import Pretrained, colour_bytes, refuse_lone_image
 from widelimit.kernels.augmentation import Augmentation
 from widelimit.kernels.base import BaseKernel
 from widelimit.kernels.classic import Linear
@@ -54,6 +54,7 @@ def as_pictures(X: Any) -> Any:
         return X
     X = X.iloc[:, 0] if isinstance(X, pd.DataFrame) and X.shape[1] == 1 else X
     if getattr(X, "ndim", 0) in (3, 4) and len(X):
+        refuse_lone_image("X", X)
         return Pictures.of(real_numbers("X", X))
     listed = isinstance(X, list | tuple) or getattr(X, "ndim", None) == 1
     if not (listed and len(X) and all(isinstance(one, _PATHS | Image.Image) or np.ndim(one) > 1 for one in X)):

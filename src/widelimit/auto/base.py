@@ -18,7 +18,6 @@ from widelimit._util.saved import migrated
 from widelimit.auto.backbones import Embedder, as_pictures
 from widelimit.auto.importance import column_shares
 from widelimit.auto.inputs import array_like_training, gathered, token_array
-from widelimit.auto.mirroring import choose_flips
 from widelimit.auto.preparing import AutoSettings, taken
 from widelimit.auto.recipes import on_engine
 from widelimit.auto.table_fit import fit_table
@@ -126,8 +125,6 @@ class AutoModel(AutoSettings):
         else:
             if job.embedder:
                 x, thumbnails = job.embedder.embedded(x, self.store, self.memory, progress is True, for_reports=True)
-            elif job.may_mirror:
-                choose_flips(estimator, taken(x, used), y[used], weights[used])
             elif estimator.preprocess is not None:
                 seen = taken(job.x, np.flatnonzero(job.weights))
                 estimator.preprocess = self._suited(estimator.preprocess, seen, len(used))

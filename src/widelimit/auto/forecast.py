@@ -35,7 +35,7 @@ from widelimit.solvers.cholesky import factor_bytes
 from widelimit.solvers.flow import GradientFlow
 from widelimit.solvers.spectrum import eigh_flops
 
-_LEARNING_SAMPLES = 5000  # learning filters takes about as long as the features of so many
+_LEARNING_SAMPLES, _LEARNING_PASSES = 5000, 8  # learning filters takes about as long as the features of so many
 _SEARCHED_MATRICES = 50  # a table's search, in eigendecompositions
 _MEMBERS = 3  # if all earn a share
 _NUMBERS_PER_SAMPLE = 4  # in a model file, beside the coefficients: a weight, a target and two row numbers
@@ -106,7 +106,7 @@ def _forecast(job: Prepared, given: KernelModel) -> Forecast:
     else:
         evaluations = len(chosen) * flips.pairs * (rows + 1) // 2
     evaluations *= max(1, plan.passes * placement.lost_share)
-    evaluations += _LEARNING_SAMPLES * bool(filtering)
+    evaluations += min(_LEARNING_SAMPLES, _LEARNING_PASSES * len(chosen)) * bool(filtering)
     flops = plan.flops + (seen + 4 * rows) * values * directions + eigh_flops(directions)
     flops += eigh_flops(job.table.searched_rows) + _SEARCHED_MATRICES * eigh_flops(
         min(job.table.searched_rows, SEARCHED_ROWS)

@@ -34,6 +34,7 @@ from widelimit.estimators.kernel_models import KernelClassifier, KernelRegressor
 from widelimit.estimators.regression import sample_weights
 from widelimit.estimators.settings import EstimatorWithClient
 from widelimit.kernels.augmentation import Augmentation
+from widelimit.kernels.composed import Composed
 from widelimit.matrices.fitting import fitted_step
 from widelimit.matrices.samples import Samples, Step
 from widelimit.networks.layers import Layer
@@ -57,7 +58,6 @@ class Prepared(NamedTuple):
     token_columns: tuple[str, ...]  # of a data frame
     dependence: Dependence  # of the chosen samples
     embedder: Embedder | None  # with one, `x` is pictures, and the estimator takes their features
-    may_mirror: bool  # whether the fit tries `flips`
 
     def fit(self, x: Array, y: Array, weights: Array, dependence: Dependence, progress: Progress) -> None:
         matrix, distinct = self.estimator._shaped_like(x)._task(x, y, weights)
@@ -177,8 +177,9 @@ class AutoSettings(EstimatorWithClient):
         embedder = None if self.backbone is None else Embedder.asked(self.backbone, augmentation)
         freely = self.preprocess == self.engine == "auto"  # otherwise the user has an exact kernel in mind
         count, room = table.searched_rows if table.is_large else len(chosen), budget(self.memory) if freely else None
-        kernel, name, step, reason, may_mirror = recipe.choose(x, count, augmentation.pairs, room)
-        may_mirror = may_mirror and freely and self._classifies and not self.flips
+        kernel, name, step, reason = recipe.choose(x, count, augmentation.pairs, room)
+        if isinstance(kernel, Composed) and x.shape[-1] == 3 and self._classifies and not self.flips:
+            _log.info("If mirroring keeps an image's class, %s gains a little, at no cost.", argument("flips", True))
         name = f"{embedder.backbone.name} under {name}" if embedder else name
         step = self.preprocess if self.preprocess != "auto" else "none" if encoding or as_given else step
         if reason:
@@ -204,7 +205,6 @@ class AutoSettings(EstimatorWithClient):
             names,
             dependence,
             embedder,
-            may_mirror,
         )
 
     def _suited(self, step: Step, x: Array, fitted: int) -> Step | None:

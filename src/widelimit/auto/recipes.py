@@ -55,7 +55,6 @@ class Choice(NamedTuple):
     name: str
     preprocessing: str  # "zca", "standard" or "none"
     reason: str = ""  # for a choice that the user would not expect
-    may_mirror: bool = False  # it is our choice, and flips would cost it nothing
 
 
 def is_preset(name: object) -> bool:
@@ -194,7 +193,7 @@ class KernelRecipe:
         if not self.is_open or (count <= MOST_EXACT_SAMPLES and not (images and pixel_pairs > _MOST_PIXEL_PAIRS)):
             return self._network_model(shape, images, self.features)
         if images and min(shape[:2]) > SMALLEST_IMAGE:
-            choice = self._patch_model(shape, count)._replace(may_mirror=True)
+            choice = self._patch_model(shape, count)
         else:
             choice = self._network_model(shape, images, _AUTOMATIC_FEATURES)
         return choice._replace(
@@ -208,7 +207,7 @@ class KernelRecipe:
             return exact
         if not is_installed("torch"):
             return exact._replace(reason=f"With PyTorch, patch features would do better. {how_to_install('torch')}")
-        patches = self._patch_model(x.shape[1:], count)._replace(may_mirror=True)
+        patches = self._patch_model(x.shape[1:], count)
         if (needed := learning_bytes(patches.kernel, x)) > memory:
             return exact._replace(reason=f"With {format_bytes(needed)} of memory, patch features would do better.")
         return patches

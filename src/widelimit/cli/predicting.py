@@ -68,7 +68,7 @@ def run_evaluate(
         rows = chosen if data.rows is None else data.rows[chosen]
         samples = Samples(given, x, [data.files[at] for at in chosen] if data.files else rows)
         evaluation = evaluate_samples(saved, samples, y, names, True)
-        command = _evaluate_command(path, request, limit, seed, placement.engine, report)
+        command = _evaluate_command(path, request, limit, seed, placement.engine, backbone, report)
         write_report(evaluation, report, True, title=f"{path.name} on {request.path.resolve().name}", command=command)
         say(f"Wrote the report to {report}.")
         return Outcome([score_text(evaluation.score)], {**evaluation.score, "report": str(report)})
@@ -205,12 +205,15 @@ def _identifiers(saved: Fitted, data: Data, taken: set[str]) -> Columns:
     ]
 
 
-def _evaluate_command(path: Path, request: Request, limit: int | None, seed: int, engine: str, report: Path) -> str:
+def _evaluate_command(
+    path: Path, request: Request, limit: int | None, seed: int, engine: str, backbone: str | None, report: Path
+) -> str:
     """It leaves out where the work ran, except for the engine, which can change the last digits."""
     flags = {name: vars(request)[name] for name in ("target", *(field.name for field in fields(Reading)))}
     flags |= {"limit": limit, "seed": seed if limit else None, "engine": None if engine == "auto" else engine}
+    flags |= {"backbone": backbone, "report": report}
     if request.delimiter == "\t":
         flags["delimiter"] = "tab"
     paths = [f"./{one}" if str(one).startswith("-") else str(one) for one in (path, request.path)]
-    options = [flag(name, value) for name, value in (flags | {"report": report}).items() if value is not None]
+    options = [flag(name, value) for name, value in flags.items() if value is not None]
     return " ".join([shlex.join(["widelimit", "evaluate", *paths]), *options])

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 _LONGEST = 100  # times its other side, since a model's resizing keeps the proportions
 _IMAGES_AT_ONCE = 64
+_OVERSHOOT = 0.25  # of the range of floats, as a bicubic resizing leaves it
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class Pretrained(FeatureKernel):
         return loaded(self.name, folder, found)
 
     def _check_samples(self, name: str, x: Array) -> None:
+        refuse_lone_image(name, x)
         if x.ndim not in (3, 4) or isinstance(x, SparseRows) or has_edges(x):
             raise WidelimitError(
                 f"A pretrained model needs images (n, height, width, channels), but {name} has shape {x.shape}."
@@ -97,6 +99,12 @@ def _require_extra() -> None:
         require_extra("pretrained", package)
 
 
+def refuse_lone_image(name: str, x: Array) -> None:
+    """Its rows would pass for grey images."""
+    if x.ndim == 3 and x.shape[2] in (1, 2, 3, 4):
+        raise WidelimitError(f"{name} has shape {x.shape}, which is that of one image. Put it in a list: [image].")
+
+
 def _check_image(name: str, image: Array) -> None:
     if image.dtype.kind not in "biuf" or not image.size or image.ndim < 2 or image.shape[2:] not in ((), (1,), (3,)):
         raise WidelimitError(
@@ -105,7 +113,9 @@ def _check_image(name: str, image: Array) -> None:
         )
     if max(image.shape[:2]) > _LONGEST * min(image.shape[:2]):
         raise WidelimitError(f"{name} is over {_LONGEST} times as long as it is wide. Cut it, or remove it.")
-    if image.dtype != np.uint8 and not (image.min() > -0.5 and image.max() < 255.5):
+    if image.dtype != np.uint8 and not -image.min().astype(float) / _OVERSHOOT <= max(image.max(), 1) < 255 * (
+        1 + _OVERSHOOT
+    ):
         raise WidelimitError(
             f"{name} has values from {image.min():.3g} to {image.max():.3g}. A pretrained model normalizes pixels "
             "itself, so give them from 0 to 255, or from 0 to 1."
@@ -114,7 +124,7 @@ def _check_image(name: str, image: Array) -> None:
 
 def _as_colour_bytes(image: Array) -> Array:
     if image.dtype != np.uint8:
-        fractions = image.dtype.kind in "bf" and image.max() < 1.001
+        fractions = image.dtype.kind in "bf" and image.max() < 2
         image = np.rint(image * np.float32(255 if fractions else 1)).clip(0, 255).astype(np.uint8)
     return np.ascontiguousarray(np.broadcast_to(np.atleast_3d(image), (*image.shape[:2], 3)))
 

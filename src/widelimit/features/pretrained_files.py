@@ -10,7 +10,7 @@ from widelimit._util.errors import FileFormatError, WidelimitError, explained
 
 _log = logging.getLogger(__name__)
 _HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
-_SETTINGS = ("config.json", "preprocessor_config.json")
+SETTINGS = ("config.json", "preprocessor_config.json")
 _WEIGHTS = ("model.safetensors", "model-*-of-*.safetensors")
 
 
@@ -23,7 +23,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def _lack(folder: Path) -> str | None:
-    if missing := [name for name in _SETTINGS if not (folder / name).is_file()]:
+    if missing := [name for name in SETTINGS if not (folder / name).is_file()]:
         return f"has no {missing[0]}. Name an image model that transformers has saved, with its image processor."
     if not (files := weight_files(folder)):
         return "has no model.safetensors, and widelimit never unpickles weights. Save them as safetensors."
@@ -48,12 +48,12 @@ def _snapshot(name: str, revision: str | None) -> Path:
         return Path(snapshot_download(name, revision=revision, allow_patterns=[*patterns], local_files_only=cached))
 
     with suppress(OSError, ValueError):
-        if not _lack(folder := fetched(*_SETTINGS, *_WEIGHTS, cached=True)):
+        if not _lack(folder := fetched(*SETTINGS, *_WEIGHTS, cached=True)):
             return folder
     _log.info("Downloading %s from the Hugging Face hub.", name)
     try:
-        folder = fetched(*_SETTINGS)  # a model of another kind should cost no download of its weights
-        return fetched(*_WEIGHTS) if all((folder / file).is_file() for file in _SETTINGS) else folder
+        folder = fetched(*SETTINGS)  # a model of another kind should cost no download of its weights
+        return fetched(*_WEIGHTS) if all((folder / file).is_file() for file in SETTINGS) else folder
     except Exception as error:  # the hub's clients share no class of errors, and write whole paragraphs
         cause = str(error).strip().partition("\n")[0].rstrip(".")
         raise WidelimitError(
@@ -64,7 +64,7 @@ def _snapshot(name: str, revision: str | None) -> Path:
 def content_hash(folder: Path) -> str:
     """Of the weights and both files of settings, since other resizing would give other features too."""
     total = hashlib.sha256()
-    for path in (*(folder / name for name in _SETTINGS), *weight_files(folder)):
+    for path in (*(folder / name for name in SETTINGS), *weight_files(folder)):
         with explained(f"{path} cannot be read", "Copy it again.", OSError), path.open("rb") as file:
             total.update(hashlib.file_digest(file, "sha256").digest())
     return total.hexdigest()

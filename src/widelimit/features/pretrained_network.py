@@ -1,6 +1,9 @@
 """Loading an image model through transformers, from plain data only, and running it."""
 
 import itertools
+import json
+import shutil
+import tempfile
 import threading
 import warnings
 from collections.abc import Iterator, Sequence
@@ -18,7 +21,7 @@ from widelimit._util.checks import Array, spans
 from widelimit._util.errors import FileFormatError, explained
 from widelimit._util.pytorch import Tensor, torch
 from widelimit.features.devices import on_best_device
-from widelimit.features.pretrained_files import weight_files
+from widelimit.features.pretrained_files import SETTINGS, weight_files
 
 _BATCH = {"cpu": 4, "cuda": 64}
 _ACTIVATIONS_PER_VALUE = 50  # at one time, for each value of the input
@@ -42,9 +45,27 @@ def _quietly() -> Iterator[None]:
             logs.enable_progress_bar()
 
 
+def _settings(folder: Path) -> tuple[Any, Any]:
+    """Of the model and its image processor. transformers sees only the hashed files, as it would prefer others."""
+
+    def self_contained(part: dict[str, Any]) -> dict[str, Any]:
+        if "auto_map" in part and part.get("model_type", "") not in transformers.CONFIG_MAPPING:
+            raise ValueError("it needs code of its own")
+        if isinstance(part.get("backbone"), str) and not part.get("backbone_config"):
+            raise ValueError("its settings name another model, which would be looked up on the hub")
+        return part
+
+    json.loads((folder / "config.json").read_bytes(), object_hook=self_contained)
+    with tempfile.TemporaryDirectory() as alone:
+        for name in SETTINGS:
+            shutil.copy(folder / name, alone)
+        config = transformers.AutoConfig.from_pretrained(alone, **_PLAIN)
+        return config, transformers.AutoImageProcessor.from_pretrained(alone, use_fast=False, **_PLAIN)
+
+
 class Network:
     def __init__(self, folder: Path, key: str) -> None:
-        config = transformers.AutoConfig.from_pretrained(folder, **_PLAIN)
+        config, self._processor = _settings(folder)
         if hasattr(config, "quantization_config"):
             raise ValueError("its weights are quantized")
         # The files choose neither which others are opened, nor an attention whose code comes from the hub.
@@ -59,7 +80,7 @@ class Network:
         if needed := [name for name in missing if not name.startswith("pooler.")]:
             raise ValueError(f"it has no weights for {needed[0]}")
         self._model, self._pools, self._key = getattr(model, "vision_model", model).eval(), not missing, key
-        self._processor = transformers.AutoImageProcessor.from_pretrained(folder, use_fast=False, **_PLAIN)
+        self._has_class_token = any(name.endswith(("cls_token", "class_embedding")) for name in weights)
 
         example = self._prepared(np.random.default_rng(0).integers(256, size=(64, 64, 3), dtype=np.uint8))
         with torch.inference_mode():
@@ -78,7 +99,9 @@ class Network:
         if self._pools and (pooled := getattr(output, "pooler_output", None)) is not None:
             return pooled.flatten(1)
         states = output.last_hidden_state
-        return states[:, 0] if states.ndim == 3 else states.flatten(2).mean(2)
+        if states.ndim > 3:
+            return states.flatten(2).mean(2)
+        return states[:, 0] if self._has_class_token else states.mean(1)
 
     def __call__(self, images: Sequence[Array]) -> Array:
         """The float32 features of images of bytes, each (height, width, 3)."""

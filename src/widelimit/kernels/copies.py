@@ -15,7 +15,7 @@ from widelimit.kernels.algebra import CompoundKernel
 from widelimit.kernels.base import BaseKernel, digest
 from widelimit.kernels.feature_form import FeatureForm, FeatureMap
 
-_SIDEWAYS, _DIAGONAL = ((0, 1), (0, -1), (1, 0), (-1, 0)), ((1, 1), (-1, -1), (1, -1), (-1, 1))
+_SIDEWAYS, _DIAGONAL = ((0, 1), (0, -1), (1, 0), (-1, 0)), ((1, 1), (1, -1), (-1, 1), (-1, -1))
 _REACHES = (4, 8, 2, 6, 1, 5, 3, 7)  # in 64ths of a side
 MOST_COPIES = 12 * len(_REACHES)
 _SAMPLES_PER_DIAGONAL = 8
