@@ -105,7 +105,7 @@ def test_only_what_bytes_hold_exactly_is_coded(column, fits):
     assert np.array_equal(np.multiply(*coded), values) if fits else coded is None
 
 
-@pytest.mark.parametrize("memory", [7.4e9, 100e9])
+@pytest.mark.parametrize("memory", [6.8e9, 100e9])
 def test_the_matrix_of_fifty_thousand_images_is_kept_whole_in_float32(memory):
     sizes = MatrixSizes((50_000, 50_000), True, "memory", 0, features=5632, finished=True, threads=2)
     plan = place(sizes, int(memory))

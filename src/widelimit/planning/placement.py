@@ -10,7 +10,7 @@ _KEPT_SHARE = 0.7  # of the memory; a solver needs the rest
 _HELD_SHARE_BESIDE_ENTRIES = 0.5  # for features that cannot stand for their matrix
 _GATHERED_PER_SAMPLE, _GATHERED_ANYWAY = 12_000, 40_000_000  # bytes: a preconditioner of rank 1,000
 _LARGEST_FLOAT64_OF_FEATURES = 4_000_000_000  # bytes of entries, unless one pass over features must add to them all
-_ENOUGH_SPARE_PER_SAMPLE = 12_000  # bytes; a solver's further steps cost less than entries that are computed again
+_ENOUGH_SPARE_PER_SAMPLE = 5000  # bytes; a solver's further steps cost less than entries that are computed again
 _TILES_WHILE_GROWING = 3  # the old one, the new one, and the old one scaled
 _SHORTEST_STEP = 4096
 
