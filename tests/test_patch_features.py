@@ -52,6 +52,12 @@ def test_compiled_responses_follow_their_definition(bits, split, signless, monke
         np.testing.assert_allclose(result[..., :37], [plain + mirrored, plain - mirrored], atol=2e-5)
 
 
+def test_arrays_that_do_not_fit_together_never_reach_compiled_code():
+    kernel = wl.PatchFeatures(filters=4).fit(COLOUR)
+    with pytest.raises(wl.FileFormatError, match="do not fit together"):
+        kernel._with(kernel._arrays | {"0.down.0": kernel._arrays["0.down.0"][:, 1:]})(COLOUR)
+
+
 def test_branches_are_the_same_on_a_card(monkeypatch):
     kernel = wl.PatchFeatures(n_features=300, **BRANCHES).fit(COLOUR)
     card = gpu.torch_card() or "cpu:0"  # with no card, PyTorch's CPU stands in

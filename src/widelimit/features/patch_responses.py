@@ -9,6 +9,7 @@ from widelimit._llvm.machine import Program, aligned_zeros, host
 from widelimit._llvm.vectors import Format, Variable, Vec
 from widelimit._llvm.writer import Code, Index, Pointer
 from widelimit._util.checks import Array
+from widelimit._util.errors import FileFormatError
 
 SMALLEST_RESPONSE = 1e-5  # keeps the square root from magnifying rounding error
 _REGISTERS = 2  # of filters, in a block
@@ -27,7 +28,10 @@ def pooled_responses(
     white: Array, filters: Array, split: int, threshold: Array, windows: Sequence[tuple[Array, Array]], signless: bool
 ) -> list[Array]:
     """For each pair of windows, the even and the odd responses, as (2, n, rows, columns, padded pairs)."""
-    (count, height, width, _), (blocks, _, block) = white.shape, filters.shape
+    (count, height, width, directions), (blocks, filtered, block) = white.shape, filters.shape
+    sizes = {(filtered, threshold.size, rows.shape[1:], columns.shape[1:]) for rows, columns in windows}
+    if sizes != {(directions, 1, (height,), (width,))}:  # compiled code would read past an array's end
+        raise FileFormatError("The arrays of these patch filters do not fit together. Fit them again.")
     grids, (down, across) = tuple((len(rows), len(columns)) for rows, columns in windows), zip(*windows, strict=True)
     results = [np.empty((2, count, *grid, blocks * block), np.float32) for grid in grids]
     line, strips = (
