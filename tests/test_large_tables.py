@@ -17,8 +17,6 @@ from widelimit.estimators.cells import Cuts
 from widelimit.estimators.factor_cache import FactorCache
 from widelimit.estimators.members import ColumnMap, Local, Member
 
-FIXTURES = Path(__file__).parent / "fixtures"
-
 
 @pytest.fixture(scope="module", autouse=True)
 def _low_limits():

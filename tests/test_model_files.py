@@ -54,7 +54,7 @@ def test_models_of_version_1_still_predict_the_same():
     )
 
 
-@pytest.mark.parametrize("name", ["strays", "sparse"])
+@pytest.mark.parametrize("name", ["strays", "sparse", "members", "large"])
 def test_models_of_version_2_still_predict_the_same(name):
     recorded = json.loads((FIXTURES / "models_v2.json").read_text())
     found = wl.load(FIXTURES / f"{name}_v2.wl").predict(recorded["rows"], return_std=True)
