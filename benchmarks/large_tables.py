@@ -45,13 +45,13 @@ def measured(name: str, count: int) -> list[str]:
 
     logging.getLogger("widelimit").setLevel(logging.ERROR)
     x, y = table(name, count)
-    start, start_of_work = time.perf_counter(), time.process_time()
+    start = time.process_time()
     ours = wl.AutoRegressor(memory="6GB").fit(x[TEST_ROWS:], y[TEST_ROWS:])
-    seconds, work = time.perf_counter() - start, time.process_time() - start_of_work
+    seconds = time.process_time() - start
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
     trees = HistGradientBoostingRegressor(max_iter=2000, random_state=0).fit(x[TEST_ROWS:], y[TEST_ROWS:])
-    costs = f"{seconds:.0f} s", f"{work:.0f} s", f"{peak / 1e9:.1f} GB"
-    return [error(ours), f"{ours.held_out_['rmse']:#.4g}", error(trees), *costs, len(ours.estimator_.members_)]
+    costs = f"{seconds:.0f} s", f"{peak / 1e9:.1f} GB"
+    return [error(ours), f"{ours.held_out_['rmse']:#.4g}", error(trees), *costs]
 
 
 if __name__ == "__main__":
@@ -59,7 +59,7 @@ if __name__ == "__main__":
     parser.add_argument("--tables", nargs="+", choices=JOBS, default=JOBS)
     parser.add_argument("--fewest", type=int, default=0, help="leave out the jobs of fewer rows")
     given = parser.parse_args()
-    print_header("Table", "Rows", "RMSE", "Its estimate", "Boosted trees", "Fit", "CPU time", "Peak", "Models kept")
+    print_header("Table", "Rows", "RMSE", "Its estimate", "Boosted trees", "Fit", "Peak")
     for name in given.tables:
         for count in (count for count in JOBS[name] if count >= given.fewest):
             print_row(name, f"{count:,}", *in_new_process(measured, name, count))
