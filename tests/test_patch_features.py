@@ -1,4 +1,5 @@
 import pickle
+from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
@@ -117,6 +118,12 @@ def test_the_matrix_of_fifty_thousand_images_is_kept_whole_in_float32(memory):
     plan = place(sizes, int(memory))
     assert (plan.in_float32, plan.lost_share, plan.holds) == (True, 0, (True, True))
     assert plan.held_bytes + plan.kept_bytes + plan.spare_bytes <= memory
+
+
+def test_a_model_file_with_branches_and_rounded_columns_still_serves():
+    model = wl.load(Path(__file__).parent / "fixtures/branches_v2.wl")
+    new = np.concatenate([DIGITS[at : at + 3] for at in (12, 27, 42)], -1)
+    np.testing.assert_allclose(model.decision_function(new), [0.46976, -0.98497, -0.7936], atol=1e-4)
 
 
 def test_settings_that_are_not_used_stay_out_of_the_name_that_stores_know():
