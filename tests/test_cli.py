@@ -127,6 +127,14 @@ def test_features_stand_in_where_the_exact_kernel_is_too_slow(shape, flags, said
     assert re.search(said, run(f"fit large.npz {flags} --dry-run").stderr, re.DOTALL)
 
 
+@pytest.mark.parametrize("limit", [40, 41])
+def test_an_estimate_from_a_smaller_model_says_so(limit, monkeypatch):
+    for module in ("planning.fit", "cli.fitting"):
+        monkeypatch.setattr(f"widelimit.{module}.LARGEST_RIDGE_SEARCH", 40)
+    said = run(f"fit digits --net mlp --limit {limit} -o m.wl").stderr
+    assert ("a model of at most 40 samples" in said) == (limit > 40)
+
+
 def test_patches_with_the_ntk():
     assert figures("fit digits -o m.wl --patches --width 16 --features 64 --kind ntk")["held_out"]["accuracy"] > 0.8
 

@@ -29,6 +29,7 @@ from widelimit.matrices.store import store_root
 from widelimit.networks.activations import Activation
 from widelimit.networks.layers import Layer
 from widelimit.networks.serialization import LAYER_TYPES
+from widelimit.planning.fit import LARGEST_RIDGE_SEARCH
 from widelimit.solvers.system import Solver
 
 _PASSED_ON = ("kind", "features", "width", "patches", "backbone", "preprocess", "limit", "seed")
@@ -66,6 +67,8 @@ def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Pl
     text = f"Saved {output}: {count:,} samples, ridge {model.ridge_:.3g}, {solver} (residual {model.residual_:.1e})."
     held = f", on {model._dependence}" * bool(model._dependence)
     lines = [text, f"Held-out estimate{held}. {score_text(model.held_out_)}"] if model.held_out_ else [text]
+    if model.held_out_ and count > LARGEST_RIDGE_SEARCH and model.estimator_.solved_rows_ is None:
+        say(f"The estimate is for a model of at most {LARGEST_RIDGE_SEARCH:,} samples. This one usually does better.")
     if shown := [f"{name:.40} {share:.0%}" for name, share in shares.items() if share >= _SMALLEST_SHARE]:
         lines.insert(1, f"Importance: {listed(shown, _MOST_SHARES)}.")
     figures = {"n": count, "task": task, "kernel": model.kernel_name_, "held_out": model.held_out_}
