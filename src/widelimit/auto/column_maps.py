@@ -1,6 +1,7 @@
 """Three ways to learn a map of a table's columns, which is the feature learning that an infinite width loses."""
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -67,11 +68,16 @@ def metric(rows: Rows) -> ColumnMap:
         matrix = np.exp(-distances)
         coef = solve(matrix + np.diag(_METRIC_RIDGE / weights), y, assume_a="pos")
         matrix /= np.where(distances > 1e-5, distances, np.inf)  # the kernel has no slope at its peak
-        slopes = ((matrix @ (each[:, None] * z) - (matrix @ each)[:, None] * z) @ root.T for each in coef.T)
+        slopes = (slope @ root.T for slope in radial_slopes(matrix, z, z, coef))
         values, vectors = np.linalg.eigh(sum(slope.T @ slope for slope in slopes))
         if values[-1] > 0:
             root = vectors * (values / values[-1]).clip(1e-8) ** 0.25 @ vectors.T
     return _standardized(rows.x, Ramps(*lines(len(root)).ramps), rows.relevance[:, None] * whitening @ root)
+
+
+def radial_slopes(pulls: Array, z: Array, points: Array, coef: Array) -> Iterator[Array]:
+    """Each output's gradients at the rows `z`, if an entry's is its pull times the way to its point."""
+    return (pulls @ (each[:, None] * points) - (pulls @ each)[:, None] * z for each in coef.T)
 
 
 def lines(width: int) -> ColumnMap:

@@ -13,6 +13,7 @@ from widelimit.auto.column_maps import lines
 from widelimit.auto.refining import refined
 from widelimit.auto.table_search import Found, TableSearch
 from widelimit.auto.two_stages import PASSES, USUAL_CENTRES, Sizes, TwoStages
+from widelimit.estimators.cells import by_cell
 from widelimit.estimators.leave_one_out import HeldOut
 from widelimit.estimators.members import Member
 from widelimit.planning.fit import target_bytes
@@ -24,10 +25,9 @@ _SEARCHED_OF_A_CLASS = 25
 
 def with_every_class(rows: Array, targets: Array, searched: int) -> Array:
     """The shuffled `rows`, of which the first so many now have some of each class, but at most half of a rare one."""
-    classes = targets[rows].argmax(axis=1)
     most = min(_SEARCHED_OF_A_CLASS, searched // (2 * targets.shape[1]))
     wanted = np.zeros(len(rows), bool)
-    for places in (np.flatnonzero(classes == number) for number in range(targets.shape[1])):
+    for _, places in by_cell(targets[rows].argmax(axis=1)):
         wanted[places[: min(most, (len(places) + 1) // 2)]] = True
     rows = rows[np.argsort(~wanted, kind="stable")]
     return np.r_[np.random.default_rng(0).permutation(rows[:searched]), rows[searched:]]
@@ -42,7 +42,8 @@ def on_all_rows(model: Any, search: TableSearch, rows: Array, found: Found, seed
     members = [own] * (own.share > 1e-9) + search.relearned(found, shown)
 
     targets = model._targets_of_outputs()
-    least, units = targets.min(axis=0), np.where(np.ptp(targets, axis=0), np.ptp(targets, axis=0), 1)
+    least, ranges = targets.min(axis=0), np.ptp(targets, axis=0)
+    units = np.where(ranges, ranges, 1)
     targets = (targets - least) / units
     sizes = plan_sizes(len(rows), targets.shape[1], search.classifies, budget(model.memory))
     stages = TwoStages(model._training_set(), targets, search.weights, shown, hidden, scored, sizes, seed)
@@ -54,7 +55,7 @@ def on_all_rows(model: Any, search: TableSearch, rows: Array, found: Found, seed
             for one in members
         ]
 
-    learned = np.ptp(targets, axis=0) > 0 if search.classifies else slice(None)  # without classes of weight 0
+    learned = ranges > 0 if search.classifies else slice(None)  # without classes of weight 0
     each, weights = np.stack([outputs[:, learned] for _, outputs in fits], axis=-1), search.weights[scored]
     judged = each, targets[scored][:, learned], weights, search.classifies
     shared = zip(fits, best_shares(*judged), strict=True)

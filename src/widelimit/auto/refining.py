@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from widelimit.auto.column_maps import radial_slopes
 from widelimit.auto.two_stages import TwoStages
 from widelimit.estimators.members import ColumnMap, Member
 
@@ -32,8 +33,7 @@ def _along_slopes(stages: TwoStages, member: Member) -> ColumnMap:
     """Its outputs keep their total variance."""
     mapped, centres = ColumnMap(*member.column_map), member.among(stages.training, member.centres)
     z, points = mapped(stages.training.samples.raw[stages.pieces(stages.shown)[0]]), centres.samples.raw
-    entries = centres.kernel(z, points)
-    slopes = (entries @ (each[:, None] * points) - (entries @ each)[:, None] * z for each in member.coef.T)
+    slopes = radial_slopes(centres.kernel(z, points), z, points, member.coef)
     values, vectors = np.linalg.eigh(sum(slope.T @ slope for slope in slopes))
     if not values[-1] > 0:
         return mapped

@@ -125,7 +125,7 @@ class TwoStages:
         """The weighted products of the columns [k(x, centres), targets, 1]."""
         centres, mapped = member.among(self.training, member.centres), ColumnMap(*member.column_map)
         sums = np.zeros((len(centres.samples) + self.targets.shape[1] + 1,) * 2)
-        usual = _entries(centres, centres.samples.raw).mean(axis=0)  # left in, it would cost the sums digits
+        usual = _entries(centres).mean(axis=0)  # left in, it would cost the sums digits
         for piece in self.pieces(rows):
             block = np.c_[_entries(centres, mapped(self._x[piece])), self.targets[piece], np.ones(len(piece))]
             block[:, : len(usual)] -= usual
@@ -137,7 +137,7 @@ class TwoStages:
     def _solved(self, member: Member, sums: Array, ridges: Array) -> Member:
         """With the coefficients at each ridge side by side."""
         centres = member.among(self.training, member.centres)
-        among, means, count = _entries(centres, centres.samples.raw), sums[-1] / sums[-1, -1], len(centres.samples)
+        among, means, count = _entries(centres), sums[-1] / sums[-1, -1], len(centres.samples)
         centred, usual = sums - np.outer(sums[-1], means), among.mean(axis=0)
         among[np.diag_indices(count)] += _JITTER * (among.diagonal().mean() or 1)
         values, vectors = interruptible(lambda: eigh(centred[:count, :count], among, overwrite_b=True))
@@ -177,7 +177,7 @@ class TwoStages:
 
     def _cell_coef(self, member: Member, rows: Array, misses: Array, ridges: Array) -> Array:
         cell = member.among(self.training, rows)
-        matrix = _entries(cell, cell.samples.raw)
+        matrix = _entries(cell)
         diagonal, parts = matrix.diagonal() + 4 * noise_level(matrix.diagonal(), cell.kernel.precision), []
         for ridge in ridges:
             np.fill_diagonal(matrix, diagonal + member.ridge * ridge / self.weights[rows])
@@ -185,6 +185,7 @@ class TwoStages:
         return np.hstack(parts)
 
 
-def _entries(training: TrainingSet, z: Array) -> Array:
-    own = training.samples.raw
-    return training.kernel._matrix(z, None if z is own else own, None, training.memory)
+def _entries(training: TrainingSet, z: Array | None = None) -> Array:
+    """k(z, X), or k(X, X)."""
+    x1, x2 = (training.samples.raw, None) if z is None else (z, training.samples.raw)
+    return training.kernel._matrix(x1, x2, None, training.memory)
