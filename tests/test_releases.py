@@ -39,6 +39,7 @@ NEW_MEMBERS = {
     "Composed EmpiricalKernel Kernel Linear PatchFeatures RandomFeatures Rbf SmallNetworks": "settings",
     "KernelClassifier KernelRegressor": "log_marginal_likelihood_",
     "KernelRegressor": "sample",
+    "AutoClassifier AutoRegressor KernelClassifier KernelRegressor": "influence",
     "Concat Product Sum": "parameter_count with_width",
     f"{NEW_ACTIVATIONS} {OLD_ACTIVATIONS}": "expectations value",
 }

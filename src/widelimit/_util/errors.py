@@ -32,6 +32,14 @@ class MissingExtraError(WidelimitError, ImportError):
     """An optional dependency that is not installed. The message has the command that installs it."""
 
 
+class _MissingAttributeError(WidelimitError, AttributeError):
+    pass
+
+
+class _CostlyAttributeError(ResourceError, AttributeError):
+    pass
+
+
 class SingularMatrixWarning(UserWarning):
     """The kernel matrix is singular at its precision, so the pseudo-inverse was used."""
 
@@ -47,6 +55,17 @@ def explained(
         raise
     except errors as error:
         raise kind(f"{cause} ({error}). {remedy}") from None
+
+
+@contextmanager
+def as_missing_attribute() -> Iterator[None]:
+    """For an attribute that is computed on first use. `hasattr` then says False where it is refused."""
+    try:
+        yield
+    except WidelimitError as error:
+        raise (_CostlyAttributeError if isinstance(error, ResourceError) else _MissingAttributeError)(
+            str(error)
+        ) from None
 
 
 @contextmanager

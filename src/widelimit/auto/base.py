@@ -11,7 +11,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from widelimit._util.checks import Array, of_one_shape
-from widelimit._util.errors import WidelimitError
+from widelimit._util.errors import WidelimitError, as_missing_attribute
 from widelimit._util.progress import Progress
 from widelimit._util.rows import dense
 from widelimit._util.saved import migrated
@@ -26,6 +26,7 @@ from widelimit.data.images.pictures import Pictures
 from widelimit.data.tables.encoding import TableEncoding
 from widelimit.data.validation import record_shape
 from widelimit.estimators.dependence import Dependence
+from widelimit.estimators.influence import LeftOut
 from widelimit.estimators.leave_one_out import HeldOut
 from widelimit.estimators.scores import Score
 from widelimit.features.pretrained import Pretrained
@@ -77,6 +78,9 @@ class AutoModel(AutoSettings):
             return np.array(encoding.all_names, object)
         if name == "feature_importances_" and "estimator_" in vars(self) and self._has_columns:
             return self.__dict__.setdefault(name, self._importances())  # on first use, since most fits never ask
+        if name == "leave_one_out_" and "estimator_" in vars(self):
+            with as_missing_attribute():
+                return self._of_real_samples().leave_one_out_
         raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}")
 
     def __getstate__(self) -> dict[str, object]:
@@ -169,6 +173,22 @@ class AutoModel(AutoSettings):
     def most_similar(self, X: object, count: int = 5, *, progress: Progress = None) -> tuple[Array, Array]:
         """As `KernelRegressor.most_similar`. After a `limit`, `training_rows_[rows]` are their places in X."""
         return self._placed().most_similar(self._inputs(X, progress), count, progress=progress)
+
+    def influence(self, X: object, *, progress: Progress = None) -> Array:
+        """As `KernelRegressor.influence`, with the fit's choices held fixed. Column i is row `training_rows_[i]`."""
+        return self._of_real_samples().influence(self._inputs(X, progress), progress=progress)
+
+    def _left_out(self, progress: Progress = None) -> LeftOut:
+        return self._of_real_samples()._left_out(progress)
+
+    def _of_real_samples(self) -> Any:
+        estimator = self._placed()
+        if self.training_rows_ is None:
+            raise WidelimitError(
+                "Leaving a sample out, for influence and leave_one_out_, needs the rows of the training data. This "
+                "model's samples are distilled, or it is from a release that did not record them. Fit it to the data."
+            )
+        return estimator
 
     @property
     def _dependence(self) -> Dependence:

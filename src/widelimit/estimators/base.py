@@ -19,8 +19,7 @@ from widelimit._util.rows import is_sparse, plain
 from widelimit.data.validation import fitting_samples, record_shape
 from widelimit.estimators import likelihood
 from widelimit.estimators.collapse import warn_if_constant
-from widelimit.estimators.factor_cache import FactorCache
-from widelimit.estimators.kept_samples import KeptSamples
+from widelimit.estimators.influence import Influenced
 from widelimit.estimators.leave_one_out import HeldOut, LeaveOneOut
 from widelimit.estimators.members import averaged
 from widelimit.estimators.regression import Distinct, Regression, sample_weights
@@ -69,20 +68,14 @@ def given_ridge(ridge: float | str) -> float | None:
     return None if ridge == "auto" else real_number("ridge", ridge, minimum=0)
 
 
-class KernelModel(KeptSamples):
+class KernelModel(Influenced):
     _classifies: bool
     n_features_in_: int
     feature_names_in_: Array
-    ridge_: float
     ridge_search_: Array | None
-    solver_: Solver
     dual_coef_: Array
-    intercept_: Array
     feature_weights_: Array | None
-    residual_: float
-    converged_: bool
     history_: Array | None
-    members_: tuple[tuple[Any, ...], ...]  # each the fields of a `Member`; only an automatic model gives it any
     target_name_: str | None  # only in the files of the first command line
     _added: ClassVar = {
         "tune": False,
@@ -91,8 +84,7 @@ class KernelModel(KeptSamples):
         "solved_rows_": None,
         **dict.fromkeys(("feature_weights_", "features_", "history_", "ridge_search_", "target_name_")),
     }
-    _unsaved: ClassVar = ("_held_out", "_factor_cache")  # the automatic estimators read the first just after the fit
-    _factor_cache: FactorCache | None = None  # for error bars; only the command line gives one
+    _unsaved: ClassVar = ("_held_out",)  # the automatic estimators read the first just after the fit
 
     def __init__(
         self,
@@ -165,7 +157,6 @@ class KernelModel(KeptSamples):
         raise NotImplementedError
 
     def _targets_of_outputs(self) -> Array:
-        """The same, with a column for every output."""
         return self._targets()
 
     def _finish(self, fit: Fit) -> None:
@@ -191,6 +182,7 @@ class KernelModel(KeptSamples):
         given_ridge(self.ridge)
         asked_samples(self.tune)
         self.__dict__.pop("log_marginal_likelihood_", None)
+        self._forget()
         self.centred_ = bool(self.fit_intercept) and not isinstance(self.solver, GradientFlow)
         self.kernel_ = DEFAULT_KERNEL if self.kernel is None else self.kernel
         self.borrowed_hash_ = self.feature_weights_ = self.features_ = self.target_name_ = None

@@ -19,14 +19,12 @@ from widelimit._util.progress import Progress
 from widelimit.data.validation import as_widelimit_errors
 from widelimit.estimators.base import Fit, KernelModel
 from widelimit.estimators.dependence import Dependence
-from widelimit.estimators.factor_cache import FactorCache
 from widelimit.estimators.intervals import Calibration, Misses, checked_coverage
 from widelimit.estimators.leave_one_out import HeldOut, LeaveOneOut
 from widelimit.estimators.members import averaged
-from widelimit.estimators.posterior import Posterior, cache_key
-from widelimit.estimators.regression import Distinct, Regression
+from widelimit.estimators.posterior import cache_key
+from widelimit.estimators.regression import Distinct
 from widelimit.estimators.scores import best_sharpness
-from widelimit.estimators.training_set import TrainingSet
 from widelimit.kernels.base import KernelLike
 from widelimit.matrices.samples import Step
 from widelimit.planning.fit import plan_kernel_search
@@ -58,7 +56,7 @@ class KernelRegressor(RegressorMixin, KernelModel):
     scale_: Array | None
     misses_: tuple[Any, ...] | None  # the fields of `Misses`, if the fit held samples out
     _added: ClassVar = {"y_train_": None, "misses_": None}
-    _unsaved: ClassVar = ("_error_bars", "_calibration")
+    _unsaved: ClassVar = ("_calibration",)
     _calibration: Calibration | None = None
 
     def __sklearn_tags__(self) -> Tags:
@@ -81,8 +79,8 @@ class KernelRegressor(RegressorMixin, KernelModel):
     def _finish(self, fit: Fit) -> None:
         self.noise_, self.scale_ = self._noise_and_scale(fit)
         # A small matrix is kept, so that the first error bars do not compute it again. So is one for the cache.
-        keep = (len(self.support_) <= LARGEST_AUTOMATIC_CHOLESKY or self._cache) and not self._precomputed
-        self._error_bars: dict[str, Any] = {"regression": fit.regression, "client": self.client} if keep else {}
+        if (len(self.support_) <= LARGEST_AUTOMATIC_CHOLESKY or self._cache) and not self._precomputed:
+            self._costly["regression"] = fit.regression
         self._keep_misses(self._held_out)
 
     def _noise_and_scale(self, fit: Fit) -> tuple[float, Array | None]:
@@ -193,9 +191,7 @@ class KernelRegressor(RegressorMixin, KernelModel):
         distinct = (
             Distinct.of(training.samples.numbers, targets, self.weights_)._replace(dependence=dependence).observations
         )
-        kept = self.__dict__.get("_error_bars", {})
-        regression = kept.get("client") == self.client and kept.get("regression")
-        regression = regression or self._regression(training.matrix().gram(), None)
+        regression = self._costly.get("regression") or self._regression(training.matrix().gram(), None)
         count = plan_kernel_search(len(distinct.firsts), training.memory)
         return LeaveOneOut(regression, distinct, self.fit_intercept, count).held_out(self.noise_)
 
@@ -221,35 +217,19 @@ class KernelRegressor(RegressorMixin, KernelModel):
             return "A flow that stops early has no Gaussian process's error bars. Use a ridge instead."
         return None
 
-    def _posterior(self, training: TrainingSet, progress: Progress) -> Posterior:
-        kept = self.__dict__.setdefault("_error_bars", {})
-        if kept.get("client") != self.client:  # the matrix is on another cluster's workers
-            kept.clear()
-            kept["client"] = self.client
-        if "posterior" not in kept:
-            kept["posterior"] = self._new_posterior(training, kept.pop("regression", None), progress is True)
-        return kept["posterior"]
-
-    def _new_posterior(self, training: TrainingSet, regression: Regression | None, progress: bool) -> Posterior:
-        cache, system = self._cache, (self._solved_weights, self.centred_, self.noise_)
-        key = cache_key(training, *system) if cache else None
-        if cache and key and regression is None and (numbers := cache.read(key, training.memory)) is not None:
-            return Posterior.unpacked(*system, numbers, training.memory - numbers.nbytes)
-        regression = regression or self._regression(training.matrix().gram(), progress)
-        posterior = Posterior.of(regression, self.noise_, progress)
-        if cache and key and (parts := posterior.packed()):
-            cache.write(key, parts)
-        return posterior
+    @property
+    def _factored_ridge(self) -> float:
+        return self.noise_
 
     @property
-    def _cache(self) -> FactorCache | None:
-        return cache if (cache := self._factor_cache) and cache.takes(len(self._solved_weights)) else None
+    def _contrast(self) -> Array | None:
+        return None if self.target_shape_ else np.ones(1)
 
     def _fill_cache(self, progress: Progress) -> None:
         """Just after a fit, which still has the matrix. One that may be singular could take thirty times as long."""
-        if not self._cache or self._why_no_error_bars() or "posterior" in self._error_bars:
+        if not self._cache or self._why_no_error_bars() or "posterior" in self._costly:
             return
-        training, sizes = self._training_set(), self._error_bars["regression"].system(self.noise_).sizes
+        training, sizes = self._training_set(), self._costly["regression"].system(self.noise_).sizes
         cacheable = cache_key(training, self._solved_weights, self.centred_, self.noise_)
         if cacheable and cholesky_fits(sizes) and not sizes.may_be_singular:
             self._posterior(training, progress)
@@ -339,6 +319,10 @@ class KernelClassifier(ClassifierMixin, KernelModel):
     @property
     def y_train_(self) -> Array | None:
         return None if self.class_numbers_ is None else self.classes_[self.class_numbers_]
+
+    @property
+    def _contrast(self) -> Array | None:
+        return np.array([-1.0, 1.0]) if len(self.classes_) == 2 else None
 
     def _class_outputs(self, X: ArrayLike, progress: Progress, finish: Callable[[Array], Array]) -> Array:
         check_is_fitted(self)

@@ -1,17 +1,22 @@
-"""Leave-one-out residuals at every ridge, from one eigendecomposition."""
+"""Leave-one-out residuals at every ridge, from one eigendecomposition, or at a model's own, from its factor."""
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
+from scipy.sparse import csr_array
 
 from widelimit._util.checks import Array, spans
 from widelimit._util.lazy import lazy_property
+from widelimit._util.progress import Progress, tracked
+from widelimit.estimators.posterior import Posterior
 from widelimit.estimators.regression import Distinct, Regression
 from widelimit.matrices.base import ArrayGram
 from widelimit.solvers.spectrum import Spectrum
 
 _RIDGES_PER_DECADE, _RIDGES_PER_DECADE_OF_FOLDS = 8, 2  # a fold solves a system for each
+_MOST_LEVERAGE = 0.999  # beyond which its distance from 1 has lost too many digits
+_ARRAYS_OF_TARGETS = 16
 
 
 class HeldOut(NamedTuple):
@@ -124,3 +129,72 @@ class LeaveOneOut:
         ridges, errors = self.curve[freedoms <= max(most_freedom, freedoms[0])].T
         # Of ridges that are equally good, the largest is the most stable, and the quickest for an iterative solver.
         return float(ridges[np.argmax(errors <= errors.min() * math.sqrt(1.001 if self.partial else 1 + 1e-6))])
+
+
+class Omissions(NamedTuple):
+    """What follows from leaving out each sample alone, with every view of it that is a row of the system.
+
+    Its copies stay. The inverse is 1 / λ on their differences, which a factor gets right only for a large ridge. So
+    it is asked only about their weighted sum, and the rest is added exactly.
+    """
+
+    steps: Array  # (views, samples, targets): the residuals, times √w. A prediction loses `Posterior.gains` times them.
+    residuals: Array
+    variances: Array  # of the function, in units of the Gaussian process's scale
+    sums: csr_array  # a unit vector over the copies of each distinct sample
+
+    @staticmethod
+    def bytes(y: Array) -> int:
+        return _ARRAYS_OF_TARGETS * y.nbytes
+
+    @classmethod
+    def of(cls, posterior: Posterior, numbers: Array, y: Array, progress: Progress) -> Self:
+        """`numbers` are equal for equal samples."""
+        count, ridge, views = len(y), posterior.ridge, len(posterior.weights) // len(y)
+        weights = posterior.weights[:count]
+        distinct = Distinct.of(numbers, y := y - y[0] * posterior.centred, weights)
+        groups, roots = distinct.groups, np.sqrt(weights)[:, None]
+        own = weights / distinct.weights[groups]
+        sums = csr_array((np.sqrt(own), (groups, np.arange(count))))
+        blocks = _inverse_blocks(posterior, distinct, sums, progress)
+        if posterior.centred:  # the intercept's direction was lifted into the spectrum, and is no part of the inverse
+            lifted = posterior.inverse.solve(direction := np.sqrt(posterior.shares)[:, None])
+            parts = sums @ lifted.reshape(views, count).T / np.sqrt(np.vdot(direction, lifted))
+            blocks -= parts[:, :, None] * parts[:, None]
+        means = distinct.targets[groups]
+        scaled = roots * (means - views * posterior.shares[:count] @ means)
+        solved = posterior.inverse.solve(np.tile(scaled, (views, 1))).reshape(views, count, -1)
+        coef = np.stack([sums.T @ (sums @ part) for part in solved], axis=1)
+        blocks = own[:, None, None] * blocks[groups]
+        if len(distinct.firsts) < count:  # and so the ridge is above 0
+            blocks += ((1 - own) / ridge)[:, None, None] * np.eye(views)
+            coef += (roots * (y - means) / ridge)[:, None]
+        spreads = np.linalg.inv(blocks)
+        steps = (spreads @ coef).swapaxes(0, 1)
+        return cls(steps, steps[0] / roots, np.maximum(spreads[:, 0, 0] - ridge, 0) / weights, sums)
+
+    def pooled(self, gains: Array) -> Array:
+        """Of shape (views, samples), without the rounding errors by which those of copies differ."""
+        return gains if self.sums.shape[0] == gains.shape[1] else (self.sums.T @ (self.sums @ gains.T)).T
+
+
+def _inverse_blocks(posterior: Posterior, distinct: Distinct, sums: csr_array, progress: Progress) -> Array:
+    """Of the system's inverse between the views of each of the `sums`, as (distinct samples, views, views)."""
+    (size, count), inverse = sums.shape, posterior.inverse
+    views = len(posterior.weights) // count
+    blocks, asked = np.empty((size, views, views)), np.arange(size)
+    if inverse.primal:  # the time then grows only as the samples do
+        own = posterior.weights[distinct.firsts] / distinct.weights
+        leverages = inverse.primal.leverages(views)[distinct.firsts] / own[:, None, None]
+        blocks = (np.eye(views) - leverages) / posterior.ridge
+        asked = np.flatnonzero(np.linalg.eigvalsh(leverages)[:, -1] > _MOST_LEVERAGE)
+    with tracked(progress, len(asked), "Leave out") as advance:
+        for batch in posterior.batches(len(asked)):
+            vectors = sums[at := asked[batch]].toarray().T
+            if views == 1:
+                blocks[at, 0, 0] = inverse.quadratic(vectors)
+            else:
+                solved = inverse.solve(np.kron(np.eye(views), vectors)).reshape(views, count, views, -1)
+                blocks[at] = np.einsum("nk,unvk->kuv", vectors, solved)
+            advance(len(at))
+    return blocks

@@ -35,11 +35,24 @@ class Cholesky(Solver):
         return Cost(sizes.size**3 // 2, max(factor_bytes(sizes.size, _tile_side(sizes)), pseudo_inverse))
 
 
+class Primal(NamedTuple):
+    """What the inverse of ΦΦᵀ + λI offers where Φ is narrow."""
+
+    inside: Callable[[Array], Array]  # solves for a sum of Φ's columns, and drops the rounding errors outside them
+    # Of I − λ (ΦΦᵀ + λI)⁻¹, as (samples, views, views), if the rows are so many views of each sample, view by view.
+    leverages: Callable[[int], Array]
+
+
 class Inverse(NamedTuple):
     solve: Callable[[Array], Array]
     singular: bool
     log_det: float | None  # of K + λI, unless it is singular
     factor: "Factor | None" = None
+    primal: Primal | None = None
+
+    def quadratic(self, y: Array) -> Array:
+        """yᵀ (K + λI)⁻¹ y for each column."""
+        return self.factor.quadratic(y) if self.factor else np.vecdot(y.T, self.solve(y).T)
 
 
 def is_primal(sizes: SystemSizes) -> bool:
@@ -48,8 +61,12 @@ def is_primal(sizes: SystemSizes) -> bool:
 
 
 def cholesky_fits(sizes: SystemSizes) -> bool:
-    dual_bytes = eigh_bytes(sizes.size) if sizes.may_be_singular else factor_bytes(sizes.size, _SMALLEST_TILE)
-    return is_primal(sizes) or dual_bytes <= sizes.memory
+    return is_primal(sizes) or dual_bytes(sizes) <= sizes.memory
+
+
+def dual_bytes(sizes: SystemSizes) -> int:
+    """The least with which the other form works."""
+    return eigh_bytes(sizes.size) if sizes.may_be_singular else factor_bytes(sizes.size, _SMALLEST_TILE)
 
 
 def _strip_rows(sizes: SystemSizes) -> int:
@@ -108,18 +125,26 @@ def _primal_inverse(system: System) -> Inverse:
         weights = spectrum.apply(factors, sum((strip.T @ y[rows] for rows, strip in strips()), np.zeros(1)))
         return np.concatenate([strip @ weights for _, strip in strips()])
 
+    def inside(y: Array) -> Array:
+        return filtered(inverse * spectrum.inverse_values(system.ridge), y)
+
+    def leverages(views: int) -> Array:
+        basis, blocks = spectrum.vectors * np.sqrt(spectrum.inverse_values(system.ridge) * (inverse > 0)), []
+        for rows in spans(system.size // views, _strip_rows(system.sizes) // views):
+            starts = range(0, system.size, system.size // views)
+            parts = np.stack([root.rows(slice(at + rows.start, at + rows.stop)) @ basis for at in starts], axis=1)
+            blocks.append(np.vecdot(parts[:, None], parts[:, :, None]))
+        return np.concatenate(blocks)
+
     def solve(y: Array) -> Array:
-        inside = filtered(inverse * spectrum.inverse_values(system.ridge), y)
-        if system.may_be_singular:
-            return inside
         # Woodbury's identity would divide the rounding error of a good fit by the ridge. Projecting twice removes it.
         outside = y - filtered(inverse, y)
-        return inside + (outside - filtered(inverse, outside)) / system.ridge
+        return inside(y) + (outside - filtered(inverse, outside)) / system.ridge
 
     if system.may_be_singular:
-        return Inverse(solve, True, None)
+        return Inverse(inside, True, None)
     log_det = system.size * np.log(system.ridge) + np.log1p(spectrum.values * (inverse > 0) / system.ridge).sum()
-    return Inverse(solve, False, float(log_det))
+    return Inverse(solve, False, float(log_det), primal=Primal(inside, leverages))
 
 
 class Factor:
