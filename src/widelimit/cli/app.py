@@ -137,6 +137,26 @@ def predict(
 
 
 @_command
+def audit(
+    data: Data,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help=_FORMATS)] = None,
+    report: Annotated[
+        Path | None, Option(metavar="FILE.html", help="Also write a page that shows the suspects and the duplicates.")
+    ] = None,
+    target: Target = None,
+    *,
+    recipe: Recipe,
+    reading: Reading,
+    placement: Placement,
+    as_json: AsJson = False,
+) -> Outcome | None:
+    """List DATA's samples, with those whose labels are most likely wrong first, and mark the duplicates."""
+    from widelimit.cli.auditing import run_audit
+
+    return run_audit(reading.request(data, target), output, report, recipe, placement, as_json=as_json)
+
+
+@_command
 def distill(
     data: Data,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE.npz", help="Their model and picture go beside it.")],

@@ -11,7 +11,7 @@ from widelimit._util.checks import real_number
 from widelimit._util.errors import WidelimitError
 from widelimit._util.extras import require_extra
 from widelimit.auto.distilled import fit_distilled
-from widelimit.cli.fitting import check_output, name_source, read_for, unfitted_model
+from widelimit.cli.fitting import check_output, input_files, name_source, read_for, unfitted_model
 from widelimit.cli.flags import Distilling, Placement, Recipe
 from widelimit.cli.output import Outcome, say, score_text
 from widelimit.data.request import Request
@@ -29,7 +29,7 @@ def run_distill(request: Request, output: Path, flags: Distilling) -> Outcome:
     model = unfitted_model(recipe, Placement(engine=flags.engine, memory=flags.memory, no_cache=True))
     saved, picture, checkpoint = (output.with_name(f"{output.name}.{end}") for end in ("wl", "png", "checkpoint"))
     for path in (output, saved, picture, checkpoint):
-        check_output(path, request.path, *(Path(name) for name in (recipe.net, request.target) if name))
+        check_output(path, *input_files(request, recipe))
     require_extra("torch", "torch")
 
     model, data, y = read_for(model, request, recipe)

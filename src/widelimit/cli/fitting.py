@@ -41,15 +41,14 @@ _MOST_SHARES, _SMALLEST_SHARE = 8, 0.01
 def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Placement) -> Outcome:
     model = unfitted_model(recipe, placement)
     if output:
-        check_output(output, request.path, *(Path(name) for name in (recipe.net, request.target) if name))
+        check_output(output, *input_files(request, recipe))
     elif not placement.dry_run:
         raise WidelimitError("Say where to save the model, with -o MODEL.")
     model, data, y = read_for(model, request, recipe)
     data, groups, order = taken_out(request, recipe, data)
-    suggest_backbone(request, output, recipe, data)
+    suggest_backbone("fit", request, output or Path("model.wl"), recipe, data)
     if placement.dry_run or not output:
-        forecast = forecast_fit(model._prepared(data.x, y, None, groups, order))
-        return dry_run(forecast._replace(memory_bytes=max(forecast.memory_bytes, _reading_bytes(request.path, data))))
+        return dry_fit(model, request, data, y, groups, order)
 
     model.fit(data.x, y, groups=groups, order=order, progress=True)
     name_source(model, request, data)
@@ -74,6 +73,11 @@ def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Pl
     figures = {"n": count, "task": task, "kernel": model.kernel_name_, "held_out": model.held_out_}
     figures |= {"ridge": model.ridge_, "solver": solver, "residual": model.residual_, "converged": model.converged_}
     return Outcome(lines, {**figures, "importances": shares or None, "model": str(output)})
+
+
+def dry_fit(model: AutoModel, request: Request, data: Data, y: Array, groups: object, order: object) -> Outcome:
+    forecast = forecast_fit(model._prepared(data.x, y, None, groups, order))
+    return dry_run(forecast._replace(memory_bytes=max(forecast.memory_bytes, _reading_bytes(request.path, data))))
 
 
 def read_for(model: AutoModel, request: Request, recipe: Recipe) -> tuple[AutoModel, Data, Array]:
@@ -118,6 +122,10 @@ def read_labelled(request: Request) -> tuple[Data, Array]:
     if data.y.dtype.kind != "U":
         real_array(f"The target in {request.path}", data.y)
     return data, data.y
+
+
+def input_files(request: Request, recipe: Recipe) -> list[Path]:
+    return [request.path, *(Path(name) for name in (recipe.net, request.target) if name)]
 
 
 def check_output(output: Path, *inputs: Path) -> None:

@@ -1,4 +1,4 @@
-"""What `fit` suggests, and does not do unasked."""
+"""What `fit` and `audit` suggest, and do not do unasked."""
 
 import shlex
 from pathlib import Path
@@ -13,7 +13,7 @@ _BACKBONE = "facebook/dinov2-small"
 _FEW_PHOTOS, _SMALLEST_PHOTO = 5000, 24
 
 
-def suggest_backbone(request: Request, output: Path | None, recipe: Recipe, data: Data) -> None:
+def suggest_backbone(command: str, request: Request, output: Path | None, recipe: Recipe, data: Data) -> None:
     x = data.x
     if recipe.backbone is not None or not (isinstance(x, np.ndarray) and x.ndim == 4 and x.shape[3] == 3):
         return
@@ -26,5 +26,5 @@ def suggest_backbone(request: Request, output: Path | None, recipe: Recipe, data
         flags += [flag("ignore", name) for name in recipe.ignore or ()]
         path = f"./{request.path}" if str(request.path).startswith("-") else str(request.path)
         say("On a few photos, a pretrained model does far better. With the extra 'pretrained', this downloads one:")
-        start = shlex.join(["widelimit", "fit", path, "-o", str(output or "model.wl")])
+        start = shlex.join(["widelimit", command, path, *(["-o", str(output)] if output else [])])
         say("  " + " ".join([start, *flags, flag("backbone", _BACKBONE)]))

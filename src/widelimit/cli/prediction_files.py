@@ -18,7 +18,7 @@ from widelimit._util.atomic import replacing
 from widelimit.cli.output import as_text
 from widelimit.data.limits import at_most
 
-Cell: TypeAlias = str | float
+Cell: TypeAlias = str | float | None
 Columns: TypeAlias = list[tuple[str, Sequence[Cell]]]
 
 _NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
@@ -38,10 +38,10 @@ def check_length(path: Path, count: int) -> None:
         at_most(_SHEET_ROWS - 1, count, "rows of predictions", f"The sheet in {path}", _OTHER_FORMAT)
 
 
-def save_columns(path: Path, columns: Columns) -> None:
+def save_columns(path: Path, columns: Columns, title: str = "Predictions") -> None:
     with replacing(path) as temporary:
         if (form := format_of(path)) == "Excel":
-            temporary.write_bytes(_workbook(path, columns))
+            temporary.write_bytes(_workbook(path, columns, title))
         elif form == "Parquet":
             pq.write_table(pa.table([cells for _, cells in columns], [name for name, _ in columns]), temporary)
         else:
@@ -74,14 +74,14 @@ def _inert(cell: Cell, unquoted: str) -> Cell:
     return re.sub(rf"(^|[{unquoted}])(?=\s*[=+@-])", r"\1'", cell).replace("\r", "\n")
 
 
-def _workbook(path: Path, columns: Columns) -> bytes:
+def _workbook(path: Path, columns: Columns, title: str) -> bytes:
     import xlsxwriter  # only here, so that other formats start sooner
 
     at_most(_SHEET_COLUMNS, len(columns), "columns", f"The sheet in {path}", _OTHER_FORMAT)
     content = io.BytesIO()
     options = {"constant_memory": True, "nan_inf_to_errors": True, "use_zip64": True}
     with xlsxwriter.Workbook(content, options) as workbook:
-        sheet = workbook.add_worksheet("Predictions")
+        sheet = workbook.add_worksheet(title)
         for number, row in enumerate(_rows(columns)):
             for at, cell in enumerate(row):
                 if not isinstance(cell, str) and not (isinstance(cell, int) and abs(cell) >= 1e15):  # Excel's digits

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple, Self, TypeAlias
 
+import numpy as np
+
 from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, one_of, whole_number
 from widelimit._util.errors import FileFormatError, WidelimitError, explained
@@ -56,6 +58,14 @@ class Data(NamedTuple):
     files: list[str] | None = None  # of each sample
     conventions: Conventions = UNKNOWN
     rows: Array | None = None  # each sample's place among a table's rows, some of which may have been skipped
+    lines: Array | None = None  # where each begins in a text file, or its row in a sheet, counting from 1
+    cells: "pd.DataFrame | None" = None  # on request, all the samples' columns as the table's file spells them
+    originals: "Inputs | None" = None  # a folder's `Pictures`, at their own sizes
+
+    @property
+    def row_numbers(self) -> Array:
+        """By which a user finds the samples: their lines, or in a file that has none, their places from 0."""
+        return next((known for known in (self.lines, self.rows) if known is not None), np.arange(len(self.x)))
 
 
 @dataclass(frozen=True)
@@ -80,6 +90,7 @@ class Request:
     ignore: tuple[str, ...] = ()
     keep: tuple[str, ...] = ()  # as columns, though the file calls them its index
     groups: str | None = None  # a column whose values are names, if the table has it
+    spelled: bool = False  # keep the cells' text too, which takes many times the memory of their values
     # What a fitted model knows of its tables
     kinds: Mapping[str, str] = field(default_factory=dict)
     input_names: tuple[str, ...] = ()

@@ -169,6 +169,11 @@ class TableEncoding(Saved):
         return np.concatenate(parts).repeat(self._sizes)[self.gains > 0]
 
     @property
+    def are_ranks(self) -> Array:
+        """For each output of `transform`."""
+        return np.isin(np.flatnonzero(self.gains > 0) - len(self.medians), np.arange(len(self.ranked)))
+
+    @property
     def _sizes(self) -> list[int]:
         singles = len(self.medians) * (1 if self.ranges is None else 2) + len(self.ranked) + len(self.flagged)
         return [1] * singles + list(map(len, self.categories)) + [text.directions.shape[1] for text in self._texts]
