@@ -91,7 +91,9 @@ def test_a_workbook_has_its_sheets_rows_and_text_stays_text():
     assert listed("in.xlsx --net mlp").iloc[0, :3].tolist() == ["18", "'@b", "'=1+1"]
     counts = json.loads(run("in.xlsx --net mlp -o out.xlsx --json").stdout)
     assert (counts["n"], counts["disputed"], counts["duplicate_sets"]) == (90, 1, 0)
-    assert CalamineWorkbook.from_path("out.xlsx").get_sheet_by_name("Audit").to_python()[1][:3] == [18, "@b", "=1+1"]
+    assert CalamineWorkbook.from_path("out.xlsx").get_sheet_by_name("Audit", load_merged_cells=False).to_python()[1][
+        :3
+    ] == [18, "@b", "=1+1"]
 
 
 def with_copies(frame):

@@ -15,7 +15,7 @@ from widelimit._util.errors import WidelimitError
 from widelimit._util.progress import Progress, tracked
 from widelimit._util.ragged import Ragged
 from widelimit.auto.averaging import add_members
-from widelimit.auto.backbones import reduced
+from widelimit.auto.backbones import as_pictures, reduced
 from widelimit.auto.base import AutoModel
 from widelimit.auto.holding_out import checked_dependence
 from widelimit.data.duplicates import NEIGHBOURS, Duplicates, sketched
@@ -75,7 +75,7 @@ def find_duplicates(model: AutoModel, x: Inputs, y: Array) -> Duplicates:
         numbers = used.groupby(list(used), dropna=False, observed=True).ngroup().to_numpy()
         return Duplicates.among(numbers, job.x[:, ~job.encoding.are_ranks])  # a rank jumps where many values are equal
     if job.embedder:
-        return Duplicates.among(*sketched(reduced(job.x, _COMPARED_SIDE)))
+        return Duplicates.among(*sketched(reduced(as_pictures(job.x), _COMPARED_SIDE)))
     if isinstance(job.x, Ragged) or model._recipe.embeds:
         return Duplicates.among(Samples(job.x).numbers, None)
     if job.x.ndim == 4:
