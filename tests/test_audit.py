@@ -55,7 +55,7 @@ def test_changed_labels_of_digits_come_first():
     rng, count = np.random.default_rng(0), len(DIGITS.target)
     changed = rng.permutation(count) < count // 10
     np.savez("digits.npz", x=DIGITS.data, y=(DIGITS.target + changed * rng.integers(1, 10, count)) % 10)
-    found = listed("digits.npz")
+    found = listed("digits.npz --net mlp")
     rows = found["row"].astype(int).to_numpy()
     assert list(found)[:4] == ["row", "label", "suggestion", "score"]
     assert sorted(rows) == list(range(count))

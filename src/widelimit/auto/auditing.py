@@ -112,7 +112,7 @@ class _Job(NamedTuple):
             try:
                 return self._left_out(rows), "leave-one-out"
             except WidelimitError as error:
-                _log.info("%s folds stand in for leave-one-out: %s", _FOLDS, error)
+                _log.info("Folds stand in for leave-one-out. %s", error)
         folds, outputs = _folds(dependence, len(rows), self.model.seed), []
         kind = " of whole groups" if dependence.groups is not None else " of successive samples" * bool(dependence)
         _log.info("Holding out each of %s.", method := f"{folds.max() + 1} folds{kind}")
@@ -124,7 +124,7 @@ class _Job(NamedTuple):
 
     def _left_out(self, rows: Array) -> Array:
         estimator, fitted = self.model.estimator_, np.isin(rows, self._fitted)
-        own = self._widened(estimator, estimator.leave_one_out_)
+        own = self._widened(estimator, estimator._left_out(self.progress).outputs)
         outputs = np.empty((len(rows), own.shape[1]))
         outputs[fitted] = own
         if not fitted.all():  # beyond the limit
@@ -159,8 +159,7 @@ class _Job(NamedTuple):
     def _widened(self, estimator: Any, outputs: Array) -> Array:
         """With a column for each target or class. A class that the fit lacked gets the target of a wrong one."""
         if self.classes is None:
-            return outputs.reshape(len(outputs), -1)
-        outputs = np.column_stack([-outputs, outputs]) / 2 if outputs.ndim == 1 else outputs
+            return outputs
         result = np.full((len(outputs), len(self.classes)), -1 / outputs.shape[1])
         result[:, np.searchsorted(self.classes, estimator.classes_)] = outputs
         return result

@@ -22,7 +22,7 @@ from widelimit.views.reporting import check_destination
 def run_audit(
     request: Request, output: Path | None, report: Path | None, recipe: Recipe, placement: Placement, *, as_json: bool
 ) -> Outcome | None:
-    model = unfitted_model(recipe, placement)
+    model = unfitted_model(recipe, replace(placement, no_cache=True))  # no later command could use the factor
     if output:
         check_output(output, *input_files(request, recipe))
     elif as_json and not placement.dry_run:
