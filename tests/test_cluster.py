@@ -45,6 +45,7 @@ def test_a_regressor_and_its_error_bars(client, tmp_path, kernel, stored):
     assert_close(shared.predict(X[120:]), mean, 1e-4)
     assert_close(shared.predict(X[120:], return_std=True), [mean, std], 1e-4)
     assert_close(shared.predict(X[120:121]), mean[:1], 1e-4)
+    assert_close(shared.influence(X[120:122]), alone.influence(X[120:122]), 1e-3)
     assert_close(shared.set_params(client=None).predict(X[120:], return_std=True), [mean, std], 1e-4)
 
 

@@ -62,6 +62,9 @@ def test_it_keeps_all_rows_and_is_saved_whole(model, tmp_path):
     x, _ = detailed(6000, 0)
     assert model.most_similar(x[::500], 1)[0].ravel().tolist() == list(range(0, 6000, 500))
     assert model.feature_importances_.min() > 0.1
+    assert not hasattr(model, "leave_one_out_")
+    with pytest.raises(wl.WidelimitError, match="a large table's centres"):
+        model.influence(x[:1])
     wl.save(model, tmp_path / "model.wl")
     assert b"estimators.members" not in pickle.dumps(model)
     expected = model.predict(x[:50], return_std=True)

@@ -121,7 +121,8 @@ def test_mistakes_are_pictures_for_images_and_a_table_for_rows():
     model = wl.KernelClassifier(wl.Rbf(500), ridge=1e-3).fit(images, list("aabbcc"))
     figure = wl.plot.mistakes(model, images, list("aabacc"))
     assert figure.layout.annotations[0].text == "<b>true a<br>predicted b</b>"
-    assert len(figure.layout.images) == 6
+    influence = model.influence(images[[3]])[0]
+    assert len(figure.layout.images) == 1 + np.count_nonzero(influence[:, 1] > influence[:, 0])
     for picture in figure.layout.images[:2]:  # the sample, and itself among the training samples
         pixels = Image.open(io.BytesIO(base64.b64decode(picture.source.split(",")[1])))
         assert np.array_equal(np.asarray(pixels)[::12, ::12], images[3])

@@ -196,6 +196,16 @@ def test_the_commands(layout, vit, tmp_path, monkeypatch):
     assert [row["prediction"] for row in rows] == list(Y if layout == "parquet" else np.sort(Y))
 
 
+def test_a_picture_leaves_with_its_averaged_mirror(vit):
+    model = fitted(flips=True, ridge=0.1)
+    whole, without = (
+        model.decision_function(X[:2]),
+        fitted(X[1:], Y[1:], flips=True, ridge=0.1).decision_function(X[:2]),
+    )
+    np.testing.assert_allclose(model.influence(X[:2])[:, 0], whole - without, atol=1e-4)
+    np.testing.assert_allclose(model.leave_one_out_[0], without[0], atol=1e-4)
+
+
 def test_a_model_file_follows_its_weights_and_refuses_others(vit, tmp_path):
     wl.save(model := fitted(), "m.wl")
     np.savez("new.npz", x=NEW, y=NEW_Y)

@@ -101,7 +101,7 @@ def test_the_standard_error_is_the_spread_over_test_sets():
     assert stated == pytest.approx(np.sqrt(np.mean(errors**2, axis=(1, 2))).std(), rel=0.07)
 
 
-def test_pictures_come_with_their_most_similar_training_pictures(browser):
+def test_pictures_come_with_the_training_pictures_that_caused_the_mistake(browser):
     images, digits = (255 * (load_digits().images > 7)).astype(np.uint8), load_digits().target
     x, y, new, truth = images[:50, ..., None], digits[:50].astype(str), images[300:360], digits[300:360].astype(str)
     model = wl.KernelClassifier(wl.Rbf(900), solver=wl.Boosting(10)).fit(x, y)
@@ -112,7 +112,13 @@ def test_pictures_come_with_their_most_similar_training_pictures(browser):
     shares, predicted = model.predict_proba(new[..., None]), model.predict(new[..., None])
     accuracy, leads = np.mean(predicted == truth), shares.max(axis=1) - shares[np.arange(60), digits[300:360]]
     worst = leads.argmax()
-    similarity = np.exp(-np.square(x[..., 0] - new[worst].astype(float)).sum(axis=(1, 2)) / (2 * 900**2))
+    kernel, sample = wl.Rbf(900), new[[worst], ..., None]
+    leading = 1.0 * (y == predicted[worst]) - (y == truth[worst])  # the wrong class's output, less the true one's
+    whole, *without = (
+        wl.KernelRegressor(kernel, ridge=model.ridge_).fit(x, leading, np.arange(50) != at).predict(sample)[0]
+        for at in range(-1, 50)
+    )
+    pushes = np.maximum(whole - np.array(without), 0)
     with opened(browser, viewport=PHONE) as page:
         error = 100 * np.sqrt(accuracy * (1 - accuracy) / 60)
         assert headline(page)["accuracy ± standard error"] == f"{accuracy:.1%} ± {error:.1f}"
@@ -126,9 +132,39 @@ def test_pictures_come_with_their_most_similar_training_pictures(browser):
         assert texts(first, "h3, b") == [f"{truth[worst]}/{worst:03}.png", truth[worst], predicted[worst]]
         sources = first.locator("img").evaluate_all("all => all.map(image => image.src.split(',')[1])")
         own, *others = (np.asarray(Image.open(io.BytesIO(base64.b64decode(one))))[::12, ::12] for one in sources)
-        nearest = np.argsort(-similarity, kind="stable")[:5]
-        assert np.array_equal([own, *others], [new[worst], *images[nearest]])
-        assert texts(first, "figcaption div") == [text for at in nearest for text in (y[at], f"{similarity[at]:.3f}")]
+        causes, captions = np.argsort(-pushes)[:5], texts(first, "figcaption div")
+        assert np.array_equal([own, *others], [new[worst], *images[causes]])
+        assert captions[::2] == list(y[causes])
+        assert_allclose([float(text[:-1]) for text in captions[1::2]], 100 * pushes[causes] / pushes.sum(), atol=0.51)
+        assert "pushed it furthest" in page.inner_text("#mistakes p")
+
+
+@pytest.mark.parametrize("sign", [1, -1])
+def test_a_wrong_target_is_shown_as_the_cause_although_others_are_nearer(sign):
+    x, new = np.arange(30.0)[:, None], np.array([[12.4]])
+    model = wl.KernelRegressor(wl.Rbf(5), ridge=0.5).fit(x, np.column_stack([x, sign * 40 * (x == 15)]))
+    table = wl.plot.mistakes(model, new, [[12.4, 0]]).data[0]
+    assert table.header.values[3] == "<b>training samples that caused it</b>"
+    assert re.match(r"row 15: −?40(\.0+)?, share \d\d+%", table.cells.values[3][0])
+
+
+@pytest.mark.parametrize(
+    ("count", "settings", "reason"),
+    [
+        (40, {"solver": wl.GradientFlow(9.0)}, "a flow that stops early"),
+        (900, {"memory": "4MB"}, "Allow more memory"),
+        (10_001, {"kernel": wl.Linear()}, "more than 10,000 training samples"),
+    ],
+)
+def test_without_influence_the_page_has_the_most_similar_samples_and_says_so(count, settings, reason):
+    angles = np.linspace(0, 3, count)
+    x = np.column_stack([np.cos(angles), np.sin(angles)])
+    model = wl.KernelRegressor(**{"kernel": wl.Rbf(1), "ridge": 1} | settings).fit(x, angles)
+    wl.plot.report(model, x[[7]], [50], "report.html")
+    page = " ".join(Path("report.html").read_text("utf-8").split('<section id="mistakes">')[1][:3000].split())
+    assert all(text in page for text in (reason, "finds most similar", "<th>similarity</th>"))
+    assert set(re.findall(r'<tr> <td class="nowrap">(\d+)', page)) == {"6", "7", "8"}
+    assert wl.plot.mistakes(model, x[[7]], [50]).data[0].header.values[3] == "<b>most similar training samples</b>"
 
 
 def test_names_stay_text(browser):
@@ -205,7 +241,8 @@ def test_the_test_kernel_is_computed_once():
     for model, y, answers in ((wl.KernelRegressor, Y, truth), (wl.KernelClassifier, Y > 0, truth > 0)):
         fitted, Counting.entries = model(Counting()).fit(X, y), 0
         wl.plot.report(fitted, new, answers, "report.html")
-        assert Counting.entries == (500 + 12) * 60
+        again = Counting.entries - (500 + 12) * 60  # for influence: a classifier has not kept its training matrix
+        assert again == 0 if model is wl.KernelRegressor else 60 * 61 / 2 <= again <= 60 * 60
 
 
 @pytest.mark.parametrize("name", ["classifier_v1", "regressor_v1", "patches_v1"])
@@ -300,13 +337,15 @@ def test_a_sum_of_kernels_is_described_and_reported():
     result = run("evaluate", "model.wl", "data.npz", "--report", "report.html", "--engine", "reference", "--json")
     assert json.loads(result.stdout)["rmse"] == pytest.approx(np.sqrt(np.mean((model.predict(X[1::2]) - Y[1::2]) ** 2)))
     page = Path("report.html").read_text("utf-8")
-    assert all(text in page for text in ("0.5 * Rbf(sigma=1.0) * Linear() + Kernel(", "inside the 95%", "similarity"))
+    assert all(text in page for text in ("0.5 * Rbf(sigma=1.0) * Linear() + Kernel(", "inside the 95%", ">share<"))
 
 
 def test_a_sum_with_a_plain_function_has_no_intervals_and_no_similar_samples():
     model = wl.KernelRegressor(wl.Rbf(1.0) + (lambda a, b: a @ b.T), ridge=0.1).fit(X, Y)
     wl.plot.report(model, X, Y, "report.html")
     assert "The kernel has no method diag(x)." in Path("report.html").read_text("utf-8")
+    assert all("share" in cell for cell in wl.plot.mistakes(model, X, Y).data[0].cells.values[3])
+    model.set_params(solver=wl.GradientFlow(9.0)).fit(X, Y)
     assert set(wl.plot.mistakes(model, X, Y).data[0].cells.values[3]) == {""}
 
 

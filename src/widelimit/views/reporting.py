@@ -37,8 +37,8 @@ def report(
 ) -> None:
     """Write one self-contained HTML page on how a fitted model does on (x, y).
 
-    It has the score and its standard error, a plot of the predictions, the worst mistakes with their most similar
-    training samples, the ridge search and the solver's convergence, and the model's settings.
+    It has the score and its standard error, a plot of the predictions, the worst mistakes with the training
+    samples that caused them, the ridge search and the solver's convergence, and the model's settings.
     """
     destination = file_path("path", path)
     check_destination(destination)
@@ -70,7 +70,7 @@ def write_report(
         version=__version__,
         classifies=isinstance(evaluation, Classified),
         results=_of_classes(evaluation) if isinstance(evaluation, Classified) else _of_numbers(evaluation),
-        mistakes=worst_mistakes(evaluation, _MISTAKES, progress),
+        **worst_mistakes(evaluation, _MISTAKES, progress)._asdict(),
         shares=list(model.auto._ranked_importances().items()) if model.auto else [],
         most_shares=_MOST_SHARES,
         fit=_of_the_fit(model),

@@ -1,4 +1,4 @@
-"""The worst mistakes of an evaluation, each with the training samples that the kernel finds most like it."""
+"""The worst mistakes of an evaluation, each with the training samples that caused it, or else those most like it."""
 
 import base64
 import io
@@ -13,16 +13,18 @@ from PIL import Image
 from scipy.sparse import csr_array
 
 from widelimit._util.checks import Array
+from widelimit._util.errors import WidelimitError
 from widelimit._util.progress import Progress
 from widelimit._util.ragged import Graph, Ragged, as_ragged_if_needed
 from widelimit._util.rows import SparseRows, is_sparse, plain
 from widelimit.auto.backbones import as_pictures, reduced
 from widelimit.data.request import Inputs
-from widelimit.views.evaluation import Classified, Evaluation, Label, Regressed
+from widelimit.views.evaluation import Classified, Evaluation, Fitted, Label, Regressed
 from widelimit.views.sheets import are_pictures
 from widelimit.views.theme import number_text
 
-_SIMILAR_PICTURES, _SIMILAR_ROWS = 5, 3
+_SHOWN_PICTURES, _SHOWN_ROWS = 5, 3
+_MOST_FACTORED = 10_000  # training samples; influence needs their whole matrix, which costs as much as the fit
 _MOST_COLUMNS = 8
 _LARGEST_SIDE = 96
 
@@ -30,7 +32,7 @@ _LARGEST_SIDE = 96
 @dataclass(frozen=True)
 class Neighbour:
     row: int  # of the training data
-    similarity: str
+    score: str  # its share of the push towards the mistake, or its similarity
     target: str | None  # older model files lack it
     picture: str | None
 
@@ -47,39 +49,71 @@ class Mistake:
     neighbours: list[Neighbour]
 
 
-def worst_mistakes(evaluation: Evaluation, count: int, progress: Progress) -> list[Mistake]:
+class Worst(NamedTuple):
+    mistakes: list[Mistake]
+    why_no_influence: str | None = None  # the neighbours are then the most similar samples
+
+
+_Scored = list[dict[int, str]]  # for each mistake, rows of `x_train_` and their scores, best first
+
+
+def worst_mistakes(evaluation: Evaluation, count: int, progress: Progress) -> Worst:
     rows, samples, estimator = evaluation.worst(count), evaluation.samples, evaluation.model.estimator
     if not len(rows):
-        return []
+        return Worst([])
     inputs = _taken(samples.inputs, rows)
+    verdicts = [
+        (_of_class(evaluation, row) if isinstance(evaluation, Classified) else _of_number(evaluation, row))
+        for row in rows
+    ]
     shown, trained = _pictures(evaluation, rows, inputs)
     pictured = bool(shown)
-    similar, similarities = np.empty((len(rows), 0), int), np.empty((len(rows), 0))
-    if evaluation.model.has_diagonal:
-        wanted = min(_SIMILAR_PICTURES if pictured else _SIMILAR_ROWS, len(estimator.support_))
-        similar, similarities = estimator.most_similar(inputs, wanted, progress=progress)
-    paint = _painter(*shown, *(() if trained is None else trained[similar.ravel()])) if pictured else None
+    wanted, reason = min(_SHOWN_PICTURES if pictured else _SHOWN_ROWS, len(estimator.support_)), None
+    try:
+        others = _causes(evaluation.model, inputs, np.array([one.wrong_way for one in verdicts]), wanted, progress)
+    except WidelimitError as error:
+        others, reason = _most_similar(evaluation.model, inputs, wanted, progress), str(error)
+    places = [other for scores in others for other in scores]
+    paint = _painter(*shown, *(trained[places] if trained is not None and places else ())) if pictured else None
     known, training_rows = estimator.y_train_, evaluation.model.training_rows
     identifiers = encoding.identifiers if (encoding := evaluation.model.encoding) else ()
 
     mistakes = []
-    for at, row in enumerate(rows):
-        verdict = _of_class(evaluation, row) if isinstance(evaluation, Classified) else _of_number(evaluation, row)
+    for at, (row, verdict) in enumerate(zip(rows, verdicts, strict=True)):
         neighbours = [
             Neighbour(
                 int(training_rows[other]),
-                similarity_text(similarity),
+                score,
                 None if known is None else verdict.spell(known[other]),
                 paint(trained[other]) if paint and trained is not None else None,
             )
-            for other, similarity in zip(similar[at], similarities[at], strict=True)
+            for other, score in others[at].items()
         ]
         label, cells = samples.labels[row], [] if pictured else _cells(samples.given, row, identifiers)
         name = label if isinstance(label, str) else f"sample {label}"
         truth, predicted = map(verdict.spell, (verdict.truth, verdict.predicted))
         picture = paint(shown[at]) if paint else None
         mistakes.append(Mistake(name, verdict.target, truth, predicted, verdict.confidence, picture, cells, neighbours))
-    return mistakes
+    return Worst(mistakes, reason)
+
+
+def _causes(model: Fitted, inputs: Array, wrong_ways: Array, count: int, progress: Progress) -> _Scored:
+    """Those that pushed each prediction furthest the wrong way, with their shares of the push of all that did."""
+    estimator = model.auto._of_real_samples() if model.auto else model.estimator
+    if len(estimator.support_) > _MOST_FACTORED and not estimator._why_no_influence():
+        raise WidelimitError(f"For more than {_MOST_FACTORED:,} training samples, it is computed only by influence(X).")
+    pushes = estimator._influence(estimator._matching(inputs), wrong_ways, progress).clip(0)
+    return [
+        {at: _share_text(push[at] / push.sum()) for at in np.argsort(-push, kind="stable")[:count] if push[at]}
+        for push in pushes
+    ]
+
+
+def _most_similar(model: Fitted, inputs: Array, count: int, progress: Progress) -> _Scored:
+    if not model.has_diagonal:
+        return [{}] * len(inputs)
+    found = zip(*model.estimator.most_similar(inputs, count, progress=progress), strict=True)
+    return [dict(zip(rows, map(similarity_text, similarities), strict=True)) for rows, similarities in found]
 
 
 def _pictures(evaluation: Evaluation, rows: Array, inputs: Array) -> tuple[list[Array], Array | None]:
@@ -104,12 +138,15 @@ class _Verdict(NamedTuple):
     predicted: Label | Array
     spell: Callable[[Label | Array], str]  # these two, and the targets of training samples
     confidence: str
+    wrong_way: Array  # the weights of the outputs in a sum that grows with the mistake
     target: str | None = None
 
 
 def _of_class(evaluation: Classified, row: int) -> _Verdict:
     shares, names = evaluation.probabilities[row], evaluation.classes
-    return _Verdict(names[evaluation.truth[row]], names[shares.argmax()], str, f"p = {shares.max():.2f}")
+    truth, predicted, outputs = evaluation.truth[row], shares.argmax(), np.arange(len(shares))
+    wrong_way = 1.0 * (outputs == predicted) - (outputs == truth)
+    return _Verdict(names[truth], names[predicted], str, f"p = {shares.max():.2f}", wrong_way)
 
 
 def _of_number(evaluation: Regressed, row: int) -> _Verdict:
@@ -119,6 +156,7 @@ def _of_number(evaluation: Regressed, row: int) -> _Verdict:
         predicted,
         lambda targets: number_text(float(np.ravel(targets)[at]), abs(truth[at] - predicted[at])),
         "" if evaluation.std is None else f"std {number_text(evaluation.std[row, at])}",
+        np.sign(predicted - truth) * (np.arange(len(truth)) == at),
         evaluation.targets[at] if len(evaluation.targets) > 1 else None,
     )
 
@@ -160,6 +198,10 @@ def _painter(*samples: Array) -> Callable[[Array], str]:
         return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
 
     return paint
+
+
+def _share_text(share: float) -> str:
+    return f"{share:.0%}" if share >= 0.0995 else f"{share:.1%}"
 
 
 def similarity_text(similarity: float) -> str:

@@ -12,38 +12,41 @@ from widelimit.views.evaluation import Model, evaluate
 from widelimit.views.worst import Mistake, Neighbour, worst_mistakes
 
 _MARGIN = {"l": 4, "r": 4, "t": 28, "b": 4}
+_CAUSES, _SIMILAR = ("training samples that caused it", "share"), ("most similar training samples", "similarity")
 
 
 def mistakes(
     model: Model | Pipeline, x: Inputs, y: ArrayLike, *, count: int = 8, progress: Progress = None
 ) -> "theme.Figure":
-    """A fitted model's `count` worst mistakes on (x, y), each with its most similar training samples.
+    """A fitted model's `count` worst mistakes on (x, y), each with the training samples that caused it.
 
-    Images are shown as pictures, and other samples in a table. For classes, the worst are the most confident.
+    Those have the largest shares of the `influence` towards the wrong answer. Where that is not to be had, they are
+    the most similar ones, and the figure says so. Images are shown as pictures, and other samples in a table. For
+    classes, the worst are the most confident.
     """
     require_extra("plot", "plotly")
     count = whole_number("count", count)
-    worst = worst_mistakes(evaluate(model, x, y, progress), count, progress)
+    worst, why_no_influence = worst_mistakes(evaluate(model, x, y, progress), count, progress)
     if not worst:
         return theme.figure([], note="No mistakes", height=80)
-    return _gallery(worst) if worst[0].picture else _table(worst)
+    return (_gallery if worst[0].picture else _table)(worst, *(_SIMILAR if why_no_influence else _CAUSES))
 
 
-def _gallery(worst: list[Mistake]) -> "theme.Figure":
+def _gallery(worst: list[Mistake], heading: str, measure: str) -> "theme.Figure":
     images, captions = [], []
     for row, mistake in enumerate(worst):
         verdict = f"<b>true {theme.literal(mistake.truth, 14)}<br>predicted {theme.literal(mistake.predicted, 14)}</b>"
-        others = [(other.picture, _neighbour_text(other, "<br>")) for other in mistake.neighbours]
+        others = [(other.picture, _neighbour_text(other, measure, "<br>")) for other in mistake.neighbours]
         for column, (picture, caption) in enumerate([(mistake.picture, verdict), *others]):
             place = {"x": column, "xref": "x", "yref": "y", "xanchor": "center", "yanchor": "top"}
             images.append({"source": picture, "y": row, "sizex": 0.9, "sizey": 0.65, **place})
             captions.append({"text": caption, "y": row + 0.66, "showarrow": False, "font": {"size": 11}, **place})
-    columns = 1 + len(worst[0].neighbours)
+    columns = 1 + max(len(mistake.neighbours) for mistake in worst)
     return theme.figure(
         [],
         theme.HIDDEN | {"range": [-0.6, columns - 0.5]},
         theme.HIDDEN | {"range": [len(worst), 0]},
-        "Each mistake, and its most similar training samples",
+        f"Each mistake, and the {heading}",
         images=images,
         annotations=captions,
         height=40 + 140 * len(worst),
@@ -51,14 +54,14 @@ def _gallery(worst: list[Mistake]) -> "theme.Figure":
     )
 
 
-def _table(worst: list[Mistake]) -> "theme.Figure":
-    header = ["sample", "true", "predicted", "most similar training samples"]
+def _table(worst: list[Mistake], heading: str, measure: str) -> "theme.Figure":
+    header = ["sample", "true", "predicted", heading]
     rows = [
         [
             theme.literal(mistake.sample if mistake.target is None else f"{mistake.sample}, {mistake.target}"),
             theme.literal(mistake.truth),
             theme.literal(mistake.predicted) + (f" ({mistake.confidence})" if mistake.confidence else ""),
-            "<br>".join(f"row {other.row}: {_neighbour_text(other, ', ')}" for other in mistake.neighbours),
+            "<br>".join(f"row {other.row}: {_neighbour_text(other, measure, ', ')}" for other in mistake.neighbours),
         ]
         for mistake in worst
     ]
@@ -72,6 +75,6 @@ def _table(worst: list[Mistake]) -> "theme.Figure":
     return theme.figure([trace], height=80 + 68 * len(worst), margin=_MARGIN)
 
 
-def _neighbour_text(neighbour: Neighbour, separator: str) -> str:
+def _neighbour_text(neighbour: Neighbour, measure: str, separator: str) -> str:
     target = [] if neighbour.target is None else [theme.literal(neighbour.target, 14)]
-    return separator.join([*target, f"similarity {neighbour.similarity}"])
+    return separator.join([*target, f"{measure} {neighbour.score}"])
