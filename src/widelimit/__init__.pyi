@@ -11,6 +11,7 @@ from ._util.errors import (
     WidelimitError as WidelimitError,
 )
 from ._util.ragged import Graph as Graph
+from .analysis.attribution import attribute as attribute
 from .analysis.chaos import critical_w_std as critical_w_std
 from .analysis.depth import Propagation as Propagation, propagation as propagation
 from .analysis.distillation.descent import distill as distill
@@ -30,6 +31,7 @@ from .empirical.twin import to_torch as to_torch
 from .estimators.kernel_models import KernelClassifier as KernelClassifier, KernelRegressor as KernelRegressor
 from .kernels.composed import Composed as Composed
 from .features.patch_features import PatchFeatures as PatchFeatures
+from .features.gradients import GradientFeatures as GradientFeatures
 from .features.pretrained import Pretrained as Pretrained
 from .features.random_features import RandomFeatures as RandomFeatures
 from .features.small_networks import SmallNetworks as SmallNetworks

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from widelimit._util.errors import FileFormatError, WidelimitError
 from widelimit._util.ragged import MOST_AXES, Ragged, as_ragged_if_needed, needs_groups, open_shape
-from widelimit._util.rows import SparseRows, dense, is_sparse, not_finite, plain
+from widelimit._util.rows import ModuleRows, SparseRows, dense, is_dataset, is_sparse, not_finite, plain
 
 Array: TypeAlias = NDArray[Any]
 
@@ -65,6 +65,7 @@ def spans(count: int, step: int) -> Iterator[slice]:
 def real_array(name: str, values: object) -> Array:
     """A non-empty array of finite real numbers. It keeps its dtype, so that large byte images are not copied."""
     values = dense(values, name)
+    refuse_dataset(name, values)
     if np.ma.is_masked(values):
         raise WidelimitError(f"{name} has masked values. Fill them in or remove those samples.")
     try:
@@ -77,6 +78,14 @@ def real_array(name: str, values: object) -> Array:
     if array.dtype.kind == "f":
         _check_finite(name, array)
     return array
+
+
+def refuse_dataset(name: str, values: object) -> None:
+    if is_dataset(values):
+        raise WidelimitError(
+            f"{name} is a {type(values).__name__}, which only GradientFeatures and attribute read. Pass its samples as "
+            "an array."
+        )
 
 
 def _check_form(name: str, array: Array) -> None:
@@ -116,6 +125,8 @@ def samples(name: str, values: object) -> Array:
 
     A sparse matrix gives `SparseRows`. Graphs, or samples of unequal size, give `Ragged`.
     """
+    if isinstance(values, ModuleRows):
+        return cast(Array, values)
     if is_sparse(matrix := plain(values)) and matrix.ndim == 2:
         return _sparse_rows(name, matrix)
     if isinstance(values := as_ragged_if_needed(name, values), Ragged):

@@ -8,7 +8,7 @@ import numpy as np
 
 from widelimit._util.edges import check_edges, links, own_edges
 from widelimit._util.errors import WidelimitError
-from widelimit._util.rows import Picks, Rows, is_sparse, nonzero_content, not_finite, real_numbers
+from widelimit._util.rows import ModuleRows, Picks, Rows, is_sparse, nonzero_content, not_finite, real_numbers
 
 MOST_AXES = 4  # of one sample: a volume and its channels
 
@@ -208,6 +208,8 @@ def first_shape(x: Any) -> tuple[int, ...]:
 
 def needs_groups(x1: Any, x2: Any) -> bool:
     """Whether two checked sets cannot be taken as arrays of one shape."""
+    if isinstance(x1, ModuleRows) or isinstance(x2, ModuleRows):
+        return False
     return isinstance(x1, Ragged) or isinstance(x2, Ragged) or x1.shape[1:] != x2.shape[1:]
 
 

@@ -1,6 +1,7 @@
 """Samples that are not one array. They have as much of an array's interface as cutting them into tiles needs."""
 
 import math
+import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self, TypeAlias
@@ -54,6 +55,14 @@ class Rows:
 
     def copy(self) -> Self:
         return self[np.arange(len(self))]
+
+
+class ModuleRows(Rows):
+    """Whatever a PyTorch module takes. Only the module can judge them."""
+
+    def groups(self) -> Iterator[tuple[Picks, Any]]:
+        """Samples that can be one batch: their places, and that batch."""
+        yield slice(None), self.plain
 
 
 @dataclass(frozen=True, eq=False)
@@ -133,6 +142,12 @@ def is_sparse(values: object) -> bool:
     from scipy.sparse import issparse
 
     return issparse(values)
+
+
+def is_dataset(values: object) -> bool:
+    """Whether it is one of PyTorch's Datasets or DataLoaders."""
+    data = sys.modules.get("torch.utils.data")
+    return data is not None and isinstance(values, data.Dataset | data.DataLoader)
 
 
 def plain(x: Any) -> Any:

@@ -7,7 +7,7 @@ import numpy as np
 from distributed import Future
 
 from widelimit._util.checks import Array, spans
-from widelimit._util.progress import Progress, tracked
+from widelimit._util.progress import Advance, Progress, tracked
 from widelimit.cluster.layout import units
 from widelimit.cluster.shards import Shards
 from widelimit.cluster.tasks import Blocks, Diagonal, Operation, Product, Rows, SquaredNorms, Times, TransposedTimes
@@ -87,10 +87,17 @@ class ClusterTable(FeatureTable):
         fits = 8 * self.shape[0] * self.shape[1] <= memory
         return self.take(slice(None), slice(0, self.shape[1])) if available and fits else None
 
+    def gathered(self, dtype: type, progress: Progress) -> Array:
+        with tracked(progress, self.shape[0] * self.shape[1], "Features") as advance:
+            return self._fetched(slice(None), slice(0, self.shape[1]), dtype, advance if progress else None)
+
     def take(self, rows: slice | Array, columns: slice) -> Array:
+        return self._fetched(rows, columns, np.float32, None)
+
+    def _fetched(self, rows: slice | Array, columns: slice, dtype: type, advance: Advance | None) -> Array:
         operation = Rows(np.arange(self.shape[0])[rows], columns)
-        result = np.empty((len(operation.numbers), columns.stop - columns.start), np.float32)
-        self.shards.apply(operation, lambda region, values: result.__setitem__(operation.inside(region), values))
+        result: Array = np.empty((len(operation.numbers), columns.stop - columns.start), dtype)
+        self.shards.apply(operation, lambda at, values: result.__setitem__(operation.inside(at), values), advance)
         return result
 
     def times(self, weights: Array, progress: Progress = None) -> Array:

@@ -9,7 +9,7 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import get_tags
 from sklearn.utils.validation import validate_data
 
-from widelimit._util.checks import Array, real_array, samples
+from widelimit._util.checks import Array, real_array, refuse_dataset, samples
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory
 from widelimit._util.ragged import Ragged, as_ragged_if_needed, open_shape
@@ -85,10 +85,11 @@ def same_shape(estimator: BaseEstimator, x: Array, *, any_size: bool = False) ->
 def _checked(estimator: BaseEstimator, X: Any, memory: Memory, *, reset: bool) -> Array:
     if np.ma.is_masked(X):
         real_array("X", X)  # refuses it, with the remedy
+    refuse_dataset("X", X)
     if isinstance(X, Mapping) and not is_sparse(X):  # one sparse format is a dict
         raise WidelimitError(
-            f"X is a {type(X).__name__} of several inputs, which only a model with an EmpiricalKernel takes, and then "
-            "in both fit and predict. Pass one array or data frame."
+            f"X is a {type(X).__name__} of several inputs, which only a model with an EmpiricalKernel or "
+            "GradientFeatures takes, and then in both fit and predict. Pass one array or data frame."
         )
     if hasattr(X, "columns") and hasattr(X, "sparse") and any(kind.fill_value != 0 for kind in X.dtypes):
         X = X.sparse.to_dense()  # pandas can leave out any one value, and SciPy only 0

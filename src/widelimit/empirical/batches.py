@@ -79,6 +79,11 @@ class Batch:
         return len(self.arrays[0])
 
     @property
+    def outline(self) -> list[object]:
+        """All but the values of a sample."""
+        return [self.form, *((tuple(array.shape[1:]), _dtype(array)) for array in self.arrays)]
+
+    @property
     def integers(self) -> list[int]:
         return [at for at, array in enumerate(self.arrays) if "float" not in _dtype(array)]
 

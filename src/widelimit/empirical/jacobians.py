@@ -2,10 +2,10 @@
 
 import math
 import warnings
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property, partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
@@ -36,6 +36,9 @@ class Jacobians(NamedTuple):
     def of(self, rows: slice | None) -> "Jacobians":
         """None gives one sample's the axis of samples."""
         return Jacobians(*({name: values[rows] for name, values in part.items()} for part in self))
+
+
+Writer: TypeAlias = Callable[[slice, Jacobians], None]  # it may be called from two threads at once
 
 
 @dataclass(frozen=True)
@@ -96,12 +99,17 @@ class Differentiator:
         for name in self.factored:
             if self.survey.forms[name][0] == "embedding":
                 block.inputs[name] = block.inputs[name].long()
+        self.each_pass(batch, rows, outputs, per_pass, in_pairs, lambda at, found: self._write(found, block.of(at)))
+        return block
+
+    def each_pass(
+        self, batch: Batch, rows: slice, outputs: slice, per_pass: int, in_pairs: bool, write: Writer
+    ) -> None:
+        """`write` gets the places among `rows` and their derivatives, with every probed weight's as factors."""
+        like, count = self.function.like, rows.stop - rows.start
 
         def inputs_at(at: slice) -> list[Tensor]:
             return batch.tensors(slice(rows.start + at.start, rows.start + at.stop), like)
-
-        def write(at: slice, found: Jacobians) -> None:
-            self._write(found, block.of(at))
 
         keep_freed_memory()
         run, passes = partial(self._alone, batch, outputs), list(spans(count, per_pass if self.vectorized else 1))
@@ -110,7 +118,6 @@ class Differentiator:
             passes = replayed(run, inputs_at, write, passes, in_pairs=in_pairs and like.is_cpu)
         for at in passes:
             write(at, run(inputs_at(at)))
-        return block
 
     def _write(self, found: Jacobians, block: Jacobians) -> None:
         for name in found.signals.keys() - self.factored:

@@ -1,8 +1,6 @@
 """A finite module's tangent kernel, for `gram`, the store and the estimators."""
 
-import math
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
@@ -10,9 +8,9 @@ import numpy as np
 from widelimit._util.checks import Array, one_of, samples, spans
 from widelimit._util.memory import Memory
 from widelimit._util.progress import Progress, tracked
-from widelimit._util.ragged import Ragged
-from widelimit._util.rows import Rows, dense, is_sparse, plain
+from widelimit._util.rows import ModuleRows, dense, is_sparse, plain
 from widelimit.empirical.batches import Batch, ModuleInputs
+from widelimit.empirical.bundle import Bundle
 from widelimit.empirical.function import ModuleFunction, Output, Parameters
 from widelimit.empirical.identity import description, digest, operations
 from widelimit.empirical.matrices import tangent_kernel
@@ -25,7 +23,23 @@ if TYPE_CHECKING:
 _SAMPLES_PER_DIAGONAL_BLOCK = 64
 
 
-class EmpiricalKernel(PublicKernel):
+class ModuleKernel(PublicKernel):
+    """It holds a user's module, with a snapshot of its weights."""
+
+    _takes_any_inputs = True
+    _function: ModuleFunction
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self  # it is frozen, and scikit-learn copies a kernel for every fit
+
+    def _fingerprint_on(self, example: Any) -> str:
+        return digest([self.fingerprint, operations(self._function, plain(dense(example, "A module")))])
+
+    def _bundled(self, name: str, x: object) -> ModuleRows:
+        return Bundle(Batch.of(name, plain(x)))
+
+
+class EmpiricalKernel(ModuleKernel):
     """`empirical_ntk` as a kernel, from a snapshot of the weights: training the module further does not change it.
 
     `reduce` is "mean" or "trace".
@@ -34,8 +48,6 @@ class EmpiricalKernel(PublicKernel):
     >>> EmpiricalKernel(nn.Linear(1, 1))([[2.0]], [[3.0]])
     array([[7.]])
     """
-
-    _takes_any_inputs = True
 
     def __init__(
         self, module: "nn.Module", *, reduce: str = "mean", output: Output = None, parameters: Parameters = None
@@ -46,9 +58,6 @@ class EmpiricalKernel(PublicKernel):
     def __repr__(self) -> str:
         return f"EmpiricalKernel({type(self._function.module).__name__}, reduce={self._reduce!r})"
 
-    def __deepcopy__(self, memo: object) -> Self:
-        return self  # it is frozen, and scikit-learn copies a kernel for every fit
-
     def __call__(
         self, x1: ModuleInputs, x2: ModuleInputs | None = None, *, progress: Progress = None, memory: Memory = None
     ) -> Array:
@@ -58,7 +67,7 @@ class EmpiricalKernel(PublicKernel):
 
     def diag(self, x: ModuleInputs, *, progress: Progress = None, memory: Memory = None) -> Array:
         """The entries k(x[i], x[i])."""
-        batch = samples("x", x) if is_sparse(plain(x)) else self._bundled("x", plain(x))
+        batch = samples("x", x) if is_sparse(plain(x)) else self._bundled("x", x)
         result = np.empty(len(batch))
         with tracked(progress, len(batch)) as advance:
             for rows in spans(len(batch), _SAMPLES_PER_DIAGONAL_BLOCK):
@@ -76,12 +85,6 @@ class EmpiricalKernel(PublicKernel):
         """Identifies the weights, and the code and settings of the layers."""
         return digest([self._reduce, description(self._function)])
 
-    def _fingerprint_on(self, example: ModuleInputs) -> str:
-        return digest([self.fingerprint, operations(self._function, dense(example, "A module"))])
-
-    def _bundled(self, name: str, x: object) -> Rows:
-        return _Bundle(Batch.of(name, x))
-
     def _as_arrays(self, x1: Any, x2: Any) -> tuple[BaseKernel, Any, Any]:
         """A Gram takes plain arrays. For other inputs it gets their row numbers, and a kernel that looks them up."""
         if all(x is None or is_sparse(plain(x)) or (isinstance(x, np.ndarray) and 2 <= x.ndim <= 4) for x in (x1, x2)):
@@ -89,43 +92,6 @@ class EmpiricalKernel(PublicKernel):
         first, second = Batch.of("x1", plain(x1)), None if x2 is None or x2 is x1 else Batch.of("x2", plain(x2))
         columns = None if second is None else len(first) + np.arange(len(second))[:, None]
         return _ByRow(self, first.copy(), second and second.copy()), np.arange(len(first))[:, None], columns
-
-
-def _size(part: Any) -> int:
-    return part.size if isinstance(part, Ragged) else math.prod(part.shape)
-
-
-def _content(sample: Any) -> bytes:
-    if isinstance(sample, Ragged):
-        return next(sample.contents())
-    array = sample if isinstance(sample, np.ndarray) else sample.cpu().double().numpy()
-    return bytes(np.add(array, 0.0, dtype="float64").tobytes())
-
-
-@dataclass(frozen=True, eq=False)
-class _Bundle(Rows):
-    """A module's inputs, as an estimator's samples."""
-
-    batch: Batch
-
-    @property
-    def plain(self) -> ModuleInputs:
-        return self.batch.part(slice(None))
-
-    @property
-    def shape(self) -> tuple[int, int]:
-        return len(self.batch), sum(_size(array[:1]) for array in self.batch.arrays)
-
-    @property
-    def nbytes(self) -> int:
-        return sum(array.nbytes for array in self.batch.arrays)
-
-    def contents(self) -> Iterator[bytes]:
-        for row in range(len(self)):
-            yield b"".join(_content(array[row : row + 1]) for array in self.batch.arrays)
-
-    def _picked(self, rows: Any) -> Self:
-        return type(self)(replace(self.batch, arrays=[array[rows] for array in self.batch.arrays]))
 
 
 @dataclass(frozen=True)

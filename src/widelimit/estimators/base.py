@@ -15,7 +15,7 @@ from widelimit._util.errors import WidelimitError
 from widelimit._util.lazy import lazy_property
 from widelimit._util.memory import Memory, budget, require
 from widelimit._util.progress import Progress, forwarding, tracked
-from widelimit._util.rows import is_sparse, plain
+from widelimit._util.rows import is_dataset, is_sparse, plain
 from widelimit.data.validation import fitting_samples, record_shape
 from widelimit.estimators import likelihood
 from widelimit.estimators.collapse import warn_if_constant
@@ -53,7 +53,7 @@ def _are_several_inputs(X: object, y: ArrayLike) -> bool:
     """A tuple or list that has a part for each target holds the samples themselves."""
     if isinstance(X, tuple | list):
         return len(X) not in np.shape(y)[:1] and any(hasattr(part, "shape") for part in X)
-    return isinstance(X, Mapping) and not is_sparse(X)
+    return (isinstance(X, Mapping) and not is_sparse(X)) or is_dataset(X)
 
 
 def given_target(estimator: object, y: ArrayLike | None) -> ArrayLike:

@@ -9,7 +9,7 @@ from widelimit._util.checks import Array
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import budget
 from widelimit._util.progress import Progress
-from widelimit._util.rows import plain
+from widelimit._util.rows import is_dataset, plain
 from widelimit.cluster.connection import cluster_of
 from widelimit.data.preprocessing import ZCA
 from widelimit.data.validation import requires_grad
@@ -55,7 +55,8 @@ class KeptSamples(EstimatorWithParts):
         return Augmentation(self.flips_, self.augment_)
 
     def _matching(self, X: ArrayLike) -> Array:
-        x = new_samples(self, X) if self.input_shape_ else None
+        read_by_kernel = is_dataset(X) and takes_any_inputs(self.kernel_) and self.preprocess_ is None
+        x = new_samples(self, X) if self.input_shape_ and not read_by_kernel else None
         return self.kernel_._bundled("X", X) if x is None or self._keeps_gradient_flag(X) else x
 
     def _keeps_gradient_flag(self, X: object) -> bool:

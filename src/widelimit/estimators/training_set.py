@@ -14,10 +14,10 @@ from widelimit._util.progress import Progress, tracked
 from widelimit._util.rows import dense
 from widelimit.estimators.ascent import Entries
 from widelimit.estimators.tuning import Tunable
+from widelimit.features.base import feature_table
 from widelimit.kernels.augmentation import Augmentation
 from widelimit.kernels.base import BaseKernel
 from widelimit.matrices.base import Gram
-from widelimit.matrices.feature_source import FeatureSource
 from widelimit.matrices.feature_table import FeatureTable
 from widelimit.matrices.samples import Samples
 from widelimit.matrices.source import Source
@@ -102,14 +102,7 @@ class TrainingSet:
         return self._streamed(Source(self.solved_kernel, self.solved_samples)).transposed_times(coef, progress)
 
     def _streamed(self, source: Source) -> FeatureTable:
-        store = self.streaming.store
-        if self.cluster:
-            from widelimit.cluster.launch import Launch
-
-            return Launch(self.cluster, source, store).table(0, keeps=False)
-        tables = FeatureSource.of_features(source, store, holds=(False, False))
-        tables.allow(self.memory - source.input_bytes)
-        return tables.first
+        return feature_table(source, self.streaming.store, self.cluster, self.memory)
 
     def diagonal(self, x: Array) -> Array:
         new = self._new(x)

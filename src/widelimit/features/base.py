@@ -1,6 +1,9 @@
 """What the kernels made of explicit features share."""
 
+import os
 from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -8,17 +11,35 @@ from numpy.typing import ArrayLike
 from widelimit._util.checks import Array, samples
 from widelimit._util.memory import Memory, budget, require
 from widelimit._util.progress import Progress
+from widelimit.cluster.connection import cluster_of
 from widelimit.engines.inputs import check_inputs
 from widelimit.kernels.algebra import PublicKernel
 from widelimit.kernels.base import FLOAT32_PRECISION, BaseKernel, digest
 from widelimit.kernels.feature_form import FeatureForm, FeatureMap
 from widelimit.kernels.of_network import NetworkKernel
 from widelimit.matrices.feature_source import FeatureSource
-from widelimit.matrices.feature_table import FeatureTable, Recipe
+from widelimit.matrices.feature_table import FeatureTable
 from widelimit.matrices.samples import Samples
 from widelimit.matrices.source import Source
+from widelimit.matrices.store import store_root
 from widelimit.networks.activations import own_values
 from widelimit.networks.lowering import lower
+
+if TYPE_CHECKING:
+    from widelimit.cluster.dispatch import Cluster
+
+
+def feature_table(
+    source: Source, root: Path | None, cluster: "Cluster | None", memory: int, *, holds: bool = False
+) -> FeatureTable:
+    """The features of the rows' samples. `memory` is for the work, beside those that it `holds`."""
+    if cluster:
+        from widelimit.cluster.launch import Launch
+
+        return Launch(cluster, source, root).table(0, keeps=holds)
+    tables = FeatureSource.of_features(source, root, holds=(holds, holds))
+    tables.allow(memory - source.input_bytes)
+    return tables.first
 
 
 def _room(taken: int, memory: int, job: str) -> int:
@@ -42,12 +63,25 @@ class FeatureKernel(PublicKernel, FeatureMap):
         """The rounding error of an entry, as a share of the largest entry. Features are computed in float32."""
         return FLOAT32_PRECISION
 
-    def transform(self, x: ArrayLike, *, progress: Progress = None, memory: Memory = None) -> Array:
-        """The float64 columns whose inner product this kernel is."""
-        self._check_samples("x", checked := samples("x", x))
-        shape = self._streamed(checked, 0).shape
+    def transform(
+        self,
+        x: ArrayLike,
+        *,
+        progress: Progress = None,
+        memory: Memory = None,
+        store: str | os.PathLike[str] | None = None,
+        client: object = None,
+    ) -> Array:
+        """The float64 columns whose inner product this kernel is, of shape (samples, features).
+
+        With a `store` folder they are written as they come, and the same call resumes. With `client`, a Dask client or
+        a scheduler's address, its workers compute them.
+        """
+        self._check_samples("x", checked := samples("x", self._as_arrays(x, None)[1]))
+        source, root = Source(self, Samples(checked)), None if store is None else store_root(store)
+        shape = len(checked), source.rows.feature_blocks(self._feature_form)[-1].stop
         room = _room(8 * shape[0] * shape[1], budget(memory), f"An array of {shape[0]:,} × {shape[1]:,} features")
-        return self._streamed(checked, room).gathered(np.float64, progress)
+        return feature_table(source, root, cluster_of(client, memory), room).gathered(np.float64, progress)
 
     @property
     def _feature_form(self) -> FeatureForm:
@@ -56,10 +90,8 @@ class FeatureKernel(PublicKernel, FeatureMap):
     _compute_matrix = _feature_matrix
 
     def _compute_diagonal(self, x: Array, progress: Progress, memory: int) -> Array:
-        return self._streamed(x, _room(8 * len(x), memory, "The kernel's diagonal")).squared_norms(progress)
-
-    def _streamed(self, x: Array, room: int) -> FeatureTable:
-        return FeatureTable(Recipe(self, Samples(x), working_bytes=room // 3, map_bytes=room // 3), holds=False)
+        room = _room(8 * len(x), memory, "The kernel's diagonal")
+        return feature_table(Source(self, Samples(x)), None, None, room).squared_norms(progress)
 
 
 class NetworkFeatures(FeatureKernel, NetworkKernel):

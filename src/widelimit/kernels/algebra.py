@@ -14,7 +14,7 @@ from widelimit._util.checks import Array, real_number, spans
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory, require
 from widelimit._util.progress import Progress, forwarding, tracked
-from widelimit._util.rows import Rows
+from widelimit._util.rows import ModuleRows, Rows
 from widelimit.engines.tiling import finite
 from widelimit.kernels.base import BaseKernel, KernelLike, LearningKernel, digest
 from widelimit.kernels.feature_form import FeatureForm
@@ -194,6 +194,8 @@ class _Arithmetic(CompoundKernel):
         if not self._takes_any_inputs:
             return self, x1, x2
         parts, firsts, seconds = zip(*(part._as_arrays(x1, x2) for part in self._parts), strict=True)
+        if whole := [pair for pair in zip(firsts, seconds, strict=True) if isinstance(pair[0], ModuleRows)]:
+            return self, *whole[0]  # features want the samples themselves, and any module's kernel takes those
         return self._with_parts(parts), firsts[0], seconds[0]
 
 

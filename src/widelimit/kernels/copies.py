@@ -122,6 +122,9 @@ class AveragedMap(FeatureMap):
     def fingerprint(self) -> str:
         return digest(f"{self.whole.fingerprint} over {self.windows}")
 
+    def _fingerprint_on(self, example: Array) -> str:
+        return digest(f"{self.whole._fingerprint_on(example)} over {self.windows}")
+
     @property
     def _series(self) -> str | None:
         return self.whole._series and digest(f"{self.whole._series} over {self.windows}")

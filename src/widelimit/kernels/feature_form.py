@@ -33,6 +33,10 @@ class FeatureMap:
     def fingerprint(self) -> str:
         raise NotImplementedError
 
+    def _fingerprint_on(self, example: Array) -> str:
+        """What a store files its columns under."""
+        return self.fingerprint
+
     def _column_blocks(self, input_shape: tuple[int, ...]) -> list[slice]:
         """The runs of columns that can be computed on their own."""
         raise NotImplementedError
@@ -95,6 +99,9 @@ class ScaledMap(FeatureMap):
     @property
     def fingerprint(self) -> str:
         return f"{self.name} {self.whole.fingerprint}"
+
+    def _fingerprint_on(self, example: Array) -> str:
+        return f"{self.name} {self.whole._fingerprint_on(example)}"
 
     @property
     def _series(self) -> str | None:

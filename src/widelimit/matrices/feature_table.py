@@ -34,7 +34,7 @@ class Recipe:
     def of(cls, map: FeatureMap, samples: Samples, root: Path | None) -> Self:
         recipe = cls(map, samples)
         if root:
-            recipe.folder = FeatureFolder(root, map.fingerprint, samples, recipe.blocks)
+            recipe.folder = FeatureFolder(root, map._fingerprint_on(samples.example), samples, recipe.blocks)
         return recipe
 
     @lazy_property

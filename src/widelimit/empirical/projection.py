@@ -1,0 +1,167 @@
+"""A random projection of a module's gradients, which works on a weight's two factors as it does on their product.
+
+Each entry of a gradient is added to one column, with a random sign (Charikar et al.'s count sketch). Its column is a
+sum, and its sign a product, of one number each for its output, its row and its place in that row. So the projection of
+signal ⊗ input is the circular convolution of those of the signal and of the input (Pagh's tensor sketch).
+
+All that decides a column or a sign here is part of the format of model files and stores.
+"""
+
+import itertools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from widelimit._util.checks import Array, spans
+from widelimit.empirical.arithmetic import write_products
+from widelimit.empirical.jacobians import Differentiator, Jacobians
+
+_LARGEST_FORMED = 1 << 20  # values in one sample's gradient of a weight
+_VALUES_IN_CACHE = 1 << 18
+_MULTIPLICATIONS_PER_VALUE = 20  # that take as long as writing it and adding it up
+_MULTIPLICATIONS_PER_COLUMN = 200  # that take as long as its share of a position's two transforms
+
+
+class _Axis(NamedTuple):
+    places: Tensor
+    signs: Tensor
+
+    def by(self, other: "_Axis", columns: int) -> "_Axis":
+        """The two as one."""
+        return _Axis((self.places[:, None] + other.places).flatten() % columns, self.signs.outer(other.signs).flatten())
+
+    def scattered(self, values: Tensor, columns: int) -> Tensor:
+        """Over their last axis."""
+        zeros = values.new_zeros(*values.shape[:-1], columns)
+        return zeros.scatter_add_(-1, self.places.expand(values.shape), values * self.signs)
+
+
+@dataclass(frozen=True)
+class _Layout:
+    """Where the entries of one weight's gradient go. Entry (r, i) has the number r · pitch + i."""
+
+    columns: int
+    pitch: int  # it shares no factor with the columns, or whole rows would fall on each other
+    outputs: _Axis
+    rows: _Axis
+    across: _Axis
+    numbered: Tensor  # the places of the numbers below `columns`, after which they repeat
+
+    @classmethod
+    def drawn(cls, shape: torch.Size, outputs: int, columns: int, seed: list[int], like: Tensor) -> Self:
+        height, width = shape[0] if shape else 1, math.prod(shape[1:])
+        # NumPy keeps the raw stream of a bit generator the same in all its releases.
+        numbers = np.random.PCG64(seed).random_raw(1 + 2 * outputs + height + width) >> np.uint64(1)
+        first, starts, *bits = np.split(numbers.astype(np.int64), np.cumsum([1, outputs, outputs, height]))
+        pitch, step = (_next_coprime(start, columns) for start in (width, int(first[0]) % columns))
+
+        def places(values: Array) -> Tensor:
+            return torch.from_numpy(values % columns).to(like.device)
+
+        offsets = starts, np.arange(height) * pitch % columns * step, np.arange(width) * step
+        axes = (
+            _Axis(places(at), torch.from_numpy(bit % 2 * 2 - 1).to(like)) for at, bit in zip(offsets, bits, strict=True)
+        )
+        return cls(columns, pitch, *axes, places(np.arange(min(columns, height * pitch)) * step))
+
+    @property
+    def size(self) -> int:
+        return len(self.rows.signs) * self.pitch
+
+    def of_outputs(self, chosen: slice) -> _Axis:
+        return _Axis(*(part[chosen] for part in self.outputs))
+
+    def add_formed(self, signed: Tensor, outputs: slice, total: Tensor) -> None:
+        """`signed` is (samples, outputs, size), and has the signs of its rows and of its places in them."""
+        if laps := (self.size - 1) // self.columns:
+            whole, rest = signed.split([laps * self.columns, self.size - laps * self.columns], -1)
+            signed = whole.unflatten(-1, (laps, self.columns)).sum(-2)
+            signed[..., : rest.shape[-1]] += rest
+        places, signs = self.of_outputs(outputs)
+        places = ((places[:, None] + self.numbered) % self.columns).flatten()
+        total.scatter_add_(1, places.expand(len(total), -1), (signed * signs[:, None]).flatten(1))
+
+    def pitched(self, values: Tensor) -> Tensor:
+        """With the signs of their last axis, which is that of a row, and zeros up to the pitch."""
+        result = values.new_empty(*values.shape[:-1], self.pitch, dtype=self.across.signs.dtype)
+        result[..., values.shape[-1] :] = 0
+        torch.mul(values, self.across.signs, out=result[..., : values.shape[-1]])
+        return result
+
+
+def _next_coprime(start: int, columns: int) -> int:
+    return next(number for number in itertools.count(start) if math.gcd(number, columns) == 1)
+
+
+class Projection:
+    """Its columns depend on the seed and the weights' shapes alone, and not on the way that a gradient takes."""
+
+    def __init__(self, differentiator: Differentiator, columns: int, seed: int) -> None:
+        function, self._survey, self._columns = differentiator.function, differentiator.survey, columns
+        self._like = function.like.new_empty(0, dtype=differentiator.dtype)
+        self._shapes = {name: function.state[name].shape for name in function.names}
+        self._layouts = {
+            name: _Layout.drawn(shape, self._survey.outputs, columns, [seed, number], self._like)
+            for number, (name, shape) in enumerate(self._shapes.items())
+        }
+
+    def working_bytes(self, outputs: int) -> int:
+        """For one sample at a time."""
+        values = (
+            3 * _LARGEST_FORMED + (6 * max(self._survey.positions.values(), default=0) + 4 * outputs) * self._columns
+        )
+        return self._like.itemsize * values
+
+    def __call__(self, found: Jacobians, count: int, outputs: slice) -> Tensor:
+        """The columns of `count` samples, summed over these outputs."""
+        total = self._like.new_zeros(count, self._columns)
+        spectra = self._like.new_zeros(count, self._columns // 2 + 1, dtype=self._like.dtype.to_complex())
+        for name, gradients in found.plain.items():
+            self._add_plain(name, gradients, outputs, total)
+        for name, signals in found.signals.items():
+            inputs, forms = found.inputs[name], self._is_worth_forming(name, *signals.shape[1:3])
+            add, target = (self._add_product, total) if forms else (self._add_spectra, spectra)
+            values = signals.shape[2] * self._layouts[name].size if forms else signals.shape[1] * self._columns
+            for at in spans(count, max(1, _VALUES_IN_CACHE // max(values, 1))) if signals.numel() else ():
+                add(name, inputs[at], signals[at], outputs, target[at])
+        return total + torch.fft.irfft(spectra, self._columns)
+
+    def _is_worth_forming(self, name: str, positions: int, outputs: int) -> bool:
+        values, transforms = outputs * self._layouts[name].size, positions * self._columns
+        quicker = values * (positions + _MULTIPLICATIONS_PER_VALUE) < transforms * _MULTIPLICATIONS_PER_COLUMN
+        return quicker and values <= _LARGEST_FORMED and self._survey.forms[name][0] != "embedding"
+
+    def _add_plain(self, name: str, gradients: Tensor, outputs: slice, total: Tensor) -> None:
+        layout, shape, leading = self._layouts[name], self._shapes[name], gradients.shape[:2]
+        if len(shape) > 2:  # a convolution's inputs have their channels last
+            gradients = gradients.view(*leading, *shape).movedim(3, -1)
+        signed = layout.pitched(gradients.reshape(*leading, len(layout.rows.signs), -1))
+        layout.add_formed(signed.mul_(layout.rows.signs[:, None]).flatten(2), outputs, total)
+
+    def _add_product(self, name: str, inputs: Tensor, signals: Tensor, outputs: slice, total: Tensor) -> None:
+        layout, (count, _, width) = self._layouts[name], signals.shape[:3]
+        if self._survey.forms[name][0] == "product":  # its rows belong to the inputs
+            rows, across = (inputs * layout.rows.signs).mT[:, None], layout.pitched(signals).transpose(1, 2)
+            signed = rows @ across
+        else:
+            rows = (signals.flatten(2).mT * layout.rows.signs.repeat(width)[:, None]).contiguous()
+            write_products(rows, layout.pitched(inputs), signed := rows.new_empty(*rows.shape[:2], layout.pitch))
+        layout.add_formed(signed.view(count, width, -1), outputs, total)
+
+    def _add_spectra(self, name: str, inputs: Tensor, signals: Tensor, outputs: slice, spectra: Tensor) -> None:
+        layout, kind, columns = self._layouts[name], self._survey.forms[name][0], self._columns
+        of_inputs, of_signals = layout.across, layout.rows
+        if kind in ("product", "embedding"):
+            of_inputs, of_signals = of_signals, of_inputs
+        if kind == "embedding":  # a token stands for a one-hot row, and −1 for none
+            of_inputs, inputs = _Axis(*(part[inputs] for part in of_inputs)), inputs >= 0
+        of_signals = layout.of_outputs(outputs).by(of_signals, columns)
+        first, second = (
+            torch.fft.rfft(axis.scattered(values.to(self._like.dtype), columns))
+            for axis, values in ((of_inputs, inputs), (of_signals, signals.flatten(2)))
+        )
+        spectra += first.mul_(second).sum(1)
