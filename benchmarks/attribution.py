@@ -128,7 +128,7 @@ def compare(cifar: Path) -> None:
 def ridges(cifar: Path) -> None:
     run = Experiment(cifar, TUNING)
     print_header("Ridge", "One model", f"{MODELS} models")
-    for ridge in (0.001, 0.01, 0.1, 0.3, 1, 3, 10):
+    for ridge in (0.01, 0.1, 1, 3, 10, 30, 100, 1000):
         scores = (wl.attribute(modules, run.train, run.test, ridge=ridge) for modules in (run.modules[0], run.modules))
         print_row(ridge, *(f"{run.correlations(one).mean():.3f}" for one in scores))
 

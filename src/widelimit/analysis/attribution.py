@@ -32,7 +32,7 @@ def attribute(
     test: Any,
     *,
     n_features: int = 4096,
-    ridge: float = 0.3,
+    ridge: float = 10.0,
     output: Output = None,
     parameters: Parameters = None,
     seed: int = 0,
@@ -132,5 +132,10 @@ def _solved(matrix: Array, right: Array, ridge: float) -> Array:
             f"The gradients of the training samples {'overflow' if scale else 'are all 0'}. Check the module."
         )
     matrix[np.diag_indices_from(matrix)] += ridge * scale
-    with explained("The gradients' matrix is singular at this ridge", "Use a larger one.", np.linalg.LinAlgError, kind=AccuracyError):
+    with explained(
+        "The gradients' matrix is singular at this ridge",
+        "Use a larger one.",
+        np.linalg.LinAlgError,
+        kind=AccuracyError,
+    ):
         return cho_solve(cho_factor(matrix.T, overwrite_a=True, check_finite=False), right, check_finite=False)

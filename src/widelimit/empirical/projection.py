@@ -9,6 +9,7 @@ All that decides a column or a sign here is part of the format of model files an
 
 import itertools
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
@@ -21,7 +22,7 @@ from widelimit.empirical.arithmetic import write_products
 from widelimit.empirical.jacobians import Differentiator, Jacobians
 
 _LARGEST_FORMED = 1 << 20  # values in one sample's gradient of a weight
-_VALUES_IN_CACHE = 1 << 18
+_VALUES_IN_CACHE = 1 << 19
 _MULTIPLICATIONS_PER_VALUE = 20  # that take as long as writing it and adding it up
 _MULTIPLICATIONS_PER_COLUMN = 200  # that take as long as its share of a position's two transforms
 
@@ -49,7 +50,7 @@ class _Layout:
     outputs: _Axis
     rows: _Axis
     across: _Axis
-    numbered: Tensor  # the places of the numbers below `columns`, after which they repeat
+    numbered: _Axis  # the numbers below `columns`, after which their places repeat
 
     @classmethod
     def drawn(cls, shape: torch.Size, outputs: int, columns: int, seed: list[int], like: Tensor) -> Self:
@@ -66,7 +67,8 @@ class _Layout:
         axes = (
             _Axis(places(at), torch.from_numpy(bit % 2 * 2 - 1).to(like)) for at, bit in zip(offsets, bits, strict=True)
         )
-        return cls(columns, pitch, *axes, places(np.arange(min(columns, height * pitch)) * step))
+        numbered = places(np.arange(min(columns, height * pitch)) * step)
+        return cls(columns, pitch, *axes, _Axis(numbered, like.new_ones(len(numbered))))
 
     @property
     def size(self) -> int:
@@ -75,15 +77,18 @@ class _Layout:
     def of_outputs(self, chosen: slice) -> _Axis:
         return _Axis(*(part[chosen] for part in self.outputs))
 
-    def add_formed(self, signed: Tensor, outputs: slice, total: Tensor) -> None:
-        """`signed` is (samples, outputs, size), and has the signs of its rows and of its places in them."""
-        if laps := (self.size - 1) // self.columns:
-            whole, rest = signed.split([laps * self.columns, self.size - laps * self.columns], -1)
-            signed = whole.unflatten(-1, (laps, self.columns)).sum(-2)
-            signed[..., : rest.shape[-1]] += rest
-        places, signs = self.of_outputs(outputs)
-        places = ((places[:, None] + self.numbered) % self.columns).flatten()
-        total.scatter_add_(1, places.expand(len(total), -1), (signed * signs[:, None]).flatten(1))
+    def folded(self, signed: Tensor) -> Tensor:
+        """Over the last axis, which has all entries, each with the signs of its row and of its place in it."""
+        if not (laps := (self.size - 1) // self.columns):
+            return signed
+        whole, rest = signed.split([laps * self.columns, self.size - laps * self.columns], -1)
+        result = whole.unflatten(-1, (laps, self.columns)).sum(-2)
+        result[..., : rest.shape[-1]] += rest
+        return result
+
+    def scattered(self, folded: Tensor, outputs: slice) -> Tensor:
+        """From (samples, outputs, numbers) to (samples, columns)."""
+        return self.of_outputs(outputs).by(self.numbered, self.columns).scattered(folded.flatten(1), self.columns)
 
     def pitched(self, values: Tensor) -> Tensor:
         """With the signs of their last axis, which is that of a row, and zeros up to the pitch."""
@@ -121,13 +126,14 @@ class Projection:
         total = self._like.new_zeros(count, self._columns)
         spectra = self._like.new_zeros(count, self._columns // 2 + 1, dtype=self._like.dtype.to_complex())
         for name, gradients in found.plain.items():
-            self._add_plain(name, gradients, outputs, total)
+            total += self._layouts[name].scattered(self._folded_plain(name, gradients), outputs)
         for name, signals in found.signals.items():
-            inputs, forms = found.inputs[name], self._is_worth_forming(name, *signals.shape[1:3])
-            add, target = (self._add_product, total) if forms else (self._add_spectra, spectra)
-            values = signals.shape[2] * self._layouts[name].size if forms else signals.shape[1] * self._columns
-            for at in spans(count, max(1, _VALUES_IN_CACHE // max(values, 1))) if signals.numel() else ():
-                add(name, inputs[at], signals[at], outputs, target[at])
+            inputs, (positions, width) = found.inputs[name], signals.shape[1:3]
+            if self._is_worth_forming(name, positions, width):
+                total += self._layouts[name].scattered(self._folded_product(name, inputs, signals), outputs)
+                continue
+            for at in _in_cache(count, positions * self._columns) if positions else ():
+                spectra[at] += self._spectra(name, inputs[at], signals[at], outputs)
         return total + torch.fft.irfft(spectra, self._columns)
 
     def _is_worth_forming(self, name: str, positions: int, outputs: int) -> bool:
@@ -135,24 +141,28 @@ class Projection:
         quicker = values * (positions + _MULTIPLICATIONS_PER_VALUE) < transforms * _MULTIPLICATIONS_PER_COLUMN
         return quicker and values <= _LARGEST_FORMED and self._survey.forms[name][0] != "embedding"
 
-    def _add_plain(self, name: str, gradients: Tensor, outputs: slice, total: Tensor) -> None:
+    def _folded_plain(self, name: str, gradients: Tensor) -> Tensor:
         layout, shape, leading = self._layouts[name], self._shapes[name], gradients.shape[:2]
         if len(shape) > 2:  # a convolution's inputs have their channels last
-            gradients = gradients.view(*leading, *shape).movedim(3, -1)
+            gradients = gradients.reshape(*leading, *shape).movedim(3, -1)
         signed = layout.pitched(gradients.reshape(*leading, len(layout.rows.signs), -1))
-        layout.add_formed(signed.mul_(layout.rows.signs[:, None]).flatten(2), outputs, total)
+        return layout.folded(signed.mul_(layout.rows.signs[:, None]).flatten(2))
 
-    def _add_product(self, name: str, inputs: Tensor, signals: Tensor, outputs: slice, total: Tensor) -> None:
-        layout, (count, _, width) = self._layouts[name], signals.shape[:3]
-        if self._survey.forms[name][0] == "product":  # its rows belong to the inputs
-            rows, across = (inputs * layout.rows.signs).mT[:, None], layout.pitched(signals).transpose(1, 2)
-            signed = rows @ across
-        else:
-            rows = (signals.flatten(2).mT * layout.rows.signs.repeat(width)[:, None]).contiguous()
-            write_products(rows, layout.pitched(inputs), signed := rows.new_empty(*rows.shape[:2], layout.pitch))
-        layout.add_formed(signed.view(count, width, -1), outputs, total)
+    def _folded_product(self, name: str, inputs: Tensor, signals: Tensor) -> Tensor:
+        layout, (count, positions, width) = self._layouts[name], signals.shape[:3]
+        signs, result = layout.rows.signs, self._like.new_empty(count, width, len(layout.numbered.signs))
+        for at in _in_cache(count, width * layout.size + positions * layout.pitch):
+            if self._survey.forms[name][0] == "product":  # its rows belong to the inputs
+                signed = (inputs[at] * signs).mT[:, None] @ layout.pitched(signals[at]).transpose(1, 2)
+            else:
+                rows = (signals[at] * signs).flatten(2).mT.contiguous()
+                write_products(
+                    rows, layout.pitched(inputs[at]), signed := rows.new_empty(*rows.shape[:2], layout.pitch)
+                )
+            result[at] = layout.folded(signed.view(len(signed), width, -1))
+        return result
 
-    def _add_spectra(self, name: str, inputs: Tensor, signals: Tensor, outputs: slice, spectra: Tensor) -> None:
+    def _spectra(self, name: str, inputs: Tensor, signals: Tensor, outputs: slice) -> Tensor:
         layout, kind, columns = self._layouts[name], self._survey.forms[name][0], self._columns
         of_inputs, of_signals = layout.across, layout.rows
         if kind in ("product", "embedding"):
@@ -164,4 +174,8 @@ class Projection:
             torch.fft.rfft(axis.scattered(values.to(self._like.dtype), columns))
             for axis, values in ((of_inputs, inputs), (of_signals, signals.flatten(2)))
         )
-        spectra += first.mul_(second).sum(1)
+        return first.mul_(second).sum(1)
+
+
+def _in_cache(count: int, values_each: int) -> Iterator[slice]:
+    return spans(count, max(1, _VALUES_IN_CACHE // values_each))

@@ -24,7 +24,7 @@ from widelimit.features.base import FeatureKernel
 from widelimit.kernels.base import FLOAT32_PRECISION, BaseKernel
 
 _OUTPUTS_AT_ONCE = (16, 4, 1)
-_LARGEST_PASS = 400_000_000
+_LARGEST_PASS = 800_000_000
 
 
 class GradientFeatures(ModuleKernel, FeatureKernel):
