@@ -24,6 +24,7 @@ SMALL = wl.SmallNetworks(wl.pyramid(5), 44)
 PATCHES = wl.PatchFeatures(filters=4, size=3, n_features=12)
 FITTED = PATCHES.fit(X)
 MODULE = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(36, 1, bias=False)).double()
+GRADIENTS = wl.GradientFeatures(MODULE, 16)
 
 
 def linear(a, b):
@@ -51,6 +52,7 @@ KINDS = {
     "small": (SMALL, columns(SMALL)),
     "patches": (FITTED, columns(FITTED)),
     "empirical": (wl.EmpiricalKernel(MODULE), linear),
+    "gradients": (GRADIENTS, columns(GRADIENTS)),
     "composed": (wl.Composed(A, wl.Rff()), under_rff(gaussian)),
     "sum": (A + NEURAL, lambda a, b: gaussian(a, b) + NEURAL(a, b)),
     "product": (A * B, lambda a, b: gaussian(a, b) * linear(a, b)),
@@ -66,7 +68,7 @@ KINDS = {
     "with a user's": (CountingKernel() + A, lambda a, b: gaussian(a, b, 2) + gaussian(a, b)),
     "with a module": (wl.EmpiricalKernel(MODULE) * A, lambda a, b: linear(a, b) * gaussian(a, b)),
 }
-WITH_CODE = ("empirical", "with a user's", "with a module")
+WITH_CODE = ("empirical", "gradients", "with a user's", "with a module")
 every_kind = pytest.mark.parametrize("name", KINDS)
 
 

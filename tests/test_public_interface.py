@@ -44,6 +44,8 @@ x, net = np.ones((2, 3)), mlp(1)
 uses = [
     *(lambda call=call: call(None, x) for call in (to_torch, empirical_ntk, empirical_nngp)),
     lambda: EmpiricalKernel(None),
+    lambda: GradientFeatures(None, 8),
+    lambda: attribute(None, x, x),
     lambda: linearize(None),
     lambda: Kernel(net).torch(x),
     lambda: (2 * Rbf(1.0)).torch(x),

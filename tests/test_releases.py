@@ -29,10 +29,12 @@ NEW_NAMES = """Aggregate Attention Concat ConvLocal ConvTranspose Dropout Embedd
     transformer wide_resnet"""
 NEW_ANALYSIS = """Propagation Spectrum Spectrum.alignment Spectrum.centred_alignment Spectrum.effective_dimension
     Spectrum.learning_curve critical_w_std plot.propagation plot.selection plot.spectrum propagation select spectrum"""
+NEW_TRACING = "GradientFeatures attribute"
 NEW_DISTILLING = "convnet distill plot.distilled"
 NEW_MEMBERS = {
     "Composed EmpiricalKernel Linear PatchFeatures RandomFeatures Rbf SmallNetworks": "torch",
     "Kernel": "spatial",
+    "GradientFeatures": "__call__ diag fingerprint n_features precision seed settings torch transform",
     "Pretrained": "__call__ diag fingerprint precision settings torch transform",
     "AutoRegressor KernelRegressor": "predict_interval",
     "SmallNetworks": "__call__ diag fingerprint precision transform",
@@ -52,6 +54,7 @@ UNRELEASED = {
     *NEW_ACTIVATIONS.split(),
     *NEW_ANALYSIS.split(),
     *NEW_DISTILLING.split(),
+    *NEW_TRACING.split(),
     *NEW_FLAGS,
 } | {f"{owner}.{name}" for owners, names in NEW_MEMBERS.items() for owner in owners.split() for name in names.split()}
 

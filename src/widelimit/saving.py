@@ -5,9 +5,10 @@ import inspect
 import json
 import math
 import os
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from scipy.sparse import csr_array
@@ -21,14 +22,18 @@ from widelimit._util.checks import Array, file_path
 from widelimit._util.errors import FileFormatError, ResourceError, WidelimitError, explained
 from widelimit._util.memory import budget, require
 from widelimit._util.ragged import Graph, Ragged, holds_samples
-from widelimit._util.rows import SparseRows, is_sparse
+from widelimit._util.rows import SparseRows, is_sparse, plain
 from widelimit._util.saved import Saved, fitted_fields, fitted_state, migrated
 from widelimit.data.limits import at_most
 from widelimit.data.tables.encoding import TableEncoding
 from widelimit.estimators.base import KernelModel
 from widelimit.kernels.algebra import KernelProduct, KernelSum, ScaledKernel
+from widelimit.kernels.users import as_kernel
 from widelimit.matrices.fitting import unfrozen
 from widelimit.networks.layers import Layer
+
+if TYPE_CHECKING:
+    from widelimit.features.stored_modules import GivenModules
 
 _FORMAT, _VERSION = "widelimit-model", 2
 _FEATURES = (wl.RandomFeatures, wl.SmallNetworks, wl.PatchFeatures, wl.Pretrained)
@@ -41,7 +46,15 @@ _TYPES: dict[str, type] = {kind.__name__: kind for kind in _PARTS}
 _MEMBERS, _PLACE = ("settings", "fitted"), "This model file"
 _SPARSE_PARTS = ("data", "indices", "indptr")  # of compressed rows, the form in which models keep them
 _MOST_LABEL_BYTES = 10**9
+_WITNESS_TOLERANCE = 1e-3  # on another device, a rounding may take a ReLU to its other side
 _WHERE_WORK_RUNS = ("engine", "memory", "store", "client")  # these belong to a machine, not to a model
+
+
+class _Given(NamedTuple):
+    """What a description is rebuilt from."""
+
+    arrays: dict[str, Array]
+    modules: "GivenModules | None"
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
@@ -62,8 +75,15 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
         ) from None
 
 
-def load(path: str | os.PathLike[str]) -> Any:
-    """The model that `save` wrote. Its kernel uses the default engine."""
+def load(path: str | os.PathLike[str], *, module: Any = None, output: Callable[[Any], Any] | None = None) -> Any:
+    """The model that `save` wrote. Its kernel uses the default engine.
+
+    Args:
+        path: A model file.
+        module: The PyTorch module of a model that holds an `EmpiricalKernel` or `GradientFeatures`, or a list of them
+            if it holds several. Its weights, and the kernel that it gives on two training samples, are checked.
+        output: That kernel's `output`, if it was a function.
+    """
     path = file_path("path", path)
     if not path.is_file():
         raise FileFormatError(f"{path}: there is no such model file. Check the path.")
@@ -71,7 +91,36 @@ def load(path: str | os.PathLike[str]) -> Any:
     description, arrays = read_arrays(path, _FORMAT, _VERSION)
     cause = f"{path} holds a part that this widelimit does not know"
     with explained(cause, "Upgrade it.", LookupError, TypeError, RecursionError):
-        return _rebuild(description, arrays)
+        return _rebuild(description, _Given(arrays, None if module is None else _given_modules(module, output)))
+
+
+def _given_modules(module: object, output: object) -> "GivenModules":
+    from widelimit.features.stored_modules import GivenModules
+
+    return GivenModules(module, output)
+
+
+def _of_pytorch(value: object) -> object:
+    if "torch" not in sys.modules:
+        return None
+    from widelimit.features.stored_modules import described
+
+    return described(value)
+
+
+def _witness(model: KernelModel) -> Array:
+    """Equal weights do not make equal code, so a module is also known by its kernel on two training samples."""
+    training = model._training_set()
+    return training.kernel._matrix(training.samples.part(slice(2)), None, None, training.memory)
+
+
+def _check_witness(model: KernelModel, expected: Array) -> None:
+    tolerance = max(_WITNESS_TOLERANCE, 2 * as_kernel(model.kernel_).precision) * np.abs(expected).max()
+    if np.abs(_witness(model) - expected).max() > tolerance:
+        raise WidelimitError(
+            "The module has this model's weights, but its gradients are not those of the fit. Its code, its settings "
+            "or the output function differ. Use the original ones, or fit again."
+        )
 
 
 def _settings(kind: type) -> list[str]:
@@ -88,6 +137,7 @@ def _describe(model: object) -> tuple[object, dict[str, Array]]:
     """A JSON value, and the arrays that it names."""
     arrays: dict[str, Array] = {}
     names: dict[int, str] = {}  # an array that two objects share is stored once
+    of_modules = []
 
     def members(items: dict[str, object]) -> dict[str, object]:
         return {name: (features if name == "features_" else encode)(unfrozen(value)) for name, value in items.items()}
@@ -112,8 +162,8 @@ def _describe(model: object) -> tuple[object, dict[str, Array]]:
             name = names.setdefault(id(value), str(len(names)))
             arrays[name] = np.asarray(value, value.dtype.newbyteorder("=") if value.itemsize <= 8 else float, order="C")
             return {"type": "array", "name": name}
-        if holds_samples(value):
-            return _packed(list(value), encode)
+        if isinstance(value, Ragged) or holds_samples(value):
+            return _packed(list(plain(value)), encode)
         if isinstance(value, np.ndarray) and value.dtype.kind in "UO":
             return {"type": "labels", "dtype": value.dtype.str, "items": encode(value.tolist())}
         if is_sparse(value):
@@ -131,7 +181,14 @@ def _describe(model: object) -> tuple[object, dict[str, Array]]:
             settings = {name: getattr(value, name) for name in _settings(type(value))}
             learned = {name: getattr(value, name) for name in _learned(type(value))}
             fitted = fitted_state(value) if isinstance(value, Saved) else learned
-            return {"type": kind, "settings": members(settings)} | ({"fitted": members(fitted)} if fitted else {})
+            before = len(of_modules)
+            entry = {"type": kind, "settings": members(settings)} | ({"fitted": members(fitted)} if fitted else {})
+            if isinstance(value, KernelModel) and len(of_modules) > before:
+                entry["witness"] = encode(_witness(value))
+            return entry
+        if plain_form := _of_pytorch(value):
+            of_modules.append(plain_form)  # it also keeps alive the arrays that `names` knows by their ids
+            return {"type": "module", "content": encode(plain_form)}
         raise WidelimitError(
             f"A model that holds a {kind} cannot be saved: a model file has plain data and no Python code. Use "
             "widelimit's own kernels and preprocessing steps, and numbers or text as classes."
@@ -153,12 +210,12 @@ def _edge_rows(edges: Any) -> Array:
     return np.column_stack([*(listed := edges.tocoo()).coords, listed.data]) if is_sparse(edges) else edges
 
 
-def _unpacked(entry: Any, arrays: dict[str, Array]) -> list[Any]:
+def _unpacked(entry: Any, given: _Given) -> list[Any]:
     if entry["type"] == "graphs":
         return [
-            _graph(*parts) for parts in zip(*(_unpacked(entry[key], arrays) for key in ("nodes", "edges")), strict=True)
+            _graph(*parts) for parts in zip(*(_unpacked(entry[key], given) for key in ("nodes", "edges")), strict=True)
         ]
-    values, shapes = (_rebuild(entry[key], arrays) for key in ("values", "shapes"))
+    values, shapes = (_rebuild(entry[key], given) for key in ("values", "shapes"))
     parts = np.split(values, np.cumsum(shapes.prod(axis=1))[:-1])
     return [part.reshape(shape) for part, shape in zip(parts, shapes, strict=True)]
 
@@ -179,38 +236,47 @@ def _as_damage() -> Iterator[None]:
         raise FileFormatError(f"The training samples in this model file are damaged. {error}") from None
 
 
-def _rebuild(entry: Any, arrays: dict[str, Array]) -> Any:
+def _rebuild(entry: Any, given: _Given) -> Any:
     if isinstance(entry, list):
-        return tuple(_rebuild(part, arrays) for part in entry)
+        return tuple(_rebuild(part, given) for part in entry)
     if not isinstance(entry, dict):
         return entry
     match entry["type"]:
         case "array":
-            return arrays[entry["name"]]
+            return given.arrays[entry["name"]]
         case "coded":
-            return _rebuild(entry["codes"], arrays) * _rebuild(entry["steps"], arrays)
+            return _rebuild(entry["codes"], given) * _rebuild(entry["steps"], given)
         case "sparse":
             with _as_damage():
-                parts = tuple(_rebuild(entry[name], arrays) for name in _SPARSE_PARTS)
+                parts = tuple(_rebuild(entry[name], given) for name in _SPARSE_PARTS)
                 return SparseRows.of("It", csr_array(parts, tuple(entry["shape"]))).matrix
         case "ragged" | "graphs":
             with _as_damage():
-                return Ragged.of("them", _unpacked(entry, arrays)).plain
+                return Ragged.of("them", _unpacked(entry, given)).plain
         case "float":
             return float(entry["text"])
         case "dict":
-            return dict(_rebuild(entry["items"], arrays))
+            return dict(_rebuild(entry["items"], given))
         case "labels":
             size = np.array(entry["items"], object).size * np.dtype(entry["dtype"]).itemsize
             at_most(_MOST_LABEL_BYTES, size, "bytes of names", "This model file", "It is probably damaged.")
             return np.array(entry["items"], entry["dtype"])
         case "network":
             return wl.from_json(json.dumps(entry["json"]))
+        case "module":
+            if given.modules is None:
+                raise WidelimitError(
+                    "This model's kernel comes from a PyTorch module, which a model file does not hold. Load it in "
+                    "Python, with load(path, module=module)."
+                )
+            return given.modules.rebuilt(_rebuild(entry["content"], given))
         case "Pipeline":
-            return Pipeline(list(_rebuild(entry["steps"], arrays)))
+            return Pipeline(list(_rebuild(entry["steps"], given)))
     kind = _TYPES[entry["type"]]
-    settings, fitted = ({name: _rebuild(part, arrays) for name, part in entry.get(key, {}).items()} for key in _MEMBERS)
+    settings, fitted = ({name: _rebuild(part, given) for name, part in entry.get(key, {}).items()} for key in _MEMBERS)
     built: object = kind(**migrated(kind, _settings(kind), settings, _PLACE))
     if fitted or _learned(kind):
         vars(built).update(migrated(kind, fitted_fields(kind) | _learned(kind), fitted, _PLACE))
+    if isinstance(built, KernelModel) and "witness" in entry:
+        _check_witness(built, _rebuild(entry["witness"], given))
     return built

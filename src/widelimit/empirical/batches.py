@@ -117,6 +117,9 @@ class Batch:
         """These samples, in the form in which the user gave them."""
         return self.filled(self._flagged(array[rows] for array in self.arrays))
 
+    def only(self, row: int) -> Self:
+        return replace(self, arrays=[array[row : row + 1] for array in self.arrays])
+
     def copy(self) -> Self:
         return replace(self, arrays=[part.clone() if isinstance(part, Tensor) else part.copy() for part in self.arrays])
 

@@ -37,13 +37,14 @@ class Items(ModuleRows):
         return cls(list(samples).__getitem__, np.arange(len(samples)))
 
     @classmethod
+    @torch.random.fork_rng(devices=[])  # a loader draws from the user's generator
     def of(cls, name: str, source: Any, arrange: Arrange) -> Self:
         """From a Dataset or a DataLoader. One that only shuffles gives its samples in their own order."""
         loader = source if isinstance(source, data.DataLoader) else data.DataLoader(source)
         collate = _alone if loader.collate_fn is data.default_collate else _Collated(loader.collate_fn)
         if loader.batch_sampler is None:  # the Dataset makes the batches
             batches = (Batch.of(name, arrange(batch)) for batch in loader)
-            items = cls.held([_part(batch, row) for batch in batches for row in range(len(batch))])
+            items = cls.held([batch.only(row) for batch in batches for row in range(len(batch))])
         elif isinstance(loader.dataset, data.IterableDataset):
             items = cls.held([Batch.of(name, arrange(collate(item))) for item in loader.dataset])
         else:
@@ -84,7 +85,7 @@ class Items(ModuleRows):
             yield repr(sample.outline).encode() + next(Bundle(sample).contents())
 
     def groups(self) -> Iterator[tuple[Picks, Any]]:
-        alike = defaultdict(dict)  # type: ignore[var-annotated]
+        alike: dict[str, dict[int, Batch]] = defaultdict(dict)
         for row, sample in enumerate(self.samples()):
             alike[repr(sample.outline)][row] = sample
         for group in alike.values():
@@ -134,10 +135,6 @@ def _alone(item: Any) -> object:
     )
 
 
-def _part(batch: Batch, row: int) -> Batch:
-    return replace(batch, arrays=[array[row : row + 1] for array in batch.arrays])
-
-
 def _numbers(name: str, loader: Any) -> Array:
     """A last, short batch counts, even if the loader drops it."""
     sampler = getattr(loader.batch_sampler, "sampler", None)
@@ -145,8 +142,7 @@ def _numbers(name: str, loader: Any) -> Array:
     def drawn() -> list[int]:
         return [number for batch in loader.batch_sampler for number in batch] if sampler is None else list(sampler)
 
-    with torch.random.fork_rng(devices=[]):
-        first, second = drawn(), drawn()
+    first, second = drawn(), drawn()
     shuffles = first != second or isinstance(sampler, data.RandomSampler | data.SubsetRandomSampler)
     if shuffles and sorted(first) != sorted(second):
         raise WidelimitError(f"{name} draws other samples in each epoch. Pass its dataset instead.")

@@ -115,11 +115,14 @@ class Projection:
         }
 
     def working_bytes(self, outputs: int) -> int:
-        """For one sample at a time."""
-        values = (
-            3 * _LARGEST_FORMED + (6 * max(self._survey.positions.values(), default=0) + 4 * outputs) * self._columns
+        """For each sample."""
+        needs = (
+            3 * outputs * self._layouts[name].size
+            if self._is_worth_forming(name, positions, outputs)
+            else 6 * positions * self._columns
+            for name, positions in self._survey.positions.items()
         )
-        return self._like.itemsize * values
+        return self._like.itemsize * (max(needs, default=0) + (6 + 4 * outputs) * self._columns)
 
     def __call__(self, found: Jacobians, count: int, outputs: slice) -> Tensor:
         """The columns of `count` samples, summed over these outputs."""

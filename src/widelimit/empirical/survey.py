@@ -123,12 +123,7 @@ class Survey:
         watcher = _Watcher(weights, function.state.values(), self)
         with watcher:
             output = function(weights, x)
-        if self.outputs not in (0, output.numel()):
-            raise WidelimitError(
-                f"The module has {self.outputs:,} outputs for one sample and {output.numel():,} for another. Pad the "
-                "inputs to one shape, or pick the same number of outputs with output=."
-            )
-        self.outputs = output.numel()
+        self.outputs = same_outputs(self.outputs, output.numel())
         self.positions |= watcher.positions
 
         # Walk the graph and step over each use. A weight that is still reached also matters in another way: through
@@ -156,6 +151,16 @@ class Survey:
         sizes = [size for size, _ in watcher.tensors.values()]
         self.forward_bytes = max(self.forward_bytes, sum(sizes))
         self.largest_bytes = max([self.largest_bytes, *sizes])
+
+
+def same_outputs(before: int, found: int) -> int:
+    """`before` is 0 at the first sample."""
+    if before not in (0, found):
+        raise WidelimitError(
+            f"The module has {before:,} outputs for one sample and {found:,} for another. Pad the inputs to one shape, "
+            "or pick the same number of outputs with output=."
+        )
+    return found
 
 
 @cache

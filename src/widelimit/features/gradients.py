@@ -20,6 +20,7 @@ from widelimit.empirical.jacobians import Differentiator, Jacobians, NotVectoriz
 from widelimit.empirical.kernel import ModuleKernel
 from widelimit.empirical.matrices import allowed_bytes, surveyed
 from widelimit.empirical.projection import Projection
+from widelimit.empirical.survey import same_outputs
 from widelimit.features.base import FeatureKernel
 from widelimit.kernels.base import FLOAT32_PRECISION, BaseKernel
 
@@ -58,6 +59,7 @@ class GradientFeatures(ModuleKernel, FeatureKernel):
         self._n_features = whole_number("n_features", n_features)
         self._seed = whole_number("seed", seed, minimum=0)
         self._function = ModuleFunction.of(module, output, parameters, lasting=True).with_parameters()
+        self._outputs = 0  # of the samples so far; the columns of samples with other numbers would not match
 
     @property
     def n_features(self) -> int:
@@ -121,19 +123,20 @@ class GradientFeatures(ModuleKernel, FeatureKernel):
 
     def _projected(self, function: ModuleFunction, batch: Batch, memory: int, *, vectorized: bool) -> Array:
         survey = surveyed(function, [batch], vectorized=vectorized, stacklevel=2)
+        self._outputs = same_outputs(self._outputs, survey.outputs)
         factored = tuple(name for name in function.names if name in survey.used - survey.irregular)
         differentiator = Differentiator(function, survey, factored, vectorized)
         projection = Projection(differentiator, self.n_features, self.seed)
         allowed = memory if function.like.is_cpu else allowed_bytes(function, None)
+        room = allowed - survey.fixed_bytes
         for most in _OUTPUTS_AT_ONCE:
             width = min(most, survey.outputs)
-            each = differentiator.working_bytes(width) + 32 * width * self.n_features
-            if (room := allowed - survey.fixed_bytes - projection.working_bytes(width)) >= each:
+            each = differentiator.working_bytes(width) + projection.working_bytes(width)
+            if room >= each:
                 break
         remedy = "Allow more memory, or use smaller samples or fewer parameters."
-        require(allowed - room + each, allowed, "The gradient of one sample", remedy)
-        per_pass = max(1, min(room // 4, _LARGEST_PASS) // each)
-        in_pairs = room >= 2 * (per_pass * each + projection.working_bytes(width))
+        require(survey.fixed_bytes + each, allowed, "The gradient of one sample", remedy)
+        per_pass, in_pairs = max(1, min(room // 2, _LARGEST_PASS) // each), room >= 2 * each
         total = torch.zeros(len(batch), self.n_features, dtype=torch.float32, device="cpu")
 
         def write(outputs: slice, at: slice, found: Jacobians) -> None:
