@@ -261,16 +261,16 @@ def test_a_store_resumes_and_serves_later_jobs(source, computed, tmp_path):
 def test_a_store_tells_modules_seeds_and_the_names_of_inputs_apart(tmp_path):
     class Two(nn.Linear):
         def forward(self, a, b):
-            return super().forward(gain * a + b)
+            return super().forward(outside["gain"] * a + b)
 
-    module, a, b = Two(20, 1), X[:2], X[2:4]
+    module, outside, a, b = Two(20, 1), {}, X[:2], X[2:4]
     for gain, seed, inputs in [
         (2, 0, {"a": a, "b": b}),
         (3, 0, {"a": a, "b": b}),
         (3, 1, {"a": a, "b": b}),
         (3, 1, {"b": a, "a": b}),
-    ]:  # noqa: B007
-        features = wl.GradientFeatures(module, 16, seed=seed)
+    ]:
+        features, outside["gain"] = wl.GradientFeatures(module, 16, seed=seed), gain
         assert_same(features.transform(inputs, store=tmp_path), features.transform(inputs))
 
 

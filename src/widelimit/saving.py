@@ -137,7 +137,7 @@ def _describe(model: object) -> tuple[object, dict[str, Array]]:
     """A JSON value, and the arrays that it names."""
     arrays: dict[str, Array] = {}
     names: dict[int, str] = {}  # an array that two objects share is stored once
-    of_modules = []
+    of_modules: list[object] = []
 
     def members(items: dict[str, object]) -> dict[str, object]:
         return {name: (features if name == "features_" else encode)(unfrozen(value)) for name, value in items.items()}
@@ -182,7 +182,9 @@ def _describe(model: object) -> tuple[object, dict[str, Array]]:
             learned = {name: getattr(value, name) for name in _learned(type(value))}
             fitted = fitted_state(value) if isinstance(value, Saved) else learned
             before = len(of_modules)
-            entry = {"type": kind, "settings": members(settings)} | ({"fitted": members(fitted)} if fitted else {})
+            entry: dict[str, object] = {"type": kind, "settings": members(settings)} | (
+                {"fitted": members(fitted)} if fitted else {}
+            )
             if isinstance(value, KernelModel) and len(of_modules) > before:
                 entry["witness"] = encode(_witness(value))
             return entry

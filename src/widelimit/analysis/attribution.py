@@ -1,7 +1,7 @@
 """Tracing a classifier's predictions to its training samples, by the method of Park et al. 2023 (TRAK)."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -27,7 +27,7 @@ _ROWS_PER_STRIP = 2048
 
 
 def attribute(
-    modules: nn.Module | Iterable[nn.Module],
+    modules: nn.Module | Sequence[nn.Module],
     train: Any,
     test: Any,
     *,
@@ -71,7 +71,7 @@ def attribute(
         >>> int(scores.argmax()), int(scores.argmin())
         (0, 2)
     """
-    members = list(modules) if isinstance(modules, list | tuple | nn.ModuleList) else [modules]
+    members: list[Any] = list(modules) if isinstance(modules, list | tuple | nn.ModuleList) else [modules]
     if not members:
         raise WidelimitError("modules is empty. Give at least one trained classifier.")
     chosen = [ModuleFunction.of(module, output, parameters).with_parameters().names for module in members]

@@ -38,7 +38,7 @@ def labelled(name: str, data: object) -> ModuleRows:
     return Bundle(Batch.of(name, arranged(data)))
 
 
-def _logits(result: Any) -> object:
+def _logits(result: Any) -> Any:
     return getattr(result, "logits", result.get("logits", result) if isinstance(result, Mapping) else result)
 
 

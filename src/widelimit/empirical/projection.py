@@ -64,11 +64,11 @@ class _Layout:
             return torch.from_numpy(values % columns).to(like.device)
 
         offsets = starts, np.arange(height) * pitch % columns * step, np.arange(width) * step
-        axes = (
+        of_outputs, rows, across = (
             _Axis(places(at), torch.from_numpy(bit % 2 * 2 - 1).to(like)) for at, bit in zip(offsets, bits, strict=True)
         )
         numbered = places(np.arange(min(columns, height * pitch)) * step)
-        return cls(columns, pitch, *axes, _Axis(numbered, like.new_ones(len(numbered))))
+        return cls(columns, pitch, of_outputs, rows, across, _Axis(numbered, like.new_ones(len(numbered))))
 
     @property
     def size(self) -> int:
