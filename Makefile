@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 QUIET_THREADS := OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4
 PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo examples test test-peer test-lowest lint bench bench-architectures bench-engine bench-solvers bench-finite bench-features bench-small bench-tables bench-large-tables bench-held-out bench-few-images bench-trust bench-audit bench-analysis bench-distillation bench-tuning bench-cluster bench-explorer bench-gpu bench-gpu-build reproduce peer-values clean
+.PHONY: demo examples test test-peer test-lowest lint bench bench-architectures bench-engine bench-solvers bench-finite bench-features bench-small bench-tables bench-large-tables bench-held-out bench-few-images bench-trust bench-audit bench-attribution bench-gradient-features bench-analysis bench-distillation bench-tuning bench-cluster bench-explorer bench-gpu bench-gpu-build reproduce peer-values clean
 
 demo: .venv/.base
 	$(BIN)/widelimit demo
@@ -67,6 +67,12 @@ bench-few-images: .venv/.bench
 
 bench-trust: .venv/.bench
 	$(BIN)/python benchmarks/table_trust.py $(FLAGS)
+
+bench-attribution: .venv/.bench
+	$(BIN)/python benchmarks/attribution.py $(FLAGS)
+
+bench-gradient-features: .venv/.bench
+	$(BIN)/python benchmarks/gradient_features.py $(FLAGS)
 
 bench-audit: .venv/.bench
 	$(BIN)/python benchmarks/audit.py $(FLAGS)

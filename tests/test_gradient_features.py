@@ -217,7 +217,7 @@ class Jittered(Listed):
             "Sample 1 of x1? contains NaN",
         ),
         (lambda: wl.GradientFeatures(dense(), 8).transform(X[:, :5]), "fails on these inputs"),
-        (lambda: wl.GradientFeatures(dense(), 8).transform(X, memory="100kB"), "The gradient of one sample"),
+        (lambda: wl.GradientFeatures(dense(), 8).transform(X, memory="20kB"), "The gradient of one sample"),
         (lambda: wl.GradientFeatures(nn.Embedding(30, 2), 8).transform(Listed(SENTENCES)), "4 outputs for one sample"),
         (
             lambda: wl.GradientFeatures(dense(), 8)(data.DataLoader(PAIRS, sampler=data.RandomSampler(PAIRS, True))),

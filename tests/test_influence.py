@@ -184,6 +184,8 @@ def test_what_has_no_exact_answer_is_refused(kind, settings, x, cause):
 def test_distilled_samples_are_refused():
     fit_distilled(model := wl.AutoClassifier(ridge=0.01), X, np.arange(24) % 2, 1, 1)
     with pytest.raises(wl.WidelimitError, match="distilled"):
+        model.estimator_.influence(model.estimator_.x_train_)
+    with pytest.raises(wl.WidelimitError, match="distilled"):
         model.influence(NEW)
 
 

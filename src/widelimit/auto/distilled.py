@@ -64,6 +64,7 @@ def fit_distilled(model: AutoModel, X: Any, y: Array, count: int, steps: int | N
             scores.accuracy_score(numbers[held], outputs.argmax(1)),
         )
         estimator.sharpness_ = scores.best_sharpness(outputs, job.y[held, None] == classes, np.ones(len(held)))
+    estimator.distilled_ = True
     model._keep(estimator, job.encoding, f"{job.kernel_name}, on distilled samples", small, None, ())
     return Distilled(small, wanted + mean, labels, steps)
 

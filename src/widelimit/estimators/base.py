@@ -81,6 +81,7 @@ class KernelModel(Influenced):
         "tune": False,
         "augment_": 0,
         "members_": (),
+        "distilled_": False,
         "solved_rows_": None,
         **dict.fromkeys(("feature_weights_", "features_", "history_", "ridge_search_", "target_name_")),
     }
@@ -186,7 +187,7 @@ class KernelModel(Influenced):
         self.centred_ = bool(self.fit_intercept) and not isinstance(self.solver, GradientFlow)
         self.kernel_ = DEFAULT_KERNEL if self.kernel is None else self.kernel
         self.borrowed_hash_ = self.feature_weights_ = self.features_ = self.target_name_ = None
-        self.members_, self.solved_rows_ = (), None
+        self.members_, self.solved_rows_, self.distilled_ = (), None, False
         if not self._precomputed:
             training = self._keep_samples(x)
             numbers = training.solved_samples.numbers[: len(targets)]

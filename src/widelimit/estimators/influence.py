@@ -51,6 +51,7 @@ class Influenced(Factored):
     intercept_: Array
     residual_: float
     converged_: bool
+    distilled_: bool  # its samples are synthetic, and a classifier's coefficients are not for their labels
     members_: tuple[tuple[Any, ...], ...]  # each the fields of a `Member`; only an automatic model gives it any
 
     if TYPE_CHECKING:  # or every misspelt name would pass
@@ -151,6 +152,8 @@ class Influenced(Factored):
             return f"{start} needs the targets, and this model is from a release that kept none. Fit it again."
         if self.solved_rows_ is not None:
             return f"{start} is not built for a large table's centres and local models. Fit fewer rows, with limit."
+        if self.distilled_:
+            return f"{start} needs real samples, and this model's are distilled. Fit it to the data."
         if len(self.support_) < 2:
             return f"{start} needs at least two training samples."
         if isinstance(self.solver_, GradientFlow) and (self.solver_.time < np.inf or self.fit_intercept):
