@@ -27,7 +27,7 @@ from widelimit.estimators.scores import best_sharpness
 from widelimit.matrices.samples import Samples
 
 _log = logging.getLogger(__name__)
-_FOLDS = 5
+_FOLDS, _FOLDS_OF_A_LARGE_TABLE = 5, 2  # half of one is still many rows, and each fold repeats its search
 _FEWEST_SAMPLES = 3
 _COMPARED_SIDE = 64  # in pixels, which a large picture keeps at least
 _DEVIATIONS_IN_A_MEDIAN = 0.6745  # of normal errors' sizes
@@ -108,12 +108,14 @@ class _Job(NamedTuple):
     def held_out(self, rows: Array) -> tuple[Array, str]:
         """The outputs at these samples, which include all that were fitted, and how they were found."""
         dependence = checked_dependence(self.groups, self.order, len(self.y), rows)
-        if not dependence and self.model.estimator_.solved_rows_ is None:
+        large = self.model.estimator_.solved_rows_ is not None
+        if not (dependence or large):
             try:
                 return self._left_out(rows), "leave-one-out"
             except WidelimitError as error:
                 _log.info("Folds stand in for leave-one-out. %s", error)
-        folds, outputs = _folds(dependence, len(rows), self.model.seed), []
+        parts = _FOLDS_OF_A_LARGE_TABLE if large and dependence.order is None else _FOLDS
+        folds, outputs = _folds(dependence, len(rows), parts, self.model.seed), []
         kind = " of whole groups" if dependence.groups is not None else " of successive samples" * bool(dependence)
         _log.info("Holding out each of %s.", method := f"{folds.max() + 1} folds{kind}")
         with tracked(self.progress, folds.max() + 1, "Folds") as advance, _quietly():
@@ -165,14 +167,14 @@ class _Job(NamedTuple):
         return result
 
 
-def _folds(dependence: Dependence, count: int, seed: int) -> Array:
+def _folds(dependence: Dependence, count: int, parts: int, seed: int) -> Array:
     """Each sample's. Groups are dealt out by size, and an order is cut into periods."""
     if dependence.groups is not None:
-        folds = np.argsort(-np.bincount(dependence.groups), kind="stable").argsort()[dependence.groups] % _FOLDS
+        folds = np.argsort(-np.bincount(dependence.groups), kind="stable").argsort()[dependence.groups] % parts
     elif dependence.order is not None:
-        folds = dependence.order * _FOLDS // (dependence.order.max() + 1)
+        folds = dependence.order * parts // (dependence.order.max() + 1)
     else:
-        folds = np.random.default_rng(seed).permutation(count) % _FOLDS
+        folds = np.random.default_rng(seed).permutation(count) % parts
     return np.unique(folds, return_inverse=True)[1]
 
 

@@ -66,7 +66,11 @@ def write_audit_page(findings: Findings, path: Path, title: str, kernel: str) ->
         counts=findings.counts,
         several=findings.has_several_targets,
         disputed_error=DISPUTED_ERROR,
-        numbering=None if data.files else "from 0" if data.lines is None else "as in the file, from its first line",
+        numbering=None
+        if data.files
+        else "Rows count from 0."
+        if data.lines is None
+        else "Rows have the file's numbers.",
         suspects=list(map(sample, suspects)),
         sets=list(map(copies, sets, shown)),
     )
