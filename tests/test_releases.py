@@ -48,7 +48,7 @@ NEW_MEMBERS = {
 NEW_FLAGS = [f"widelimit {command} --no-cache" for command in ("fit", "evaluate", "predict")]
 NEW_FLAGS += ["widelimit predict --interval", "widelimit fit --group", "widelimit fit --order"]
 NEW_FLAGS += ["widelimit fit --augment", *(f"widelimit {name} --backbone" for name in ("fit", "evaluate", "predict"))]
-NEW_FLAGS += [flag for flag, _ in releases.flags() if flag.startswith("widelimit distill ")]
+NEW_FLAGS += [flag for flag, _ in releases.flags() if flag.startswith(("widelimit distill ", "widelimit audit "))]
 UNRELEASED = {
     *NEW_NAMES.split(),
     *NEW_ACTIVATIONS.split(),
