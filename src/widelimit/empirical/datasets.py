@@ -1,11 +1,12 @@
 """PyTorch's Datasets and DataLoaders, as samples that are read when they are used."""
 
 import inspect
+import math
 import numbers
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Self, TypeAlias
 
 import numpy as np
@@ -22,6 +23,7 @@ from widelimit.empirical.bundle import Bundle
 Arrange: TypeAlias = Callable[[Any], object]  # from a batch, as it was collated, to a module's inputs
 
 _LABEL_KEYS = ("labels", "label")
+_MOST_PARTS = 64  # of a tuple that is spread over the arguments of `forward`
 _READ_TWICE = 16  # samples, so that even a coin's toss shows
 
 
@@ -159,17 +161,22 @@ def split_label(batch: Any) -> tuple[Any, Any]:
     return batch[0] if len(batch) <= 2 else tuple(batch[:-1]), batch[-1] if len(batch) > 1 else None
 
 
-def without_label(module: nn.Module, batch: Any) -> object:
+def without_label(module: nn.Module) -> Arrange:
     """The last part of a tuple stays if `forward` needs it, or has a place for it and it is more than a number."""
-    inputs, label = split_label(batch)
-    if label is None or isinstance(batch, Mapping) or not _binds(module, batch):
-        return inputs
-    return inputs if _binds(module, batch[:-1]) and np.prod(np.shape(label)[1:]) == 1 else tuple(batch)
+    signature = inspect.signature(module.forward)
+    return partial(_without_label, {count for count in range(_MOST_PARTS) if _binds(signature, count)})
 
 
-def _binds(module: nn.Module, arguments: Sequence[object]) -> bool:
+def _binds(signature: inspect.Signature, count: int) -> bool:
     try:
-        inspect.signature(module.forward).bind(*arguments)
+        signature.bind(*range(count))
     except TypeError:
         return False
     return True
+
+
+def _without_label(counts_taken: set[int], batch: Any) -> object:
+    inputs, label = split_label(batch)
+    if label is None or isinstance(batch, Mapping) or len(batch) not in counts_taken:
+        return inputs
+    return inputs if len(batch) - 1 in counts_taken and math.prod(np.shape(label)[1:]) == 1 else tuple(batch)

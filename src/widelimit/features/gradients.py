@@ -90,7 +90,7 @@ class GradientFeatures(ModuleKernel, FeatureKernel):
 
     def _bundled(self, name: str, x: object) -> ModuleRows:
         if is_dataset(x):
-            return Items.of(name, x, partial(without_label, self._function.module))
+            return Items.of(name, x, without_label(self._function.module))
         return x if isinstance(x, ModuleRows) else super()._bundled(name, dense(x, "A module"))
 
     def _as_arrays(self, x1: Any, x2: Any) -> tuple[BaseKernel, Any, Any]:
@@ -136,7 +136,8 @@ class GradientFeatures(ModuleKernel, FeatureKernel):
                 break
         remedy = "Allow more memory, or use smaller samples or fewer parameters."
         require(survey.fixed_bytes + each, allowed, "The gradient of one sample", remedy)
-        per_pass, in_pairs = max(1, min(room // 2, _LARGEST_PASS) // each), room >= 2 * each
+        # A power of two divides a block of samples, and a short last pass could not be replayed.
+        per_pass, in_pairs = 1 << (min(room // 2, _LARGEST_PASS) // each // 2).bit_length(), room >= 2 * each
         total = torch.zeros(len(batch), self.n_features, dtype=torch.float32, device="cpu")
 
         def write(outputs: slice, at: slice, found: Jacobians) -> None:
