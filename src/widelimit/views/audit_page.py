@@ -12,8 +12,8 @@ from widelimit.data.images.pictures import Pictures
 from widelimit.data.request import Data
 from widelimit.views.findings import DISPUTED_ERROR, Findings
 from widelimit.views.pages import write_page
+from widelimit.views.previews import LARGEST_SIDE, first_cells, painter, value_text
 from widelimit.views.sheets import are_pictures
-from widelimit.views.worst import _LARGEST_SIDE, _cells, _painter, _value_text
 
 _SUSPECTS, _SETS, _MEMBERS, _COLUMNS = 24, 24, 4, 8
 
@@ -48,7 +48,7 @@ def write_audit_page(findings: Findings, path: Path, title: str, kernel: str) ->
     def sample(row: int) -> _Sample:
         name = names[row] if data.files else f"row {names[row]}"
         verdict = findings.labels[row], findings.suggestions[row], audit.scores[row], audit.targets[row]
-        cells = [] if pictures else _cells(_table(data, np.array([row])), 0, ())
+        cells = [] if pictures else first_cells(_table(data, np.array([row])), 0, ())
         return _Sample(name, *verdict, pictures.get(row), cells)
 
     def copies(rows: Array, members: Array) -> _Set:
@@ -86,8 +86,8 @@ def _pictures(data: Data, rows: Array) -> dict[int, str]:
     x = data.x if data.originals is None else data.originals
     if not len(rows) or not are_pictures(x.shape[1:]):
         return {}
-    images = list(reduced(x[rows], _LARGEST_SIDE) if isinstance(x, Pictures) else x[rows])
-    return dict(zip(rows.tolist(), map(_painter(*images), images), strict=True))
+    images = list(reduced(x[rows], LARGEST_SIDE) if isinstance(x, Pictures) else x[rows])
+    return dict(zip(rows.tolist(), map(painter(*images), images), strict=True))
 
 
 def _table(data: Data, rows: Array) -> Array | pd.DataFrame:
@@ -98,7 +98,7 @@ def _compared(data: Data, rows: Array) -> list[tuple[str, list[str], bool]]:
     """The columns of these rows, with those in which they differ first."""
     if not isinstance(table := _table(data, rows), pd.DataFrame):
         if table.dtype == object:  # graphs and sequences, whose copies are exact
-            return [(name, [text] * len(rows), False) for name, text in _cells(table, 0, ())]
+            return [(name, [text] * len(rows), False) for name, text in first_cells(table, 0, ())]
         table = pd.DataFrame(table.reshape(len(rows), -1)).rename(columns="x[{}]".format)
-    texts = {str(name): list(map(_value_text, column)) for name, column in table.items()}
+    texts = {str(name): list(map(value_text, column)) for name, column in table.items()}
     return sorted(((name, cells, len(set(cells)) > 1) for name, cells in texts.items()), key=lambda one: not one[2])

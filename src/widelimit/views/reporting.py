@@ -10,8 +10,7 @@ from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 
-from widelimit import __version__
-from widelimit._util.atomic import check_writable, replacing
+from widelimit._util.atomic import check_writable
 from widelimit._util.checks import file_path
 from widelimit._util.errors import WidelimitError
 from widelimit._util.extras import require_extra
@@ -23,6 +22,7 @@ from widelimit.views import theme
 from widelimit.views.evaluation import Classified, Evaluation, Fitted, Model, Regressed, evaluate
 from widelimit.views.figures.convergence import convergence, ridge_search
 from widelimit.views.figures.scores import DEVIATIONS_IN_95_PERCENT, numbered_confusion, predicted_against_true
+from widelimit.views.pages import write_page
 from widelimit.views.theme import number_text
 from widelimit.views.worst import worst_mistakes
 
@@ -57,17 +57,13 @@ def check_destination(path: Path) -> None:
 def write_report(
     evaluation: Evaluation, path: Path, progress: Progress, *, title: str | None = None, command: str | None = None
 ) -> None:
-    import jinja2
     from plotly.offline import get_plotlyjs
 
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
-    )
-    environment.filters["shortened"] = theme.shortened
     model = evaluation.model
-    page = environment.from_string(theme.asset("report.html")).render(
+    write_page(
+        path,
+        "report",
         title=title or type(model.last).__name__,
-        version=__version__,
         classifies=isinstance(evaluation, Classified),
         results=_of_classes(evaluation) if isinstance(evaluation, Classified) else _of_numbers(evaluation),
         **worst_mistakes(evaluation, _MISTAKES, progress)._asdict(),
@@ -77,12 +73,9 @@ def write_report(
         facts=_facts(model),
         code=_model_code(model),
         command=command,
-        style=theme.asset("shared.css") + theme.asset("report.css"),
         plotly=get_plotlyjs(),
         config=theme.CONFIG,
     )
-    with replacing(path) as temporary:
-        temporary.write_text(page, encoding="utf-8", errors="backslashreplace")  # a file's name may be no UTF-8
 
 
 @dataclass

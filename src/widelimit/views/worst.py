@@ -1,7 +1,5 @@
 """The worst mistakes of an evaluation, each with the training samples that caused it, or else those most like it."""
 
-import base64
-import io
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -9,24 +7,21 @@ from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from PIL import Image
-from scipy.sparse import csr_array
 
 from widelimit._util.checks import Array
 from widelimit._util.errors import WidelimitError
 from widelimit._util.progress import Progress
-from widelimit._util.ragged import Graph, Ragged, as_ragged_if_needed
+from widelimit._util.ragged import Ragged, as_ragged_if_needed
 from widelimit._util.rows import SparseRows, is_sparse, plain
 from widelimit.auto.backbones import as_pictures, reduced
 from widelimit.data.request import Inputs
 from widelimit.views.evaluation import Classified, Evaluation, Fitted, Label, Regressed
+from widelimit.views.previews import LARGEST_SIDE, first_cells, painter
 from widelimit.views.sheets import are_pictures
 from widelimit.views.theme import number_text
 
 _SHOWN_PICTURES, _SHOWN_ROWS = 5, 3
 _MOST_FACTORED = 10_000  # training samples; influence needs their whole matrix, which costs as much as the fit
-_MOST_COLUMNS = 8
-_LARGEST_SIDE = 96
 
 
 @dataclass(frozen=True)
@@ -74,7 +69,7 @@ def worst_mistakes(evaluation: Evaluation, count: int, progress: Progress) -> Wo
     except WidelimitError as error:
         others, reason = _most_similar(evaluation.model, inputs, wanted, progress), str(error)
     places = [other for scores in others for other in scores]
-    paint = _painter(*shown, *(trained[places] if trained is not None and places else ())) if pictured else None
+    paint = painter(*shown, *(trained[places] if trained is not None and places else ())) if pictured else None
     known, training_rows = estimator.y_train_, evaluation.model.training_rows
     identifiers = encoding.identifiers if (encoding := evaluation.model.encoding) else ()
 
@@ -89,7 +84,7 @@ def worst_mistakes(evaluation: Evaluation, count: int, progress: Progress) -> Wo
             )
             for other, score in others[at].items()
         ]
-        label, cells = samples.labels[row], [] if pictured else _cells(samples.given, row, identifiers)
+        label, cells = samples.labels[row], [] if pictured else first_cells(samples.given, row, identifiers)
         name = label if isinstance(label, str) else f"sample {label}"
         truth, predicted = map(verdict.spell, (verdict.truth, verdict.predicted))
         picture = paint(shown[at]) if paint else None
@@ -121,7 +116,7 @@ def _pictures(evaluation: Evaluation, rows: Array, inputs: Array) -> tuple[list[
     model = evaluation.model
     if not (model.auto and model.embedder):
         return list(plain(inputs)) if are_pictures(inputs.shape[1:]) else [], model.estimator.x_train_
-    small = list(reduced(as_pictures(evaluation.samples.given)[np.sort(rows)], _LARGEST_SIDE))
+    small = list(reduced(as_pictures(evaluation.samples.given)[np.sort(rows)], LARGEST_SIDE))
     return [small[rank] for rank in rows.argsort().argsort()], model.auto.thumbnails_
 
 
@@ -161,45 +156,6 @@ def _of_number(evaluation: Regressed, row: int) -> _Verdict:
     )
 
 
-def _cells(samples: Inputs, row: int, identifiers: tuple[str, ...]) -> list[tuple[str, str]]:
-    if hasattr(samples, "to_pandas"):  # Arrow and Polars
-        samples = samples.to_pandas()
-    if isinstance(samples, pd.Series) and isinstance(samples.iloc[row], np.ndarray | list | Graph):
-        samples = samples.to_numpy()
-    if isinstance(samples, pd.DataFrame | pd.Series):
-        cells = [(str(name), values.iloc[row]) for name, values in pd.DataFrame(samples).items()]
-    elif is_sparse(samples):
-        entries = csr_array(samples)[[row]]
-        cells = [(f"x[{at}]", value) for at, value in zip(entries.indices, entries.data, strict=True)]
-    elif isinstance(graph := samples[row], Graph):
-        cells = [
-            ("nodes", len(graph.nodes)),
-            ("edges", graph.edges.nnz if is_sparse(graph.edges) else len(graph.edges)),
-        ]
-    else:
-        cells = [(f"x[{at}]", value) for at, value in enumerate(np.asarray(samples[row], object).ravel())]
-    cells.sort(key=lambda cell: cell[0] not in identifiers)
-    shown = [(name, _value_text(value)) for name, value in cells[:_MOST_COLUMNS]]
-    return shown + [("…", f"{len(cells) - len(shown):,} more")] * (len(cells) > len(shown))
-
-
-def _painter(*samples: Array) -> Callable[[Array], str]:
-    """A function from a sample to a data URL. All share one scale, from the samples' least value to their greatest."""
-    low, high = min(float(sample.min()) for sample in samples), max(float(sample.max()) for sample in samples)
-
-    def paint(sample: Array) -> str:
-        pixels = np.atleast_3d(255 * (sample.astype(np.float64) - low) / (high - low or 1))
-        pixels = pixels if pixels.shape[2] == 3 else pixels.mean(axis=2)
-        picture, file = Image.fromarray(pixels.round().astype(np.uint8)), io.BytesIO()
-        if (zoom := _LARGEST_SIDE // max(picture.size)) > 1:  # or a viewer would blur the few pixels
-            picture = picture.resize((zoom * picture.width, zoom * picture.height), Image.Resampling.NEAREST)
-        picture.thumbnail((_LARGEST_SIDE, _LARGEST_SIDE))
-        picture.save(file, "PNG")
-        return "data:image/png;base64," + base64.b64encode(file.getvalue()).decode()
-
-    return paint
-
-
 def _share_text(share: float) -> str:
     return f"{share:.0%}" if share >= 0.0995 else f"{share:.1%}"
 
@@ -208,11 +164,3 @@ def similarity_text(similarity: float) -> str:
     """A smooth kernel finds all samples alike to several digits, so the decimals go on until they differ from 1."""
     decimals = 1 - math.floor(math.log10(1 - similarity)) if similarity < 1 - 1e-9 else 0
     return f"{similarity:.{min(max(3, decimals), 7)}f}"
-
-
-def _value_text(value: object) -> str:
-    if pd.isna(value) is True:
-        return "missing"
-    if isinstance(value, float | np.floating):
-        return f"{value:.0f}" if float(value).is_integer() and abs(float(value)) < 1e15 else f"{value:.6g}"
-    return str(value).removesuffix(" 00:00:00") if isinstance(value, pd.Timestamp) else str(value)
