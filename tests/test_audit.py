@@ -130,6 +130,45 @@ def test_where_inputs_take_few_values_each_copy_is_evidence():
     assert found["row"][found["label"] != found["suggestion"]].tolist() == ["2"]
 
 
+def test_copies_do_not_vouch_for_each_other_in_a_tiny_table():
+    frame = blobs(10, ("a", "b"))
+    frame.loc[0, "label"] = "b"
+    pd.concat([frame, frame[:1]]).to_csv("table.csv", index=False)
+    found = listed("table.csv --net mlp --ridge 1e-3").set_index("row")
+    assert found.loc[["2", "12"], "suggestion"].tolist() == ["a", "a"]
+
+
+def test_targets_that_are_mostly_0_do_not_make_all_the_others_suspect():
+    frame = blobs(90).assign(label=lambda rows: (10 * rows["p"] * (rows["p"] > 4)).round(1))
+    frame["label"] += (frame["label"] > 0) * np.random.default_rng(1).normal(0, 2, 90).round(1)
+    frame.loc[30, "label"] += 40
+    frame.to_csv("table.csv", index=False)
+    found = listed("table.csv")
+    assert found["row"][0] == "32"
+    assert 1 <= np.count_nonzero(found["score"] > 4) <= 3
+
+
+@pytest.mark.parametrize("mark", [".", ","])
+def test_a_suggestion_is_spelled_as_the_labels_are_and_a_minus_is_no_formula(mark):
+    frame = blobs(90)
+    truth = (frame["p"] + frame["q"] - 20).round(1)
+    frame["label"] = [f"{value}%" for value in truth.mask(frame.index == 17, -2.5)]
+    Path("table.csv").write_text(frame.to_csv(index=False, sep=";").replace(".", mark))
+    row, label, suggestion = listed("table.csv --net mlp").iloc[0, :3]
+    assert (row, label, suggestion[-1]) == ("19", f"-2{mark}5%", "%")
+    assert float(suggestion[:-1].replace(mark, ".")) == pytest.approx(truth[17], abs=2)
+
+
+@pytest.mark.parametrize("learned", [True, False])
+def test_a_model_that_only_guesses_is_called_so(learned):
+    frame = blobs(60, ("a", "b"))
+    frame.loc[:1, "label"] = ["b", "a"]
+    frame.assign(label=frame["label"] if learned else list("aabb") * 15).to_csv("table.csv", index=False)
+    said = run(f"table.csv --net mlp --ridge {1 if learned else 1e4} --report page.html").stderr
+    for text in (said, Path("page.html").read_text("utf-8")):
+        assert ("its doubts say little" in text) != learned
+
+
 def test_a_group_does_not_vouch_for_itself():
     rng, patients = np.random.default_rng(0), np.arange(24).repeat(12)
     x = (8 * np.eye(6)[np.arange(24) % 2] + rng.standard_normal((24, 6)))[patients] + rng.normal(0, 0.1, (288, 6))

@@ -29,6 +29,7 @@ from widelimit.matrices.samples import Samples
 _log = logging.getLogger(__name__)
 _FOLDS, _FOLDS_OF_A_LARGE_TABLE = 5, 2  # half of one is still many rows, and each fold repeats its search
 _FEWEST_SAMPLES = 3
+_FEWEST_OF_THE_REST = 10  # fewer values beside a common one may all be wrong
 _COMPARED_SIDE = 64  # in pixels, which a large picture keeps at least
 _DEVIATIONS_IN_A_MEDIAN = 0.6745  # of normal errors' sizes
 
@@ -93,7 +94,8 @@ def _delegates(duplicates: Duplicates, y: Array) -> Array:
     _, alike, counts = np.unique(sets.astype(np.int64) * len(y) + targets, return_inverse=True, return_counts=True)
     ranked = np.lexsort((-counts[alike], sets))
     chosen = ranked[np.unique(sets[ranked], return_index=True)[1]]
-    return np.where((duplicates.sizes > NEIGHBOURS) | (len(chosen) <= NEIGHBOURS), everyone, chosen[sets])
+    few_values = len(chosen) < _FEWEST_SAMPLES or len(chosen) <= min(NEIGHBOURS, len(y) // 2)
+    return np.where((duplicates.sizes > NEIGHBOURS) | few_values, everyone, chosen[sets])
 
 
 class _Job(NamedTuple):
@@ -185,12 +187,23 @@ def _of_classes(y: Array, outputs: Array, classes: Array) -> tuple[Array, Array,
 
 
 def _of_numbers(y: Array, outputs: Array) -> tuple[Array, Array, Array]:
-    """The unit comes from the median error, which the wrong values hardly move."""
     errors = np.abs((y := y.reshape(outputs.shape)) - outputs) * (np.ptp(1.0 * y, axis=0) > 0)
-    units = np.maximum(np.median(errors, axis=0) / _DEVIATIONS_IN_A_MEDIAN, 1e-6 * y.std(axis=0))
+    units = np.maximum(list(map(_usual_error, y.T, errors.T)), 1e-6 * y.std(axis=0))
     errors /= np.where(units > 0, units, 1)
     worst = errors.argmax(axis=1)
     return errors.max(axis=1), outputs[np.arange(len(y)), worst], worst
+
+
+def _usual_error(y: Array, errors: Array) -> float:
+    """From the median, which the wrong values hardly move.
+
+    A value that many samples share, such as 0 for no claim, is often predicted exactly, and is no measure for the rest.
+    """
+    values, counts = np.unique(y, return_counts=True)
+    median, rest = np.median(errors), errors[y != values[counts.argmax()]]
+    if _FEWEST_OF_THE_REST <= len(rest) <= len(y) * 3 / 4:
+        median = max(median, np.median(rest))
+    return float(median) / _DEVIATIONS_IN_A_MEDIAN
 
 
 @contextmanager

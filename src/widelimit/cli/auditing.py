@@ -48,6 +48,7 @@ def run_audit(
         f"The model disputes {counts['disputed']:,} of {len(y):,} labels.",
         f"Sets of duplicates: {counts['duplicate_sets']:,}, and {counts['conflicting_sets']:,} with different labels.",
     ]
+    lines += [findings.warning] if findings.warning else []
     if report:
         write_audit_page(findings, report, request.path.resolve().name, model.kernel_name_)
         lines.append(f"Wrote the report to {report}.")

@@ -21,7 +21,7 @@ from widelimit.data.limits import at_most
 Cell: TypeAlias = str | float | None
 Columns: TypeAlias = list[tuple[str, Sequence[Cell]]]
 
-_NUMBER = re.compile(r"[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?")
+_NUMBER = re.compile(r"[+-]?[.,]?\d[\d.,]*([eE][+-]?\d+)?%?")
 _FORMATS = {".xlsx": "Excel", ".parquet": "Parquet", ".pq": "Parquet", ".tsv": "TSV", ".tab": "TSV"}
 _COMPRESSORS: dict[str, Callable[[bytes], bytes]] = {".gz": gzip.compress, ".bz2": bz2.compress, ".xz": lzma.compress}
 _SHEET_ROWS, _SHEET_COLUMNS, _CELL_CHARACTERS = 1_048_576, 16_384, 32_767

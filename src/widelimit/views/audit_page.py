@@ -64,6 +64,7 @@ def write_audit_page(findings: Findings, path: Path, title: str, kernel: str) ->
         kernel=kernel,
         audit=audit,
         counts=findings.counts,
+        warning=findings.warning,
         several=findings.has_several_targets,
         disputed_error=DISPUTED_ERROR,
         numbering=None

@@ -38,9 +38,10 @@ class Findings(NamedTuple):
         else:
             disputed = audit.scores > DISPUTED_ERROR
             suggestions = np.empty(len(y), object)
+            percent = all(isinstance(label, str) and "%" in label for label in labels[y != 0]) and bool(y.any())
             for at, column in enumerate(targets.T):
                 own = audit.targets == at
-                suggestions[own] = _rounded(audit.suggestions[own], column, data.conventions.number == ",")
+                suggestions[own] = _rounded(audit.suggestions[own], column, data.conventions.number == ",", percent)
         return cls(data, audit, labels, suggestions, disputed, audit.duplicates.differ_in(data.y))
 
     @property
@@ -50,6 +51,15 @@ class Findings(NamedTuple):
     @property
     def has_several_targets(self) -> bool:
         return np.size(self.data.y) > len(self.labels)  # type: ignore[arg-type]
+
+    @property
+    def warning(self) -> str | None:
+        """A model that has learned nothing may dispute every label, since leaving one out makes its class rarer."""
+        if not self.audit.classifies or not self.disputed.any():
+            return None
+        if np.count_nonzero(~self.disputed) > np.unique(np.asarray(self.data.y), return_counts=True)[1].max():
+            return None
+        return "The model agrees with no more labels than guessing the commonest class would, so its doubts say little."
 
     @property
     def set_numbers(self) -> Array:
@@ -82,8 +92,11 @@ def _spelled(data: Data, y: Array) -> Array:
     return np.array(values if texts == list(map(cell_text, values)) else texts, object)
 
 
-def _rounded(values: Array, y: Array, comma: bool) -> Array:
+def _rounded(values: Array, y: Array, comma: bool, percent: bool) -> Array:
     """To about a thousandth of the distance between the labels' quartiles, or else of their range."""
-    spread = np.ptp(np.quantile(1.0 * y, [0.25, 0.75])) or np.ptp(1.0 * y) or 1
-    numbers = [round(value, 3 - math.floor(math.log10(spread))) + 0.0 for value in values.tolist()]
-    return np.array([str(number).replace(".", ",") for number in numbers] if comma else numbers, object)
+    scale = 100.0 if percent else 1.0
+    spread = np.ptp(np.quantile(scale * y, [0.25, 0.75])) or np.ptp(scale * y) or 1
+    numbers = [round(scale * value, 3 - math.floor(math.log10(spread))) + 0.0 for value in values.tolist()]
+    if not (comma or percent):
+        return np.array(numbers, object)
+    return np.array([str(number).replace(".", "," if comma else ".") + "%" * percent for number in numbers], object)
