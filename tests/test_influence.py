@@ -181,6 +181,12 @@ def test_what_has_no_exact_answer_is_refused(kind, settings, x, cause):
             ask()
 
 
+def test_a_flows_intercept_is_refused_after_the_setting_has_changed():
+    model = wl.KernelRegressor(wl.Rbf(2), ridge=0.1, solver=wl.GradientFlow()).fit(X, Y)
+    with pytest.raises(wl.WidelimitError, match="has an intercept"):
+        model.set_params(fit_intercept=False).influence(NEW)
+
+
 def test_distilled_samples_are_refused():
     fit_distilled(model := wl.AutoClassifier(ridge=0.01), X, np.arange(24) % 2, 1, 1)
     with pytest.raises(wl.WidelimitError, match="distilled"):

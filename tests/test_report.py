@@ -225,7 +225,7 @@ def test_several_targets_and_many_classes_stay_small(browser):
         assert f"count as mistakes: {np.sum(labels[300:] >= 300)}." in page.inner_text("#results")
 
 
-def test_the_test_kernel_is_computed_once():
+def test_the_test_kernel_is_computed_once(caplog):
     class Counting:
         fingerprint, precision, entries = "counting", 1e-15, 0
 
@@ -240,7 +240,9 @@ def test_the_test_kernel_is_computed_once():
     new, truth = wl.datasets.noisy_sine(500, noise=1, seed=1)
     for model, y, answers in ((wl.KernelRegressor, Y, truth), (wl.KernelClassifier, Y > 0, truth > 0)):
         fitted, Counting.entries = model(Counting()).fit(X, y), 0
-        wl.plot.report(fitted, new, answers, "report.html")
+        with caplog.at_level("INFO", "widelimit"):
+            wl.plot.report(fitted, new, answers, "report.html")
+        assert ("need the training matrix" in caplog.text) == (model is wl.KernelClassifier)
         again = Counting.entries - (500 + 12) * 60  # for influence: a classifier has not kept its training matrix
         assert again == 0 if model is wl.KernelRegressor else 60 * 61 / 2 <= again <= 60 * 60
 

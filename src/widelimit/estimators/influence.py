@@ -156,7 +156,8 @@ class Influenced(Factored):
             return f"{start} needs real samples, and this model's are distilled. Fit it to the data."
         if len(self.support_) < 2:
             return f"{start} needs at least two training samples."
-        if isinstance(self.solver_, GradientFlow) and (self.solver_.time < np.inf or self.fit_intercept):
+        offset = self.fit_intercept or self.intercept_.any()  # the setting may have changed since the fit
+        if isinstance(self.solver_, GradientFlow) and (self.solver_.time < np.inf or offset):
             return f"{start} is not built for a flow that stops early or has an intercept. Use a ridge instead."
         if not (isinstance(self.solver_, Cholesky) or (self.converged_ and self.residual_ <= _LARGEST_RESIDUAL)):
             stopped = f"{type(self.solver_).__name__} stopped at a residual of {self.residual_:.2g}"

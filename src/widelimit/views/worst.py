@@ -1,5 +1,6 @@
 """The worst mistakes of an evaluation, each with the training samples that caused it, or else those most like it."""
 
+import logging
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -20,6 +21,7 @@ from widelimit.views.previews import LARGEST_SIDE, first_cells, painter
 from widelimit.views.sheets import are_pictures
 from widelimit.views.theme import number_text
 
+_log = logging.getLogger(__name__)
 _SHOWN_PICTURES, _SHOWN_ROWS = 5, 3
 _MOST_FACTORED = 10_000  # training samples; influence needs their whole matrix, which costs as much as the fit
 
@@ -95,8 +97,12 @@ def worst_mistakes(evaluation: Evaluation, count: int, progress: Progress) -> Wo
 def _causes(model: Fitted, inputs: Array, wrong_ways: Array, count: int, progress: Progress) -> _Scored:
     """Those that pushed each prediction furthest the wrong way, with their shares of the push of all that did."""
     estimator = model.auto._of_real_samples() if model.auto else model.estimator
-    if len(estimator.support_) > _MOST_FACTORED and not estimator._why_no_influence():
+    if reason := estimator._why_no_influence():
+        raise WidelimitError(reason)
+    if len(estimator.support_) > _MOST_FACTORED:
         raise WidelimitError(f"For more than {_MOST_FACTORED:,} training samples, it is computed only by influence(X).")
+    if not estimator._costly.keys() & {"regression", "posterior"}:
+        _log.info("The causes of the mistakes need the training matrix. Unless it is stored, that is as slow as a fit.")
     pushes = estimator._influence(estimator._matching(inputs), wrong_ways, progress).clip(0)
     return [
         {at: _share_text(push[at] / push.sum()) for at in np.argsort(-push, kind="stable")[:count] if push[at]}
