@@ -71,6 +71,12 @@ def test_the_scores_foretell_retraining_on_random_halves():
     assert np.mean([spearmanr(*pair).statistic for pair in pairs]) > 0.7  # scores by chance give 0 ± 0.05
 
 
+def test_labels_as_floats_keep_the_digits_that_the_module_lacks():
+    module, labels = classifier(classes=1000).bfloat16(), 997 + Y
+    whole, floats = (wl.attribute(module, (X, y), (X[:2], y[:2]), n_features=64) for y in (labels, labels.float()))
+    assert np.array_equal(whole, floats)
+
+
 def test_every_form_of_the_data_and_of_the_result_gives_the_same(tmp_path, client):
     module, options = classifier(), {"n_features": 32}
     expected = wl.attribute(module, TRAIN, TEST, **options)
@@ -81,6 +87,8 @@ def test_every_form_of_the_data_and_of_the_result_gives_the_same(tmp_path, clien
         (module, loader, {"store": tmp_path}),
         (module, loader, {"client": client}),
         (module, keyed, {}),
+        (module, data.TensorDataset(*TRAIN, torch.arange(60)), {}),
+        (module, (TRAIN[0], tuple(TRAIN[1].tolist())), {}),
         (module, [part.numpy().astype(float) for part in TRAIN], {}),
         (Custom(lambda m, x: {"logits": m.inner(x), "other": x}, inner=module), TRAIN, {}),
         (nn.Sequential(module, nn.Softmax(1)), TRAIN, {"output": torch.log}),
@@ -98,11 +106,14 @@ def test_every_form_of_the_data_and_of_the_result_gives_the_same(tmp_path, clien
         ([], TRAIN, {}, "modules is empty"),
         ("net", TRAIN, {}, "must be a torch.nn.Module"),
         (classifier(), X, {}, r"train must be a pair \(x, y\)"),
-        (classifier(), data.TensorDataset(X), {}, "train has no labels"),
+        (classifier(), data.TensorDataset(X), {}, "The labels of train are missing"),
         (classifier(), (X, Y[:5]), {}, "the same number of samples"),
-        (classifier(), (X, Y + 1), {}, "the label 3, but the module's classes are the numbers from 0 to 2"),
+        (classifier(), (X, Y + 1), {}, "the label 3, but the module's are 0 to 2"),
         (classifier(), (X, torch.eye(3)[Y]), {}, "one class number each"),
         (nn.Sequential(classifier(), nn.Softmax(1)), TRAIN, {}, "output=torch.log"),
+        (nn.Sequential(classifier(classes=1), nn.Sigmoid(), nn.Flatten(0)), (X, 0 * Y), {}, "output=torch.logit"),
+        (classifier(), data.StackDataset(X, ["cat"] * 70), {}, "one class number each"),
+        (classifier(), (X, Y / 2), {}, "one class number each"),
         (classifier(), TRAIN, {"ridge": 0}, "ridge must be greater than 0"),
         (classifier(), TRAIN, {"memory": "1MB"}, "Tracing 10 samples to 60"),
         (nn.Linear(4, 3, bias=False), (0 * X, Y), {}, "are all 0"),
@@ -110,4 +121,4 @@ def test_every_form_of_the_data_and_of_the_result_gives_the_same(tmp_path, clien
 )
 def test_mistakes_are_named(modules, train, options, message):
     with pytest.raises(wl.WidelimitError, match=message):
-        wl.attribute(modules, train, TEST, **options)
+        wl.attribute(modules, train, (TEST[0], TEST[1] % 2), **options)

@@ -79,6 +79,18 @@ def test_the_error_falls_as_the_root_of_the_columns(family):
         assert 0.4 < np.sqrt(np.mean(np.square(errors)) * columns) < 2
 
 
+def test_entries_that_neighbour_or_recur_do_not_meet_for_every_seed():
+    module, x = (
+        nn.Sequential(nn.Linear(1024, 32), nn.Tanh(), nn.Linear(32, 1)),
+        torch.randn(12, 1024) * 3 / torch.arange(1, 1025),
+    )
+    expected = wl.empirical_ntk(module, x)
+    found = (wl.GradientFeatures(module, 1024, seed=seed)(x) for seed in range(4))
+    assert np.mean([error(one, expected) for one in found]) < 2 / 32
+    tokens, table = torch.tensor([[5], [69]]), nn.Embedding(200, 1)
+    assert np.mean([abs(wl.GradientFeatures(table, 64, seed=seed)(tokens)[0, 1]) for seed in range(8)]) < 0.2
+
+
 @pytest.mark.filterwarnings("ignore:Using padding='same'", "ignore:The output has no gradient")
 @pytest.mark.parametrize("case", MODULES)
 def test_any_module_gets_the_same_columns_by_every_route(case, monkeypatch):
@@ -141,7 +153,14 @@ class Listed(data.Dataset):
 
 class Stream(data.IterableDataset):
     def __iter__(self):
-        return zip(X, Y, strict=True)
+        buffer = np.empty(20, np.float32)
+        for buffer[:], label in zip(X, Y, strict=True):
+            yield buffer, label
+
+
+class Noise(data.IterableDataset):
+    def __iter__(self):
+        return iter(torch.randn(3, 20))
 
 
 def padded(sentences):
@@ -163,6 +182,14 @@ def padded(sentences):
         (data.DataLoader(Listed([(X[:9], Y[:9]), (X[9:], Y[9:])]), None), slice(None)),
         (data.DataLoader(Stream(), 4), slice(None)),
         (Stream(), slice(None)),
+        (data.DataLoader(Listed([(X[:9], Y[:9]), (X[9:], Y[9:])]), None, shuffle=True), slice(None)),
+        (data.DataLoader(PAIRS, None, sampler=data.BatchSampler(data.RandomSampler(PAIRS), 8, True)), slice(None)),
+        (data.DataLoader(PAIRS, 8, sampler=data.DistributedSampler(PAIRS, 1, 0)), slice(None)),
+        (Listed([(row, 1, at, "path") for at, row in enumerate(X)]), slice(None)),
+        (Listed([{"image": row, "label": 1, "index": at} for at, row in enumerate(X)]), slice(None)),
+        (Listed([{"input": row, "index": at} for at, row in enumerate(X)]), slice(None)),
+        (Listed([[row.tolist(), 1] for row in X]), slice(None)),
+        (Listed([(row, row) for row in X]), slice(None)),
     ],
 )
 def test_datasets_and_loaders_give_the_columns_of_their_samples(source, rows):
@@ -181,7 +208,8 @@ def test_sentences_of_unequal_length_padded_or_not():
         data.DataLoader(SENTENCES, 4, collate_fn=padded),
         data.TensorDataset(*batch.values()),
         data.TensorDataset(*batch.values(), torch.zeros(10)),
-        Listed([(one, 1) for one in SENTENCES]),
+        Listed([(one, 1, at) for at, one in enumerate(SENTENCES)]),
+        Listed([((one,), [1.5, 2.5]) for one in SENTENCES]),
     ]
     for source in sources:
         assert_same(features.transform(source), expected)
@@ -212,6 +240,14 @@ class Jittered(Listed):
         (lambda: wl.GradientFeatures(wl.mlp(1), 8), "Build one with to_torch"),
         (lambda: wl.GradientFeatures(dense(), 8).transform(Listed([])), "x1? is empty"),
         (lambda: wl.GradientFeatures(dense(), 8).transform(Jittered(X)), "random augmentation"),
+        (lambda: wl.GradientFeatures(dense(), 8).transform(Noise()), "random augmentation"),
+        (lambda: wl.GradientFeatures(Reader(), 8)(Listed([([1, 2], [0.5, 2])])), "label, or the argument 'mask'"),
+        (
+            lambda: wl.KernelClassifier(wl.GradientFeatures(convolutional(), 8), flips=True).fit(
+                np.ones((4, 3, 6, 6)), Y[:4]
+            ),
+            "channels last",
+        ),
         (
             lambda: wl.GradientFeatures(dense(), 8).transform(Listed([X[0], X[1] * np.nan])),
             "Sample 1 of x1? contains NaN",
@@ -223,8 +259,8 @@ class Jittered(Listed):
             lambda: wl.GradientFeatures(dense(), 8)(data.DataLoader(PAIRS, sampler=data.RandomSampler(PAIRS, True))),
             "other samples in each epoch",
         ),
-        (lambda: wl.empirical_ntk(dense(), PAIRS), "only GradientFeatures and attribute read"),
-        (lambda: wl.KernelRegressor().fit(data.DataLoader(PAIRS), Y), "only GradientFeatures and attribute read"),
+        (lambda: wl.empirical_ntk(dense(), PAIRS), "here must be an array"),
+        (lambda: wl.KernelRegressor().fit(data.DataLoader(PAIRS), Y), "here must be an array"),
     ],
 )
 def test_mistakes_are_named(call, message):
@@ -346,6 +382,19 @@ def test_loading_refuses_any_other_module(tmp_path):
     ]:
         with pytest.raises(wl.WidelimitError, match=message):
             wl.load(path, module=given, output=output)
+
+
+def test_loading_refuses_columns_that_differ_though_their_kernel_does_not(tmp_path):
+    module = dense().bfloat16()
+    model = wl.KernelRegressor(wl.GradientFeatures(module, 32, output=torch.positive)).fit(
+        torch.tensor(X).bfloat16(), Y
+    )
+    wl.save(model, tmp_path / "model.wl")
+    with pytest.raises(wl.WidelimitError, match="its gradients are not those of the fit"):
+        wl.load(tmp_path / "model.wl", module=module, output=torch.negative)
+    two = model.kernel + wl.GradientFeatures(module, 32, output=torch.tanh)
+    with pytest.raises(wl.WidelimitError, match="load takes only one"):
+        wl.save(wl.KernelRegressor(two).fit(X, Y), tmp_path / "model.wl")
 
 
 def fixed_module():

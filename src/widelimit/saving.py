@@ -6,7 +6,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -81,7 +81,7 @@ def load(path: str | os.PathLike[str], *, module: Any = None, output: Callable[[
     Args:
         path: A model file.
         module: The PyTorch module of a model that holds an `EmpiricalKernel` or `GradientFeatures`, or a list of them
-            if it holds several. Its weights, and the kernel that it gives on two training samples, are checked.
+            if it holds several. Its weights, and what it gives for two training samples, are checked.
         output: That kernel's `output`, if it was a function.
     """
     path = file_path("path", path)
@@ -100,18 +100,21 @@ def _given_modules(module: object, output: object) -> "GivenModules":
     return GivenModules(module, output)
 
 
-def _of_pytorch(value: object) -> object:
+def _of_pytorch(value: object, earlier: Iterable[object]) -> object:
     if "torch" not in sys.modules:
         return None
     from widelimit.features.stored_modules import described
 
-    return described(value)
+    return described(value, earlier)
 
 
 def _witness(model: KernelModel) -> Array:
-    """Equal weights do not make equal code, so a module is also known by its kernel on two training samples."""
+    """Equal weights do not make equal code, so a module is also known by what it gives for two training samples."""
     training = model._training_set()
-    return training.kernel._matrix(training.samples.part(slice(2)), None, None, training.memory)
+    x, form = training.samples.part(slice(2)), training.kernel._feature_form
+    if form:  # the model has weights for the columns, whose signs and order the kernel would not show
+        return form.map._columns(x, training.samples.feature_blocks(form)[0], training.memory)
+    return training.kernel._matrix(x, None, None, training.memory)
 
 
 def _check_witness(model: KernelModel, expected: Array) -> None:
@@ -137,7 +140,7 @@ def _describe(model: object) -> tuple[object, dict[str, Array]]:
     """A JSON value, and the arrays that it names."""
     arrays: dict[str, Array] = {}
     names: dict[int, str] = {}  # an array that two objects share is stored once
-    of_modules: list[object] = []
+    of_modules: list[tuple[object, object]] = []
 
     def members(items: dict[str, object]) -> dict[str, object]:
         return {name: (features if name == "features_" else encode)(unfrozen(value)) for name, value in items.items()}
@@ -188,8 +191,8 @@ def _describe(model: object) -> tuple[object, dict[str, Array]]:
             if isinstance(value, KernelModel) and len(of_modules) > before:
                 entry["witness"] = encode(_witness(value))
             return entry
-        if plain_form := _of_pytorch(value):
-            of_modules.append(plain_form)  # it also keeps alive the arrays that `names` knows by their ids
+        if plain_form := _of_pytorch(value, (held for held, _ in of_modules)):
+            of_modules.append((value, plain_form))  # which keeps alive the arrays that `names` knows by id
             return {"type": "module", "content": encode(plain_form)}
         raise WidelimitError(
             f"A model that holds a {kind} cannot be saved: a model file has plain data and no Python code. Use "

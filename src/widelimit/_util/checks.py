@@ -83,8 +83,8 @@ def real_array(name: str, values: object) -> Array:
 def refuse_dataset(name: str, values: object) -> None:
     if is_dataset(values):
         raise WidelimitError(
-            f"{name} is a {type(values).__name__}, which only GradientFeatures and attribute read. Pass its samples as "
-            "an array."
+            f"{name} holds a {type(values).__name__}, but here must be an array. Datasets are read by GradientFeatures "
+            "with no flips, preprocess or other kernel, and as the whole of attribute's train or test."
         )
 
 

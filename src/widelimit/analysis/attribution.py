@@ -1,7 +1,7 @@
 """Tracing a classifier's predictions to its training samples, by the method of Park et al. 2023 (TRAK)."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -74,12 +74,11 @@ def attribute(
     members: list[Any] = list(modules) if isinstance(modules, list | tuple | nn.ModuleList) else [modules]
     if not members:
         raise WidelimitError("modules is empty. Give at least one trained classifier.")
+    parameters = list(parameters) if isinstance(parameters, Iterator) else parameters
     chosen = [ModuleFunction.of(module, output, parameters).with_parameters().names for module in members]
     width, seed = whole_number("n_features", n_features), whole_number("seed", seed, minimum=0)
-    ridge, sides = (
-        real_number("ridge", ridge, positive=True),
-        {"train": labelled("train", train), "test": labelled("test", test)},
-    )
+    ridge = real_number("ridge", ridge, positive=True)
+    sides = {name: labelled(name, data, members[0]) for name, data in (("train", train), ("test", test))}
     (size, count), allowed = map(len, sides.values()), budget(memory)
 
     side = min(size, width)

@@ -68,7 +68,8 @@ def requires_grad(X: object) -> bool:
 
 
 def _detached(X: Any) -> Any:
-    return X.detach() if requires_grad(X) else X
+    X = X.detach() if requires_grad(X) else X
+    return X.float() if str(getattr(X, "dtype", "")) == "torch.bfloat16" else X  # NumPy has no such type
 
 
 def same_shape(estimator: BaseEstimator, x: Array, *, any_size: bool = False) -> Array:

@@ -13,29 +13,52 @@ from widelimit._util.memory import Memory
 from widelimit._util.rows import ModuleRows, is_dataset
 from widelimit.empirical.batches import Batch, ModuleInputs
 from widelimit.empirical.bundle import Bundle
-from widelimit.empirical.datasets import Items, split_label
+from widelimit.empirical.datasets import Items
 from widelimit.empirical.function import ModuleFunction, Output, call_arguments, picked
 from widelimit.empirical.matrices import outputs_of
+from widelimit.empirical.sample_parts import Parts
 
 _SAMPLES_AT_ONCE = 2048
+_REARRANGING = ("View", "UnsafeView", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice", "Clone", "ToCopy")
 
 
-def labelled(name: str, data: object) -> ModuleRows:
+def labelled(name: str, data: object, classifier: nn.Module) -> ModuleRows:
     """From a pair (x, y), a Dataset or a DataLoader. Its samples are the inputs of a `LogOdds`."""
+    parts = Parts.of(classifier)
 
-    def arranged(batch: Any) -> dict[str, object]:
-        inputs, labels = split_label(batch)
-        if labels is None:
-            raise WidelimitError(
-                f'{name} has no labels. Give a pair (x, y), or samples that end in a label or have the key "labels".'
-            )
-        return {"inputs": inputs, "labels": labels}
+    def arranged(inputs: object, labels: object) -> dict[str, object]:
+        return {"inputs": inputs, "labels": _class_numbers(f"The labels of {name}", labels)}
 
     if is_dataset(data):
-        return Items.of(name, data, arranged)
+        return Items.of(name, data, lambda batch: arranged(*parts.split(batch)))
     if not (isinstance(data, Mapping) or (isinstance(data, tuple | list) and len(data) == 2)):
         raise WidelimitError(f"{name} must be a pair (x, y), a Dataset or a DataLoader, not a {type(data).__name__}.")
-    return Bundle(Batch.of(name, arranged(data)))
+    return Bundle(Batch.of(name, arranged(*(parts.split(data) if isinstance(data, Mapping) else data))))
+
+
+def _class_numbers(name: str, given: object) -> Array:
+    """As integers, since floats would take the module's dtype, which may not hold them."""
+    if given is None:
+        raise WidelimitError(f'{name} are missing. A sample has its label after its inputs, or under the key "labels".')
+    labels = np.asarray(given.detach().cpu().double() if isinstance(given, Tensor) else given)
+    if labels.dtype.kind not in "biuf" or labels.shape[1:] not in ((), (1,)) or np.any(labels != np.rint(1.0 * labels)):
+        raise WidelimitError(
+            f"{name} must be one class number each, but have the shape {labels.shape} and begin "
+            f"{labels.ravel()[:3].tolist()}."
+        )
+    return labels.astype(np.int64)
+
+
+def _refuse_probabilities(outputs: Tensor) -> None:
+    """Their values could be logits too, but the graph shows what made them."""
+    node = outputs.grad_fn
+    while node and node.name().startswith(_REARRANGING):
+        node = node.next_functions[0][0]
+    for function, inverse in (("Sigmoid", "logit"), ("Softmax", "log")):
+        if node and node.name().startswith(function):
+            raise WidelimitError(
+                f"It returns probabilities, and not logits. Remove its {function}, or pass output=torch.{inverse}."
+            )
 
 
 def _logits(result: Any) -> Any:
@@ -61,29 +84,17 @@ class LogOdds(nn.Module):
 
     def forward(self, inputs: ModuleInputs, labels: Tensor) -> Tensor:
         args, kwargs = call_arguments(self.classifier, inputs)
-        return _log_odds(picked(self.classifier(*args, **kwargs), self.output), labels)
+        _refuse_probabilities(logits := picked(self.classifier(*args, **kwargs), self.output))
+        return _log_odds(logits, labels)
 
     def doubts(self, name: str, samples: ModuleRows, memory: Memory) -> Array:
-        """1 − p for each sample. It checks the labels and the logits."""
+        """1 − p for each sample. It checks that the labels are classes of the module."""
         function, result = ModuleFunction.of(self.classifier, self.output, None), np.empty(len(samples))
         for block in spans(len(samples), _SAMPLES_AT_ONCE):
             for rows, group in samples[block].groups():
                 logits = outputs_of(function, name, group["inputs"], memory)
-                labels = _checked_labels(name, group["labels"], logits)
+                labels, classes = torch.from_numpy(group["labels"]), max(2, logits.shape[1])
+                if len(wrong := labels[(labels < 0) | (labels >= classes)]):
+                    raise WidelimitError(f"{name} has the label {wrong[0]}, but the module's are 0 to {classes - 1}.")
                 result[block][rows] = torch.sigmoid(-_log_odds(torch.from_numpy(logits), labels))[:, 0].numpy()
         return result
-
-
-def _checked_labels(name: str, given: Any, logits: Array) -> Tensor:
-    labels, classes = torch.as_tensor(given).detach().cpu().double(), max(2, logits.shape[1])
-    if labels.numel() != len(logits):
-        raise WidelimitError(f"The labels of {name} have shape {tuple(labels.shape)}. Give one class number each.")
-    if len(wrong := labels[(labels != labels.round()) | (labels < 0) | (labels >= classes)]):
-        raise WidelimitError(
-            f"{name} has the label {wrong[0]:g}, but the module's classes are the numbers from 0 to {classes - 1}."
-        )
-    if logits.min() >= 0 and logits.shape[1] > 1 and np.allclose(logits.sum(axis=1), 1, rtol=0, atol=1e-5):
-        raise WidelimitError(
-            "The module returns probabilities, and not logits. Remove its softmax, or pass output=torch.log."
-        )
-    return labels

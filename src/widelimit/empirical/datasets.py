@@ -1,17 +1,16 @@
 """PyTorch's Datasets and DataLoaders, as samples that are read when they are used."""
 
-import inspect
-import math
 import numbers
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
+from itertools import islice
 from typing import Any, Self, TypeAlias
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils import data
 
 from widelimit._util.checks import Array
@@ -22,8 +21,7 @@ from widelimit.empirical.bundle import Bundle
 
 Arrange: TypeAlias = Callable[[Any], object]  # from a batch, as it was collated, to a module's inputs
 
-_LABEL_KEYS = ("labels", "label")
-_MOST_PARTS = 64  # of a tuple that is spread over the arguments of `forward`
+_SHUFFLING = (data.RandomSampler, data.SubsetRandomSampler)
 _READ_TWICE = 16  # samples, so that even a coin's toss shows
 
 
@@ -40,25 +38,32 @@ class Items(ModuleRows):
 
     @classmethod
     @torch.random.fork_rng(devices=[])  # a loader draws from the user's generator
-    def of(cls, name: str, source: Any, arrange: Arrange) -> Self:
+    def of(cls, name: str, source: Any, arrange: Arrange) -> "Items":
         """From a Dataset or a DataLoader. One that only shuffles gives its samples in their own order."""
         loader = source if isinstance(source, data.DataLoader) else data.DataLoader(source)
-        collate = _alone if loader.collate_fn is data.default_collate else _Collated(loader.collate_fn)
-        if loader.batch_sampler is None:  # the Dataset makes the batches
-            batches = (Batch.of(name, arrange(batch)) for batch in loader)
-            items = cls.held([batch.only(row) for batch in batches for row in range(len(batch))])
-        elif isinstance(loader.dataset, data.IterableDataset):
-            items = cls.held([Batch.of(name, arrange(collate(item))) for item in loader.dataset])
+        collate: Callable[[Any], object] = loader.collate_fn
+        if loader.batch_sampler is not None:  # or else the Dataset makes the batches
+            collate = _alone if collate is data.default_collate else _Collated(collate)
+
+        def streamed(items: Iterable[object], most: int | None = None) -> Items:
+            batches = (Batch.of(name, arrange(collate(item))) for item in items)
+            return cls.held(list(islice((one.only(row).copy() for one in batches for row in range(len(one))), most)))
+
+        if isinstance(dataset := loader.dataset, data.IterableDataset):
+            whole, again = streamed(dataset), streamed(dataset, _READ_TWICE)  # a stream may end for good
+        elif (order := _order(name, loader))[1] or loader.batch_sampler is not None:
+            whole = cls(_Reader(name, dataset, collate, arrange, order[1]), np.array(order[0], int))
+            again = whole[:_READ_TWICE]
         else:
-            items = cls(_Reader(name, loader.dataset, collate, arrange), _numbers(name, loader))
-        if not len(items):
+            whole, again = (streamed(map(dataset.__getitem__, order[0]), most) for most in (None, _READ_TWICE))
+        if not len(whole):
             raise WidelimitError(f"{name} is empty. Pass at least one sample.")
-        if list(items[:_READ_TWICE].contents()) != list(items[:_READ_TWICE].contents()):
+        if list(whole[: len(again)].contents()) != list(again.contents()):
             raise WidelimitError(
-                f"{name} gives another sample each time that one is read, as random augmentation does. Use the "
-                "transforms of evaluation."
+                f"{name} gives other samples each time that it is read, as with random augmentation or a shuffled "
+                "stream. Use the transforms of evaluation, and a fixed order."
             )
-        return items
+        return whole
 
     def __len__(self) -> int:
         return len(self.numbers)
@@ -106,9 +111,11 @@ class _Reader:
     dataset: Any
     collate: Callable[[Any], object]
     arrange: Arrange
+    in_lists: bool  # the Dataset takes a list of numbers
 
     def __call__(self, number: int) -> Batch:
-        batch = Batch.of(f"Sample {number} of {self.name}", self.arrange(self.collate(self.dataset[number])))
+        item = self.dataset[[number] if self.in_lists else number]
+        batch = Batch.of(f"Sample {number} of {self.name}", self.arrange(self.collate(item)))
         if len(batch) != 1:
             raise WidelimitError(f"The collate_fn of {self.name} must put the samples on the first axis.")
         return batch
@@ -126,57 +133,25 @@ def _alone(item: Any) -> object:
     """PyTorch's own function would make a list of tokens into a list of batches."""
     if isinstance(item, Mapping):
         return {key: _alone(part) for key, part in item.items()}
-    if isinstance(item, tuple) or (
-        isinstance(item, list) and not all(isinstance(x, numbers.Number | list) for x in item)
-    ):
+    if isinstance(item, tuple) or (isinstance(item, list) and not _is_array(item)):
         return tuple(map(_alone, item))
-    return (
-        item
-        if item is None or isinstance(item, str)
-        else (item if isinstance(item, Tensor) else np.asarray(item))[None]
-    )
+    if item is None or isinstance(item, str):
+        return item
+    return (item if isinstance(item, Tensor) else np.asarray(item))[None]
 
 
-def _numbers(name: str, loader: Any) -> Array:
-    """A last, short batch counts, even if the loader drops it."""
-    sampler = getattr(loader.batch_sampler, "sampler", None)
+def _is_array(item: list[Any]) -> bool:
+    return any(all(isinstance(part, kind) for part in item) for kind in (numbers.Number, list))
 
-    def drawn() -> list[int]:
-        return [number for batch in loader.batch_sampler for number in batch] if sampler is None else list(sampler)
 
-    first, second = drawn(), drawn()
-    shuffles = first != second or isinstance(sampler, data.RandomSampler | data.SubsetRandomSampler)
+def _order(name: str, loader: Any) -> tuple[list[int], bool]:
+    """The numbers of a loader's items, and whether it asks its Dataset for several at once."""
+    outer = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    sampler = outer.sampler if isinstance(outer, data.BatchSampler) else outer  # which may drop its last batch
+    draws = list(sampler), list(sampler)
+    first, second = ([int(number) for drawn in epoch for number in np.ravel(drawn)] for epoch in draws)
+    shuffles = first != second or isinstance(sampler, _SHUFFLING) or getattr(sampler, "shuffle", None) is True
     if shuffles and sorted(first) != sorted(second):
         raise WidelimitError(f"{name} draws other samples in each epoch. Pass its dataset instead.")
-    return np.array(sorted(first) if shuffles else first, int)
-
-
-def split_label(batch: Any) -> tuple[Any, Any]:
-    """The inputs, and the label or None. It is the last part of a tuple, or has a key such as "labels"."""
-    if isinstance(batch, Mapping):
-        label = next((batch[key] for key in _LABEL_KEYS if key in batch), None)
-        return {key: part for key, part in batch.items() if key not in _LABEL_KEYS}, label
-    if not isinstance(batch, tuple | list):
-        return batch, None
-    return batch[0] if len(batch) <= 2 else tuple(batch[:-1]), batch[-1] if len(batch) > 1 else None
-
-
-def without_label(module: nn.Module) -> Arrange:
-    """The last part of a tuple stays if `forward` needs it, or has a place for it and it is more than a number."""
-    signature = inspect.signature(module.forward)
-    return partial(_without_label, {count for count in range(_MOST_PARTS) if _binds(signature, count)})
-
-
-def _binds(signature: inspect.Signature, count: int) -> bool:
-    try:
-        signature.bind(*range(count))
-    except TypeError:
-        return False
-    return True
-
-
-def _without_label(counts_taken: set[int], batch: Any) -> object:
-    inputs, label = split_label(batch)
-    if label is None or isinstance(batch, Mapping) or len(batch) not in counts_taken:
-        return inputs
-    return inputs if len(batch) - 1 in counts_taken and math.prod(np.shape(label)[1:]) == 1 else tuple(batch)
+    in_lists = sampler is not outer or any(np.ndim(drawn) for drawn in draws[0][:1])
+    return sorted(first) if shuffles else first, in_lists and loader.batch_sampler is None

@@ -41,15 +41,30 @@ class _Axis(NamedTuple):
         return zeros.scatter_add_(-1, self.places.expand(values.shape), values * self.signs)
 
 
+class _Shuffle(NamedTuple):
+    """An axis in the order of its ranks. Without it, the same entries would meet whatever the seed."""
+
+    order: Tensor
+    signs: Tensor  # 0 beyond the axis's own length
+
+    def __call__(self, values: Tensor) -> Tensor:
+        """Over their last axis."""
+        rows = values.reshape(-1, values.shape[-1]).to(self.signs.dtype)
+        return rows.index_select(1, self.order).mul_(self.signs).view(*values.shape[:-1], -1)
+
+
 @dataclass(frozen=True)
 class _Layout:
-    """Where the entries of one weight's gradient go. Entry (r, i) has the number r · pitch + i."""
+    """Where the entries of one weight's gradient go. By the ranks r and i of its row and its place in that, an entry
+    has the number r · pitch + i. The pitch shares no factor with the columns, or whole rows would fall on each other.
+    """
 
     columns: int
-    pitch: int  # it shares no factor with the columns, or whole rows would fall on each other
     outputs: _Axis
     rows: _Axis
     across: _Axis
+    ranked_rows: _Shuffle
+    ranked_across: _Shuffle  # as long as the pitch
     numbered: _Axis  # the numbers below `columns`, after which their places repeat
 
     @classmethod
@@ -57,18 +72,37 @@ class _Layout:
         height, width = shape[0] if shape else 1, math.prod(shape[1:])
         # NumPy keeps the raw stream of a bit generator the same in all its releases.
         numbers = np.random.PCG64(seed).random_raw(1 + 2 * outputs + height + width) >> np.uint64(1)
-        first, starts, *bits = np.split(numbers.astype(np.int64), np.cumsum([1, outputs, outputs, height]))
+        first, starts, *drawn = np.split(numbers.astype(np.int64), np.cumsum([1, outputs, outputs, height]))
         pitch, step = (_next_coprime(start, columns) for start in (width, int(first[0]) % columns))
 
-        def places(values: Array) -> Tensor:
-            return torch.from_numpy(values % columns).to(like.device)
+        def axis(places: Array, numbers: Array) -> _Axis:
+            return _Axis(
+                torch.from_numpy(places % columns).to(like.device), torch.from_numpy(numbers % 2 * 2 - 1).to(like)
+            )
 
-        offsets = starts, np.arange(height) * pitch % columns * step, np.arange(width) * step
-        of_outputs, rows, across = (
-            _Axis(places(at), torch.from_numpy(bit % 2 * 2 - 1).to(like)) for at, bit in zip(offsets, bits, strict=True)
+        def ranked(numbers: Array, stride: int, length: int) -> tuple[_Axis, _Shuffle]:
+            order = np.argsort(numbers, kind="stable")
+            own, order = axis(order.argsort() * stride % columns * step, numbers), np.resize(order, length)
+            return own, _Shuffle(
+                at := torch.from_numpy(order).to(like.device),
+                own.signs[at] * (torch.arange(length, device=like.device) < len(numbers)),
+            )
+
+        (rows, ranked_rows), (across, ranked_across) = ranked(drawn[1], pitch, height), ranked(drawn[2], 1, pitch)
+        numbered = np.arange(min(columns, height * pitch))
+        return cls(
+            columns,
+            axis(starts, drawn[0]),
+            rows,
+            across,
+            ranked_rows,
+            ranked_across,
+            axis(numbered * step, np.ones_like(numbered)),
         )
-        numbered = places(np.arange(min(columns, height * pitch)) * step)
-        return cls(columns, pitch, of_outputs, rows, across, _Axis(numbered, like.new_ones(len(numbered))))
+
+    @property
+    def pitch(self) -> int:
+        return len(self.ranked_across.order)
 
     @property
     def size(self) -> int:
@@ -78,7 +112,7 @@ class _Layout:
         return _Axis(*(part[chosen] for part in self.outputs))
 
     def folded(self, signed: Tensor) -> Tensor:
-        """Over the last axis, which has all entries, each with the signs of its row and of its place in it."""
+        """Over the last axis, which has all entries by their numbers, with the signs of their rows and places."""
         if not (laps := (self.size - 1) // self.columns):
             return signed
         whole, rest = signed.split([laps * self.columns, self.size - laps * self.columns], -1)
@@ -89,13 +123,6 @@ class _Layout:
     def scattered(self, folded: Tensor, outputs: slice) -> Tensor:
         """From (samples, outputs, numbers) to (samples, columns)."""
         return self.of_outputs(outputs).by(self.numbered, self.columns).scattered(folded.flatten(1), self.columns)
-
-    def pitched(self, values: Tensor) -> Tensor:
-        """With the signs of their last axis, which is that of a row, and zeros up to the pitch."""
-        result = values.new_empty(*values.shape[:-1], self.pitch, dtype=self.across.signs.dtype)
-        result[..., values.shape[-1] :] = 0
-        torch.mul(values, self.across.signs, out=result[..., : values.shape[-1]])
-        return result
 
 
 def _next_coprime(start: int, columns: int) -> int:
@@ -148,20 +175,20 @@ class Projection:
         layout, shape, leading = self._layouts[name], self._shapes[name], gradients.shape[:2]
         if len(shape) > 2:  # a convolution's inputs have their channels last
             gradients = gradients.reshape(*leading, *shape).movedim(3, -1)
-        signed = layout.pitched(gradients.reshape(*leading, len(layout.rows.signs), -1))
-        return layout.folded(signed.mul_(layout.rows.signs[:, None]).flatten(2))
+        signed = layout.ranked_across(gradients.reshape(*leading, len(layout.rows.signs), -1))
+        order, signs = layout.ranked_rows
+        return layout.folded(signed.index_select(2, order).mul_(signs[:, None]).flatten(2))
 
     def _folded_product(self, name: str, inputs: Tensor, signals: Tensor) -> Tensor:
         layout, (count, positions, width) = self._layouts[name], signals.shape[:3]
-        signs, result = layout.rows.signs, self._like.new_empty(count, width, len(layout.numbered.signs))
+        result = self._like.new_empty(count, width, len(layout.numbered.signs))
         for at in _in_cache(count, width * layout.size + positions * layout.pitch):
             if self._survey.forms[name][0] == "product":  # its rows belong to the inputs
-                signed = (inputs[at] * signs).mT[:, None] @ layout.pitched(signals[at]).transpose(1, 2)
+                signed = layout.ranked_rows(inputs[at]).mT[:, None] @ layout.ranked_across(signals[at]).transpose(1, 2)
             else:
-                rows = (signals[at] * signs).flatten(2).mT.contiguous()
-                write_products(
-                    rows, layout.pitched(inputs[at]), signed := rows.new_empty(*rows.shape[:2], layout.pitch)
-                )
+                rows = layout.ranked_rows(signals[at]).flatten(2).mT.contiguous()
+                signed = rows.new_empty(*rows.shape[:2], layout.pitch)
+                write_products(rows, layout.ranked_across(inputs[at]), signed)
             result[at] = layout.folded(signed.view(len(signed), width, -1))
         return result
 

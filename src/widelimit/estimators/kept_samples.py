@@ -25,6 +25,8 @@ from widelimit.matrices.fitting import fitted_kernel, fitted_step, is_fitted
 from widelimit.matrices.samples import Samples, Step
 from widelimit.matrices.store import store_root
 
+_MOST_CHANNELS = 4
+
 
 def _copied_bytes(x: Array, memory: int) -> int:
     """A copy protects the model from later changes to X, but is not worth most of a small budget."""
@@ -70,6 +72,11 @@ class KeptSamples(EstimatorWithParts):
         cluster_of(self.client, self.memory)  # a wrong address should not wait for the preprocessing
         if not self.input_shape_ and self.preprocess is not None:
             raise WidelimitError("preprocess takes one array, and X holds a module's several inputs. Leave it out.")
+        if flips.views > 1 and kernel._takes_any_inputs and x.shape[1] <= _MOST_CHANNELS < x.shape[-1]:
+            raise WidelimitError(
+                f"flips and augment need images with their channels last, and these have shape {x.shape[1:]}. Move the "
+                "channels back inside the module, or add the mirror images to X yourself."
+            )
         if self.preprocess is None:
             kernel._check_samples("X", x)
         borrowed = not _copied_bytes(x, allowed) and len(self.support_) == len(x)

@@ -13,13 +13,14 @@ from widelimit._util.memory import require
 from widelimit._util.pytorch import nn, torch
 from widelimit._util.rows import ModuleRows, dense, is_dataset, is_sparse, plain
 from widelimit.empirical.batches import Batch
-from widelimit.empirical.datasets import Items, without_label
+from widelimit.empirical.datasets import Items
 from widelimit.empirical.function import ModuleFunction, Output, Parameters, check_finite, differentiating
 from widelimit.empirical.identity import description, digest, operations
 from widelimit.empirical.jacobians import Differentiator, Jacobians, NotVectorizableError
 from widelimit.empirical.kernel import ModuleKernel
 from widelimit.empirical.matrices import allowed_bytes, surveyed
 from widelimit.empirical.projection import Projection
+from widelimit.empirical.sample_parts import Parts
 from widelimit.empirical.survey import same_outputs
 from widelimit.features.base import FeatureKernel
 from widelimit.kernels.base import FLOAT32_PRECISION, BaseKernel
@@ -52,6 +53,8 @@ class GradientFeatures(ModuleKernel, FeatureKernel):
         >>> features([[2.0]], [[3.0]]).round(4)
         array([[7.]])
     """
+
+    _most_rows = 4096  # each call surveys the module and records a pass anew
 
     def __init__(
         self, module: nn.Module, n_features: int, *, output: Output = None, parameters: Parameters = None, seed: int = 0
@@ -90,7 +93,7 @@ class GradientFeatures(ModuleKernel, FeatureKernel):
 
     def _bundled(self, name: str, x: object) -> ModuleRows:
         if is_dataset(x):
-            return Items.of(name, x, without_label(self._function.module))
+            return Items.of(name, x, Parts.of(self._function.module).inputs)
         return x if isinstance(x, ModuleRows) else super()._bundled(name, dense(x, "A module"))
 
     def _as_arrays(self, x1: Any, x2: Any) -> tuple[BaseKernel, Any, Any]:
@@ -99,7 +102,9 @@ class GradientFeatures(ModuleKernel, FeatureKernel):
         tabular = all(is_sparse(plain(x)) or (isinstance(x, np.ndarray) and 2 <= x.ndim <= 4) for x in given)
         if tabular and x1.shape[1:] == given[-1].shape[1:]:
             return self, x1, x2
-        return self, self._bundled("x1", x1), None if x2 is None or x2 is x1 else self._bundled("x2", x2)
+        if x2 is None or x2 is x1:
+            return self, self._bundled("x", x1), None
+        return self, self._bundled("x1", x1), self._bundled("x2", x2)
 
     def _check_samples(self, name: str, x: Array) -> None:
         pass  # only the module can judge them
@@ -136,7 +141,7 @@ class GradientFeatures(ModuleKernel, FeatureKernel):
                 break
         remedy = "Allow more memory, or use smaller samples or fewer parameters."
         require(survey.fixed_bytes + each, allowed, "The gradient of one sample", remedy)
-        # A power of two divides a block of samples, and a short last pass could not be replayed.
+        # A power of two divides most blocks of samples, and a short last pass could not be replayed.
         per_pass, in_pairs = 1 << (min(room // 2, _LARGEST_PASS) // each // 2).bit_length(), room >= 2 * each
         total = torch.zeros(len(batch), self.n_features, dtype=torch.float32, device="cpu")
 

@@ -1,5 +1,6 @@
 """What a model file holds of a user's module: not its code or its weights, but enough to know it again."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -23,7 +24,7 @@ def _weights_hash(function: ModuleFunction) -> str:
     return digest(sorted(function.state.items()))
 
 
-def described(value: Any) -> dict[str, object] | None:
+def described(value: Any, earlier: Iterable[Any]) -> dict[str, object] | None:
     """As plain data, if it is a module's kernel or its samples."""
     if isinstance(value, torch.Tensor):
         values = value.detach().cpu()
@@ -33,7 +34,12 @@ def described(value: Any) -> dict[str, object] | None:
         return {"kind": "items", "groups": [(np.array(rows), inputs) for rows, inputs in value.groups()]}
     if type(value) not in _SETTINGS:
         return None
-    function = value._function
+    function, others = value._function, (other._function.output for other in earlier if type(other) in _SETTINGS)
+    if callable(function.output) and any(callable(other) and other != function.output for other in others):
+        raise WidelimitError(
+            "This model's kernels have different functions as their output, and load takes only one. Wrap each module "
+            "in one that returns what is wanted."
+        )
     settings = {name: getattr(value, f"_{name}") for name in _SETTINGS[type(value)]} | {"parameters": function.names}
     return {
         "kind": type(value).__name__,
@@ -76,7 +82,7 @@ class GivenModules:
                 return module  # type: ignore[return-value]
         raise WidelimitError(
             f"The module has other weights than the {entry['module']} that this model was fitted with. Load the state "
-            "that it had when the kernel was made, with its buffers and in the same dtype, or fit again."
+            "that it had when the kernel was made, with its buffers, names and dtype, or fit again."
         )
 
 

@@ -16,6 +16,8 @@ _LARGEST_GAIN = 1e12  # of an entry, which leaves the range of float32 room for 
 
 
 class FeatureMap:
+    _most_rows = 1024  # that it gets at once
+
     @property
     def _series(self) -> str | None:
         """A name for the maps whose columns are the first of one endless row, over the square root of their number.

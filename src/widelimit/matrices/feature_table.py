@@ -67,7 +67,7 @@ class Recipe:
     @property
     def _rows_that_fit(self) -> int:
         values = self.widest_block + self.samples.raw[:1].size
-        return min(_ROWS_PER_PIECE, max(1, self.working_bytes // (64 * values)))
+        return min(self.map._most_rows, max(1, self.working_bytes // (64 * values)))
 
     def computed(self, rows: slice | Array, block: slice) -> Array:
         numbers = np.arange(*rows.indices(len(self.samples))) if isinstance(rows, slice) else rows
