@@ -64,7 +64,7 @@ def attribute(
     Returns:
         The scores, of shape (n_test, n_train).
 
-    Example:
+    Examples:
         >>> from torch import nn
         >>> train = [[1.0, 0.0], [0.0, 1.0], [1.0, 0.1]], [1, 1, 0]
         >>> scores = attribute(nn.Linear(2, 2, bias=False), train, ([[1.0, 0.0]], [1]))

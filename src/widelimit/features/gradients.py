@@ -45,7 +45,7 @@ class GradientFeatures(ModuleKernel, FeatureKernel):
     Samples are arrays or tensors, tuples or dicts of them, a Dataset or a DataLoader. `transform` gives an array of
     shape (samples, n_features).
 
-    Example:
+    Examples:
         >>> from torch import nn
         >>> features = GradientFeatures(nn.Linear(1, 1), 256)
         >>> features.transform([[2.0], [3.0]]).shape
