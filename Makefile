@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 QUIET_THREADS := OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4
 PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo examples test test-peer test-lowest lint bench bench-architectures bench-engine bench-solvers bench-finite bench-features bench-small bench-tables bench-large-tables bench-held-out bench-few-images bench-trust bench-audit bench-attribution bench-gradient-features bench-analysis bench-distillation bench-tuning bench-cluster bench-explorer bench-gpu bench-gpu-build reproduce peer-values clean
+.PHONY: demo examples test test-peer test-lowest lint bench-gpu reproduce peer-values clean
 
 demo: .venv/.base
 	$(BIN)/widelimit demo
@@ -32,72 +32,44 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.bench $(PEER)/.installed
-	$(BIN)/python benchmarks/kernel_speed.py --peer $(PEER)/bin/python $(FLAGS)
+# Each benchmark's target, the environment that it needs, and its script in benchmarks/.
+BENCHMARKS := \
+	bench:bench:kernel_speed \
+	bench-architectures:base:architecture_speed \
+	bench-engine:bench:engine_limits \
+	bench-solvers:base:solver_speed \
+	bench-finite:bench:finite_networks \
+	bench-features:bench:random_features \
+	bench-small:dev:small_networks \
+	bench-tables:bench:tables \
+	bench-large-tables:bench:large_tables \
+	bench-held-out:bench:held_out \
+	bench-few-images:bench:few_images \
+	bench-trust:bench:table_trust \
+	bench-attribution:bench:attribution \
+	bench-gradient-features:bench:gradient_features \
+	bench-audit:bench:audit \
+	bench-analysis:base:analysis \
+	bench-distillation:bench:distillation \
+	bench-tuning:base:tuning \
+	bench-cluster:bench:cluster_speed \
+	bench-explorer:dev:explorer_speed \
+	bench-gpu-build:bench:gpu_build
 
-bench-architectures: .venv/.base $(PEER)/.installed
-	$(BIN)/python benchmarks/architecture_speed.py --peer $(PEER)/bin/python $(FLAGS)
+define benchmark
+.PHONY: $(word 1,$1)
+$(word 1,$1): .venv/.$(word 2,$1)
+	$$(BIN)/python benchmarks/$(word 3,$1).py $$(BENCH_FLAGS) $$(FLAGS)
+endef
+$(foreach row,$(BENCHMARKS),$(eval $(call benchmark,$(subst :, ,$(row)))))
 
-bench-engine: .venv/.bench
-	$(BIN)/python benchmarks/engine_limits.py $(FLAGS)
-
-bench-solvers: .venv/.base
-	$(BIN)/python benchmarks/solver_speed.py $(FLAGS)
-
-bench-finite: .venv/.bench
-	$(BIN)/python benchmarks/finite_networks.py $(FLAGS)
-
-bench-features: .venv/.bench
-	$(BIN)/python benchmarks/random_features.py $(FLAGS)
-
-bench-small: .venv/.dev
-	$(BIN)/python benchmarks/small_networks.py $(FLAGS)
-
-bench-tables: .venv/.bench
-	$(BIN)/python benchmarks/tables.py $(FLAGS)
-
-bench-large-tables: .venv/.bench
-	$(BIN)/python benchmarks/large_tables.py $(FLAGS)
-
-bench-held-out: .venv/.bench
-	$(BIN)/python benchmarks/held_out.py $(FLAGS)
-
-bench-few-images: .venv/.bench
-	$(BIN)/python benchmarks/few_images.py $(FLAGS)
-
-bench-trust: .venv/.bench
-	$(BIN)/python benchmarks/table_trust.py $(FLAGS)
-
-bench-attribution: .venv/.bench
-	$(BIN)/python benchmarks/attribution.py $(FLAGS)
-
-bench-gradient-features: .venv/.bench
-	$(BIN)/python benchmarks/gradient_features.py $(FLAGS)
-
-bench-audit: .venv/.bench
-	$(BIN)/python benchmarks/audit.py $(FLAGS)
-
-bench-analysis: .venv/.base
-	$(BIN)/python benchmarks/analysis.py $(FLAGS)
-
-bench-distillation: .venv/.bench
-	$(BIN)/python benchmarks/distillation.py $(FLAGS)
-
-bench-tuning: .venv/.base
-	$(BIN)/python benchmarks/tuning.py $(FLAGS)
-
-bench-cluster: .venv/.bench
-	$(BIN)/python benchmarks/cluster_speed.py $(FLAGS)
-
-bench-explorer: .venv/.dev
-	$(BIN)/python benchmarks/explorer_speed.py $(FLAGS)
+bench bench-architectures: $(PEER)/.installed
+bench bench-architectures: BENCH_FLAGS = --peer $(PEER)/bin/python
+bench-gpu-build: BENCH_FLAGS = --count
 
 # It installs nothing, since a machine with a GPU often has its own Python and no network.
 bench-gpu:
 	PYTHONPATH=src $(PYTHON) benchmarks/gpu_speed.py $(FLAGS)
-
-bench-gpu-build: .venv/.bench
-	$(BIN)/python benchmarks/gpu_build.py --count $(FLAGS)
 
 reproduce: .venv/.bench
 	$(BIN)/python benchmarks/reproduce.py $(FLAGS)
