@@ -74,7 +74,15 @@ class CompoundKernel(PublicKernel):
         return any(part._has_dropout for part in self._parts)
 
     def fit(self, x: ArrayLike, *, memory: Memory = None) -> BaseKernel:
-        """This kernel, with those of its parts that need data fitted to the samples."""
+        """Fit those of its parts that need data, such as `PatchFeatures`.
+
+        Args:
+            x: The training samples, along the first axis.
+            memory: The most that the call may allocate, such as `"2GB"`.
+
+        Returns:
+            A kernel of the same form, with those parts fitted. This one stays as it is.
+        """
         return self._with_leaves(lambda leaf: leaf.fit(x, memory=memory) if isinstance(leaf, LearningKernel) else leaf)
 
     @property

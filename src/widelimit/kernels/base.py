@@ -32,12 +32,32 @@ class BaseKernel:
     def __call__(
         self, x1: ArrayLike, x2: ArrayLike | None = None, *, progress: Progress = None, memory: Memory = None
     ) -> Array:
-        """The float64 matrix k(x1[i], x2[j]). Without `x2` it is k(x1, x1), and one triangle is computed."""
+        """The matrix `k(x1[i], x2[j])`.
+
+        Args:
+            x1: n1 samples, along the first axis.
+            x2: n2 samples. The default is `x1`, and then only one triangle is computed.
+            progress: True for a bar, or a function of `(done, total)`.
+            memory: The most that the call may allocate, such as `"2GB"` or a number of bytes. The default is 80% of
+                what is free.
+
+        Returns:
+            A float64 array of shape (n1, n2).
+        """
         kernel, first, second = self._as_arrays(x1, x2)
         return kernel._compute_matrix(*kernel._sample_pair(first, second), progress, budget(memory))
 
     def diag(self, x: ArrayLike, *, progress: Progress = None, memory: Memory = None) -> Array:
-        """The entries k(x[i], x[i]), which equal the diagonal of k(x)."""
+        """The entries `k(x[i], x[i])`, which equal the diagonal of `k(x)`.
+
+        Args:
+            x: n samples, along the first axis.
+            progress: True for a bar, or a function of `(done, total)`.
+            memory: The most that the call may allocate, such as `"2GB"`.
+
+        Returns:
+            A float64 array of shape (n,).
+        """
         kernel, rows, _ = self._as_arrays(x, None)
         kernel._check_samples("x", checked := samples("x", rows))
         return kernel._compute_diagonal(checked, progress, budget(memory))
@@ -45,9 +65,18 @@ class BaseKernel:
     def torch(
         self, x1: Any, x2: Any = None, *, settings: Mapping[str, Any] | None = None, memory: Memory = None
     ) -> "Tensor":
-        """The same matrix as a float64 tensor that is differentiable in both inputs, also where they are equal.
+        """The matrix as a PyTorch tensor that is differentiable in both inputs, also where they are equal.
 
-        `settings` gives tensors to use in the place of some of `kernel.settings`, for gradients in those too.
+        `Kernel`, `Rbf` and `Linear` have it, and so do their sums, products and multiples. Others raise an error.
+
+        Args:
+            x1: A tensor or an array of n1 samples.
+            x2: One of n2 samples. The default is `x1`.
+            settings: Tensors to use in the place of some of `kernel.settings`, by name, for gradients in those too.
+            memory: The most that the call may allocate, such as `"2GB"`.
+
+        Returns:
+            A float64 tensor of shape (n1, n2).
         """
         return self._torch(x1, x2, settings, memory)
 
@@ -199,7 +228,15 @@ class LearningKernel(BaseKernel):
     _learned: tuple[tuple[str, Array], ...]  # empty until then
 
     def fit(self, x: ArrayLike, *, memory: Memory = None) -> Self:
-        """A new kernel, which has learned from a seeded sample of these inputs."""
+        """Learn from a seeded sample of the inputs.
+
+        Args:
+            x: The training samples, along the first axis.
+            memory: The most that the call may allocate, such as `"2GB"`.
+
+        Returns:
+            A new, fitted kernel. This one stays as it is.
+        """
         self._check_samples("x", checked := samples("x", x))
         return self._with(self._learn(checked[self._examples(checked)], budget(memory)))
 
