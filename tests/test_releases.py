@@ -39,7 +39,6 @@ NEW_MEMBERS = {
     "AutoRegressor KernelRegressor": "predict_interval",
     "SmallNetworks": "__call__ diag fingerprint precision transform",
     "Composed EmpiricalKernel Kernel Linear PatchFeatures RandomFeatures Rbf SmallNetworks": "settings",
-    "KernelClassifier KernelRegressor": "log_marginal_likelihood_",
     "KernelRegressor": "sample",
     "AutoClassifier AutoRegressor KernelClassifier KernelRegressor": "influence",
     "Concat Product Sum": "parameter_count with_width",

@@ -70,6 +70,17 @@ def test_a_classifiers_likelihood_is_that_of_the_system_that_it_solves(solver):
     assert doubled == pytest.approx(density(wl.Rbf(2)(np.vstack([IMAGES, mirrors])), np.vstack([one_hot] * 2), 0.2))
 
 
+def test_looking_at_a_model_does_not_compute_its_likelihood():
+    model = wl.KernelRegressor(CountingKernel(), ridge=0.3, solver=wl.ConjugateGradient()).fit(X, Y)
+    model.kernel_.entries = 0
+    dir(model), model._repr_html_()
+    assert not model.kernel_.entries
+    assert model.log_marginal_likelihood_ == pytest.approx(density(wl.Rbf(2)(X), Y, 0.3))
+    once = model.kernel_.entries
+    assert model.log_marginal_likelihood_
+    assert model.kernel_.entries == once > 0
+
+
 def test_where_there_is_no_likelihood():
     model = wl.KernelRegressor(RBF_KERNEL, ridge=0.3)
     assert not hasattr(model, "log_marginal_likelihood_")

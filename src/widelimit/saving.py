@@ -58,7 +58,23 @@ class _Given(NamedTuple):
 
 
 def save(model: Any, path: str | os.PathLike[str]) -> None:
-    """Write a fitted estimator, preprocessing step or pipeline of them. `path` is replaced only by a complete file."""
+    """Write a model as one file of plain data, with no pickle and no code.
+
+    An estimator's file holds its training samples, and not its `engine`, `memory`, `store` or `client`.
+
+    Args:
+        model: A fitted estimator, a fitted preprocessing step, or a scikit-learn `Pipeline` of them.
+        path: Of the file. An old one is replaced only by a complete one.
+
+    Examples:
+        >>> import tempfile
+        >>> import widelimit as wl
+        >>> model = wl.KernelRegressor(wl.Linear(), ridge=1).fit([[0], [1], [2]], [10, 11, 12])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     wl.save(model, f"{folder}/line.wl")
+        ...     wl.load(f"{folder}/line.wl").predict([[4]]).round(4)
+        array([13.])
+    """
     if not isinstance(model, Pipeline) and type(model) not in _ESTIMATORS:
         raise WidelimitError(f"save takes a fitted widelimit model and then a path, not a {type(model).__name__}.")
     for step in [step for _, step in model.steps] if isinstance(model, Pipeline) else [model]:
@@ -76,13 +92,25 @@ def save(model: Any, path: str | os.PathLike[str]) -> None:
 
 
 def load(path: str | os.PathLike[str], *, module: Any = None, output: Callable[[Any], Any] | None = None) -> Any:
-    """The model that `save` wrote. Its kernel uses the default engine.
+    """Read a model that `save` or `widelimit fit` wrote.
 
     Args:
         path: A model file.
         module: The PyTorch module of a model that holds an `EmpiricalKernel` or `GradientFeatures`, or a list of them
             if it holds several. Its weights, and what it gives for two training samples, are checked.
         output: That kernel's `output`, if it was a function.
+
+    Returns:
+        The fitted model. Its kernel uses the default engine.
+
+    Examples:
+        >>> import tempfile
+        >>> import widelimit as wl
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     wl.save(wl.Standardize().fit([[10], [30]]), f"{folder}/step.wl")
+        ...     step = wl.load(f"{folder}/step.wl")
+        >>> step.transform([[50]])
+        array([[3.]])
     """
     path = file_path("path", path)
     if not path.is_file():

@@ -110,10 +110,21 @@ class AutoModel(AutoSettings):
         order: ArrayLike | None = None,
         progress: Progress = None,
     ) -> Self:
-        """`X` is a data frame, an array of rows or images, or a list of images. What it chooses, it logs.
+        """Prepare the data, choose what the settings leave open, and solve. What it chooses, it logs.
 
-        `groups` names each sample's group, such as its patient, and `order` gives its date or number in time. The
-        choices, `held_out_` and the intervals then hold out whole groups, or the latest samples.
+        With `groups` or `order`, the choices, `held_out_` and the intervals hold out whole groups, or the latest rows.
+
+        Args:
+            X: n samples: a data frame, a sparse matrix, an array of rows or of images (n, height, width, channels), or
+                a list of images, sequences or graphs.
+            y: A regressor's has shape (n,) or (n, c). A classifier's has a class for each sample: numbers or text.
+            sample_weight: A number of at least 0 for each sample. Those of weight 0 are left out.
+            groups: Each sample's group, such as its patient.
+            order: Each sample's date, or its number in time.
+            progress: True for a progress bar, or a function of (done, total).
+
+        Returns:
+            The estimator itself.
         """
         job = self._prepared(X, y, sample_weight, groups, order)
         estimator, encoding, name, found = job.estimator, job.encoding, job.kernel_name, None
@@ -171,11 +182,30 @@ class AutoModel(AutoSettings):
         del self.n_features_in_
 
     def most_similar(self, X: object, count: int = 5, *, progress: Progress = None) -> tuple[Array, Array]:
-        """As `KernelRegressor.most_similar`. After a `limit`, `training_rows_[rows]` are their places in X."""
+        """The training samples that are most like each new one, as in `KernelRegressor`.
+
+        Args:
+            X: m samples, in a form that `fit` takes. A data frame's columns match by name.
+            count: How many to find for each.
+            progress: True for a progress bar, or a function of (done, total).
+
+        Returns:
+            `(rows, similarities)`, each of shape (m, count) with the most similar first. `training_rows_[rows]` are
+                their places in the X of the fit.
+        """
         return self._placed().most_similar(self._inputs(X, progress), count, progress=progress)
 
     def influence(self, X: object, *, progress: Progress = None) -> Array:
-        """As `KernelRegressor.influence`, with the fit's choices held fixed. Column i is row `training_rows_[i]`."""
+        """What each training sample adds to each prediction, as in `KernelRegressor`. The fit's choices stay fixed.
+
+        Args:
+            X: m samples, in a form that `fit` takes. A data frame's columns match by name.
+            progress: True for a progress bar, or a function of (done, total).
+
+        Returns:
+            An array of shape (m, n), with a last axis where the predictions have one. Column i is for row
+                `training_rows_[i]` of the X of the fit.
+        """
         return self._of_real_samples().influence(self._inputs(X, progress), progress=progress)
 
     def _left_out(self, progress: Progress = None) -> LeftOut:

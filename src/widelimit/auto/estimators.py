@@ -31,13 +31,48 @@ _GUESSING = "Within its error, the held-out score is no better than guessing %s.
 
 
 class AutoRegressor(RegressorMixin, AutoModel):
-    """Predicts numbers from a data frame or from images, with no settings needed. They are `widelimit fit`'s flags.
+    """Predicts numbers from a table, images, sequences or graphs. It prepares the data and chooses the kernel.
 
-    >>> import pandas as pd
-    >>> frame = pd.DataFrame({"area": np.linspace(30, 90, 40), "town": ["Ayr", "Bath"] * 20})
-    >>> model = AutoRegressor().fit(frame, 2 * frame["area"] + 50 * (frame["town"] == "Bath"))
-    >>> model.predict(pd.DataFrame({"town": ["Bath"], "area": [60]})).round()
-    array([170.])
+    No setting is needed. They are the flags of `widelimit fit`, and None leaves the choice to the model. It also has
+    the fitted attributes of `KernelRegressor`, except `x_train_`.
+
+    Args:
+        net: A network, or a preset's name such as "mlp", "myrtle5", "pyramid7", "transformer2" or "gnn3".
+        activation: That of a preset, such as `Erf()`.
+        kind: "nngp" or "ntk".
+        features: A number of features that stand in for the exact kernel.
+        width: Of the networks behind `features`, or the number of filters of `patches`.
+        patches: Use patch features of the images, under an exact layer.
+        backbone: A pretrained model that turns images into features: its name, its folder or a `Pretrained`.
+        preprocess: "auto", "zca", "standard" or "none".
+        size: Resize images to this side, or to (height, width).
+        keep: Columns to use even if they look like identifiers, or hold text that does not help.
+        ridge: λ, which is absolute. "auto" chooses it on held-out samples.
+        solver: Such as `Cholesky()`. The default follows the size and the memory.
+        limit: Fit at most so many samples, drawn at random.
+        seed: Of the samples of a `limit`, the search's rows, random features and patch filters.
+        engine: That of the exact kernel, as in `Kernel`.
+        store: A folder that keeps the kernel's entries or features.
+        client: A Dask client or a scheduler's address, to compute on a cluster.
+        memory: What a call may allocate beyond its inputs, such as "2GB". The default is 80% of what is free.
+
+    Attributes:
+        estimator_: The fitted `KernelRegressor`, which takes the prepared samples.
+        kernel_name_: The choice, in words.
+        held_out_: A dict of `rmse`, its `standard_error`, `r2` and `n`. None if there is no estimate.
+        feature_importances_: For a table, each column's share, in the order of X. They are computed on first use.
+        training_rows_: The places in X of the samples that were fitted.
+        dependence_: Those samples' numbers of their `groups`, and ranks in the `order`. Each is None if not given.
+        backbone_: The `Pretrained` kernel of a `backbone`, or None.
+
+    Examples:
+        >>> import pandas as pd
+        >>> import widelimit as wl
+        >>> houses = pd.DataFrame({"area": [30, 40, 50, 60, 70, 80, 90] * 2, "town": ["Ayr"] * 7 + ["Bath"] * 7})
+        >>> prices = 2 * houses["area"] + 50 * (houses["town"] == "Bath")
+        >>> model = wl.AutoRegressor().fit(houses, prices)
+        >>> model.predict(pd.DataFrame({"town": ["Bath"], "area": [55]})).round()
+        array([160.])
     """
 
     _classifies = False
@@ -45,11 +80,30 @@ class AutoRegressor(RegressorMixin, AutoModel):
     def predict(
         self, X: object, return_std: bool = False, *, noise: bool = True, progress: Progress = None
     ) -> Array | tuple[Array, Array]:
-        """As `KernelRegressor.predict`."""
+        """The predictions and, if asked for, their standard deviations.
+
+        Args:
+            X: m samples, in a form that `fit` takes. A data frame's columns match by name.
+            return_std: Also return the standard deviations, shaped like the predictions.
+            noise: Whether they are for new observations, or else for the function.
+            progress: True for a progress bar, or a function of (done, total).
+
+        Returns:
+            The predictions, of shape (m,) or (m, c) like `y`, or a pair of them and the standard deviations.
+        """
         return self._placed().predict(self._inputs(X, progress), return_std, noise=noise, progress=progress)
 
     def predict_interval(self, X: object, coverage: float = 0.9, *, progress: Progress = None) -> tuple[Array, Array]:
-        """As `KernelRegressor.predict_interval`, from the residuals that gave `held_out_`."""
+        """Conformal intervals, as in `KernelRegressor`, from the residuals that gave `held_out_`.
+
+        Args:
+            X: m samples, in a form that `fit` takes. A data frame's columns match by name.
+            coverage: The share of new observations that fall inside, between 0 and 1.
+            progress: True for a progress bar, or a function of (done, total).
+
+        Returns:
+            `(low, high)`, each shaped like the predictions.
+        """
         return self._for_intervals().predict_interval(self._inputs(X, progress), coverage, progress=progress)
 
     def _for_intervals(self) -> Any:
@@ -90,7 +144,50 @@ class AutoRegressor(RegressorMixin, AutoModel):
 
 
 class AutoClassifier(ClassifierMixin, AutoModel):
-    """Predicts classes from a data frame or from images. It has `AutoRegressor`'s settings, `flips` and `augment`."""
+    """Predicts classes from a table, images, sequences or graphs. It prepares the data and chooses the kernel.
+
+    No setting is needed. They are the flags of `widelimit fit`, and None leaves the choice to the model. It also has
+    the fitted attributes of `AutoRegressor`.
+
+    Args:
+        net: A network, or a preset's name such as "mlp", "myrtle5", "pyramid7", "transformer2" or "gnn3".
+        activation: That of a preset, such as `Erf()`.
+        kind: "nngp" or "ntk".
+        features: A number of features that stand in for the exact kernel.
+        width: Of the networks behind `features`, or the number of filters of `patches`.
+        patches: Use patch features of the images, under an exact layer.
+        backbone: A pretrained model that turns images into features: its name, its folder or a `Pretrained`.
+        preprocess: "auto", "zca", "standard" or "none".
+        size: Resize images to this side, or to (height, width).
+        keep: Columns to use even if they look like identifiers, or hold text that does not help.
+        flips: Also learn from each image's mirror.
+        augment: Average over so many shifted or cropped copies of each image, also at prediction.
+        ridge: λ, which is absolute. "auto" chooses it on held-out samples.
+        solver: Such as `Cholesky()`. The default follows the size and the memory.
+        limit: Fit at most so many samples, drawn at random, in the classes' proportions.
+        seed: Of the samples of a `limit`, the search's rows, random features and patch filters.
+        engine: That of the exact kernel, as in `Kernel`.
+        store: A folder that keeps the kernel's entries or features.
+        client: A Dask client or a scheduler's address, to compute on a cluster.
+        memory: What a call may allocate beyond its inputs, such as "2GB". The default is 80% of what is free.
+
+    Attributes:
+        estimator_: The fitted `KernelClassifier`, which takes the prepared samples.
+        held_out_: A dict of `accuracy`, its `standard_error` and `n`. None if there is no estimate.
+        classes_: The classes, sorted.
+        flips_: As in `KernelClassifier`, or "averaged" for the mirrors of a `backbone`.
+        augment_: The number of copies.
+
+    Examples:
+        >>> import pandas as pd
+        >>> import widelimit as wl
+        >>> fruit = pd.DataFrame({"grams": [5.5, 7, 8, 9, 140, 150, 165, 180], "colour": ["red", "yellow"] * 4})
+        >>> model = wl.AutoClassifier().fit(fruit, ["cherry"] * 4 + ["apple"] * 4)
+        >>> model.predict(pd.DataFrame({"grams": [6, 170], "colour": "red"})).tolist()
+        ['cherry', 'apple']
+        >>> model.held_out_["accuracy"]
+        1.0
+    """
 
     _classifies = True
     _added: ClassVar = {"augment": 0}
@@ -122,13 +219,39 @@ class AutoClassifier(ClassifierMixin, AutoModel):
         self._keep_settings(locals())
 
     def predict(self, X: object, *, progress: Progress = None) -> Array:
+        """The class with the largest output.
+
+        Args:
+            X: m samples, in a form that `fit` takes. A data frame's columns match by name.
+            progress: True for a progress bar, or a function of (done, total).
+
+        Returns:
+            One of `classes_` for each sample, in an array of shape (m,).
+        """
         return self._placed().predict(self._inputs(X, progress), progress=progress)
 
     def predict_proba(self, X: object, *, progress: Progress = None) -> Array:
-        """One column for each of `classes_`."""
+        """A softmax of the outputs, calibrated on the training samples' held-out predictions.
+
+        Args:
+            X: m samples, in a form that `fit` takes. A data frame's columns match by name.
+            progress: True for a progress bar, or a function of (done, total).
+
+        Returns:
+            An array of shape (m, classes), in the order of `classes_`. Each row sums to 1.
+        """
         return self._placed().predict_proba(self._inputs(X, progress), progress=progress)
 
     def decision_function(self, X: object, *, progress: Progress = None) -> Array:
+        """The outputs, of which the largest wins.
+
+        Args:
+            X: m samples, in a form that `fit` takes. A data frame's columns match by name.
+            progress: True for a progress bar, or a function of (done, total).
+
+        Returns:
+            An array of shape (m, classes). For two classes, the second's less the first's, of shape (m,).
+        """
         return self._placed().decision_function(self._inputs(X, progress), progress=progress)
 
     def _targets(self, y: ArrayLike) -> Array:

@@ -52,7 +52,15 @@ class Preprocessor(OwnStep, OneToOneFeatureMixin, TransformerMixin, BaseEstimato
         return tags
 
     def fit(self, X: ArrayLike, y: object = None) -> Self:
-        """Learn from the training samples. `y` is ignored."""
+        """Learn from the training samples.
+
+        Args:
+            X: The samples, on the first axis.
+            y: Ignored.
+
+        Returns:
+            The step itself.
+        """
         with fitting_samples(self, X) as given:
             self._check_samples(x := dense(given, type(self).__name__))
             return self._fit_checked(x, data_hash(x))
@@ -64,7 +72,14 @@ class Preprocessor(OwnStep, OneToOneFeatureMixin, TransformerMixin, BaseEstimato
         return self
 
     def transform(self, X: ArrayLike) -> Array:
-        """The float64 result, shaped like `X`."""
+        """Apply what was learned.
+
+        Args:
+            X: Samples like those of the fit.
+
+        Returns:
+            The float64 result, shaped like `X`.
+        """
         check_is_fitted(self)
         self._check_samples(x := matching_samples(self, X, any_size=self._takes_any_size))
         return plain(self._transform_checked(dense(x, type(self).__name__)))
@@ -98,9 +113,22 @@ class Preprocessor(OwnStep, OneToOneFeatureMixin, TransformerMixin, BaseEstimato
 
 
 class ZCA(Preprocessor):
-    """Whitening: x ↦ U (E + eps)^(−1/2) Uᵀ x, where U E Uᵀ = XᵀX / N over the training samples.
+    """Whitening: x ↦ U (E + eps)^(−1/2) Uᵀ x, where U E Uᵀ = XᵀX / N over the N training samples.
 
-    With `normalize`, each sample first loses its own mean and is scaled to unit norm. A constant sample becomes 0.
+    It is a scikit-learn transformer. Samples may have any one shape, and keep it. They should be many more than the
+    values in each.
+
+    Args:
+        eps: Added to each eigenvalue, so that faint directions are not magnified without bound.
+        normalize: Each sample first loses its own mean and is scaled to unit norm. A constant sample becomes 0.
+
+    Examples:
+        Here XᵀX / N is diagonal, with the entries 4 and 1.
+
+        >>> import widelimit as wl
+        >>> zca = wl.ZCA(eps=0, normalize=False).fit([[2, 1], [2, -1]])
+        >>> zca.transform([[6, 5]]).round(4)
+        array([[3., 5.]])
     """
 
     components_: Array
@@ -205,7 +233,20 @@ class ZCA(Preprocessor):
 
 
 class Standardize(Preprocessor):
-    """Mean 0 and variance 1 for each channel of an image or column of a table. A constant one is only shifted."""
+    """x ↦ (x − mean) / scale, for mean 0 and variance 1 in each channel of an image or column of a table.
+
+    It is a scikit-learn transformer. Channels are the last axis, and samples keep their shape. Fitted to sequences,
+    images or graphs, it takes any size of them.
+
+    Attributes:
+        mean_: Of each channel.
+        scale_: Each channel's standard deviation, or 1 for a constant one, which is only shifted.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> wl.Standardize().fit([[10, 7], [30, 7]]).transform([[50, 8]])
+        array([[3., 1.]])
+    """
 
     mean_: Array
     scale_: Array

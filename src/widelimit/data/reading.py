@@ -41,11 +41,41 @@ def read(
     categorical: Sequence[str] = (),
     ignore: Sequence[str] = (),
 ) -> tuple[Inputs, Array | None]:
-    """Return (x, y) from a table, a folder of pictures, an image set or NumPy's files.
+    r"""Inputs and targets from a table, a folder of pictures, an image set or NumPy's files.
 
-    `x` is a data frame for a table, and otherwise an array, with images as (n, height, width, channels). `y` holds
-    class names where the data has them, and is None if it has no targets. `target` names a column or array, and `split`
-    defaults to "train". The other options settle how a table is read, and a message names the one that a file needs.
+    The options from `encoding` on settle how a table is read, and a message names the one that a file needs.
+
+    Args:
+        path: A file or a folder.
+        target: The column or array to predict. The default is the one called y, label(s), target(s) or class.
+        split: Which part to read, of data that has several. The default is "train".
+        size: Resize images to this side, or to (height, width).
+        encoding: Of text that is not UTF-8, such as "cp1252".
+        delimiter: A character, "tab" or "space".
+        decimal: "." or ",", for numbers such as 1,234.
+        dates: "dmy", "mdy" or "ymd", for dates such as 01/02/03.
+        header: The line of the columns' names, counting from 1, or 0 if there is none.
+        sheet: The name of a workbook's sheet.
+        categorical: Columns whose values are names, even if they look like numbers.
+        ignore: Columns to leave out.
+
+    Returns:
+        `(x, y)`. `x` is a data frame for a table, and otherwise an array, with images as (n, height, width, channels).
+            `y` holds class names where the data has them, and is None if it has no targets.
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> import widelimit as wl
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "houses.csv")
+        ...     _ = path.write_text("town;area;price\nAyr;52,5;105\nBath;70,25;190\n")
+        ...     x, y = wl.read(path, target="price")
+        >>> x
+           town   area
+        0   Ayr  52.50
+        1  Bath  70.25
+        >>> y
+        array([105, 190])
     """
     request = Request(
         file_path("path", path),

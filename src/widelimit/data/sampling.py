@@ -7,10 +7,23 @@ from widelimit._util.checks import Array, whole_number
 
 
 def subsample(y: ArrayLike, limit: int, *, seed: int = 0, stratify: bool = True) -> Array:
-    """The sorted indices of at most `limit` samples. With `stratify`, they keep the proportions of the classes in `y`.
+    """A seeded choice of samples, as `--limit` makes it.
 
-    >>> subsample(["a"] * 6 + ["b"] * 3, 3) >= 6
-    array([False, False,  True])
+    Args:
+        y: The targets, with the n samples on the first axis.
+        limit: The most samples to choose.
+        seed: Of the choice.
+        stratify: Keep the proportions of the classes in `y`. Turn it off for a regression.
+
+    Returns:
+        The sorted indices of min(limit, n) samples.
+
+    Examples:
+        >>> import numpy as np
+        >>> import widelimit as wl
+        >>> y = np.array(["cat"] * 6 + ["dog"] * 3)
+        >>> y[wl.subsample(y, 3)].tolist()
+        ['cat', 'cat', 'dog']
     """
     labels, limit = np.asarray(y), whole_number("limit", limit)
     order = np.random.default_rng(whole_number("seed", seed, minimum=0)).permutation(len(labels))

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any, ClassVar, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -11,8 +11,7 @@ from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted
 
 from widelimit._util.checks import Array, real_number, spans, whole_number
-from widelimit._util.errors import WidelimitError
-from widelimit._util.lazy import lazy_property
+from widelimit._util.errors import WidelimitError, as_missing_attribute
 from widelimit._util.memory import Memory, budget, require
 from widelimit._util.progress import Progress, forwarding, tracked
 from widelimit._util.rows import is_dataset, is_sparse, plain
@@ -85,7 +84,7 @@ class KernelModel(Influenced):
         "solved_rows_": None,
         **dict.fromkeys(("feature_weights_", "features_", "history_", "ridge_search_", "target_name_")),
     }
-    _unsaved: ClassVar = ("_held_out",)  # the automatic estimators read the first just after the fit
+    _unsaved: ClassVar = ("_held_out",)  # the automatic estimators read it just after the fit
 
     def __init__(
         self,
@@ -108,7 +107,18 @@ class KernelModel(Influenced):
         return tags
 
     def fit(self, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None, *, progress: Progress = None) -> Self:
-        """A regressor's `y` has shape (n,) or (n, c). A classifier's has one class for each sample: numbers or text."""
+        """Choose what the settings leave open, and solve. If that fails, the estimator stays as it was.
+
+        Args:
+            X: n samples that the kernel takes, such as an array with the samples on its first axis, a sparse matrix
+                or a list of graphs. For a precomputed kernel, their (n, n) matrix.
+            y: A regressor's has shape (n,) or (n, c). A classifier's has a class for each sample: numbers or text.
+            sample_weight: A number of at least 0 for each sample. Those of weight 0 are left out.
+            progress: True for a progress bar, or a function of (done, total).
+
+        Returns:
+            The estimator itself.
+        """
         if self._keeps_gradient_flag(X) or (takes_any_inputs(self.kernel) and _are_several_inputs(X, y)):
             X = as_kernel(self.kernel)._bundled("X", X)
         with fitting_samples(self, X, self.memory) as x:
@@ -116,7 +126,16 @@ class KernelModel(Influenced):
         return self
 
     def most_similar(self, X: ArrayLike, count: int = 5, *, progress: Progress = None) -> tuple[Array, Array]:
-        """For each sample, `count` rows of `x_train_`, most similar first, and their k(x, z) / √(k(x, x) k(z, z))."""
+        """The training samples that are most like each new one, by k(x, z) / √(k(x, x) k(z, z)).
+
+        Args:
+            X: m samples.
+            count: How many to find for each. There are no more than the training samples.
+            progress: True for a progress bar, or a function of (done, total).
+
+        Returns:
+            Their row numbers in `x_train_`, most similar first, and their similarities. Both have shape (m, count).
+        """
         check_is_fitted(self)
         if isinstance(self.kernel_, str):
             raise WidelimitError("most_similar needs each k(z, z), which a precomputed matrix lacks. Pass a kernel.")
@@ -124,13 +143,24 @@ class KernelModel(Influenced):
         training = replace(training, kernel=self._augmentation.averaged(training.kernel))
         return training.most_similar(self._matching(X), whole_number("count", count), progress)
 
-    @lazy_property
-    def log_marginal_likelihood_(self) -> float | None:
-        """That of the Gaussian process, at each target's best scale, and summed over the targets that vary.
+    # These two may factor the matrix. As properties, scikit-learn would evaluate them for `dir` and its HTML display.
+    if TYPE_CHECKING:  # or every misspelt name would pass
 
-        A fit that factors the matrix leaves it here. After any other, the first use factors it. It is None if the
-        matrix is singular, or was precomputed and is gone.
-        """
+        @property
+        def leave_one_out_(self) -> Array: ...
+
+    else:
+
+        def __getattr__(self, name: str) -> Any:
+            with as_missing_attribute():
+                if name == "leave_one_out_":
+                    return self._as_predicted(self._left_out().outputs)
+                if name == "log_marginal_likelihood_":
+                    return vars(self).setdefault(name, self._log_marginal_likelihood())
+            return object.__getattribute__(self, name)  # it says why a property failed
+
+    def _log_marginal_likelihood(self) -> float | None:
+        """After a fit that did not factor the matrix."""
         check_is_fitted(self)
         if isinstance(self.kernel_, str) or getattr(self, "y_train_", None) is None:
             return None

@@ -2,14 +2,14 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.utils.validation import check_is_fitted
 
 from widelimit._util.checks import Array
-from widelimit._util.errors import ResourceError, WidelimitError, as_missing_attribute
+from widelimit._util.errors import ResourceError, WidelimitError
 from widelimit._util.memory import budget, require
 from widelimit._util.progress import Progress
 from widelimit.estimators.factored import Factored
@@ -44,8 +44,6 @@ class _Part(NamedTuple):
 
 
 class Influenced(Factored):
-    """`leave_one_out_` is no property, since scikit-learn evaluates every one for `dir` and for its HTML display."""
-
     fit_intercept: bool
     solver_: Solver
     intercept_: Array
@@ -54,32 +52,27 @@ class Influenced(Factored):
     distilled_: bool  # its samples are synthetic, and a classifier's coefficients are not for their labels
     members_: tuple[tuple[Any, ...], ...]  # each the fields of a `Member`; only an automatic model gives it any
 
-    if TYPE_CHECKING:  # or every misspelt name would pass
-
-        @property
-        def leave_one_out_(self) -> Array: ...
-
-    else:
-
-        def __getattr__(self, name: str) -> Any:
-            if name != "leave_one_out_":
-                return object.__getattribute__(self, name)  # it says why a property failed
-            with as_missing_attribute():
-                return self._as_predicted(self._left_out().outputs)
-
     def influence(self, X: ArrayLike, *, progress: Progress = None) -> Array:
-        """For each of m samples, the prediction less the prediction of a model fitted without training sample i.
+        """For each sample, the prediction less the prediction of a model fitted without training sample i.
 
-        The shape is (m, n), for the n rows of `x_train_`, with a last axis where the predictions have one. For a
-        classifier they are those of `decision_function`. The kernel, the ridge and the preprocessing stay as fitted.
-        It is exact, and needs no refit. The first use factors the training matrix, which must fit in `memory`.
+        A classifier's predictions are here those of `decision_function`. The kernel, the ridge and the preprocessing
+        stay as fitted. It is exact, and needs no refit. The first use factors the training matrix, which must fit in
+        `memory`.
 
-        >>> from widelimit import KernelRegressor, Linear
-        >>> model = KernelRegressor(Linear(), ridge=1).fit([[0], [1], [2]], [10, 11, 15])
-        >>> model.influence([[3]]).round(2)
-        array([[ 0.33, -0.5 ,  4.  ]])
-        >>> model.leave_one_out_.round(2)
-        array([11. , 12.5, 11. ])
+        Args:
+            X: m samples.
+            progress: True for a progress bar, or a function of (done, total).
+
+        Returns:
+            An array of shape (m, n), for the n rows of `x_train_`, with a last axis where the predictions have one.
+
+        Examples:
+            >>> import widelimit as wl
+            >>> model = wl.KernelRegressor(wl.Linear(), ridge=1).fit([[0], [1], [2]], [10, 11, 15])
+            >>> model.influence([[3]]).round(2)
+            array([[ 0.33, -0.5 ,  4.  ]])
+            >>> model.leave_one_out_.round(2)
+            array([11. , 12.5, 11. ])
         """
         check_is_fitted(self)
         return self._influence(self._matching(X), self._contrast, progress)

@@ -36,17 +36,51 @@ from widelimit.solvers.system import Solver
 
 
 class KernelRegressor(RegressorMixin, KernelModel):
-    """Kernel ridge regression, f(z) = k(z, X) α + b, with an unpenalized intercept b.
+    """Kernel ridge regression, f(z) = k(z, X) α + b, as a scikit-learn estimator.
 
-    `kernel` is a kernel, "precomputed", or None for the NTK of `mlp(3)`. The ridge is absolute, and "auto" chooses it
-    by leave-one-out. `tune=True` fits the ridge and the kernel's `settings` by marginal likelihood, starting from those
-    given, and a number does so on at most that many samples. `preprocess` is a step such as `ZCA()`, which is fitted on
-    X unless it is fitted already. `store` is a folder that keeps the kernel's entries, `client` a Dask client or a
-    scheduler's address, and `memory` a size such as "2GB".
+    It minimizes Σ wᵢ (yᵢ − f(xᵢ))² + λ αᵀKα, so the intercept b is not penalized. The same f is the mean of a Gaussian
+    process, which gives the error bars. Below, there are n training samples and c targets.
 
-    >>> from widelimit import Linear
-    >>> KernelRegressor(Linear(), ridge=1).fit([[0], [1], [2]], [10, 11, 12]).predict([[3]]).round(4)
-    array([12.3333])
+    Args:
+        kernel: A kernel, "precomputed", or None for the NTK of `mlp(3)`.
+        ridge: λ, which is absolute. "auto" chooses it by leave-one-out.
+        tune: True fits the ridge and the kernel's `settings` by marginal likelihood, starting from those given. A
+            number does so on at most that many samples.
+        solver: Such as `Cholesky()`. The default follows the size and the memory.
+        fit_intercept: Whether there is a b.
+        preprocess: A step such as `ZCA()`. It is fitted on X, unless it is fitted already.
+        store: A folder that keeps the kernel's entries.
+        client: A Dask client or a scheduler's address, to compute on a cluster.
+        memory: What a call may allocate beyond its inputs, such as "2GB". The default is 80% of what is free.
+
+    Attributes:
+        kernel_: The kernel, as it was fitted or tuned.
+        ridge_: The λ of the fit.
+        solver_: The solver that gave the result.
+        preprocess_: The fitted step, or None.
+        dual_coef_: α, of shape (n, c).
+        intercept_: b, of shape (c,).
+        residual_: The solver's relative residual.
+        converged_: Whether the solver met its tolerance.
+        history_: Its residuals on the way, as in `Solution`.
+        ridge_search_: Rows of a ridge and its leave-one-out RMS error. None if the ridge was given or tuned.
+        log_marginal_likelihood_: That of the Gaussian process, at each target's best scale, and summed over the targets
+            that vary. Unless the solver was `Cholesky`, the first use factors the matrix. It is None if that is
+            singular, or was precomputed and is gone.
+        leave_one_out_: Each training sample's prediction by a model of the others, computed on first use.
+        x_train_: The n samples whose weight is not 0.
+        y_train_: Their targets.
+
+    Examples:
+        The ridge shrinks this line's slope from 1 to 2 / (2 + λ), about the mean.
+
+        >>> import widelimit as wl
+        >>> model = wl.KernelRegressor(wl.Linear(), ridge=1).fit([[0], [1], [2]], [10, 11, 12])
+        >>> model.predict([[1], [4]]).round(4)
+        array([11., 13.])
+        >>> mean, std = model.predict([[1]], return_std=True)
+        >>> std.round(4)
+        array([0.6667])
     """
 
     _classifies = False
@@ -107,10 +141,17 @@ class KernelRegressor(RegressorMixin, KernelModel):
         noise: bool = True,
         progress: Progress = None,
     ) -> Array | tuple[Array, Array]:
-        """Predictions shaped like `y` and, if asked for, the Gaussian process's standard deviations or covariance.
+        """The predictions and, if asked for, the Gaussian process's standard deviations or covariance.
 
-        With `noise` they are those of new observations, and without, those of the function. For m samples the
-        covariance has shape (m, m), and a last axis if `y` has one.
+        Args:
+            X: m samples. For a precomputed kernel, their (m, n) entries with the samples of the fit.
+            return_std: Also return the standard deviations, shaped like the predictions.
+            return_cov: Also return the covariance, of shape (m, m), with a last axis if `y` has one.
+            noise: Whether these two are for new observations, or else for the function.
+            progress: True for a progress bar, or a function of (done, total).
+
+        Returns:
+            The predictions, of shape (m,) or (m, c) like `y`, or a pair of them and what was asked for.
         """
         check_is_fitted(self)
         if return_std and return_cov:
@@ -126,9 +167,17 @@ class KernelRegressor(RegressorMixin, KernelModel):
     def sample(
         self, X: ArrayLike, count: int, *, seed: int = 0, noise: bool = False, progress: Progress = None
     ) -> Array:
-        """`count` functions drawn from the posterior, at m samples: shape (m, count), and a last axis if `y` has one.
+        """Functions drawn from the Gaussian process's posterior.
 
-        With `noise` they are draws of new observations.
+        Args:
+            X: The m samples at which they are evaluated.
+            count: The number of functions.
+            seed: Of the draws.
+            noise: Draw new observations instead.
+            progress: True for a progress bar, or a function of (done, total).
+
+        Returns:
+            An array of shape (m, count), with a last axis if `y` has one.
         """
         check_is_fitted(self)
         x, count, seed = self._matching(X), whole_number("count", count), whole_number("seed", seed, minimum=0)
@@ -155,15 +204,24 @@ class KernelRegressor(RegressorMixin, KernelModel):
     def predict_interval(
         self, X: ArrayLike, coverage: float = 0.9, *, progress: Progress = None
     ) -> tuple[Array, Array]:
-        """`(low, high)`, each shaped like the predictions, between which that share of new observations falls.
+        """Conformal intervals: the held-out residuals set the width, which grows where samples are few or noisy.
 
-        They are conformal: the held-out residuals set the width, which grows where samples are few or noisy.
+        Args:
+            X: m samples.
+            coverage: The share of new observations that fall inside, between 0 and 1.
+            progress: True for a progress bar, or a function of (done, total).
 
-        >>> x = np.linspace(0, 6, 60)[:, None]
-        >>> model = KernelRegressor().fit(x, np.sin(x[:, 0]) + np.random.default_rng(0).normal(0, 0.1, 60))
-        >>> low, high = model.predict_interval([[3.0]])
-        >>> bool(0 < np.sin(3) - low[0] < 0.4 and 0 < high[0] - np.sin(3) < 0.4)
-        True
+        Returns:
+            `(low, high)`, each shaped like the predictions.
+
+        Examples:
+            >>> import numpy as np
+            >>> import widelimit as wl
+            >>> x = np.linspace(0, 6, 60)[:, None]
+            >>> y = np.sin(x[:, 0]) + np.random.default_rng(0).normal(0, 0.1, 60)
+            >>> low, high = wl.KernelRegressor(wl.Rbf(1)).fit(x, y).predict_interval([[np.pi / 2]])
+            >>> print(f"{low[0]:.1f} to {high[0]:.1f}")
+            0.8 to 1.1
         """
         mean, _, half = self._with_intervals(X, checked_coverage("coverage", coverage), progress)
         return mean - half, mean + half
@@ -236,13 +294,37 @@ class KernelRegressor(RegressorMixin, KernelModel):
 
 
 class KernelClassifier(ClassifierMixin, KernelModel):
-    """Kernel ridge regression on centred one-hot labels. The largest output wins.
+    """Kernel ridge regression on centred one-hot labels, as a scikit-learn estimator. The largest output wins.
 
-    The settings are those of `KernelRegressor`. `flips` adds each image's mirror to the training set. `augment` is a
-    number of shifted or cropped copies of each image, over which the kernel is averaged, also at prediction.
+    It also has the fitted attributes of `KernelRegressor`, with a target for each class. Its `leave_one_out_` and
+    `influence` are those of `decision_function`.
 
-    >>> KernelClassifier().fit([[0, 1], [0, 2], [1, 0], [2, 0]], ["up", "up", "right", "right"]).predict([[3, 1]])
-    array(['right'], dtype='<U5')
+    Args:
+        kernel: A kernel, "precomputed", or None for the NTK of `mlp(3)`.
+        ridge: λ, which is absolute. "auto" chooses it by leave-one-out.
+        tune: True, or a number of samples, fits the ridge and the kernel's `settings` by marginal likelihood.
+        solver: Such as `Cholesky()`. The default follows the size and the memory.
+        fit_intercept: Whether each output has an intercept, which is not penalized.
+        preprocess: A step such as `ZCA()`. It is fitted on X, unless it is fitted already.
+        flips: Add each image's mirror to the training set.
+        augment: A number of shifted or cropped copies of each image, over which the kernel is averaged, also at
+            prediction.
+        store: A folder that keeps the kernel's entries.
+        client: A Dask client or a scheduler's address, to compute on a cluster.
+        memory: What a call may allocate beyond its inputs, such as "2GB". The default is 80% of what is free.
+
+    Attributes:
+        classes_: The classes, sorted.
+        flips_: "none", "folded" if the mirrors are in the kernel, or "doubled" if they are further rows of the system.
+        augment_: The number of copies.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> model = wl.KernelClassifier(wl.Linear(), ridge=2).fit([[-1], [1]], ["left", "right"])
+        >>> model.predict([[-0.5], [3]]).tolist()
+        ['left', 'right']
+        >>> model.decision_function([[-0.5], [3]]).round(4)  # the slope is 2 / (2 + λ)
+        array([-0.25,  1.5 ])
     """
 
     _classifies = True
@@ -329,14 +411,39 @@ class KernelClassifier(ClassifierMixin, KernelModel):
         return self._outputs(self._matching(X), progress, finish)
 
     def decision_function(self, X: ArrayLike, *, progress: Progress = None) -> Array:
-        """The outputs, of shape (n, classes). For two classes, the second's less the first's, of shape (n,)."""
+        """The outputs, of which the largest wins.
+
+        Args:
+            X: m samples. For a precomputed kernel, their (m, n) entries with the samples of the fit.
+            progress: True for a progress bar, or a function of (done, total).
+
+        Returns:
+            An array of shape (m, classes). For two classes, the second's less the first's, of shape (m,).
+        """
         return self._class_outputs(X, progress, lambda out: out[:, 1] - out[:, 0] if out.shape[1] == 2 else out)
 
     def predict(self, X: ArrayLike, *, progress: Progress = None) -> Array:
+        """The class with the largest output.
+
+        Args:
+            X: m samples. For a precomputed kernel, their (m, n) entries with the samples of the fit.
+            progress: True for a progress bar, or a function of (done, total).
+
+        Returns:
+            One of `classes_` for each sample, in an array of shape (m,).
+        """
         return self._class_outputs(X, progress, lambda outputs: self.classes_[outputs.argmax(axis=1)])
 
     def predict_proba(self, X: ArrayLike, *, progress: Progress = None) -> Array:
-        """A softmax of the outputs, calibrated on the training samples' leave-one-out predictions."""
+        """A softmax of the outputs, calibrated on the training samples' leave-one-out predictions.
+
+        Args:
+            X: m samples. For a precomputed kernel, their (m, n) entries with the samples of the fit.
+            progress: True for a progress bar, or a function of (done, total).
+
+        Returns:
+            An array of shape (m, classes), in the order of `classes_`. Each row sums to 1.
+        """
         return self._class_outputs(X, progress, self._probabilities)
 
     def _probabilities(self, outputs: Array) -> Array:

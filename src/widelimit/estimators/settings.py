@@ -48,17 +48,30 @@ class EstimatorWithParts(EstimatorWithClient):
     preprocess: Step | None
 
     def get_params(self, deep: bool = True) -> dict[str, Any]:
-        """The settings, with those of the kernel and the solver as `kernel__sigma` and the like."""
+        """The settings.
+
+        Args:
+            deep: Add those of the kernel, the solver and the preprocessing, as `kernel__sigma` and the like.
+
+        Returns:
+            Their values by name.
+        """
         params = super().get_params(deep)
         for name in ("kernel", "solver") if deep else ():
             params |= {key: value for key, _, value in _nested_settings(name, name, params[name])}
         return params
 
     def set_params(self, **params: Any) -> Self:
-        """Kernels and solvers are frozen, so a setting such as `kernel__sigma` replaces them.
+        """Change settings. Kernels and solvers are frozen, so a setting such as `kernel__sigma` replaces them.
 
-        In a sum or product it stands for `kernel__first__sigma` or the like, if only one part has such a setting.
         A fitted kernel or step whose settings change is replaced by one that has still to be fitted.
+
+        Args:
+            **params: Values by the names of `get_params`. In a sum or product, `kernel__sigma` stands for
+                `kernel__first__sigma` or the like, if only one part has such a setting.
+
+        Returns:
+            The estimator itself.
         """
         if params.get("kernel", self.kernel) is None and any(key.startswith("kernel__") for key in params):
             params["kernel"] = DEFAULT_KERNEL
