@@ -15,13 +15,21 @@ MOST_AXES = 4  # of one sample: a volume and its channels
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
-    """One sample of a graph network. `nodes` has shape (count, channels).
+    """One sample of a graph network. It keeps copies of both arguments, which cannot be changed.
 
-    `edges` is (count, 2) pairs of node numbers, each undirected edge once. Or it is a SciPy sparse matrix, whose entry
-    [i, j] is the weight of node j in the sum of node i. The graph keeps copies of both.
+    Args:
+        nodes: The nodes' values, of shape (count, channels).
+        edges: Pairs of node numbers, of shape (pairs, 2), with each undirected edge once. Or a SciPy sparse matrix,
+            whose entry `[i, j]` is the weight of node j in the sum of node i.
 
-    >>> Graph([[1.0], [0.0], [2.0]], [(0, 1), (1, 2)])
-    Graph(nodes=<3 × 1>, edges=<2 pairs>)
+    Examples:
+        >>> import widelimit as wl
+        >>> path = wl.Graph([[1.0], [0.0], [2.0]], [(0, 1), (1, 2)])
+        >>> path
+        Graph(nodes=<3 × 1>, edges=<2 pairs>)
+        >>> net = wl.Serial(wl.Aggregate(), wl.GlobalSumPool(), wl.Dense(1))
+        >>> wl.Kernel(net)([path]).round(4)  # (1 + 3 + 2)²
+        array([[36.]])
     """
 
     nodes: Any

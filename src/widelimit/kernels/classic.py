@@ -35,10 +35,25 @@ class _FlatKernel(TiledKernel):
 
 @dataclass(frozen=True)
 class Linear(_FlatKernel):
-    """k(x, x') = x·x'."""
+    """The linear kernel, k(x, x') = x·x'.
+
+    Each sample counts as one flat vector, and (n, d) may be a sparse matrix.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> wl.Linear()([[1, 2]], [[3, 4], [1, 0]])
+        array([[11.,  1.]])
+    """
 
     def transform(self, x: ArrayLike) -> Array:
-        """The columns whose inner product this kernel is: each sample as one float64 row, sparse if `x` is."""
+        """The columns whose inner product this kernel is.
+
+        Args:
+            x: n samples of d values each, in any shape.
+
+        Returns:
+            Each sample as one float64 row, so (n, d). It is sparse if `x` is.
+        """
         self._check_samples("x", checked := samples("x", x))
         return _flat(checked)
 
@@ -56,10 +71,19 @@ class Linear(_FlatKernel):
 
 @dataclass(frozen=True)
 class Rbf(_FlatKernel):
-    """k(x, x') = exp(−‖x − x'‖² / 2σ²).
+    """The Gaussian kernel, k(x, x') = exp(−‖x − x'‖² / 2σ²).
 
-    >>> Rbf(1.0)([[0.0]], [[1.0]]).round(4)
-    array([[0.6065]])
+    Each sample counts as one flat vector, and (n, d) may be a sparse matrix.
+
+    Args:
+        sigma: The length scale σ, above 0.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> wl.Rbf(1.0)([[0.0]], [[1.0]]).round(4)  # e^(−½)
+        array([[0.6065]])
+        >>> (2 * wl.Rbf(1.0) + wl.Linear())([[3.0]])  # kernels add, multiply and take a positive factor
+        array([[11.]])
     """
 
     sigma: float

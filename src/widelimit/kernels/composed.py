@@ -38,11 +38,17 @@ _SHALLOW = 10  # layers, which together magnify the inner kernel's rounding no m
 class Composed(CompoundKernel):
     """The kernel of the fully connected `net`, applied to the features of `kernel`. It starts from Σ = k and Θ = 0.
 
-    `kernel` needs a `diag`. It counts as Gaussian, so `net` may begin with an activation.
+    It takes the samples that `kernel` takes.
 
-    >>> from widelimit import Linear, Rff
-    >>> Composed(Linear(), Rff(1.0))([[0.0]], [[1.0]]).round(4)  # the RBF kernel
-    array([[0.6065]])
+    Args:
+        kernel: Any kernel that has a `diag`. It counts as Gaussian, so `net` may begin with an activation.
+        net: A layer or a network for vectors. Its activations need a closed form, which `Elu` and `Elementwise` lack.
+        kind: `"nngp"`, or `"ntk"`, which is of the parameters of `net` alone and so needs a `Dense`.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> wl.Composed(wl.Linear(), wl.Rff(1.0))([[0.0]], [[1.0]]).round(4)  # the RBF kernel
+        array([[0.6065]])
     """
 
     kernel: KernelLike

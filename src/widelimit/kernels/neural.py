@@ -35,13 +35,21 @@ class Kernel(TiledKernel, NetworkKernel):
     """The NTK, E ⟨∇f(x), ∇f(x')⟩, or the NNGP, E f(x) f(x'), of `net` at infinite width, per output unit.
 
     Inputs are (n, d), or up to three spatial axes and then the channels; or tokens, graphs, or a list of arrays of
-    unequal size. `engine` is "cpu" (compiled), "gpu" or "reference" (plain float64). "auto" is the CPU, or a GPU for
-    large jobs once it has passed a check. An ordinary module's NTK is that of `parametrization="standard"`.
+    unequal size. Calling it gives the matrix, of shape (n1, n2).
 
-    >>> from widelimit import Dense, Relu, Serial
-    >>> Kernel(Serial(Dense(512), Relu(), Dense(1)), kind="ntk")([[1, 0], [0, 1]]).round(4)
-    array([[0.5   , 0.0796],
-           [0.0796, 0.5   ]])
+    Args:
+        net: A layer or a network. It must end in a vector, except for `spatial`.
+        kind: `"ntk"`, which is training every layer, or `"nngp"`, which is training the last one alone.
+        engine: `"cpu"` (compiled), `"gpu"` or `"reference"` (plain float64, with nothing to compile). `"auto"` is the
+            CPU, or a GPU for large jobs once it has passed a check.
+        parametrization: `"ntk"`, or `"standard"` for the NTK of an ordinary module, which grows with the widths.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Relu(), wl.Dense(1))
+        >>> wl.Kernel(net, kind="ntk")([[1, 0], [0, 1]]).round(4)  # ½, and 1 / 4π at a right angle
+        array([[0.5   , 0.0796],
+               [0.0796, 0.5   ]])
     """
 
     net: Layer
@@ -69,13 +77,30 @@ class Kernel(TiledKernel, NetworkKernel):
         return stated_precision(outline(self.net), self.kind == "ntk", compiled=self.engine != "reference")
 
     def path(self, input_shape: int | Sequence[int]) -> str:
-        """How samples of this shape are computed. The first word is "compiled", "general" or "reference"."""
+        """How samples of this shape are computed.
+
+        Args:
+            input_shape: That of one sample: `d`, or up to three spatial axes and then the channels.
+
+        Returns:
+            A line of text, whose first word is "compiled", "general" or "reference".
+        """
         return describe_path(self._plan(sample_shape(input_shape)), self.engine)
 
     def spatial(
         self, x1: ArrayLike, x2: ArrayLike | None = None, *, progress: Progress = None, memory: Memory = None
     ) -> Array:
-        """The kernel between all positions of a network that keeps them, as (n1, n2, P1, P2), in row order."""
+        """The kernel between all positions, for a network that keeps them.
+
+        Args:
+            x1: n1 samples, which all end with P1 positions.
+            x2: n2 samples, which all end with P2. The default is `x1`.
+            progress: True for a bar, or a function of `(done, total)`.
+            memory: The most that the call may allocate, such as `"2GB"`.
+
+        Returns:
+            A float64 array of shape (n1, n2, P1, P2), with the positions in row order.
+        """
         plan_for = partial(self._plan, keep_positions=True)
         first, second = sample_pair(x1, x2, unequal=True)
         sets = {"x1": first, "x2": first if second is None else second}

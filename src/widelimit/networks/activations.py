@@ -19,7 +19,14 @@ from widelimit.networks.plan import Slopes
 
 
 class Identity(Activation):
-    """σ(z) = z. It takes any input, so it also serves as a branch that skips."""
+    """σ(z) = z. It takes any input, so it also serves as a branch that skips.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> net = wl.Sum(wl.Identity(), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[2.0]], [[3.0]]).round(4)  # x x' from each branch
+        array([[12.]])
+    """
 
     def _lower(self, signal: Signal) -> None:
         pass
@@ -60,21 +67,51 @@ class _TwoSlopes(_Homogeneous):
 
 
 class Relu(_TwoSlopes):
-    """σ(z) = max(z, 0)."""
+    """σ(z) = max(z, 0).
+
+    Examples:
+        At the input 1, z is standard normal, and the NNGP is E σ(z)² = ½.
+
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Relu(), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1.0]]).round(4)
+        array([[0.5]])
+    """
 
     def _left_slope(self) -> float:
         return 0.0
 
 
 class Abs(_TwoSlopes):
-    """σ(z) = |z|."""
+    """σ(z) = |z|.
+
+    Examples:
+        At the input 1, z is standard normal, and the NNGP is E σ(z)² = 1.
+
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Abs(), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1.0]]).round(4)
+        array([[1.]])
+    """
 
     def _left_slope(self) -> float:
         return -1.0
 
 
 class LeakyRelu(_TwoSlopes):
-    """σ(z) = z for z > 0, and slope · z otherwise."""
+    """σ(z) = z for z > 0, and slope · z otherwise.
+
+    Args:
+        slope: The slope below 0. Any real number will do.
+
+    Examples:
+        At the input 1, z is standard normal, and the NNGP is E σ(z)² = (1 + slope²) / 2.
+
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.LeakyRelu(0.5), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1.0]]).round(4)
+        array([[0.625]])
+    """
 
     slope: float
 
@@ -86,7 +123,20 @@ class LeakyRelu(_TwoSlopes):
 
 
 class ABRelu(_Homogeneous):
-    """σ(z) = a min(z, 0) + b max(z, 0)."""
+    """σ(z) = a min(z, 0) + b max(z, 0).
+
+    Args:
+        a: The slope below 0.
+        b: The slope above 0.
+
+    Examples:
+        At the input 1, z is standard normal, and the NNGP is E σ(z)² = (a² + b²) / 2.
+
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.ABRelu(1.0, 2.0), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1.0]]).round(4)
+        array([[2.5]])
+    """
 
     a: float
     b: float
@@ -134,7 +184,16 @@ class _SumOfErfs(Activation):
 
 
 class Erf(_SumOfErfs):
-    """σ(z) = erf(z)."""
+    """σ(z) = erf(z).
+
+    Examples:
+        At the input 1, z is standard normal, and the NNGP is E σ(z)² = (2 / π) arcsin(⅔).
+
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Erf(), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1.0]]).round(4)
+        array([[0.4646]])
+    """
 
     _terms = ((1.0, 1.0),)
 
@@ -143,7 +202,16 @@ class Erf(_SumOfErfs):
 
 
 class Tanh(_SumOfErfs):
-    """σ(z) = tanh(z). Its kernel is the exact one of a sum of six Erfs that is within 3e-7 of tanh."""
+    """σ(z) = tanh(z). Its kernel is the exact one of a sum of six Erfs that is within 3e-7 of tanh.
+
+    Examples:
+        At the input 1, z is standard normal, and the NNGP is E σ(z)².
+
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Tanh(), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp", engine="reference")([[1.0]]).round(4)
+        array([[0.3943]])
+    """
 
     _expands = True
     # A least-squares fit to tanh and its derivative, exact in the slope at 0 and the limit at infinity.
@@ -187,7 +255,16 @@ def gated_expectations(xp: Maths, cov: Term, first: Summary, second: Summary) ->
 
 
 class Gelu(Activation):
-    """σ(z) = z Φ(z), with Φ the standard normal distribution function."""
+    """σ(z) = z Φ(z), with Φ the standard normal distribution function.
+
+    Examples:
+        At the input 1, z is standard normal, and the NNGP is E σ(z)² = ⅓ + 1 / (2π √3).
+
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Gelu(), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1.0]]).round(4)
+        array([[0.4252]])
+    """
 
     def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return z * (1 + xp.erf(z / math.sqrt(2))) / 2
@@ -212,7 +289,16 @@ def _sine_and_cosine(xp: Maths, cov: Term, first: Summary, second: Summary) -> t
 
 
 class Sin(Activation):
-    """σ(z) = sin(z)."""
+    """σ(z) = sin(z).
+
+    Examples:
+        At the input 1, z is standard normal, and the NNGP is E σ(z)² = (1 − e⁻²) / 2.
+
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Sin(), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1.0]]).round(4)
+        array([[0.4323]])
+    """
 
     def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return xp.sin(z)
@@ -222,7 +308,16 @@ class Sin(Activation):
 
 
 class Cos(Activation):
-    """σ(z) = cos(z)."""
+    """σ(z) = cos(z).
+
+    Examples:
+        At the input 1, z is standard normal, and the NNGP is E σ(z)² = (1 + e⁻²) / 2.
+
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Cos(), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1.0]]).round(4)
+        array([[0.5677]])
+    """
 
     def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return xp.cos(z)
@@ -233,7 +328,17 @@ class Cos(Activation):
 
 
 class Rff(Activation):
-    """σ(z) = √2 sin(√γ z + π/4), the random Fourier feature: its kernel is exp(−γ E(u − v)² / 2)."""
+    """σ(z) = √2 sin(√γ z + π/4), the random Fourier feature: its kernel is exp(−γ E(u − v)² / 2).
+
+    Args:
+        gamma: γ, above 0. A larger one gives a narrower kernel.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Rff(2.0), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[0.0]], [[0.0], [1.0], [2.0]]).round(4)  # exp(−(x − x')²)
+        array([[1.    , 0.3679, 0.0183]])
+    """
 
     gamma: float = 1.0
 
@@ -252,7 +357,19 @@ class Rff(Activation):
 
 
 class NormalizedRff(_Homogeneous):
-    """σ(z) = r · Rff(z / r), with r the RMS over channels: the Gaussian kernel of Shankar et al. (2020)."""
+    """σ(z) = r · Rff(z / r), with r the RMS over channels: the Gaussian kernel of Shankar et al. (2020).
+
+    Its kernel is s · exp(γ (ρ − 1)), where s is the product of the two standard deviations and ρ the correlation.
+
+    Args:
+        gamma: γ, above 0. A larger one gives a narrower kernel.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.NormalizedRff(), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1.0]], [[3.0], [-1.0]]).round(4)  # 3, and e⁻²
+        array([[3.    , 0.1353]])
+    """
 
     gamma: float = 1.0
     _mixes_channels = True
@@ -277,6 +394,19 @@ class Elementwise(Integrated):
 
     Each expectation is accurate to 1e-7 of its Cauchy–Schwarz bound, or an error is raised. The functions may have
     a kink or a jump at 0, and should be smooth elsewhere. A network that holds one cannot be saved.
+
+    Args:
+        function: σ, from an array to one of the same shape.
+        derivative: σ', likewise.
+
+    Examples:
+        At the input 1, z is standard normal, and the NNGP is E σ(z)² = (1 − e⁻²) / 2.
+
+        >>> import numpy as np
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Elementwise(np.sin, np.cos), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp", engine="reference")([[1.0]]).round(4)
+        array([[0.4323]])
     """
 
     function: Callable[[Array], Array]

@@ -57,6 +57,12 @@ class Container(Layer, init=False):
         """This network with every width but the last set to `width`. The exact kernel stays the same.
 
         Widths that a join ties to the last one, or to the input's, stay too. Those of a Concat keep their ratios.
+
+        Args:
+            width: The new number of channels.
+
+        Returns:
+            A new network of the same form.
         """
         width, old = (
             whole_number("width", width),
@@ -97,16 +103,35 @@ class Container(Layer, init=False):
         return self._with_parts(*map(rebuilt, self._parts))
 
     def parameter_count(self, input_shape: int | Sequence[int]) -> int:
-        """The number of weights and biases of the finite network, for one sample of shape `input_shape`."""
+        """The number of weights and biases of the finite network.
+
+        Args:
+            input_shape: That of one sample: `d`, or up to three spatial axes and then the channels.
+
+        Returns:
+            The count, at the widths that the layers state.
+        """
         return count_parameters(self, input_shape)
 
 
 class Serial(Container, init=False):
     """Layers applied in order.
 
-    >>> from widelimit import Dense, LayerNorm
-    >>> Serial(Dense(512, b_std=0.1), LayerNorm(), Dense(1)).with_width(8)
-    Serial(Dense(8, b_std=0.1), LayerNorm(), Dense(1))
+    A network is a frozen value: it compares, hashes, pickles and prints as the code that builds it.
+
+    Args:
+        *layers: Layers or networks, which nest at most 50 deep.
+
+    Attributes:
+        layers: The same, as a tuple.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512, b_std=0.1), wl.Relu(), wl.Dense(1)).with_width(8)
+        >>> net
+        Serial(Dense(8, b_std=0.1), Relu(), Dense(1))
+        >>> net.parameter_count(3)  # (3 + 1) · 8 + 8
+        40
     """
 
     def __init__(self, *layers: Layer) -> None:
@@ -114,7 +139,20 @@ class Serial(Container, init=False):
 
 
 class Residual(Container, init=False):
-    """shortcut(x) + g(x), where g is the given layers. One of the two must end in fresh weights."""
+    """shortcut(x) + g(x), where g is the given layers. One of the two must end in fresh weights.
+
+    Both must give one shape, and their kernels add.
+
+    Args:
+        *layers: Those of g, in order.
+        shortcut: A layer or a network. The default passes x on as it is.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Residual(wl.Relu(), wl.Dense(512)), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1.0]]).round(4)  # 1 + ½
+        array([[1.5]])
+    """
 
     shortcut: Layer | None = field(default=None, metadata=NEWER)
 
@@ -161,14 +199,36 @@ class _Branches(Container, init=False):
 
 
 class Sum(_Branches, init=False):
-    """The sum of its branches, which all get the same input. All but one must end in fresh weights."""
+    """The sum of its branches, whose kernels add. All but one must end in fresh weights.
+
+    Args:
+        *branches: One or more layers or networks, which all get the same input and give one shape.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> net = wl.Sum(wl.Dense(1, w_std=2.0), wl.Dense(1, w_std=3.0))
+        >>> wl.Kernel(net, kind="nngp")([[1.0]]).round(4)  # 2² + 3²
+        array([[13.]])
+    """
 
     def __init__(self, *branches: Layer) -> None:
         super().__init__(*branches)
 
 
 class Product(_Branches, init=False):
-    """The product of its branches, value by value. All but one must end in fresh weights."""
+    """The product of its branches, value by value. All but one must end in fresh weights.
+
+    The NNGP is Σ₁ Σ₂, and the NTK is Θ₁ Σ₂ + Σ₁ Θ₂.
+
+    Args:
+        *branches: One or more layers or networks, which all get the same input and give one shape.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Product(wl.Dense(512, w_std=2.0), wl.Dense(512, w_std=3.0)), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1.0]]).round(4)  # 2² · 3²
+        array([[36.]])
+    """
 
     _how = "product"
 
@@ -177,7 +237,17 @@ class Product(_Branches, init=False):
 
 
 class Concat(_Branches, init=False):
-    """The channels of all its branches. In the kernel, each counts in proportion to its width."""
+    """The channels of all its branches. In the kernel, each counts in proportion to its width.
+
+    Args:
+        *branches: One or more layers or networks, which all get the same input and give the same positions.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Concat(wl.Dense(300), wl.Dense(100, w_std=3.0)), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1.0]]).round(4)  # ¾ · 1² + ¼ · 3²
+        array([[3.]])
+    """
 
     _how = "concat"
 

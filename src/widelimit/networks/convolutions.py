@@ -48,9 +48,26 @@ class _Convolution(Weighted):
 
 
 class Conv(_Convolution):
-    """A convolution, scaled like `Dense` with fan_in = the filter's taps × channels.
+    """A convolution, scaled like `Dense` with `fan_in` = the filter's taps × channels, padded zeros included.
 
-    `padding` is "same" (zeros), "valid", "circular", or the zeros at each end. The taps are `dilation` apart.
+    It maps (n, positions..., channels), with one to three spatial axes, to (n, positions..., width).
+
+    Args:
+        width: The number of output channels.
+        size: The filter's taps along each axis. Like the other sizes, it is a number or has one for each axis.
+        stride: The step between two outputs.
+        padding: `"same"` (zeros), `"valid"`, `"circular"`, or the number of zeros at each end. `"same"` and
+            `"circular"` give ⌈length / stride⌉ positions.
+        w_std: The scale of the weights.
+        b_std: The scale of the biases. With 0 there are none.
+        dilation: The distance between taps.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> kernel = wl.Kernel(wl.Conv(64, 2, padding="valid"))
+        >>> kernel.spatial([[[1.0], [2.0], [3.0]]])[0, 0].round(4)  # the mean products of the windows (1, 2) and (2, 3)
+        array([[2.5, 4. ],
+               [4. , 6.5]])
     """
 
     def _lower(self, signal: Signal) -> None:
@@ -59,7 +76,26 @@ class Conv(_Convolution):
 
 
 class ConvLocal(_Convolution):
-    """A `Conv` whose every position has weights and biases of its own."""
+    """A `Conv` whose every position has weights and biases of its own.
+
+    The shapes are those of `Conv`. So is the kernel at equal positions, and elsewhere it is 0.
+
+    Args:
+        width: The number of output channels.
+        size: The filter's taps along each axis. Like the other sizes, it is a number or has one for each axis.
+        stride: The step between two outputs.
+        padding: `"same"` (zeros), `"valid"`, `"circular"`, or the number of zeros at each end.
+        w_std: The scale of the weights.
+        b_std: The scale of the biases. With 0 there are none.
+        dilation: The distance between taps.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> kernel = wl.Kernel(wl.ConvLocal(64, 2, padding="valid"))
+        >>> kernel.spatial([[[1.0], [2.0], [3.0]]])[0, 0].round(4)  # the mean squares of the windows (1, 2) and (2, 3)
+        array([[2.5, 0. ],
+               [0. , 6.5]])
+    """
 
     def _lower(self, signal: Signal) -> None:
         windows = signal.slide(self.size, self.stride, self.padding, self.dilation)
@@ -70,7 +106,23 @@ class ConvLocal(_Convolution):
 class ConvTranspose(_Convolution):
     """A `Conv` of the input with stride − 1 zeros between its positions.
 
-    "same" and "circular" give `stride` times as many positions. A number is cropped from each end, as in PyTorch.
+    It maps (n, positions..., channels), with one to three spatial axes, to (n, positions..., width).
+
+    Args:
+        width: The number of output channels.
+        size: The filter's taps along each axis. Like the other sizes, it is a number or has one for each axis.
+        stride: The distance between two inputs, once the zeros are in.
+        padding: `"same"` and `"circular"` give `stride` times as many positions, and `"valid"` crops nothing. A number
+            is cropped from each end, as in PyTorch.
+        w_std: The scale of the weights.
+        b_std: The scale of the biases. With 0 there are none.
+        dilation: The distance between taps.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> kernel = wl.Kernel(wl.ConvTranspose(64, 2, stride=2))
+        >>> kernel.spatial([[[2.0], [4.0]]])[0, 0].diagonal().round(4)  # each window holds one input and a zero
+        array([2., 2., 8., 8.])
     """
 
     def _lower(self, signal: Signal) -> None:

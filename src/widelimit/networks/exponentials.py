@@ -15,7 +15,20 @@ def _determinant(xp: Maths, b: Term, cov: Term, var1: Term, var2: Term) -> Term:
 
 
 class Exp(Activation):
-    """σ(z) = a e^(bz)."""
+    """σ(z) = a e^(bz).
+
+    Args:
+        a: The value at 0.
+        b: The rate of growth.
+
+    Examples:
+        At the input 1, z is standard normal, and the NNGP is E σ(z)² = a² e^(2b²).
+
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Exp(), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1.0]]).round(4)
+        array([[7.3891]])
+    """
 
     a: float = 1.0
     b: float = 1.0
@@ -40,7 +53,20 @@ class Exp(Activation):
 
 
 class Gaussian(Activation):
-    """σ(z) = a e^(bz²). With b > 0, the variance of z must stay below 1 / 4b."""
+    """σ(z) = a e^(bz²). With b > 0, the variance of z must stay below 1 / 4b.
+
+    Args:
+        a: The value at 0.
+        b: The factor of z². One below 0 gives a bell.
+
+    Examples:
+        At the input 1, z is standard normal, and the NNGP is E σ(z)² = a² / √(1 − 4b).
+
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Gaussian(), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1.0]]).round(4)
+        array([[0.4472]])
+    """
 
     a: float = 1.0
     b: float = -1.0
@@ -68,7 +94,16 @@ class Gaussian(Activation):
 
 
 class Gabor(Activation):
-    """σ(z) = e^(−z²) sin z."""
+    """σ(z) = e^(−z²) sin z.
+
+    Examples:
+        At the input 1, z is standard normal, and the NNGP is E σ(z)² = (1 − e^(−2/5)) / (2 √5).
+
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Gabor(), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1.0]]).round(4)
+        array([[0.0737]])
+    """
 
     def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return xp.exp(-(z * z)) * xp.sin(z)

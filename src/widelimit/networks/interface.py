@@ -47,14 +47,17 @@ def like(cov: Term, term: Term) -> Term:
 class Activation(Layer):
     """The base class of activations. For your own, state `value`, and `expectations` if you know them.
 
-    Annotated attributes are its settings, as in a frozen dataclass. See docs/activations.md.
+    An activation keeps the shape, and needs Gaussian input, such as a `Dense` or a `Conv` gives. Annotated attributes
+    of a subclass are its settings, as in a frozen dataclass. A network that holds your own cannot be saved.
 
-    >>> from widelimit import Dense, Kernel, Serial
-    >>> class Square(Activation):
-    ...     def value(self, xp, z):
-    ...         return z * z
-    >>> Kernel(Serial(Dense(512), Square(), Dense(1)), kind="nngp")([[1.0]]).round(6)  # E z⁴
-    array([[3.]])
+    Examples:
+        >>> import widelimit as wl
+        >>> class Square(wl.Activation):
+        ...     def value(self, xp, z):
+        ...         return z * z
+        >>> net = wl.Serial(wl.Dense(512), Square(), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1.0]]).round(6)  # E z⁴
+        array([[3.]])
     """
 
     _kinked: ClassVar[bool] = False  # its derivative jumps, so E σ'σ' has infinite slope at parallel inputs
@@ -66,11 +69,33 @@ class Activation(Layer):
     _mixes_channels: ClassVar[bool] = False  # its value uses `root_mean_square`
 
     def value(self, xp: Term, z: Term) -> Term:
-        """Override it with σ(z), from `+ - * /`, whole powers, numbers and the functions of `xp`."""
+        """Override it with σ(z), from `+ - * /`, whole powers, numbers and the functions of `xp`.
+
+        Args:
+            xp: The functions that it may use: `abs`, `sqrt`, `exp`, `expm1`, `maximum`, `minimum`, `reciprocal`,
+                `log`, `log1p`, `sin`, `cos`, `tanh`, `erf`, `sigmoid` and `softplus`.
+            z: The input. The formula may not compare it or branch on it.
+
+        Returns:
+            σ(z), value by value.
+        """
         raise ArchitectureError(f"{type(self).__name__} must define value(self, xp, z), which returns σ(z).")
 
     def expectations(self, xp: Term, cov: Term, var1: Term, var2: Term) -> tuple[Term, Term]:
-        """Override it with E σ(u) σ(v) and E σ'(u) σ'(v), for centred Gaussians, if they have a closed form."""
+        """Override it with E σ(u) σ(v) and E σ'(u) σ'(v), for centred Gaussians, if they have a closed form.
+
+        They are checked against integration of `value`, at variances up to 3.
+
+        Args:
+            xp: The functions that it may use: `abs`, `sqrt`, `exp`, `expm1`, `maximum`, `minimum`, `reciprocal`
+                and `arcsin`.
+            cov: The covariance of u and v.
+            var1: The variance of u, which may be 0.
+            var2: That of v.
+
+        Returns:
+            The two expectations, in that order.
+        """
         raise ArchitectureError(f"{type(self).__name__} does not define expectations(self, xp, cov, var1, var2).")
 
     def _defines(self, *names: str) -> bool:

@@ -76,7 +76,21 @@ class Weighted(Layer):
 
 
 class Dense(Weighted):
-    """h = w_std · W a / √fan_in + b_std · b, over the channels. With b_std = 0 there is no bias parameter."""
+    """A fully connected layer: `h = w_std · W a / √fan_in + b_std · b`, where W and b start standard normal.
+
+    It acts on the last axis, from (..., channels) to (..., width). It takes the NNGP Σ to `Σ' = w_std² Σ + b_std²`,
+    and the NTK Θ to `w_std² Θ + Σ'`.
+
+    Args:
+        width: The number of output channels.
+        w_std: The scale of the weights.
+        b_std: The scale of the biases. With 0 there are none.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> wl.Kernel(wl.Dense(1, w_std=2.0, b_std=1.0))([[1, 2]], [[3, 4]]).round(4)  # 2² · 11 / 2 + 1²
+        array([[23.]])
+    """
 
     width: int
     _: KW_ONLY
@@ -88,7 +102,20 @@ class Dense(Weighted):
 
 
 class Embedding(Weighted):
-    """A standard normal vector for each token. It comes first, and takes whole numbers shaped (n, length)."""
+    """A standard normal vector for each token. It comes first, and takes whole numbers shaped (n, length).
+
+    It gives (n, length, width). Its kernel is 1 where two tokens are equal, and 0 elsewhere.
+
+    Args:
+        vocabulary: The number of tokens, which run from 0. It is at most 2⁵³.
+        width: The number of output channels.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Embedding(10, 64), wl.GlobalSumPool(), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[7, 7, 2]], [[2, 7, 5]]).round(4)  # the pairs of equal tokens
+        array([[3.]])
+    """
 
     vocabulary: int
     width: int
@@ -106,7 +133,23 @@ class Embedding(Weighted):
 class Attention(Weighted):
     """Self-attention over all positions, with tied queries and keys, and logits divided by the key's width.
 
-    Each head is ⌈width / heads⌉ wide. With `causal`, a position sees only itself and those before it.
+    It maps (n, positions..., channels) to (n, positions..., width). The NNGP Σ becomes `w_std² G Σ G'ᵀ + b_std²`, where
+    a sample's G is the softmax, row by row, of `qk_std` times its own Σ (Hron et al. 2020).
+
+    Args:
+        width: The number of output channels.
+        heads: The number of heads. Each is ⌈width / heads⌉ wide.
+        qk_std: The factor of the logits. With 0, attention is the mean over the positions.
+        w_std: The scale of the output's weights.
+        b_std: The scale of the output's biases. With 0 there are none.
+        causal: Whether a position sees only itself and those before it, in row order.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> kernel = wl.Kernel(wl.Attention(64, qk_std=0.0, causal=True), kind="nngp")
+        >>> kernel.spatial([[[1.0], [3.0]]])[0, 0].round(4)  # the running means are 1 and 2
+        array([[1., 2.],
+               [2., 4.]])
     """
 
     width: int
@@ -141,7 +184,18 @@ class Attention(Weighted):
 
 
 class Positions(Layer):
-    """Adds a learned vector to each position, whose entries start with the standard deviation `std`."""
+    """Adds a learned vector to each position, and keeps the shape. Both kernels gain std² at equal positions.
+
+    Args:
+        std: The standard deviation with which the vectors' entries start.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> kernel = wl.Kernel(wl.Serial(wl.Dense(64), wl.Positions(2.0)), kind="nngp")
+        >>> kernel.spatial([[[1.0], [1.0]]])[0, 0].round(4)
+        array([[5., 1.],
+               [1., 5.]])
+    """
 
     std: float = 1.0
 
@@ -155,9 +209,18 @@ class Positions(Layer):
 
 
 class Aggregate(Layer):
-    """Each node of a graph takes the sum over its neighbours, and with `self_loops` over itself too.
+    """Each node of a graph takes the sum over its neighbours. It keeps the shape, and the samples must be `Graph`s.
 
-    `normalize="mean"` divides by the node's degree, and "symmetric" by the square roots of both nodes' degrees.
+    Args:
+        normalize: `"mean"` divides by the node's degree, and `"symmetric"` by the square roots of both nodes' degrees.
+        self_loops: Whether the sum includes the node itself.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> path = wl.Graph([[1.0], [0.0], [2.0]], [(0, 1), (1, 2)])
+        >>> kernel = wl.Kernel(wl.Serial(wl.Aggregate(), wl.Dense(1)))
+        >>> kernel.spatial([path])[0, 0].diagonal().round(4)  # the sums are 1, 3 and 2
+        array([1., 9., 4.])
     """
 
     _: KW_ONLY
@@ -179,7 +242,20 @@ class Aggregate(Layer):
 
 
 class Dropout(Layer):
-    """Drops the share `p` of the values, and divides the rest by 1 − p. Equal samples share a mask."""
+    """Drops the share `p` of the values, and divides the rest by 1 − p. Equal samples share a mask.
+
+    It keeps the shape. Both kernels are divided by 1 − p where the samples and the positions are equal.
+
+    Args:
+        p: The share that is dropped, at least 0 and below 1.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Dropout(0.5), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1.0], [2.0]]).round(4)  # x x', with the diagonal doubled
+        array([[2., 2.],
+               [2., 8.]])
+    """
 
     p: float
 
@@ -194,7 +270,16 @@ class Dropout(Layer):
 
 
 class LayerNorm(Layer):
-    """Normalization over the channels, with no gain, bias or epsilon. It gives 0 at variance 0."""
+    """Normalization over the channels, with no gain, bias or epsilon. It gives 0 at variance 0.
+
+    It keeps the shape, and needs Gaussian input. Both kernels are divided by the two standard deviations.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.LayerNorm(), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[3, 4]], [[10, 0]]).round(4)  # the cosine
+        array([[0.6]])
+    """
 
     def _lower(self, signal: Signal) -> None:
         signal.bend(Normalize())

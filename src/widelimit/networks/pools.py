@@ -32,7 +32,21 @@ class _Pool(Layer):
 
 
 class AvgPool(_Pool):
-    """The mean over each window, padded zeros included. `stride` defaults to `size`, and `padding` is as in `Conv`."""
+    """The mean over each window, padded zeros included.
+
+    It shrinks the one to three spatial axes of (n, positions..., channels), and keeps the channels.
+
+    Args:
+        size: The window's side: a number, or one for each spatial axis.
+        stride: The step between two windows. The default is `size`.
+        padding: As in `Conv`. With `"valid"`, an incomplete last window is dropped.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> kernel = wl.Kernel(wl.Serial(wl.AvgPool(2), wl.Dense(1)))
+        >>> kernel.spatial([[[1.0], [3.0], [5.0], [7.0]]])[0, 0].diagonal().round(4)  # the means are 2 and 6
+        array([ 4., 36.])
+    """
 
     def _lower(self, signal: Signal) -> None:
         signal.average(self.size, self.stride or self.size, self.padding)
@@ -42,7 +56,21 @@ class AvgPool(_Pool):
 
 
 class SumPool(_Pool):
-    """The sum over each window, with the arguments of `AvgPool`."""
+    """The sum over each window.
+
+    It shrinks the one to three spatial axes of (n, positions..., channels), and keeps the channels.
+
+    Args:
+        size: The window's side: a number, or one for each spatial axis.
+        stride: The step between two windows. The default is `size`.
+        padding: As in `Conv`. With `"valid"`, an incomplete last window is dropped.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> kernel = wl.Kernel(wl.Serial(wl.SumPool(2), wl.Dense(1)))
+        >>> kernel.spatial([[[1.0], [3.0], [5.0], [7.0]]])[0, 0].diagonal().round(4)  # the sums are 4 and 12
+        array([ 16., 144.])
+    """
 
     def _lower(self, signal: Signal) -> None:
         signal.average(self.size, self.stride or self.size, self.padding)
@@ -54,7 +82,14 @@ class SumPool(_Pool):
 
 
 class GlobalAvgPool(Layer):
-    """The mean over all positions, which leaves a vector of channels."""
+    """The mean over all positions, from (n, positions..., channels) to (n, channels).
+
+    Examples:
+        >>> import widelimit as wl
+        >>> kernel = wl.Kernel(wl.Serial(wl.GlobalAvgPool(), wl.Dense(1)))
+        >>> kernel([[[1.0], [3.0]]]).round(4)  # the mean is 2
+        array([[4.]])
+    """
 
     def _lower(self, signal: Signal) -> None:
         signal.average_all()
@@ -64,7 +99,14 @@ class GlobalAvgPool(Layer):
 
 
 class GlobalSumPool(Layer):
-    """The sum over all positions, which leaves a vector of channels."""
+    """The sum over all positions, from (n, positions..., channels) to (n, channels).
+
+    Examples:
+        >>> import widelimit as wl
+        >>> kernel = wl.Kernel(wl.Serial(wl.GlobalSumPool(), wl.Dense(1)))
+        >>> kernel([[[1.0], [3.0]]]).round(4)  # the sum is 4
+        array([[16.]])
+    """
 
     def _lower(self, signal: Signal) -> None:
         positions = math.prod(signal.spatial)
@@ -76,7 +118,16 @@ class GlobalSumPool(Layer):
 
 
 class Flatten(Layer):
-    """All positions and channels as one vector."""
+    """All positions and channels as one vector, from (n, positions..., channels) to (n, d).
+
+    The kernel is the mean over equal positions.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> kernel = wl.Kernel(wl.Serial(wl.Flatten(), wl.Dense(1)))
+        >>> kernel([[[1.0], [3.0]]]).round(4)  # (1² + 3²) / 2
+        array([[5.]])
+    """
 
     def _lower(self, signal: Signal) -> None:
         signal.flatten()
@@ -89,6 +140,15 @@ class GaussianPool(Layer):
     """A Gaussian blur of standard deviation stride / √2, over 2 · stride + 1 taps, at every stride-th position.
 
     The first window is centred on the first position, and padded zeros count.
+
+    Args:
+        stride: A number, or one for each spatial axis. An axis keeps ⌈length / stride⌉ positions.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> kernel = wl.Kernel(wl.Serial(wl.GaussianPool(1), wl.Dense(1)))
+        >>> kernel.spatial([[[1.0]]])[0, 0].diagonal().round(4)  # the middle tap is 1 / (1 + 2 / e)
+        array([0.3319])
     """
 
     stride: Size
@@ -103,7 +163,18 @@ class GaussianPool(Layer):
 
 
 class Resize(Layer):
-    """Interpolation to `size` positions along each axis, by the "linear" or the "nearest" method."""
+    """Interpolation along each spatial axis. Values lie at the pixels' centres, and the channels stay.
+
+    Args:
+        size: The positions that an axis gets: a number, or one for each axis.
+        method: `"linear"`, whose filter widens as it shrinks the input, or `"nearest"`.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> kernel = wl.Kernel(wl.Serial(wl.Resize(3), wl.Dense(1)))
+        >>> kernel.spatial([[[1.0], [3.0]]])[0, 0].diagonal().round(4)  # of 1, 2 and 3
+        array([1., 4., 9.])
+    """
 
     size: Size
     _: KW_ONLY
@@ -122,8 +193,14 @@ class Resize(Layer):
 class Select(Layer, init=False):
     """Indexes the spatial axes, as NumPy does. A number drops its axis, and a slice keeps it.
 
-    >>> Select(0, slice(1, None, 2))
-    Select(0, slice(1, None, 2))
+    Args:
+        *index: A whole number or a slice for each of the first one to three spatial axes.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> kernel = wl.Kernel(wl.Serial(wl.Select(-1), wl.Dense(1)))
+        >>> kernel([[[1.0], [3.0]]]).round(4)  # the last position holds 3
+        array([[9.]])
     """
 
     index: tuple[int | Bounds, ...]

@@ -94,9 +94,20 @@ class _Polynomial(Activation):
 
 
 class Polynomial(_Polynomial):
-    """σ(z) = Σ coefficients[n] zⁿ, so the lowest power comes first.
+    """σ(z) = c₀ + c₁ z + c₂ z² + …, so the lowest power comes first.
 
     `Polynomial((0, c))` with c ≥ 0 is a constant factor. It takes any input, and a Gaussian one stays Gaussian.
+
+    Args:
+        coefficients: c₀, c₁, …: a list of 1 to 21 numbers.
+
+    Examples:
+        At the input 1, z is standard normal, and the NNGP is E σ(z)² = E (1 + z²)² = 1 + 2 + 3.
+
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Polynomial((1, 0, 1)), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1.0]]).round(4)
+        array([[6.]])
     """
 
     coefficients: Sequence[float]
@@ -115,7 +126,19 @@ class Polynomial(_Polynomial):
 
 
 class Monomial(_Polynomial):
-    """σ(z) = z^degree."""
+    """σ(z) = z^degree.
+
+    Args:
+        degree: A whole number from 0 to 20.
+
+    Examples:
+        At the input 1, z is standard normal, and the NNGP is E σ(z)² = E z⁶ = 15.
+
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Monomial(3), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1.0]]).round(4)
+        array([[15.]])
+    """
 
     degree: int
 
@@ -127,7 +150,17 @@ class Monomial(_Polynomial):
 
 
 class Hermite(_Polynomial):
-    """σ(z) = Heₙ(z) / √n!, with n the degree. At variance 1 it has unit norm, and its kernel is covⁿ."""
+    """σ(z) = Heₙ(z) / √n!, with n the degree. At variance 1 it has unit norm, and its kernel is covⁿ.
+
+    Args:
+        degree: A whole number from 0 to 20.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Hermite(3), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1, 1, 1, 1]], [[1, 1, 1, -1]]).round(4)  # the covariance is ½
+        array([[0.125]])
+    """
 
     degree: int
     _base = 1.0
@@ -140,7 +173,14 @@ class Hermite(_Polynomial):
 
 
 class Sign(Activation):
-    """σ(z) = −1, 0 or 1, as z is negative, 0 or positive. Its derivative counts as 0."""
+    """σ(z) = −1, 0 or 1, as z is negative, 0 or positive. Its derivative counts as 0.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Sign(), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1, 0]], [[1, 1]]).round(4)  # 1 − 2θ / π, at an angle of π / 4
+        array([[0.5]])
+    """
 
     _jumps = True
 
@@ -169,7 +209,19 @@ class _Step(Sign):
 
 
 class RectifiedMonomial(Activation):
-    """σ(z) = max(z, 0)^degree. Degree 0 is the step from 0 to 1, which is ½ at 0, and degree 1 is `Relu`."""
+    """σ(z) = max(z, 0)^degree. Degree 0 is the step from 0 to 1, which is ½ at 0, and degree 1 is `Relu`.
+
+    Args:
+        degree: A whole number from 0 to 20.
+
+    Examples:
+        At the input 1, z is standard normal, and the NNGP is E σ(z)² = E z⁴ / 2.
+
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.RectifiedMonomial(2), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1.0]]).round(4)
+        array([[1.5]])
+    """
 
     degree: int
 

@@ -28,16 +28,41 @@ LAYER_TYPES: dict[str, type[Layer]] = {
 def to_json(net: Layer) -> str:
     """The network as versioned JSON text.
 
-    >>> from widelimit import myrtle
-    >>> from_json(to_json(myrtle(5))) == myrtle(5)
-    True
+    Args:
+        net: A layer or a network. One that holds your own activation, or an `Elementwise`, is refused.
+
+    Returns:
+        The text, which `from_json` reads.
+
+    Examples:
+        >>> import json
+        >>> import widelimit as wl
+        >>> json.loads(wl.to_json(wl.Dense(8)))["network"]
+        {'type': 'Dense', 'width': 8, 'w_std': 1.0, 'b_std': 0.0}
+        >>> wl.from_json(wl.to_json(wl.myrtle(5))) == wl.myrtle(5)
+        True
     """
     layers.check_layer("net", net)
     return json.dumps({"format": _FORMAT, "version": _VERSION, "network": _encode(net)}, indent=2)
 
 
 def from_json(text: str | bytes) -> Layer:
-    """The network that `to_json` wrote. Arguments that have defaults may be left out."""
+    """The network that `to_json` wrote. Arguments that have defaults may be left out.
+
+    Args:
+        text: The JSON itself, and not a path.
+
+    Returns:
+        The layer or network.
+
+    Raises:
+        FileFormatError: If the text is not such a network. The message gives the place.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> wl.from_json('{"format": "widelimit-network", "version": 1, "network": {"type": "Dense", "width": 8}}')
+        Dense(8)
+    """
     if not isinstance(text, str | bytes):
         raise WidelimitError(f"from_json takes JSON text, not a {type(text).__name__}. For a file, pass its contents.")
     try:

@@ -25,7 +25,18 @@ def _term_pairs() -> Iterator[tuple[float, int, int]]:
 
 
 class Sigmoid(Activation):
-    """σ(z) = 1 / (1 + e^(−z)), the logistic function."""
+    """σ(z) = 1 / (1 + e^(−z)), the logistic function.
+
+    Its kernel rests on `Tanh`'s sum of six Erfs, and is within 2e-6 of the true one.
+
+    Examples:
+        At the input 1, z is standard normal, and the NNGP is E σ(z)².
+
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Sigmoid(), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp", engine="reference")([[1.0]]).round(4)
+        array([[0.2934]])
+    """
 
     _expands = True
 
@@ -47,7 +58,18 @@ class Sigmoid(Activation):
 
 
 class Silu(Activation):
-    """σ(z) = z / (1 + e^(−z)), also called swish."""
+    """σ(z) = z / (1 + e^(−z)), also called swish.
+
+    Its kernel rests on `Tanh`'s sum of six Erfs, and is within 2e-6 of the true one.
+
+    Examples:
+        At the input 1, z is standard normal, and the NNGP is E σ(z)².
+
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Silu(), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp", engine="reference")([[1.0]]).round(4)
+        array([[0.3558]])
+    """
 
     _expands = True
 
@@ -79,7 +101,18 @@ class Silu(Activation):
 
 
 class Softplus(Activation):
-    """σ(z) = log(1 + e^z)."""
+    """σ(z) = log(1 + e^z).
+
+    Its kernel rests on `Tanh`'s sum of six Erfs, and is within 2e-6 of the true one.
+
+    Examples:
+        At the input 1, z is standard normal, and the NNGP is E σ(z)².
+
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Softplus(), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp", engine="reference")([[1.0]]).round(4)
+        array([[0.9212]])
+    """
 
     _expands = True
 
@@ -109,7 +142,18 @@ class Softplus(Activation):
 
 
 class Elu(Integrated):
-    """σ(z) = z for z > 0, and e^z − 1 otherwise."""
+    """σ(z) = z for z > 0, and e^z − 1 otherwise.
+
+    It has no closed form, so its kernel is integrated numerically, to 1e-7 a layer. That is slow.
+
+    Examples:
+        At the input 1, z is standard normal, and the NNGP is E σ(z)².
+
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(512), wl.Elu(), wl.Dense(1))
+        >>> wl.Kernel(net, kind="nngp")([[1.0]]).round(4)
+        array([[0.6449]])
+    """
 
     def _value(self, xp: FiniteMaths, z: Term) -> Term:
         return xp.maximum(z, 0.0) + xp.expm1(xp.minimum(z, 0.0))
