@@ -11,7 +11,7 @@ SECTIONS = sorted(path.stem for path in (Path(__file__).parent / "engine").glob(
 
 
 def hide_avx512() -> None:
-    """From widelimit and from Numba, which both ask LLVM."""
+    """From the engine, which asks LLVM."""
     features = llvm.get_host_cpu_features()
     features.update({name: False for name in features if name.startswith(("avx512", "avx10", "evex"))})
     llvm.get_host_cpu_features = lambda: features
@@ -22,7 +22,6 @@ def main() -> None:
     parser.add_argument("sections", nargs="*", help=f"Any of {', '.join(SECTIONS)}. Default: all.")
     parser.add_argument("--cifar", type=Path, help="CIFAR-10, as `widelimit fit` reads it")
     parser.add_argument("--fashion", type=Path, default=Path("/usr/share/datasets/fashion-mnist"))
-    parser.add_argument("--prototype", type=Path, help="a Python file with myrtle_nngp(x1, x2, depth)")
     parser.add_argument("--avx2", action="store_true", help="compile as if the processor had no AVX-512")
     flags = parser.parse_args()
     if unknown := [name for name in flags.sections if name not in SECTIONS]:

@@ -10,7 +10,7 @@ from published.rows import ROWS
 
 Result = dict[str, Any]
 PUBLISHED_FEATURES = 800_000
-_TABLES = re.compile(r"(<!-- generated -->\n).*(<!-- end -->)", re.DOTALL)
+_TABLES = re.compile(r"(<!-- generated -->\n\n).*(<!-- end -->)", re.DOTALL)
 
 
 def tables(results: list[Result]) -> str:
@@ -40,7 +40,7 @@ def _line(title: str, published: str, draws: list[Result]) -> str:
     error = max(math.sqrt(mean * (1 - mean) / different), spread)
     details = [title, *dict.fromkeys(draw["detail"] for draw in draws if draw["detail"])]
     tested = f"{test:,}" + (f", in {len(draws)} draws" if len(draws) > 1 else "")
-    timed = [draw["seconds"] for draw in draws if draw["seconds"] is not None]  # not those that shared their cores
+    timed = [draw["seconds"] for draw in draws if draw["seconds"] is not None]  # not all runs are timed
     seconds = statistics.fmean(timed or [0])
     time = "" if not timed else f"{seconds / 60:.0f} min" if seconds >= 60 else f"{seconds:.0f} s"
     accuracy = f"{100 * mean:.1f} ± {100 * error:.1f}"
@@ -50,7 +50,7 @@ def _line(title: str, published: str, draws: list[Result]) -> str:
 
 
 def with_tables(page: Path, results: list[Result]) -> str:
-    return _TABLES.sub(lambda match: match[1] + tables(results) + match[2], page.read_text(encoding="utf-8"))
+    return _TABLES.sub(lambda match: match[1] + tables(results) + "\n" + match[2], page.read_text(encoding="utf-8"))
 
 
 def plot_curves(results: list[Result], path: Path) -> None:
