@@ -65,9 +65,9 @@ def attribute(
         The scores, of shape (n_test, n_train).
 
     Examples:
-        >>> from torch import nn
+        >>> import torch, widelimit as wl
         >>> train = [[1.0, 0.0], [0.0, 1.0], [1.0, 0.1]], [1, 1, 0]
-        >>> scores = attribute(nn.Linear(2, 2, bias=False), train, ([[1.0, 0.0]], [1]))
+        >>> scores = wl.attribute(torch.nn.Linear(2, 2, bias=False), train, ([[1.0, 0.0]], [1]))
         >>> int(scores.argmax()), int(scores.argmin())
         (0, 2)
     """

@@ -22,11 +22,21 @@ _TINY_VARIANCE, _HUGE_VARIANCE = 1e-12, 1e8
 def critical_w_std(activation: Layer, b_std: float = 0.0) -> float:
     """The `w_std` at which gradients neither vanish nor explode in a deep stack of `Dense` and `activation`.
 
-    There w_std² E σ'(u)² = 1, where u has the variance q = w_std² E σ(u)² + b_std², which the layers keep.
+    There `w_std`² E σ'(u)² = 1, where u has the variance q = `w_std`² E σ(u)² + `b_std`², which the layers keep.
 
-    >>> from widelimit import Relu, Tanh
-    >>> round(critical_w_std(Tanh(), 0.05**0.5) ** 2, 2), round(critical_w_std(Relu(), 0.0) ** 2, 2)
-    (1.76, 2.0)
+    Args:
+        activation: σ, such as `Tanh()`. One that has no such edge of chaos is refused.
+        b_std: That of every `Dense`.
+
+    Returns:
+        The `w_std` for every `Dense`.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> round(wl.critical_w_std(wl.Relu()) ** 2, 2)
+        2.0
+        >>> round(wl.critical_w_std(wl.Tanh(), b_std=0.05**0.5) ** 2, 2)
+        1.76
     """
     check_layer("activation", activation)
     if not isinstance(activation, Activation):

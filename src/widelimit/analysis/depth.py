@@ -40,14 +40,32 @@ _USUAL_REMEDIES = {
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Propagation:
-    """What `propagation` found. Each array has an entry for the input, and then one for each of the other `layers`."""
+    """What `propagation` found. It prints as a table.
+
+    Attributes:
+        layers: "input", and then each layer's number and name. Each array has an entry for each of them.
+        variance: The mean square of a unit.
+        correlation: The cosine between two inputs' values.
+        gradient_gain: The factor of a gradient's squared norm, on its way back to the input, at equal widths.
+        verdict: "healthy", "explodes", "collapses", "dies", "chaotic" or "forgets".
+        advice: The verdict in words, with the remedy.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> wl.propagation(wl.Serial(wl.Dense(64, w_std=2.0), wl.Relu()), correlation=0.0)
+        layer     variance  correlation  gradient gain
+        input            1     0.000000              1
+        1 Dense          4     0.000000              4
+        2 Relu           2     0.318310              2
+        The signal keeps its size, and tells inputs apart.
+    """
 
     layers: tuple[str, ...]
-    variance: Array  # the mean square of a unit
-    correlation: Array  # the cosine between two inputs' values
-    gradient_gain: Array  # the factor of a gradient's squared norm, on its way back to the input, at equal widths
-    verdict: str  # "healthy", "explodes", "collapses", "dies", "chaotic" or "forgets"
-    advice: str  # the verdict in words, with the remedy
+    variance: Array
+    correlation: Array
+    gradient_gain: Array
+    verdict: str
+    advice: str
     _landmarks: Array  # the ends, and the layers with weights: the values between those only make a zigzag
 
     def __repr__(self) -> str:
@@ -72,13 +90,24 @@ def propagation(
 ) -> Propagation:
     """The variance, the correlation and the gradient's gain after each layer of `net`, at infinite width.
 
-    It follows some of the samples `x`. Without them it follows two inputs of this `variance` (1) and `correlation`
-    (0.5), which are the same at every position, so that a convolution acts as `Dense` and a pool does nothing.
+    Without samples it follows two inputs that are the same at every position, so that a convolution acts as `Dense`
+    and a pool does nothing.
 
-    >>> from widelimit import mlp
-    >>> found = propagation(mlp(30, w_std=1.0, b_std=0.0))
-    >>> found.variance[:5], found.verdict
-    (array([1.  , 1.  , 0.5 , 0.5 , 0.25]), 'dies')
+    Args:
+        net: A network, or its `Kernel`. A `Serial` is opened, and any other container counts as one layer.
+        x: At least two samples, of which it follows some.
+        variance: Without `x`, that of the two inputs. The default is 1.
+        correlation: Without `x`, that of the two inputs, from −1 to below 1. The default is 0.5.
+        memory: The most that the call may allocate, such as `"2GB"`.
+
+    Returns:
+        The values at each layer, with a verdict and a remedy.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> found = wl.propagation(wl.mlp(30, w_std=1.0, b_std=0.0))
+        >>> found.variance[:5], found.verdict  # each Relu halves it
+        (array([1.  , 1.  , 0.5 , 0.5 , 0.25]), 'dies')
     """
     check_layer("net", net := net.net if isinstance(net, Kernel) else net)
     if x is None:

@@ -30,7 +30,19 @@ if TYPE_CHECKING:
 
 
 class Prediction:
-    """The outputs at new samples, over initializations. An array of times adds a first axis to each member."""
+    """The outputs at new samples, over initializations, from `Dynamics.predict`.
+
+    An array of times adds a first axis to each member.
+
+    Examples:
+        >>> import numpy as np, widelimit as wl
+        >>> dynamics = wl.Dynamics(wl.Serial(wl.Dense(1)), [[1.0]], [2.0])
+        >>> found = dynamics.predict([[3.0]], time=[0.0, np.log(2)])  # at the start, and halfway
+        >>> found.mean.round(4).tolist(), found.std.round(4).tolist()
+        ([[0.0], [3.0]], [[3.0], [1.5]])
+        >>> found.cov.shape
+        (2, 1, 1)
+    """
 
     def __init__(self, mean: Array, std: Callable[[], Array], cov: Callable[[], Array]) -> None:
         self._mean, self._std, self._cov = mean, std, cov
@@ -113,15 +125,26 @@ class Dynamics:
     """Gradient descent in continuous time on ½‖f(x) − y‖², for `net` at infinite width.
 
     With B = Θ(z, x) Θ⁻¹(I − e^(−rate · time · Θ)), the outputs at z have mean B y and covariance
-    Σ(z, z) + B Σ Bᵀ − B Σ(x, z) − Σ(z, x) Bᵀ. `kind="nngp"` trains the last layer alone. `loss` may also be
-    "cross_entropy", "logistic" or a function from (f, y) to (value, gradient by f). Those are integrated from f₀ = 0.
-    A `momentum` above 0 gives the heavy ball, f'' + (1 − momentum) f' = −rate · Θ ∇loss, which starts at rest.
-    `parametrization="standard"` is the training of an ordinary module, such as one that `from_torch` has read.
+    Σ(z, z) + B Σ Bᵀ − B Σ(x, z) − Σ(z, x) Bᵀ.
 
-    >>> from widelimit import Dense, Serial
-    >>> trained = Dynamics(Serial(Dense(1)), [[1.0]], [2.0]).predict([[1.0]], time=1.0)
-    >>> trained.mean.round(4), trained.std.round(4)
-    (array([1.2642]), array([0.3679]))
+    Args:
+        net: The network.
+        x: The n training samples.
+        y: Their targets, of shape (n,) or (n, c). The cross-entropy takes class numbers too.
+        rate: The learning rate.
+        momentum: Below 1. Above 0 it gives the heavy ball, f'' + (1 − momentum) f' = −rate · Θ ∇loss, from rest.
+        kind: "ntk" trains all layers, and "nngp" the last alone.
+        parametrization: "ntk", or "standard" for an ordinary module, such as one that `from_torch` has read.
+        loss: "squared", "cross_entropy", "logistic", or a NumPy function from (f, y) to (value, gradient by f). All
+            but the first are integrated from f₀ = 0, need a finite time, and give only the mean.
+        memory: The most that it may allocate, such as `"2GB"`.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> dynamics = wl.Dynamics(wl.Serial(wl.Dense(1)), [[1.0]], [2.0])
+        >>> trained = dynamics.predict([[1.0]], time=1.0)
+        >>> trained.mean.round(4), trained.std.round(4)  # 2 (1 − 1/e), and 1/e
+        (array([1.2642]), array([0.3679]))
     """
 
     _momentum = 0.0  # older pickles have none
@@ -158,7 +181,22 @@ class Dynamics:
     ) -> Self:
         """The same for one PyTorch module, from its own f₀ and empirical NTK. Nothing is random, so `std` is 0.
 
-        It is exact for `linearize(module)`. `reduce="mean"` gives all outputs one kernel, which is much cheaper.
+        It is exact for `linearize(module)`.
+
+        Args:
+            module: Any PyTorch module. It runs in evaluation mode, on its own device, and is not changed.
+            x: The n training samples, as the module takes them.
+            y: Their targets, with a value for each output. The cross-entropy takes class numbers too.
+            rate: The learning rate.
+            momentum: As for `Dynamics`.
+            loss: As for `Dynamics`. It is integrated from the module's own outputs.
+            reduce: "full", or "mean" to give all outputs one kernel, which is much cheaper.
+            output: Picks a tensor from what the module returns: a key, a position or a function.
+            parameters: Names, parameters or layers to train. The default is all that require a gradient.
+            memory: The most that it may allocate, such as `"2GB"`.
+
+        Returns:
+            The dynamics, from a snapshot of the weights.
         """
         from widelimit.empirical.function import ModuleFunction
 
@@ -199,7 +237,15 @@ class Dynamics:
         return Descent(mass=self._rate / (1 - self._momentum) ** 2 if self._momentum else 0.0)
 
     def predict(self, x_new: "ModuleInputs", time: ArrayLike = math.inf) -> Prediction:
-        """The outputs at `x_new` after `time`, which is a number or an array. A discrete step takes a time of 1."""
+        """The outputs after training.
+
+        Args:
+            x_new: The m samples to predict.
+            time: A number or an array. A discrete step takes a time of 1.
+
+        Returns:
+            Their mean, standard deviation and covariance over initializations.
+        """
         durations, shape = self._durations(time)
         start = self._network.start(x_new, self._y[0].size)
         self._require(8 * (len(durations) * start.size + 6 * len(start) * len(self._start)), "This prediction")
@@ -219,9 +265,14 @@ class Dynamics:
         return Prediction(mean, std, cov)
 
     def loss(self, time: ArrayLike, *, of_mean: bool = False) -> Array | float:
-        """The training loss, summed over the samples, at a time or an array of times.
+        """The training loss, summed over the samples. The squared loss is averaged over initializations.
 
-        The squared loss is averaged over initializations. `of_mean` gives the mean prediction's instead, which is less.
+        Args:
+            time: A number or an array.
+            of_mean: Give the mean prediction's loss instead, which is less.
+
+        Returns:
+            The loss, shaped like `time`.
         """
         durations, shape = self._durations(time)
         if self._cost is squared:

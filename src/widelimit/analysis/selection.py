@@ -38,15 +38,29 @@ def select(
     memory: Memory = None,
     progress: Progress = None,
 ) -> Array:
-    """The numbers of the `count` rows of `pool` that are most worth labelling, best first.
+    """Active learning: the rows of `pool` that are most worth labelling.
 
     Each has the largest posterior variance, k(x, x) − k(x, S) (k(S, S) + ridge · I)⁻¹ k(S, x), given the set S of those
-    before it and the `known` samples. With `toward`, each instead lowers the sum of those samples' variances most,
-    which keeps outliers from being chosen. Both are samples, or row numbers of `pool`.
+    before it and the `known` samples. Data frames with named columns are matched by those names.
 
-    >>> from widelimit import Rbf
-    >>> select(Rbf(2.0), [[0.0], [1.0], [2.0], [3.0], [4.0]], 2, known=[0])
-    array([4, 2])
+    Args:
+        kernel: Any kernel, or a function of (x1, x2).
+        pool: The samples to choose from. They need no labels.
+        count: How many to choose.
+        known: What is labelled already: samples, or row numbers or a mask of `pool`, which are not chosen again.
+        toward: Samples, row numbers or a mask. Each choice then lowers the sum of their variances most, which keeps
+            outliers from being chosen.
+        ridge: The noise of a label, as in a fit.
+        memory: The most that the call may allocate, such as `"2GB"`.
+        progress: True for a bar, or a function of (done, total).
+
+    Returns:
+        The row numbers, of shape (count,), best first.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> wl.select(wl.Rbf(2.0), [[0.0], [1.0], [2.0], [3.0], [4.0]], 2, known=[0])  # the far end, then the middle
+        array([4, 2])
     """
     count, ridge, allowed = whole_number("count", count), real_number("ridge", ridge, minimum=0), budget(memory)
     wrapped, x, (seen, labelled), (wanted, _) = _checked(as_kernel(kernel), pool, known, toward)

@@ -37,14 +37,26 @@ def spectrum(
     memory: Memory = None,
     progress: Progress = None,
 ) -> "Spectrum":
-    """The `Spectrum` of an array or Gram K of shape (N, N), or of a kernel K on the samples `x`.
+    """A kernel matrix's eigenvalues, and what they say about learning a target.
 
-    `y` has the shape (N,) or (N, c), or holds classes as text. `method` is "eigh" or "lanczos", which needs only
-    `steps` products with K, and draws its probes from `seed`. "auto" takes Lanczos above 4,000 rows.
+    Args:
+        K: An array or a `Gram` of shape (N, N), or a kernel.
+        y: Targets of shape (N,) or (N, c), or classes as text. Alignments and learning curves need them.
+        x: The N samples, if `K` is a kernel.
+        method: "eigh", or "lanczos", which needs only products with K. "auto" takes Lanczos above 4,000 rows, or
+            where the other would not fit in memory.
+        steps: The number of Lanczos's products.
+        seed: Of Lanczos's probes.
+        memory: The most that the call may allocate, such as `"2GB"`.
+        progress: True for a bar, or a function of (done, total).
 
-    >>> found = spectrum([[2, 1], [1, 2]], [1, 1])
-    >>> found.values.round(6), round(found.effective_dimension(1), 6), round(found.alignment, 4)
-    (array([3., 1.]), 1.25, 0.9487)
+    Returns:
+        The eigenvalues, with the effective dimension, the alignments and the learning curve that follow from them.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> wl.spectrum(wl.Rbf(1.0), x=[[0.0], [1.0]]).values.round(4)  # 1 ± e^(−1/2)
+        array([1.6065, 0.3935])
     """
     one_of("method", method, ("auto", "eigh", "lanczos"))
     steps, seed = whole_number("steps", steps, minimum=2), whole_number("seed", seed, minimum=0)
@@ -80,7 +92,21 @@ def _targets(y: ArrayLike, matrix: Gram) -> Array:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Spectrum:
-    """What `spectrum` found. `values` are the eigenvalues λᵢ of K, largest first. Lanczos gives only the largest."""
+    """What `spectrum` found.
+
+    Attributes:
+        values: The eigenvalues λᵢ of K, largest first. Lanczos gives only the largest.
+        size: The number of samples, N.
+        method: "eigh" or "lanczos", whichever was used.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> found = wl.spectrum([[2, 1], [1, 2]], [1, 1])
+        >>> found.values.round(6)
+        array([3., 1.])
+        >>> round(found.effective_dimension(1), 6), round(found.alignment, 4)  # 3/4 + 1/2, and 3/√10
+        (1.25, 0.9487)
+    """
 
     values: Array
     size: int
@@ -92,7 +118,14 @@ class Spectrum:
         return f"<Spectrum of {self.size:,} samples, with {len(self.values):,} eigenvalues by {self.method}>"
 
     def effective_dimension(self, ridge: float) -> float:
-        """Σ λᵢ / (λᵢ + ridge): the number of directions that a fit at this ridge uses. At 0 it is the rank."""
+        """Σ λᵢ / (λᵢ + ridge).
+
+        Args:
+            ridge: That of a fit, at least 0.
+
+        Returns:
+            The number of directions that the fit uses. At a ridge of 0 it is the rank.
+        """
         ridge = real_number("ridge", ridge, minimum=0)
 
         def dimension(rule: Rule) -> float:
@@ -113,7 +146,14 @@ class Spectrum:
     def learning_curve(self, sizes: ArrayLike, ridge: float) -> Array:
         """The predicted mean squared error on new samples, of a fit with no intercept to each number of samples.
 
-        With eᵢ = λᵢ / N, it solves n = Σ eᵢ / (eᵢ + κ) + ridge / κ (Simon et al. 2021). The sizes must be below N.
+        With eᵢ = λᵢ / N, it solves n = Σ eᵢ / (eᵢ + κ) + ridge / κ (Simon et al. 2021).
+
+        Args:
+            sizes: Numbers n of training samples, each below N.
+            ridge: That of the fits.
+
+        Returns:
+            The errors, shaped like `sizes`.
         """
         self._with_targets("A learning curve")
         counts, ridge = real_array("sizes", np.asarray(sizes, object).ravel()), real_number("ridge", ridge, minimum=0)

@@ -42,11 +42,16 @@ class ModuleKernel(PublicKernel):
 class EmpiricalKernel(ModuleKernel):
     """`empirical_ntk` as a kernel, from a snapshot of the weights: training the module further does not change it.
 
-    `reduce` is "mean" or "trace".
+    Args:
+        module: Any PyTorch module. It runs in evaluation mode, on its own device, and is not changed.
+        reduce: "mean" or "trace", over the module's outputs.
+        output: Picks a tensor from what the module returns: a key, a position or a function.
+        parameters: Names, parameters or layers to differentiate by. The default is all that require a gradient.
 
-    >>> from torch import nn
-    >>> EmpiricalKernel(nn.Linear(1, 1))([[2.0]], [[3.0]])
-    array([[7.]])
+    Examples:
+        >>> import torch, widelimit as wl
+        >>> wl.EmpiricalKernel(torch.nn.Linear(1, 1))([[2.0]], [[3.0]])  # 2 · 3 from the weight, and 1 from the bias
+        array([[7.]])
     """
 
     def __init__(
@@ -61,12 +66,31 @@ class EmpiricalKernel(ModuleKernel):
     def __call__(
         self, x1: ModuleInputs, x2: ModuleInputs | None = None, *, progress: Progress = None, memory: Memory = None
     ) -> Array:
-        """The float64 matrix k(x1[i], x2[j]). Without `x2` it is k(x1, x1), and one triangle is computed."""
+        """The matrix `k(x1[i], x2[j])`.
+
+        Args:
+            x1: n1 samples as the module takes them: an array or a tensor, or a tuple or dict of them.
+            x2: n2 such samples. Without them it is k(x1, x1), and one triangle is computed.
+            progress: True for a bar, or a function of (done, total).
+            memory: The most that the call may allocate, such as `"2GB"`.
+
+        Returns:
+            A float64 array of shape (n1, n2).
+        """
         x1, x2 = (plain(dense(x, "A module", memory)) for x in (x1, x2))
         return tangent_kernel(self._function, x1, x2, self._reduce, memory, progress)
 
     def diag(self, x: ModuleInputs, *, progress: Progress = None, memory: Memory = None) -> Array:
-        """The entries k(x[i], x[i])."""
+        """The entries `k(x[i], x[i])`.
+
+        Args:
+            x: n samples as the module takes them.
+            progress: True for a bar, or a function of (done, total).
+            memory: The most that the call may allocate, such as `"2GB"`.
+
+        Returns:
+            A float64 array of shape (n,).
+        """
         batch = samples("x", x) if is_sparse(plain(x)) else self._bundled("x", x)
         result = np.empty(len(batch))
         with tracked(progress, len(batch)) as advance:

@@ -17,23 +17,48 @@ from widelimit.empirical.working_copy import ChangesTensorsError
 
 
 def linearize(module: nn.Module, *, output: Output = None, parameters: Parameters = None) -> nn.Module:
-    """f₀(x) + ⟨∇f₀(x), θ − θ₀⟩ as a trainable module, around a snapshot of the weights, in evaluation mode.
+    """f₀(x) + ⟨∇f₀(x), θ − θ₀⟩ as a trainable module, around a snapshot θ₀ of the weights.
 
-    It is called like `module`, and returns one tensor. Its parameters θ start at θ₀, and training it leaves `module`
-    alone. `output` and `parameters` are those of `empirical_ntk`.
+    Args:
+        module: Any PyTorch module. It runs in evaluation mode, on its own device, and is not changed.
+        output: Picks a tensor from what the module returns: a key, a position or a function.
+        parameters: Names, parameters or layers to differentiate by. The default is all that require a gradient.
+
+    Returns:
+        A module that is called like `module`, and returns one tensor. Its parameters θ start at θ₀.
+
+    Examples:
+        >>> import torch, widelimit as wl
+        >>> module = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False), torch.nn.Tanh())
+        >>> _ = torch.nn.init.zeros_(module[0].weight)
+        >>> linear = wl.linearize(module)
+        >>> _ = torch.nn.init.ones_(*linear.parameters())
+        >>> linear(torch.tensor([[3.0]])).item()  # tanh(θx) ≈ θx around θ = 0
+        3.0
     """
     return Linearized(ModuleFunction.of(module, output, parameters, lasting=True).with_parameters())
 
 
 def taylor(module: nn.Module, order: int, *, output: Output = None, parameters: Parameters = None) -> nn.Module:
-    """`linearize` to any order: Σₖ (⟨θ − θ₀, ∇⟩ᵏ f₀)(x) / k! for k up to `order`. The cost is exponential in it.
+    """`linearize` to any order: Σₖ (⟨θ − θ₀, ∇⟩ᵏ f₀)(x) / k!.
 
-    >>> module = nn.Sequential(nn.Linear(1, 1, bias=False), nn.Tanh())
-    >>> _ = nn.init.zeros_(module[0].weight)
-    >>> cubic = taylor(module, 3)
-    >>> _ = nn.init.ones_(cubic.weights[0])
-    >>> round(cubic(torch.ones(1, 1)).item(), 4)  # 1 − 1/3
-    0.6667
+    Args:
+        module: Any PyTorch module. It runs in evaluation mode, on its own device, and is not changed.
+        order: The largest k, at least 0. The cost is exponential in it.
+        output: Picks a tensor from what the module returns: a key, a position or a function.
+        parameters: Names, parameters or layers to differentiate by. The default is all that require a gradient.
+
+    Returns:
+        A module that is called like `module`, and returns one tensor. Its parameters θ start at θ₀.
+
+    Examples:
+        >>> import torch, widelimit as wl
+        >>> module = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False), torch.nn.Tanh())
+        >>> _ = torch.nn.init.zeros_(module[0].weight)
+        >>> cubic = wl.taylor(module, 3)
+        >>> _ = torch.nn.init.ones_(*cubic.parameters())
+        >>> round(cubic(torch.ones(1, 1)).item(), 4)  # tanh 1 ≈ 1 − 1/3
+        0.6667
     """
     order = whole_number("order", order, minimum=0)
     function = ModuleFunction.of(module, output, parameters, lasting=True).with_parameters()

@@ -36,15 +36,26 @@ def empirical_ntk(
     memory: Memory = None,
     progress: Progress = None,
 ) -> Array:
-    """⟨∇f(x), ∇f(x')⟩ over the trainable parameters of any module, in evaluation mode. The module is not changed.
+    """⟨∇f(x), ∇f(x')⟩ over the trainable parameters of a module.
 
-    `reduce="full"` gives (n1, n2, o, o) for o outputs, "trace" its trace over them, and "mean" that divided by o.
-    Inputs are arrays or tensors, or tuples or dicts of them. `output` picks a tensor from what the module returns: a
-    key, a position or a function. `parameters` picks names, parameters or layers.
+    Args:
+        module: Any PyTorch module. It runs in evaluation mode, on its own device, and is not changed.
+        x1: n1 samples as the module takes them: an array or a tensor, or a tuple or dict of them.
+        x2: n2 such samples. The default is `x1`.
+        reduce: "full" keeps each pair of the module's o outputs, "trace" is the trace over them, and "mean" that / o.
+        output: Picks a tensor from what the module returns: a key, a position or a function.
+        parameters: Names, parameters or layers to differentiate by. The default is all that require a gradient.
+        memory: The most that the call may allocate, such as `"2GB"`.
+        progress: True for a bar, or a function of (done, total).
 
-    >>> empirical_ntk(nn.Linear(1, 2, bias=False), [[2.0], [3.0]], reduce="trace")
-    array([[ 8., 12.],
-           [12., 18.]])
+    Returns:
+        A float64 array of shape (n1, n2), or (n1, n2, o, o) if it is "full".
+
+    Examples:
+        >>> import torch, widelimit as wl
+        >>> wl.empirical_ntk(torch.nn.Linear(1, 2, bias=False), [[2.0], [3.0]], reduce="trace")  # 2 x x'
+        array([[ 8., 12.],
+               [12., 18.]])
     """
     function = ModuleFunction.of(module, output, parameters).with_parameters()
     return tangent_kernel(function, x1, x2, one_of("reduce", reduce, _REDUCTIONS), memory, progress)
@@ -59,9 +70,27 @@ def empirical_nngp(
     output: Output = None,
     memory: Memory = None,
 ) -> Array:
-    """f(x) f(x')ᵀ, reduced over the outputs as in `empirical_ntk`. Its mean over initializations tends to the NNGP.
+    """f(x) f(x')ᵀ for a module f. Its mean over initializations tends to the NNGP.
 
     Each output is one draw, so give the module many, or average over seeds.
+
+    Args:
+        module: Any PyTorch module. It runs in evaluation mode, on its own device, and is not changed.
+        x1: n1 samples as the module takes them: an array or a tensor, or a tuple or dict of them.
+        x2: n2 such samples. The default is `x1`.
+        reduce: "full" keeps each pair of the module's o outputs, "trace" is the trace over them, and "mean" that / o.
+        output: Picks a tensor from what the module returns: a key, a position or a function.
+        memory: The most that the call may allocate, such as `"2GB"`.
+
+    Returns:
+        A float64 array of shape (n1, n2), or (n1, n2, o, o) if it is "full".
+
+    Examples:
+        >>> import widelimit as wl
+        >>> module = wl.to_torch(wl.Serial(wl.Dense(50_000)), 1)
+        >>> wl.empirical_nngp(module, [[1.0], [2.0]]).round(1)  # the NNGP is x x'
+        array([[1., 2.],
+               [2., 4.]])
     """
     function, reduce = ModuleFunction.of(module, output, None), one_of("reduce", reduce, _REDUCTIONS)
     first = outputs_of(function, "x1", x1, memory)

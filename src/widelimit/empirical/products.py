@@ -40,14 +40,25 @@ def ntk_product(
     parameters: Parameters = None,
     memory: Memory = None,
 ) -> Array:
-    """The empirical NTK of `x1` and `x2` times `v`, in time that grows as n1 + n2. `x2=None` stands for `x1`.
+    """The empirical NTK of `x1` and `x2` times `v`, in time that grows as n1 + n2.
 
-    A `v` shaped like the outputs at `x2` is multiplied by the full kernel, and the result is shaped like those at `x1`.
-    A `v` of shape (n2,) gives `empirical_ntk(module, x1, x2) @ v`, at the cost of one product for each output.
-    The other arguments are those of `empirical_ntk`.
+    Args:
+        module: Any PyTorch module. It runs in evaluation mode, on its own device, and is not changed.
+        x1: n1 samples as the module takes them: an array or a tensor, or a tuple or dict of them.
+        x2: n2 such samples, or None for `x1`.
+        v: Shaped like the outputs at `x2`, it is multiplied by the full kernel. With the shape (n2,) it gives
+            `empirical_ntk(module, x1, x2) @ v`, at the cost of one product for each output.
+        output: Picks a tensor from what the module returns: a key, a position or a function.
+        parameters: Names, parameters or layers to differentiate by. The default is all that require a gradient.
+        memory: The most that the call may allocate, such as `"2GB"`.
 
-    >>> ntk_product(nn.Linear(1, 1, bias=False), [[2.0], [3.0]], None, [1.0, 1.0])
-    array([10., 15.])
+    Returns:
+        A float64 array shaped like `v`, with n1 rows.
+
+    Examples:
+        >>> import torch, widelimit as wl
+        >>> wl.ntk_product(torch.nn.Linear(1, 1, bias=False), [[2.0], [3.0]], None, [1.0, 1.0])  # x (2 + 3)
+        array([10., 15.])
     """
     function = ModuleFunction.of(module, output, parameters).with_parameters()
     vector = real_array("v", v.detach().cpu().double() if isinstance(v, Tensor) else v)

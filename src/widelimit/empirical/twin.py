@@ -43,14 +43,23 @@ def to_torch(
     dtype: torch.dtype | None = None,
     channels_first: bool = False,
 ) -> nn.Module:
-    """A randomly initialized `nn.Module` of `net`, for samples of shape `input_shape`.
+    """The finite network that `net` describes, randomly initialized.
 
-    It takes the same inputs as the kernel, up to that size. With `channels_first`, both are in PyTorch's order.
-    `parametrization` is "ntk", "standard", "lecun", "he" or "torch". The first two converge to a `Kernel`'s NTK.
+    Args:
+        net: The network, whose widths now count.
+        input_shape: That of one sample. The module takes the same inputs as the kernel, up to this size.
+        parametrization: "ntk", "standard", "lecun", "he" or "torch". The first two converge to a `Kernel`'s NTK.
+        seed: Of the weights. PyTorch's own generator is left alone.
+        dtype: A floating-point type. The default is PyTorch's.
+        channels_first: Whether `input_shape`, the inputs and the outputs are in PyTorch's order.
 
-    >>> from widelimit import mlp
-    >>> to_torch(mlp(2, outputs=3), 5)(np.ones((4, 5))).shape
-    torch.Size([4, 3])
+    Returns:
+        An ordinary, trainable module.
+
+    Examples:
+        >>> import numpy as np, widelimit as wl
+        >>> wl.to_torch(wl.mlp(2, outputs=3), 5)(np.ones((4, 5))).shape
+        torch.Size([4, 3])
     """
     check_layer("net", net)
     refuse_own_activations(net, "to_torch")

@@ -72,10 +72,17 @@ class FeatureKernel(PublicKernel, FeatureMap):
         store: str | os.PathLike[str] | None = None,
         client: object = None,
     ) -> Array:
-        """The float64 columns whose inner product this kernel is, of shape (samples, features).
+        """The columns whose inner product this kernel is.
 
-        With a `store` folder they are written as they come, and the same call resumes. With `client`, a Dask client or
-        a scheduler's address, its workers compute them.
+        Args:
+            x: The samples.
+            progress: True for a bar, or a function of (done, total).
+            memory: The most that the call may allocate, such as `"2GB"`.
+            store: A folder to which the features are written as they come, so that the same call resumes.
+            client: A Dask client or a scheduler's address, whose workers compute the features.
+
+        Returns:
+            A float64 array of shape (samples, features).
         """
         self._check_samples("x", checked := samples("x", self._as_arrays(x, None)[1]))
         source, root = Source(self, Samples(checked)), None if store is None else store_root(store)

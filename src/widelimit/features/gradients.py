@@ -46,8 +46,8 @@ class GradientFeatures(ModuleKernel, FeatureKernel):
     shape (samples, n_features).
 
     Examples:
-        >>> from torch import nn
-        >>> features = GradientFeatures(nn.Linear(1, 1), 256)
+        >>> import torch, widelimit as wl
+        >>> features = wl.GradientFeatures(torch.nn.Linear(1, 1), 256)
         >>> features.transform([[2.0], [3.0]]).shape
         (2, 256)
         >>> features([[2.0]], [[3.0]]).round(4)

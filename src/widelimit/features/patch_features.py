@@ -25,16 +25,22 @@ _LATER_SIZE = 2
 class PatchFeatures(FeatureKernel, LearningKernel):
     """Layers of filters that are whitened, clustered patches of the data. They need no labels and no backpropagation.
 
-    `filters` has a count for each layer, and `size` is the first layer's patch size or one for each. All layers'
-    pooled responses are compressed to at most `n_features` columns. `fit` returns a new kernel, and the estimators
-    call it. It does best under an exact layer: `Composed(PatchFeatures(), Serial(LayerNorm(), NormalizedRff()))`.
+    It takes images of shape (n, height, width, channels). `fit` returns a new kernel, and the estimators call it. It
+    does best under an exact layer: `Composed(PatchFeatures(), Serial(LayerNorm(), NormalizedRff()))`.
 
-    `branches` runs six such stacks, which see colour and contrast in different ways, and learn to discount jitter.
-    `rounded` gives each column 255 levels, so that a model file keeps a value in one byte.
+    Args:
+        filters: An even count for each layer, or one count for a single layer.
+        size: The first layer's patch size, or one for each layer.
+        n_features: The most columns, to which all layers' pooled responses are compressed.
+        seed: Of the images and the patches that it learns from.
+        branches: Run six such stacks, which see colour and contrast in different ways, and learn to discount jitter.
+        rounded: Give each column 255 levels, so that a model file keeps a value in one byte.
 
-    >>> images = np.random.default_rng(0).random((20, 8, 8, 3))
-    >>> PatchFeatures(filters=32, n_features=50).fit(images).transform(images).shape
-    (20, 50)
+    Examples:
+        >>> import numpy as np, widelimit as wl
+        >>> images = np.random.default_rng(0).random((20, 8, 8, 3))
+        >>> wl.PatchFeatures(filters=32, n_features=50).fit(images).transform(images).shape
+        (20, 50)
     """
 
     filters: int | Sequence[int] = (2048, 2048)

@@ -25,11 +25,28 @@ _OVERSHOOT = 0.25  # of the range of floats, as a bicubic resizing leaves it
 
 @dataclass(frozen=True)
 class Pretrained(FeatureKernel):
-    """The pooled output of a frozen image model, by its name on the Hugging Face hub or by its folder.
+    """The pooled output of a frozen image model. It needs the extra `pretrained`.
 
     Images of any sizes get the model's own resizing and normalization. Give their pixels as they are: from 0 to 255,
-    or as floats from 0 to 1. Making the kernel downloads the model if need be, and records its `revision` and the
-    `sha256` of its files. With a `sha256`, that waits for the first use, and any other files are refused.
+    or as floats from 0 to 1, in the shape (height, width, channels). Making the kernel downloads the model if need be,
+    and records its `revision` and `sha256`.
+
+    Args:
+        name: The model's name on the Hugging Face hub, such as "facebook/dinov2-small", or its folder.
+        revision: A branch, a tag or a commit on the hub.
+        sha256: The hash of the model's files. If it is given, the download waits for the first use, and any other
+            files are refused.
+
+    Examples:
+        A tiny random model in a folder stands in for one from the hub.
+
+        >>> import tempfile, numpy as np, transformers, widelimit as wl
+        >>> config = transformers.ResNetConfig(embedding_size=8, hidden_sizes=[12], depths=[1])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     transformers.ResNetModel(config).save_pretrained(folder)
+        ...     _ = transformers.ViTImageProcessor(size=16).save_pretrained(folder)
+        ...     wl.Pretrained(folder).transform([np.ones((20, 30, 3)), np.zeros((40, 40, 3))]).shape
+        (2, 12)
     """
 
     name: str

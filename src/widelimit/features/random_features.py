@@ -26,14 +26,20 @@ _ensemble_of = lru_cache(16)(build_ensemble)
 class RandomFeatures(NetworkFeatures):
     """The last hidden layers of many independent, untrained copies of `net`. Their inner product estimates its NNGP.
 
-    The variance falls with the number of copies, and the bias with their width, which is that of `net`. The last
-    hidden layer and the last convolution are made at least `last_width` wide, since they are cheap. Weights come from
-    `seed` by the numbered `scheme`, and are never stored.
+    The variance falls with the number of copies, and the bias with their width, which is that of `net`.
 
-    >>> from widelimit import Kernel, mlp
-    >>> x = [[1.0, 0.0], [0.6, 0.8]]
-    >>> np.allclose(RandomFeatures(mlp(2), 100_000)(x), Kernel(mlp(2), kind="nngp")(x), rtol=0.03)
-    True
+    Args:
+        net: The network.
+        n_features: The number of columns.
+        seed: Of the weights, which are never stored.
+        last_width: The least width of the last hidden layer and of the last convolution, which are cheap.
+        scheme: The number of the way in which weights come from `seed`.
+
+    Examples:
+        >>> import numpy as np, widelimit as wl
+        >>> x = [[1.0, 0.0], [0.6, 0.8]]
+        >>> np.allclose(wl.RandomFeatures(wl.mlp(2), 100_000)(x), wl.Kernel(wl.mlp(2), kind="nngp")(x), rtol=0.03)
+        True
     """
 
     net: Layer
@@ -50,7 +56,16 @@ class RandomFeatures(NetworkFeatures):
             raise WidelimitError(f"This widelimit knows random features up to scheme {SCHEME}. Upgrade it.")
 
     def standard_error(self, x1: ArrayLike, x2: ArrayLike | None = None, *, memory: Memory = None) -> Array:
-        """The sampling error of each entry of k(x1, x2), from the spread of the copies. It leaves out the bias."""
+        """The sampling error of each entry of k(x1, x2), from the spread of the copies. It leaves out the bias.
+
+        Args:
+            x1: The n1 samples of the rows.
+            x2: The n2 samples of the columns. The default is `x1`.
+            memory: The most that the call may allocate, such as `"2GB"`.
+
+        Returns:
+            An array of shape (n1, n2).
+        """
         first, second = self._sample_pair(x1, x2)
         ensemble, shape = self._ensemble(first.shape[1:]), (len(first), len(first if second is None else second))
         each, blocks = ensemble.columns_per_copy, self._column_blocks(first.shape[1:])

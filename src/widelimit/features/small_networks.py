@@ -25,13 +25,21 @@ _copies_of = lru_cache(16)(plain_copies)
 class SmallNetworks(NetworkFeatures):
     """The outputs of many independent, untrained copies of `net`, each scaled to unit length (Vinnichenko 2020).
 
-    The columns go copy by copy, divided by √copies. A copy whose output is 0 gives zeros, and the last is cut short
-    if `n_features` is no multiple of its outputs. More features add copies, so a store extends its matrices.
+    The columns go copy by copy, divided by √copies. A copy whose output is 0 gives zeros.
 
-    >>> from widelimit import pyramid
-    >>> images = np.random.default_rng(0).standard_normal((2, 8, 8, 3))
-    >>> SmallNetworks(pyramid(5), 800).transform(images).shape
-    (2, 800)
+    Args:
+        net: The network, such as `pyramid(7)` for images.
+        n_features: The number of columns. The last copy is cut short if this is no multiple of its outputs. More
+            features add copies, so a store extends its matrices.
+        seed: Of the weights, which are never stored.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> kernel = wl.SmallNetworks(wl.Serial(wl.Dense(4)), 40)
+        >>> kernel.transform([[1.0, 2.0]]).shape
+        (1, 40)
+        >>> kernel([[1.0, 2.0]], [[3.0, 6.0], [-1.0, -2.0]]).round(4)  # only the direction counts
+        array([[ 1., -1.]])
     """
 
     net: Layer

@@ -24,7 +24,18 @@ class Root(NamedTuple):
 class Gram:
     """A kernel matrix that need not be in memory. `gram` makes one.
 
-    It has a `shape` and a `precision`. `g @ v` multiplies, and `np.asarray(g)` gives all of it.
+    `g @ v` multiplies it by an array of shape (n2,) or (n2, c), and `np.asarray(g)` gives all of it.
+
+    Attributes:
+        shape: (n1, n2), the numbers of the rows' and of the columns' samples.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> g = wl.gram(wl.Rbf(1.0), [[0.0], [1.0], [2.0]])
+        >>> g.shape, g.diagonal()
+        ((3, 3), array([1., 1., 1.]))
+        >>> g.block([0], [1, 2]).round(4)  # e^(−1/2) and e^(−2)
+        array([[0.6065, 0.1353]])
     """
 
     shape: tuple[int, int]
@@ -42,9 +53,15 @@ class Gram:
         raise NotImplementedError
 
     def compute(self, *others: "Gram", progress: Progress = None) -> Self:
-        """Compute now every entry that will be kept, in memory or in the store, and those of the `others` too.
+        """Compute now every entry that will be kept, in memory or in the store.
 
-        Stored matrices of one `SmallNetworks` then share the features of their common samples.
+        Args:
+            *others: Matrices to compute too. Stored ones of one `SmallNetworks` then share the features of their
+                common samples.
+            progress: True for a bar, or a function of (done, total).
+
+        Returns:
+            This matrix.
         """
         if not all(isinstance(other, Gram) for other in others):
             raise WidelimitError("compute takes other matrices from gram. Pass progress by its name.")
@@ -54,12 +71,25 @@ class Gram:
         return self
 
     def diagonal(self) -> Array:
+        """The diagonal of the matrix of one set of samples.
+
+        Returns:
+            A float64 array of shape (n,).
+        """
         if not self._symmetric:
             raise WidelimitError("Only the Gram matrix of one set of samples has a diagonal.")
         return self._diagonal().copy()
 
     def block(self, rows: ArrayLike | slice, columns: ArrayLike | slice) -> Array:
-        """The entries at these rows and columns, each a slice, a list of indices or a mask."""
+        """The entries at these rows and columns.
+
+        Args:
+            rows: A slice, a list of indices or a mask.
+            columns: The same.
+
+        Returns:
+            A new float64 array of shape (rows, columns).
+        """
         try:
             chosen = [np.arange(size)[at].reshape(-1) for size, at in zip(self.shape, (rows, columns), strict=True)]  # type: ignore[index]
         except IndexError as error:

@@ -45,16 +45,26 @@ def gram(
     client: object = None,
     memory: Memory = None,
 ) -> Gram:
-    """The matrix k(x1, x2), computed when it is used. Without `x2`, only one triangle is computed.
+    """The matrix k(x1, x2), computed when it is used.
 
-    With a `store` folder it lives on disk, and the same call resumes it. Otherwise it stays in memory as far as
-    `memory` allows, and the rest is computed again each time. `preprocess` is applied to both inputs. If it or the
-    kernel has still to be fitted, a copy is fitted on the columns' samples, as in k(new, train). With `client`, a
-    Dask client or a scheduler's address, the workers compute the matrix, keep it and multiply with it.
+    Args:
+        kernel: Any kernel, or a function of (x1, x2). If it or `preprocess` has still to be fitted, a copy is fitted
+            on the columns' samples, as in k(new, train).
+        x1: The n1 samples of the rows.
+        x2: The n2 samples of the columns. Without them it is k(x1, x1), and only one triangle is computed.
+        preprocess: A transformer, such as `ZCA()`, that is applied to both.
+        store: A folder in which the matrix lives, so that the same call resumes it.
+        client: A Dask client or a scheduler's address, whose workers compute the matrix, keep it and multiply with it.
+        memory: The most that it may allocate, such as `"2GB"`. With no store, entries that do not fit are
+            computed again each time.
 
-    >>> from widelimit import Rbf
-    >>> (gram(Rbf(1.0), [[0.0], [1.0]]) @ [1, 1]).round(4)
-    array([1.6065, 1.6065])
+    Returns:
+        A matrix of shape (n1, n2).
+
+    Examples:
+        >>> import widelimit as wl
+        >>> (wl.gram(wl.Rbf(1.0), [[0.0], [1.0]]) @ [1, 1]).round(4)  # 1 + e^(−1/2)
+        array([1.6065, 1.6065])
     """
     wrapped = as_kernel(kernel)
     if preprocess is None:

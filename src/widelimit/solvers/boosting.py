@@ -29,9 +29,19 @@ class _Blocks(NamedTuple):
 class Boosting(Solver):
     """Each step splits the samples into fresh random blocks, fits each block to its residuals, and averages the fits.
 
-    Samples that fill no block sit the step out. A fixed `rate` adds that multiple of the average, as published; any
-    rate below 2 converges. By default the step is the one that leaves the least residual, over the average and the
-    recent steps. It stops when each target's relative residual is below `tol`, or after `steps`.
+    Args:
+        block_size: The samples in a block. Those that fill no block sit the step out. None chooses by size and memory.
+        steps: The most to take.
+        rate: A step adds this multiple of the average, as published, and any rate below 2 converges. By default it is
+            the step that leaves the least residual, over the average and the recent steps.
+        tol: It stops when each target's relative residual is below this.
+        seed: Of the blocks.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> K = [[2, 1, 0, 0], [1, 2, 1, 0], [0, 1, 2, 1], [0, 0, 1, 2]]
+        >>> wl.solve(K, [3, 4, 4, 3], solver=wl.Boosting(block_size=2)).coef.round(2)
+        array([1., 1., 1., 1.])
     """
 
     block_size: int | None = None

@@ -22,6 +22,11 @@ class Cholesky(Solver):
     """Factor K + λI in float64. If it is singular at the precision of K, warn and use the pseudo-inverse.
 
     With far fewer features than samples, it solves the primal problem instead.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> wl.solve([[2, 1], [1, 2]], [4, 4], ridge=1.0, solver=wl.Cholesky()).coef.round(6)
+        array([1., 1.])
     """
 
     def _solve(self, system: System, y: Array) -> Attempt:

@@ -21,8 +21,18 @@ _LARGEST_FACTORIZATION = 4096
 class ConjugateGradient(Solver):
     """Conjugate gradients on all targets at once, with one product with K per step.
 
-    It stops when each target's relative residual is below `tol`, or after `steps`. The preconditioner is a randomly
-    pivoted Cholesky factor of `rank` columns: 0 is none, and None chooses by size and memory.
+    Args:
+        tol: It stops when each target's relative residual is below this.
+        rank: The columns of the preconditioner, a randomly pivoted Cholesky factor. 0 is none, and None chooses by
+            size and memory.
+        steps: The most to take.
+        seed: Of the pivots.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> found = wl.solve([[2, 1], [1, 2]], [4, 5], solver=wl.ConjugateGradient(rank=0))
+        >>> found.coef.round(6), len(found.history)  # a step for each eigenvalue
+        (array([1., 2.]), 2)
     """
 
     tol: float = 1e-6

@@ -20,15 +20,21 @@ _LANCZOS_TOLERANCE = 1e-10
 
 @dataclass(frozen=True)
 class GradientFlow(Solver):
-    """α_t = A⁻¹(I − e^(−rate · time · A)) y with A = K + λI: gradient descent on ½‖f(X) − y‖², from f = 0.
+    """α = A⁻¹(I − e^(−rate · time · A)) y with A = K + λI: gradient descent on ½‖f(X) − y‖², from f = 0.
 
-    At infinite time it is the pseudo-inverse's solution. `method` is "eigh", "expm" (a block matrix exponential) or
-    "lanczos", which needs only products with K; "auto" chooses by size. `converged` means that α_t is accurate.
+    A solution is `converged` if it is that α accurately, whatever its residual.
 
-    >>> from widelimit import solve
-    >>> K = np.array([[2.0, 1.0], [1.0, 2.0]])
-    >>> (K @ solve(K, [1, 0], solver=GradientFlow(1.0)).coef).round(4)
-    array([0.7912, 0.159 ])
+    Args:
+        time: How long it trains. At infinite time it gives the pseudo-inverse's solution.
+        rate: The learning rate.
+        method: "eigh", "expm" (a block matrix exponential) or "lanczos", which needs only products with K. "auto"
+            chooses by size and memory.
+
+    Examples:
+        >>> import numpy as np, widelimit as wl
+        >>> K = np.array([[2.0, 1.0], [1.0, 2.0]])
+        >>> (K @ wl.solve(K, [1, 0], solver=wl.GradientFlow(1.0)).coef).round(4)  # (I − e^(−K)) y
+        array([0.7912, 0.159 ])
     """
 
     time: float = math.inf

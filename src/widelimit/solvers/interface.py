@@ -30,15 +30,31 @@ _TARGET_COPIES = 6  # arrays of the size of y that solving and judging hold, bes
 
 @dataclass(frozen=True, eq=False)
 class Solution:
-    """The coefficients α, with their evidence."""
+    """The coefficients that `solve` found, with their evidence.
 
-    coef: Array  # shaped like y
-    residual: float  # ‖(K + λI)α − y‖ / ‖y‖, from a product of its own
+    Attributes:
+        coef: α, shaped like y.
+        residual: ‖(K + λI)α − y‖ / ‖y‖, from a product of its own.
+        converged: Whether the solver met its tolerance, or no α could do better.
+        history: The residual after each step. A solver that takes no steps has one entry.
+        singular: Whether K + λI was found singular, so that α gives the pseudo-inverse's predictions.
+        solver: The one that gave α.
+        weights: The primal θ = Φᵀα if K was kept as features Φ, and otherwise None.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> found = wl.solve([[2, 1], [1, 2]], [4, 5])
+        >>> found.solver, found.converged, found.residual < 1e-12
+        (Cholesky(), True, True)
+    """
+
+    coef: Array
+    residual: float
     converged: bool
-    history: Array  # the residual after each step
-    singular: bool  # whether K + λI was found singular, so that α gives the pseudo-inverse's predictions
+    history: Array
+    singular: bool
     solver: Solver
-    weights: Array | None = None  # the primal θ = Φᵀα, if K was kept as features
+    weights: Array | None = None
     _log_det: float | None = field(default=None, repr=False)
 
 
@@ -52,13 +68,24 @@ def solve(
     memory: Memory = None,
     progress: Progress = None,
 ) -> Solution:
-    """α = (K + λI)⁻¹ y for a positive semidefinite array or Gram K of shape (n, n), and y of shape (n,) or (n, c).
+    """α = (K + λI)⁻¹ y.
 
-    With no `solver`, one is chosen by size and memory. `precision` is that of K's entries: a Gram knows its own, and
-    an array's is taken from its dtype. `memory` defaults to what a Gram's own budget leaves.
+    Args:
+        K: A positive semidefinite array or `Gram`, of shape (n, n).
+        y: The targets, of shape (n,) or (n, c).
+        ridge: λ, at least 0.
+        solver: A `Cholesky`, `ConjugateGradient`, `Boosting` or `GradientFlow`. None chooses by size and memory.
+        precision: That of K's entries. A `Gram` knows its own, and an array's is taken from its dtype.
+        memory: The most that the call may allocate, such as `"2GB"`. The default is what a `Gram`'s own budget leaves.
+        progress: True for a bar, or a function of (done, total).
 
-    >>> solve([[2, 1], [1, 2]], [3, 3]).coef.round(6)
-    array([1., 1.])
+    Returns:
+        α as `coef`, with its residual and whether it has converged.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> wl.solve([[2, 1], [1, 2]], [4, 5]).coef.round(6)
+        array([1., 2.])
     """
     targets, ridge = real_array("y", y), real_number("ridge", ridge, minimum=0)
     check_solver(solver)

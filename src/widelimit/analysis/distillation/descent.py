@@ -44,17 +44,35 @@ def distill(
     memory: Memory = None,
     progress: Progress = None,
 ) -> tuple[Array, Array]:
-    """`size` samples S and their targets y_S, which `steps` of Adam on ‖y − k(x, S) (k(S, S) + ridge · I)⁻¹ y_S‖² find.
+    """A few synthetic samples that stand in for a data set.
 
-    They are for `KernelRegressor(kernel, ridge=ridge, fit_intercept=False, preprocess=preprocess)`, with `preprocess`
-    fitted to x. Integers or text in `y` are classes, and y_S then has a column for each of `np.unique(y)`. A step sees
-    `batch` samples, and the first moves each value by `rate` of its spread. A run continues from its `checkpoint` file.
+    Adam moves the samples S and their targets Y to lower ‖y − k(x, S) (k(S, S) + ridge · I)⁻¹ Y‖². They are for
+    `KernelRegressor(kernel, ridge=ridge, fit_intercept=False, preprocess=preprocess)`, with `preprocess` fitted to x.
 
-    >>> from widelimit import Linear
-    >>> x = np.random.default_rng(0).normal(size=(100, 3))
-    >>> x_small, y_small = distill(Linear(), x, x @ [1.0, 2.0, 3.0], 1, steps=300)
-    >>> (x_small[0] * y_small / np.sum(x_small**2)).round(2)  # the weights of a fit to that one sample
-    array([1., 2., 3.])
+    Args:
+        kernel: One that has gradients: a `Kernel`, `Rbf` or `Linear`, or their sums, products and multiples.
+        x: The n samples, all of one shape.
+        y: Their targets, of shape (n,) or (n, c). Integers or text of shape (n,) are classes.
+        size: The number of samples to make.
+        steps: Of Adam.
+        ridge: That of the fit to the distilled samples.
+        seed: Of the start and of the batches.
+        preprocess: `ZCA()` or `Standardize()`. The result is in the units of `x` all the same.
+        batch: The samples that a step sees. The default is 1,024 rows of a table, or 64 other samples.
+        rate: The share of its spread by which the first step moves each value.
+        checkpoint: A file that keeps the state, so that the same call continues from it.
+        memory: The most that the call may allocate, such as `"2GB"`.
+        progress: True for a bar, or a function of (done, total).
+
+    Returns:
+        S and Y, shaped like `x` and `y` with `size` rows. For classes, Y has a column for each of `np.unique(y)`.
+
+    Examples:
+        >>> import numpy as np, widelimit as wl
+        >>> x = np.random.default_rng(0).normal(size=(100, 3))
+        >>> x_small, y_small = wl.distill(wl.Linear(), x, x @ [1.0, 2.0, 3.0], 1, steps=300)
+        >>> (x_small[0] * y_small / np.sum(x_small**2)).round(2)  # the weights of a fit to that one sample
+        array([1., 2., 3.])
     """
     from widelimit.analysis.distillation.loss import loss_slopes
 

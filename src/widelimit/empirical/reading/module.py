@@ -29,17 +29,26 @@ _TAKE_CIRCULAR_PADDING = {f"{kind}{axes}d" for kind in ("conv", "avg_pool", "max
 def from_torch(module: nn.Module, example: ModuleInputs, *, replace: bool = False, output: Output = None) -> Serial:
     """The network that `module` is, with each `w_std` and `b_std` from the spread of its weights.
 
-    `example` is a batch as the module takes it, and the network takes channels last. A layer with no limit, such as
-    max pooling or batch normalization, is an error that names it. With `replace` it becomes its nearest relative, and
-    one warning lists the changes. Dropout counts in training mode only. `output` is that of `empirical_ntk`.
-
     **The module's own NTK is that of `Kernel(net, parametrization="standard")`**, not of the default. Its LayerNorm
     gains and biases add terms that vanish relative to the width. A bias that is all 0 gets `b_std=1e-10`, since it is
     still trained.
 
-    >>> module = nn.Sequential(nn.Conv2d(3, 64, 3), nn.ReLU(), nn.Flatten(), nn.Linear(256, 10))
-    >>> [type(layer).__name__ for layer in from_torch(module, torch.ones(1, 3, 4, 4)).layers]
-    ['Conv', 'Relu', 'Flatten', 'Dense']
+    Args:
+        module: A PyTorch module. Its dropout counts in training mode only.
+        example: A batch as the module takes it.
+        replace: A layer with no limit, such as max pooling or batch normalization, is an error that names it. With
+            this it becomes its nearest relative, and one warning lists the changes.
+        output: Picks a tensor from what the module returns: a key, a position or a function.
+
+    Returns:
+        The network, which takes its channels last.
+
+    Examples:
+        >>> import torch, widelimit as wl
+        >>> from torch import nn
+        >>> module = nn.Sequential(nn.Conv2d(3, 64, 3), nn.ReLU(), nn.Flatten(), nn.Linear(256, 10))
+        >>> [type(layer).__name__ for layer in wl.from_torch(module, torch.ones(1, 3, 4, 4)).layers]
+        ['Conv', 'Relu', 'Flatten', 'Dense']
     """
     if not isinstance(replace, bool):
         raise WidelimitError(f"replace must be True or False, not {replace!r:.80}.")
