@@ -19,7 +19,7 @@ def public():
 
 
 def methods(kind):
-    for name, member in inspect.getmembers(kind, inspect.isroutine) if inspect.isclass(kind) else ():
+    for name, member in inspect.getmembers(kind, callable) if inspect.isclass(kind) else ():
         ours = str(getattr(member, "__module__", "")).startswith("widelimit")
         if ours and (name == "__call__" or not name.startswith("_")):
             yield member
