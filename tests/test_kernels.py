@@ -154,7 +154,7 @@ def test_bad_input_names_its_cause(kernel, inputs, message):
 
 
 def test_an_image_too_large_for_the_reference_engine_is_refused():
-    with pytest.raises(wl.ResourceError, match="smaller images"):
+    with pytest.raises(wl.ResourceError, match="smaller samples"):
         wl.Kernel(wl.myrtle(5), engine="reference")(np.ones((1, 512, 512, 1)))
 
 

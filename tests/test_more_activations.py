@@ -139,6 +139,7 @@ def test_a_growing_gaussian_has_a_limit_only_below_some_variance(engine):
         (lambda: wl.ABRelu(1, "2"), "ABRelu's b"),
         (lambda: wl.Kernel(wl.mlp(1, activation=wl.Exp()))([[1e3]]), "overflows"),
         (lambda: wl.Composed(wl.Linear(), wl.mlp(1, activation=wl.Elu())), "Elu has no closed form"),
+        (lambda: wl.Composed(wl.Linear(), wl.Elementwise(np.sin, np.cos)), "Elementwise has no closed form.* Use "),
     ],
 )
 def test_refusals(build, message):

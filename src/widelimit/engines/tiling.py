@@ -21,7 +21,7 @@ _WORTH_THREADS = 1 << 20  # entries to copy
 
 def tile_side(evaluator: Evaluator, result_bytes: int, memory: Memory, job: str) -> int:
     allowed, smallest = budget(memory), evaluator.working_bytes(1)
-    remedy = "Use fewer samples at a time" if result_bytes > smallest else "Use smaller images"
+    remedy = "Use fewer samples at a time" if result_bytes > smallest else "Use smaller samples"
     require(result_bytes + smallest, allowed, job, f"{remedy}, or allow more memory.")
     return largest_side(evaluator, evaluator.working_bytes, allowed - result_bytes)
 

@@ -22,7 +22,7 @@ from widelimit.kernels.algebra import CompoundKernel
 from widelimit.kernels.base import BaseKernel, KernelLike, digest
 from widelimit.kernels.feature_form import FeatureForm
 from widelimit.kernels.users import as_kernel
-from widelimit.networks.activations import own_values, refuse_own_activations
+from widelimit.networks.activations import own_values
 from widelimit.networks.containers import has_dropout
 from widelimit.networks.interface import integrated_name
 from widelimit.networks.layers import Layer, check_layer
@@ -60,9 +60,9 @@ class Composed(CompoundKernel):
         if not self._has_diagonal:
             raise WidelimitError("Composed needs the kernel to have a method diag(x), which returns each k(x, x).")
         check_layer("net", self.net)
-        refuse_own_activations(self.net, "Composed")
         if name := integrated_name(lower_head(self.net)):
-            raise ArchitectureError(f"{name} has no closed form, which Composed needs.")
+            remedy = "Use another activation, or one Kernel for the whole network."
+            raise ArchitectureError(f"{name} has no closed form, which Composed needs. {remedy}")
         one_of("kind", self.kind, ("ntk", "nngp"))
         if not any(isinstance(step, Affine) for step in walk(lower_head(self.net))) and self.kind == "ntk":
             remedy = f"Add one, or use {argument('kind', 'nngp')}."

@@ -64,10 +64,8 @@ class Container(Layer, init=False):
         Returns:
             A new network of the same form.
         """
-        width, old = (
-            whole_number("width", width),
-            [layer.width for layer in leaves(self) if isinstance(layer, Weighted)],
-        )
+        width = whole_number("width", width)
+        old = [layer.width for layer in leaves(self) if isinstance(layer, Weighted)]
         streams: list[int] = [0]  # for the input and each of those layers, the values that its output is joined to
         last, tied = self._follow_streams(0, streams), dict[int, list[int]]()
         for stream, one in zip(streams[1:], old, strict=True):

@@ -25,7 +25,7 @@ class Affine:
     b_var: float
     windows: Windows | None = None
     fan_in: float | None = None  # only under the standard parametrization, where it scales the weights' part of Θ
-    biases: int = 0  # 1 if there, the bias has a part too
+    biases: int = 0  # under that parametrization, 1 if it has a bias, which then adds 1 to Θ
 
     def apply(self, cov: Term, ntk: Term | None) -> tuple[Term, Term | None]:
         """The rule for Σ and Θ, once the engine has averaged both over the windows. Θ is None for the NNGP."""

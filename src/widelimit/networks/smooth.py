@@ -27,7 +27,7 @@ def _term_pairs() -> Iterator[tuple[float, int, int]]:
 class Sigmoid(Activation):
     """σ(z) = 1 / (1 + e^(−z)), the logistic function.
 
-    Its kernel rests on `Tanh`'s sum of six Erfs, and is within 2e-6 of the true one.
+    Its expectations rest on `Tanh`'s sum of six Erfs, and are within 2e-6 of the true ones, as a share of their norms.
 
     Examples:
         At the input 1, z is standard normal, and the NNGP is E σ(z)².
@@ -60,7 +60,7 @@ class Sigmoid(Activation):
 class Silu(Activation):
     """σ(z) = z / (1 + e^(−z)), also called swish.
 
-    Its kernel rests on `Tanh`'s sum of six Erfs, and is within 2e-6 of the true one.
+    Its expectations rest on `Tanh`'s sum of six Erfs, and are within 2e-6 of the true ones, as a share of their norms.
 
     Examples:
         At the input 1, z is standard normal, and the NNGP is E σ(z)².
@@ -103,7 +103,7 @@ class Silu(Activation):
 class Softplus(Activation):
     """σ(z) = log(1 + e^z).
 
-    Its kernel rests on `Tanh`'s sum of six Erfs, and is within 2e-6 of the true one.
+    Its expectations rest on `Tanh`'s sum of six Erfs, and are within 2e-6 of the true ones, as a share of their norms.
 
     Examples:
         At the input 1, z is standard normal, and the NNGP is E σ(z)².

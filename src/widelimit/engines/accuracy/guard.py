@@ -196,7 +196,7 @@ class Guard:
         if not self._integrated:  # the integration knows only float64
             yield from map(_finer, range(3))
         raise AccuracyError(
-            f"The network magnifies rounding error so much that the kernel of nearly parallel inputs cannot be "
+            "The network magnifies rounding error so much that the kernel of nearly parallel inputs cannot be "
             f"computed to {self.precision:.1g}. {_REMEDY}"
         )
 
