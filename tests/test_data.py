@@ -52,6 +52,13 @@ def test_subsample_is_seeded_and_keeps_proportions():
     assert np.array_equal(chosen, wl.subsample(y, 100, seed=3))
     assert not np.array_equal(chosen, wl.subsample(y, 100, seed=4))
     assert np.array_equal(wl.subsample(y, 5000), np.arange(1000))
+    assert np.array_equal(chosen, wl.subsample(y.astype(object)[:, None], 100, seed=3))
+
+
+@pytest.mark.parametrize(("y", "cause"), [(100, "a target for each sample"), (["a", None] * 5, "missing values")])
+def test_subsample_refuses_what_are_no_targets(y, cause):
+    with pytest.raises(wl.WidelimitError, match=cause):
+        wl.subsample(y, 4)
 
 
 @pytest.mark.parametrize("inside", ["", "data"])

@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from widelimit._util.checks import Array, whole_number
+from widelimit._util.errors import WidelimitError, explained
 
 
 def subsample(y: ArrayLike, limit: int, *, seed: int = 0, stratify: bool = True) -> Array:
@@ -26,9 +27,15 @@ def subsample(y: ArrayLike, limit: int, *, seed: int = 0, stratify: bool = True)
         ['cat', 'cat', 'dog']
     """
     labels, limit = np.asarray(y), whole_number("limit", limit)
+    if not labels.ndim:
+        raise WidelimitError(f"y must have a target for each sample, not be {y!r:.60}. Without any, pass np.zeros(n).")
     order = np.random.default_rng(whole_number("seed", seed, minimum=0)).permutation(len(labels))
     if not stratify or limit >= len(labels):
         return np.sort(order[:limit])
+    if labels.dtype == object:  # NumPy compares no rows of objects
+        cause = "y mixes text with numbers or missing values"
+        with explained(cause, "Make every class text.", TypeError, kind=WidelimitError):
+            labels = np.unique(labels, return_inverse=True)[1].reshape(labels.shape)
     _, classes, counts = np.unique(labels[order], return_inverse=True, return_counts=True, axis=0)
     quotas, remainders = np.divmod(counts * limit, len(labels))
     # The places left over go first to classes that have none, then by the largest remainder.
