@@ -21,7 +21,7 @@ from widelimit.auto.holding_out import checked_dependence
 from widelimit.data.duplicates import NEIGHBOURS, Duplicates, sketched
 from widelimit.data.request import Inputs
 from widelimit.data.tables.encoding import as_frame
-from widelimit.estimators.dependence import Dependence
+from widelimit.estimators.dependence import Dependence, dealt
 from widelimit.estimators.members import Member
 from widelimit.estimators.scores import best_sharpness
 from widelimit.matrices.samples import Samples
@@ -172,7 +172,7 @@ class _Job(NamedTuple):
 def _folds(dependence: Dependence, count: int, parts: int, seed: int) -> Array:
     """Each sample's. Groups are dealt out by size, and an order is cut into periods."""
     if dependence.groups is not None:
-        folds = np.argsort(-np.bincount(dependence.groups), kind="stable").argsort()[dependence.groups] % parts
+        folds = dealt(dependence.groups, parts)
     elif dependence.order is not None:
         folds = dependence.order * parts // (dependence.order.max() + 1)
     else:

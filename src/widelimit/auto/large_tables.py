@@ -35,25 +35,15 @@ def with_every_class(rows: Array, targets: Array, searched: int) -> Array:
 
 def on_all_rows(model: Any, search: TableSearch, rows: Array, found: Found, seed: int, progress: Progress) -> Found:
     """The kernel `model` has solved the first of the shuffled `rows`. Its members now take over its predictions."""
-    shown, hidden, scored = _held_back(search, rows, len(model.solved_rows_))
-    own = Member(
-        "", 1 - sum(member.share for member in found.members), tuple(lines(search.x.shape[1])), None, model.ridge_
-    )
-    members = [own] * (own.share > 1e-9) + search.relearned(found, shown)
-
     targets = model._targets_of_outputs()
     least, ranges = targets.min(axis=0), np.ptp(targets, axis=0)
     units = np.where(ranges, ranges, 1)
     targets = (targets - least) / units
+    shown, hidden, scored = _held_back(search, rows, len(model.solved_rows_))
+    members = _candidates(search, found, model.ridge_, shown)
     sizes = plan_sizes(len(rows), targets.shape[1], search.classifies, budget(model.memory))
     stages = TwoStages(model._training_set(), targets, search.weights, shown, hidden, scored, sizes, seed)
-    smaller = replace(stages, sizes=sizes.at_most(USUAL_CENTRES))  # only a refined map repays more
-    with tracked(progress, PASSES * len(rows) * len(members), "Rows") as advance:
-        # A refined map suits what the centres can learn, and squeezes the directions of the finer detail.
-        fits = [
-            stages.fitted(refined(stages, one), one, advance) if one.kernel else smaller.fitted(one, one, advance)
-            for one in members
-        ]
+    fits = _fitted(stages, members, progress)
 
     learned = ranges > 0 if search.classifies else slice(None)  # without classes of weight 0
     each, weights = np.stack([outputs[:, learned] for _, outputs in fits], axis=-1), search.weights[scored]
@@ -63,14 +53,36 @@ def on_all_rows(model: Any, search: TableSearch, rows: Array, found: Found, seed
     outputs, zeros = blind_average(*judged, search.dependence.taken(scored).clusters), np.zeros(len(scored))
     held_out, optimism = HeldOut(scored, outputs, weights, 0 * outputs, zeros, zeros), np.ones(1)
     if not search.classifies:
-        held_out = HeldOut(*(part[:_MOST_MISSES] for part in held_out))
-        variances = model._mean_and_spread(model.x_train_[held_out.rows], False, None, 0)[1]
-        missed = np.sqrt(held_out.weights @ np.square(held_out.outputs - targets[held_out.rows])) * units
-        expected = np.sqrt(held_out.weights @ (variances + model.noise_)) * model.scale_
-        optimism = missed / np.where(expected > 0, expected, 1)
-        held_out = held_out._replace(outputs=held_out.outputs * units + least, variances=variances)
+        held_out, optimism = _for_error_bars(model, held_out, targets, units, least)
     model.members_ = tuple(map(tuple, members))
     return found._replace(held_out=held_out, optimism=optimism, members=members)
+
+
+def _candidates(search: TableSearch, found: Found, ridge: float, shown: Array) -> list[Member]:
+    """The model's own kernel is one, if the search left it a share."""
+    own = Member("", 1 - sum(member.share for member in found.members), tuple(lines(search.x.shape[1])), None, ridge)
+    return [own] * (own.share > 1e-9) + search.relearned(found, shown)
+
+
+def _fitted(stages: TwoStages, members: list[Member], progress: Progress) -> list[tuple[Member, Array]]:
+    """Each with its outputs at the scored rows."""
+    smaller = replace(stages, sizes=stages.sizes.at_most(USUAL_CENTRES))  # only a refined map repays more
+    with tracked(progress, PASSES * (len(stages.shown) + len(stages.hidden)) * len(members), "Rows") as advance:
+        # A refined map suits what the centres can learn, and squeezes the directions of the finer detail.
+        return [
+            stages.fitted(refined(stages, one), one, advance) if one.kernel else smaller.fitted(one, one, advance)
+            for one in members
+        ]
+
+
+def _for_error_bars(model: Any, held_out: HeldOut, targets: Array, units: Array, least: Array) -> tuple[HeldOut, Array]:
+    """Some of the rows, in the data's own units and with their variances, and their error over the one expected."""
+    held_out = HeldOut(*(part[:_MOST_MISSES] for part in held_out))
+    variances = model._mean_and_spread(model.x_train_[held_out.rows], False, None, 0)[1]
+    missed = np.sqrt(held_out.weights @ np.square(held_out.outputs - targets[held_out.rows])) * units
+    expected = np.sqrt(held_out.weights @ (variances + model.noise_)) * model.scale_
+    optimism = missed / np.where(expected > 0, expected, 1)
+    return held_out._replace(outputs=held_out.outputs * units + least, variances=variances), optimism
 
 
 def plan_sizes(rows: int, targets: int, classifies: bool, memory: int) -> Sizes:

@@ -64,6 +64,14 @@ class Prepared(NamedTuple):
         self.estimator._fit(matrix, distinct._replace(dependence=dependence), progress)
 
 
+class _Encoded(NamedTuple):
+    x: Array  # numbers, or a backbone's pictures
+    is_final: bool  # it then gets no preprocessing, unless the user asks for some
+    encoding: TableEncoding | None = None
+    searches: bool = False  # whether a search will choose its kernel
+    token_columns: tuple[str, ...] = ()
+
+
 class AutoSettings(EstimatorWithClient):
     _classifies: bool
     flips = False
@@ -136,56 +144,75 @@ class AutoSettings(EstimatorWithClient):
         x = gathered(X, size, unequal=recipe.keeps_sizes) if self.backbone is None else as_pictures(X)
         targets = self._targets(given_target(self, y))
         recipe = recipe.for_graphs() if has_edges(x) else recipe
+        self._check_data(x, targets, recipe)
+        weights = sample_weights(sample_weight, len(targets))
+        encoded = self._encoded(x, targets, weights, recipe)
+        x, encoding, chosen = encoded.x, encoded.encoding, np.flatnonzero(weights)
+        chosen = chosen[subsample(targets[chosen], self.limit or len(x), seed=self.seed, stratify=self._classifies)]
+        shape = "any size" if None in x.shape else f"shape {x.shape[1:]}"
+        _log.info("Using %s of %s samples of %s.", f"{len(chosen):,}", f"{len(x):,}", shape)
+        if dependence := checked_dependence(groups, order, len(x), chosen):
+            _log.info("Holding out %s.", dependence)
+
+        table = TablePlan()
+        if encoding and encoded.searches:  # free text may yet be dropped
+            free = recipe.is_open and self.ridge == "auto" and self.solver is None
+            sizes = len(chosen), x.shape[1] - encoding.text_width, budget(self.memory)
+            table = plan_table(*sizes, free=free, ordered=dependence.order is not None)
+        count = table.searched_rows if table.is_large else len(chosen)
+        estimator, name, embedder = self._chosen_model(encoded, count, recipe)
+        tokens = encoded.token_columns
+        return Prepared(x, targets, weights, chosen, encoding, estimator, name, table, tokens, dependence, embedder)
+
+    def _check_data(self, x: Any, targets: Array, recipe: KernelRecipe) -> None:
+        """Against the targets and the settings."""
         if x.ndim and len(x) != len(targets):
             raise WidelimitError(f"X has {len(x):,} samples and y has {len(targets):,}. Give each sample one target.")
         if (self.flips or self._copies) and x.ndim < 3:
             option = argument("flips", True) if self.flips else argument("augment")
             raise WidelimitError(f"{option} is for classifying images. Leave it out.")
-        if (x.ndim == 2 or has_edges(x)) and (size or recipe.patches):
-            option = argument("size") if size else argument("patches", True)
+        if (x.ndim == 2 or has_edges(x)) and (self.size or recipe.patches):
+            option = argument("size") if self.size else argument("patches", True)
             raise WidelimitError(
                 f"{option} needs images, and {'these are graphs' if has_edges(x) else 'this is a table'}. Leave it out."
             )
-        if (tokens := x.ndim == 2 and recipe.embeds) and self.preprocess not in ("auto", "none"):
+        if x.ndim == 2 and recipe.embeds and self.preprocess not in ("auto", "none"):
             raise WidelimitError(f"Tokens cannot be preprocessed. Leave out {argument('preprocess')}.")
-        as_given = tokens or isinstance(x, SparseRows | Ragged)
-        searches = x.ndim == 2 and not as_given and self._may_search
-        encoding, weights = None, sample_weights(sample_weight, len(targets))
-        names = tuple(name for name in getattr(x, "columns", ()) if isinstance(name, str)) if tokens else ()
-        if as_given:
-            x = token_array(x)
-        elif searches or isinstance(x, pd.DataFrame) or (x.ndim == 2 and _needs_encoding(x)):
+
+    def _encoded(self, x: Any, targets: Array, weights: Array, recipe: KernelRecipe) -> _Encoded:
+        if x.ndim == 2 and recipe.embeds:
+            names = tuple(name for name in getattr(x, "columns", ()) if isinstance(name, str))
+            return _Encoded(token_array(x), is_final=True, token_columns=names)
+        if isinstance(x, SparseRows | Ragged):
+            return _Encoded(samples("X", x), is_final=True)
+        searches = x.ndim == 2 and self._may_search
+        if searches or isinstance(x, pd.DataFrame) or (x.ndim == 2 and _needs_encoding(x)):
             witnesses = targets if self._classifies else self._as_numbers(targets)
             encoding = TableEncoding.learn(
                 x, self._kept, weights, witnesses if self.preprocess == "auto" else None, tries_text=searches
             )
             x = samples("X", encoding.transform(x, warn=False))
-        elif self.backbone is None:
-            x = training_array(x, size, may_be_grey=recipe.convolves, shrink=recipe.convolves)
-        chosen = np.flatnonzero(weights)
-        chosen = chosen[subsample(targets[chosen], self.limit or len(x), seed=self.seed, stratify=self._classifies)]
-        _log.info("Using %s of %s samples of shape %s.", f"{len(chosen):,}", f"{len(x):,}", x.shape[1:])
-        if dependence := checked_dependence(groups, order, len(x), chosen):
-            _log.info("Holding out %s.", dependence)
+            return _Encoded(x, is_final=True, encoding=encoding, searches=searches)
+        if self.backbone is None:
+            x = training_array(x, checked_size(self.size), may_be_grey=recipe.convolves, shrink=recipe.convolves)
+        return _Encoded(x, is_final=False)
 
-        table = TablePlan()
-        if encoding and searches:  # free text may yet be dropped
-            free = recipe.is_open and self.ridge == "auto" and self.solver is None
-            sizes = len(chosen), x.shape[1] - encoding.text_width, budget(self.memory)
-            table = plan_table(*sizes, free=free, ordered=dependence.order is not None)
-        augmentation = Augmentation.asked(self.flips, self._copies, x)
+    def _chosen_model(self, encoded: _Encoded, count: int, recipe: KernelRecipe) -> tuple[Any, str, Embedder | None]:
+        """The estimator that is to solve `count` of the samples, its name, and what gives it its features."""
+        x, augmentation = encoded.x, Augmentation.asked(self.flips, self._copies, encoded.x)
         embedder = None if self.backbone is None else Embedder.asked(self.backbone, augmentation)
         freely = self.preprocess == self.engine == "auto"  # otherwise the user has an exact kernel in mind
-        count, room = table.searched_rows if table.is_large else len(chosen), budget(self.memory) if freely else None
+        room = budget(self.memory) if freely else None
         kernel, name, step, reason = recipe.choose(x, count, augmentation.pairs, room)
         if isinstance(kernel, Composed) and x.shape[-1] == 3 and self._classifies and not self.flips:
             _log.info("If mirroring keeps an image's class, %s gains a little, at no cost.", argument("flips", True))
         name = f"{embedder.backbone.name} under {name}" if embedder else name
-        step = self.preprocess if self.preprocess != "auto" else "none" if encoding or as_given else step
+        step = self.preprocess if self.preprocess != "auto" else "none" if encoded.is_final else step
         if reason:
             _log.info("%s", reason)
-        _log.info("Kernel: %s.", name if not searches else f"{name}, after a search" if reason else "by a search")
-        if not encoding or step != "none":
+        searched = f"{name}, after a search" if reason else "by a search"
+        _log.info("Kernel: %s.", searched if encoded.searches else name)
+        if not encoded.encoding or step != "none":
             _log.info("Preprocessing: %s.", step)
         if step == "zca":
             of_one_shape("X", x, "ZCA")
@@ -193,19 +220,7 @@ class AutoSettings(EstimatorWithClient):
         settings |= {"flips": self.flips, "augment": self._copies} if self._classifies and not embedder else {}
         estimator = (KernelClassifier if self._classifies else KernelRegressor)(kernel, **settings)
         estimator._factor_cache = self._factor_cache
-        return Prepared(
-            x,
-            targets,
-            weights,
-            chosen,
-            encoding,
-            estimator,
-            name,
-            table,
-            names,
-            dependence,
-            embedder,
-        )
+        return estimator, name, embedder
 
     def _suited(self, step: Step, x: Array, fitted: int) -> Step | None:
         """The preprocessing for the samples `x`, of which the model is `fitted` to so many."""

@@ -17,7 +17,7 @@ from scipy.optimize import lsq_linear
 from widelimit._util.checks import Array
 from widelimit._util.errors import ArchitectureError, ResourceError, WidelimitError
 from widelimit._util.progress import Callback
-from widelimit.estimators.likelihood import Factored, Observed
+from widelimit.estimators.likelihood import Observed, Solved
 from widelimit.kernels.base import BaseKernel
 
 _STRIDE, _STRIDES, _STRIDES_OF_WEIGHTS = math.log(4), 16, 4  # a factor in each layer soon reaches the slow routes
@@ -83,7 +83,7 @@ class Visit(NamedTuple):
     point: Array
     entries: Array
     unit: float
-    fit: Factored
+    fit: Solved
 
 
 @dataclass(frozen=True)

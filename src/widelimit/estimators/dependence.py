@@ -37,7 +37,7 @@ class Dependence:
 
     def splits(self, count: int) -> list[Fold]:
         """A few large folds of the `count` samples, each of which leaves some to fit."""
-        parts = np.arange(count) % _PARTS if self.groups is None else _dealt(self.groups)
+        parts = np.arange(count) % _PARTS if self.groups is None else dealt(self.groups, _PARTS)
         masks = [(parts == part, parts == part) for part in range(_PARTS)]
         if self.order is not None:
             latest = _latest(self.order)
@@ -66,10 +66,10 @@ class Dependence:
         return np.searchsorted(np.sort(self.order), self.order) * _PERIODS // len(self.order)
 
 
-def _dealt(groups: Array) -> Array:
+def dealt(groups: Array, parts: int) -> Array:
     """A part for each sample. The groups are dealt out by size, so that the parts are about equal."""
     _, numbers, sizes = np.unique(groups, return_inverse=True, return_counts=True)
-    return np.argsort(np.argsort(-sizes, kind="stable"))[numbers] % _PARTS
+    return np.argsort(np.argsort(-sizes, kind="stable"))[numbers] % parts
 
 
 def _latest(order: Array) -> Array:

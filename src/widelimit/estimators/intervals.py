@@ -1,7 +1,7 @@
 """Conformal intervals: a new sample is missed by as many standard deviations as the held-out ones were."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -11,7 +11,6 @@ from widelimit._util.errors import WidelimitError
 from widelimit.estimators.leave_one_out import LeaveOneOut
 from widelimit.estimators.regression import Distinct, Regression
 from widelimit.estimators.training_set import TrainingSet
-from widelimit.matrices.samples import Samples
 from widelimit.planning.fit import plan_kernel_search
 from widelimit.solvers.cholesky import Cholesky
 from widelimit.solvers.interface import solve_system
@@ -47,7 +46,8 @@ class LocalSize:
     intercept: Array
 
     def at(self, training: TrainingSet, x: Array) -> Array:
-        return np.maximum(_among(training, self.rows).outputs(x, self.coef, None) + self.intercept, _SMALLEST_SIZE)
+        near = training.of_others(training.samples.raw[self.rows])
+        return np.maximum(near.outputs(x, self.coef, None) + self.intercept, _SMALLEST_SIZE)
 
 
 @dataclass(frozen=True)
@@ -63,15 +63,13 @@ class Calibration:
             return cls(misses.sizes, misses.weights, None)
         used, others = np.split(np.random.default_rng(0).permutation(len(misses.rows)), [count])
         sizes, weights = np.minimum(_over_mean(misses.sizes), _LARGEST_MISS), misses.weights[used]
-        sizes, gram = _over_mean(sizes)[used], _among(training, misses.rows[used]).matrix().gram().compute()
+        sizes, rows = _over_mean(sizes)[used], misses.rows[used]
+        gram = training.of_others(training.samples.raw[rows]).matrix().gram().compute()
         regression = Regression(gram, weights, training.kernel.precision, centred=True)
         search = LeaveOneOut(regression, Distinct.of(np.arange(count), sizes, weights), True, count)
         ridge, mean = search.best_ridge(most_freedom=count / _SAMPLES_PER_FREEDOM), regression.mean(sizes)
         solution = solve_system(regression.system(ridge), regression.scaled(sizes - mean), [Cholesky()], None)
-        local, expected = (
-            LocalSize(misses.rows[used], *regression.model(solution.coef, mean)),
-            np.empty_like(misses.sizes),
-        )
+        local, expected = LocalSize(rows, *regression.model(solution.coef, mean)), np.empty_like(misses.sizes)
         expected[used] = np.maximum(search.predictions(ridge), _SMALLEST_SIZE)
         if len(others):
             expected[others] = local.at(training, training.samples.raw[misses.rows[others]])
@@ -95,8 +93,3 @@ class Calibration:
 def _over_mean(sizes: Array) -> Array:
     means = sizes.mean(axis=0)
     return sizes / np.where(means > 0, means, 1)
-
-
-def _among(training: TrainingSet, rows: Array) -> TrainingSet:
-    samples = Samples(training.samples.raw[rows], training.samples.step)
-    return replace(training, samples=samples, solved_samples=samples, store=None, features=None)

@@ -40,7 +40,7 @@ def of_fit(
     return float(_log_likelihood(np.log(misfits) + 2 * np.log(units[varies]), volume, len(targets) - gram.centred))
 
 
-class Factored(NamedTuple):
+class Solved(NamedTuple):
     log_likelihood: float
     factor: Array  # of A
     coef: Array  # Py / s
@@ -83,7 +83,7 @@ class Observed:
             volumes += np.log(totals[:, 0])
         return _log_likelihood(np.log(np.where(misfits > 0, misfits, np.inf)), volumes, self._freedom)
 
-    def factored(self, entries: Array, ridge: float) -> Factored | None:
+    def factored(self, entries: Array, ridge: float) -> Solved | None:
         """None if rounding leaves the matrix indefinite."""
         matrix = entries.copy().T  # in LAPACK's order
         matrix[np.diag_indices_from(matrix)] += ridge / self.weights
@@ -99,9 +99,9 @@ class Observed:
         if (misfits := np.sum(coef * self.y, axis=0)).min() <= 0:
             return None
         value = _log_likelihood(np.log(misfits), 2 * np.log(factor.diagonal()).sum() + math.log(total), self._freedom)
-        return Factored(float(value), factor, coef * np.sqrt(self._freedom / misfits), intercept)
+        return Solved(float(value), factor, coef * np.sqrt(self._freedom / misfits), intercept)
 
-    def slopes(self, at: Factored, ridge: float, changes: Iterable[Array]) -> tuple[Array, Array]:
+    def slopes(self, at: Solved, ridge: float, changes: Iterable[Array]) -> tuple[Array, Array]:
         """The gradient in the ridge's logarithm and along each change of K, and the curvature. It spoils the factor.
 
         The curvature is the average information (Gilmour et al. 1995), which needs no product of two matrices.

@@ -80,7 +80,7 @@ class Posterior:
         `weights` are the primal ones, if there are any.
         """
         if weights is None and not samples.is_series:
-            prior = samples.among(new) if joint else samples.diagonal(new)
+            prior = samples.prior(new) if joint else samples.diagonal(new)
             return self._from_entries(samples.matrix(new).gram(), prior, coef, progress)
         cross = self._cross(samples, new, progress)
         assert isinstance(cross, FeatureGram)

@@ -66,11 +66,17 @@ class TrainingSet:
         source = Source.of(kernel, rows, columns)
         return Matrix(source, self.store, self.cluster, self.memory, reused=new is None, known=self.features)
 
-    def among(self, new: Array) -> Array:
+    def of_others(self, x: Array) -> "TrainingSet":
+        """Other samples, under the same kernel and preprocessing. None of their entries is stored."""
+        samples = self._new(x)
+        return replace(
+            self, samples=samples, solved_kernel=self.kernel, solved_samples=samples, store=None, features=None
+        )
+
+    def prior(self, new: Array) -> Array:
         """k(new, new)."""
-        own = replace(self, solved_kernel=self.kernel, solved_samples=self._new(new), store=None, features=None)
         everything = np.arange(len(new))
-        return replace(own.matrix(), reused=False).gram()._block(everything, everything)
+        return replace(self.of_others(new).matrix(), reused=False).gram()._block(everything, everything)
 
     def tunable(self, flips: Augmentation) -> Tunable:
         """Its entries are computed on this machine, and are not stored. Doubled flips leave the mirror images out."""

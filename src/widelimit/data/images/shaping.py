@@ -67,7 +67,9 @@ def stacked(images: Iterable[Array], count: int, size: Size) -> Array:
     for at, image in enumerate(resized(image, size) for image in images):
         channels, dtype = max(image.shape[2], stack.shape[3]), np.result_type(image, stack)
         if at and {image.shape[2], stack.shape[3]} - {1, channels}:
-            raise WidelimitError(f"Image {at} has {image.shape[2]} channels, and earlier ones {stack.shape[3]}.")
+            raise WidelimitError(
+                f"Image {at} has {image.shape[2]} channels, and earlier ones {stack.shape[3]}. Give all the same ones."
+            )
         if (channels, dtype) != (stack.shape[3], stack.dtype):
             needed = count * math.prod(size) * channels * dtype.itemsize
             job = f"Holding {count:,} images of {size[0]}×{size[1]}"
