@@ -113,6 +113,18 @@ def test_the_named_remedy_cures(activation, w_std, b_std, verdict):
     assert wl.propagation(wl.mlp(25, activation=activation, w_std=remedy, b_std=b_std)).verdict == "healthy"
 
 
+@pytest.mark.parametrize("net", [wl.mlp(2, b_std=0), wl.mlp(12, activation=wl.Erf(), w_std=0.8, b_std=0.5)])
+def test_equal_samples_show_neither_a_collapse_nor_its_absence(net):
+    for row in X:  # their correlation rounds to 1, or to just below it
+        found = wl.propagation(net, [row, row])
+        assert found.verdict == "healthy"
+        assert "cannot show whether it tells inputs apart" in found.advice
+
+
+def test_parallel_samples_are_told_apart_by_a_bias():
+    assert wl.propagation(wl.mlp(2, b_std=1.0), [[1.0], [3.0]]).advice.endswith("and tells inputs apart.")
+
+
 def test_faults_that_no_edge_cures():
     exploded = wl.propagation(wl.mlp(20, activation=wl.Exp()))
     assert (exploded.verdict, np.isnan(exploded.variance[-1])) == ("explodes", True)

@@ -1,4 +1,5 @@
 import numpy as np
+import pandas as pd
 import pytest
 import scipy.sparse
 import torch
@@ -126,3 +127,13 @@ def test_it_beats_a_random_choice_of_digits():
 def test_bad_input(options, message):
     with pytest.raises(wl.WidelimitError, match=message):
         wl.select(**{"kernel": KERNEL, "pool": POOL, "count": 3} | options)
+
+
+@pytest.mark.parametrize("role", ["known", "toward"])
+def test_the_columns_of_data_frames_are_matched_by_name(role):
+    pool, other = (pd.DataFrame(x, columns=list("abcd")) for x in (POOL, KNOWN))
+    expected = by_definition(KERNEL(np.vstack([POOL, KNOWN])), 150, 3, **{role: range(150, 156)}, ridge=0.1)
+    for given in (other[list("dabc")], pd.DataFrame(KNOWN), KNOWN):
+        assert wl.select(KERNEL, pool, 3, **{role: given}, ridge=0.1).tolist() == expected
+    with pytest.raises(wl.WidelimitError, match=f"pool and {role} differ in the columns 'd', 'e'"):
+        wl.select(KERNEL, pool, 3, **{role: other.rename(columns={"d": "e"})})

@@ -20,6 +20,7 @@ from widelimit.networks.layers import Layer, check_layer
 from widelimit.networks.plan import Affine, Pointwise, Step, walk
 
 EXTREME = 1e4  # a factor by which the variance, the gain or the distance between inputs has changed too much
+_PARALLEL = 1e-12  # a correlation this close to 1 differs from it by rounding alone
 _MOST_ROWS = 30  # that are printed
 _FINDINGS = {
     "healthy": "The signal keeps its size, and tells inputs apart.",
@@ -29,6 +30,10 @@ _FINDINGS = {
     "chaotic": "The network is chaotic: it forgets which inputs were close, and gradients have a gain of {gain:.2g}.",
     "forgets": "The network forgets small changes to its input: gradients have a gain of {gain:.2g}.",
 }
+_UNTESTED = (
+    "The signal keeps its size. These samples do not differ in direction, so they cannot show whether it tells inputs "
+    "apart. Pass others, or leave x out."
+)
 _USUAL_REMEDIES = {
     "explodes": "Use a smaller w_std or fewer layers, or put a LayerNorm before each activation.",
     "collapses": "Use fewer layers or Residual blocks. A larger w_std or a smaller b_std may help too.",
@@ -155,14 +160,17 @@ def _judged(stages: Sequence[Stage], table: Array) -> tuple[str, str]:
         variance, gain = (row[-1] / np.nanprod(row[pools] / row[pools - 1]) for row in (variances, gains))
         relative_gain = gain * variances[0] / variance
     gap, least, most = 1 - correlations[-1], *sorted([variances[0], 1])
+    differ = correlations[0] < 1 - _PARALLEL
     symptoms = {
         "explodes": not variances[-1] < math.inf or variance > EXTREME * most,
-        "collapses": gap < min(1 / EXTREME, (1 - correlations[0]) / 100),
+        "collapses": differ and gap < min(1 / EXTREME, (1 - correlations[0]) / 100),
         "dies": variance < least / EXTREME or not variances[-1],
         "chaotic": relative_gain > EXTREME,
         "forgets": relative_gain < min(variances[0], 1) / EXTREME**2,
     }
     verdict = next((name for name, found in symptoms.items() if found), "healthy")
+    if verdict == "healthy" and not (differ or gap >= 1 / EXTREME):
+        return verdict, _UNTESTED
     last = variances[~np.isnan(variances)][-1]
     return verdict, _FINDINGS[verdict].format(variance=last, gap=max(gap, 1e-15), gain=gains[-1])
 
