@@ -43,7 +43,7 @@ def inner_product(f: Function, g: Function, x: "ModuleInputs | None" = None) -> 
     """
     first, second = _values("f", f, x), _values("g", g, x)
     if first.shape != second.shape:
-        raise WidelimitError(f"f has {first.shape} samples and outputs, and g has {second.shape}.")
+        raise WidelimitError(f"f has {first.shape} samples and outputs, and g has {second.shape}. They must agree.")
     return float(np.vdot(first, second) / len(first))
 
 

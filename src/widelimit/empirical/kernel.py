@@ -23,6 +23,11 @@ if TYPE_CHECKING:
 _SAMPLES_PER_DIAGONAL_BLOCK = 64
 
 
+def is_plain_array(x: object) -> bool:
+    """Whether a Gram takes it as it is."""
+    return is_sparse(plain(x)) or (isinstance(x, np.ndarray) and 2 <= x.ndim <= 4)
+
+
 class ModuleKernel(PublicKernel):
     """It holds a user's module, with a snapshot of its weights."""
 
@@ -111,7 +116,7 @@ class EmpiricalKernel(ModuleKernel):
 
     def _as_arrays(self, x1: Any, x2: Any) -> tuple[BaseKernel, Any, Any]:
         """A Gram takes plain arrays. For other inputs it gets their row numbers, and a kernel that looks them up."""
-        if all(x is None or is_sparse(plain(x)) or (isinstance(x, np.ndarray) and 2 <= x.ndim <= 4) for x in (x1, x2)):
+        if all(x is None or is_plain_array(x) for x in (x1, x2)):
             return self, x1, x2
         first, second = Batch.of("x1", plain(x1)), None if x2 is None or x2 is x1 else Batch.of("x2", plain(x2))
         columns = None if second is None else len(first) + np.arange(len(second))[:, None]

@@ -2,6 +2,7 @@
 
 import itertools
 import warnings
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -18,7 +19,7 @@ from widelimit.empirical.batches import Batch, ModuleInputs
 from widelimit.empirical.function import ModuleFunction, Output, Parameters, check_finite, differentiating
 from widelimit.empirical.jacobians import Jacobians, NotVectorizableError, contracted
 from widelimit.empirical.schedule import Job, Schedule, schedule
-from widelimit.empirical.survey import Survey
+from widelimit.empirical.survey import Survey, same_outputs
 
 _REDUCTIONS = ("mean", "trace", "full")
 _REMEDY = "Use fewer samples or outputs, or allow more memory."
@@ -95,9 +96,7 @@ def empirical_nngp(
     function, reduce = ModuleFunction.of(module, output, None), one_of("reduce", reduce, _REDUCTIONS)
     first = outputs_of(function, "x1", x1, memory)
     second = first if x2 is None else outputs_of(function, "x2", x2, memory)
-    outputs = first.shape[1]
-    if second.shape[1] != outputs:
-        raise WidelimitError(f"The module has {outputs:,} outputs for x1 and {second.shape[1]:,} for x2.")
+    outputs = same_outputs(first.shape[1], second.shape[1])
     size = 8 * len(first) * len(second) * (outputs**2 if reduce == "full" else 1) + first.nbytes + second.nbytes
     require(size, budget(memory), "This kernel", _REMEDY)
     if reduce == "full":
@@ -138,7 +137,7 @@ def tangent_kernel(
         job = Job((len(batches[0]), len(batches[-1])), x2 is None, reduce == "full")
 
         def attempt(*, vectorized: bool) -> Array:
-            survey = surveyed(function, batches, vectorized=vectorized, stacklevel=5)
+            survey = surveyed(function, batches, vectorized=vectorized, stacklevel=6)
             shape = (*job.counts, *[survey.outputs] * 2 * job.full)
             plan = schedule(
                 function, survey, job, vectorized, allowed_bytes(function, memory), 8 * int(np.prod(shape, dtype=float))
@@ -146,10 +145,14 @@ def tangent_kernel(
             result = _assembled(plan, batches[0], batches[-1], job, np.zeros(shape), progress)
             return np.divide(result, survey.outputs if reduce == "mean" else 1, out=result)
 
-        if all(batch.suits_vmap for batch in batches):
-            with suppress(NotVectorizableError):  # outside a handler, the failed attempt's memory is free again
-                return attempt(vectorized=True)
-        return attempt(vectorized=False)
+        return vectorized_if_possible(attempt, batches)
+
+
+def vectorized_if_possible(attempt: Callable[..., Array], batches: list[Batch]) -> Array:
+    if all(batch.suits_vmap for batch in batches):
+        with suppress(NotVectorizableError):  # outside a handler, the failed attempt's memory is free again
+            return attempt(vectorized=True)
+    return attempt(vectorized=False)
 
 
 def surveyed(function: ModuleFunction, batches: list[Batch], *, vectorized: bool, stacklevel: int) -> Survey:

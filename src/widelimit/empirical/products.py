@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 
@@ -25,7 +24,7 @@ from widelimit.empirical.function import (
     going_backward,
 )
 from widelimit.empirical.jacobians import NotVectorizableError
-from widelimit.empirical.matrices import LARGEST_FORWARD_PASS, allowed_bytes, surveyed
+from widelimit.empirical.matrices import LARGEST_FORWARD_PASS, allowed_bytes, surveyed, vectorized_if_possible
 
 _COPIES_OF_THE_WEIGHTS = 4  # the working copy, a pass's gradient, their sum, and its tangent
 
@@ -68,7 +67,7 @@ def ntk_product(
         first, second = batches[0], batches[-1]
 
         def attempt(*, vectorized: bool) -> Array:
-            survey = surveyed(function, batches, vectorized=vectorized, stacklevel=4)
+            survey = surveyed(function, batches, vectorized=vectorized, stacklevel=5)
             count, outputs = len(second), survey.outputs
             if len(vector) != count or (vector.ndim > 1 and math.prod(vector.shape[1:]) != outputs):
                 raise WidelimitError(
@@ -87,10 +86,7 @@ def ntk_product(
                 total += passes.product(first, second, np.outer(vector, np.arange(outputs) == at))[:, at]
             return total / outputs
 
-        if all(batch.suits_vmap for batch in batches):
-            with suppress(NotVectorizableError):
-                return attempt(vectorized=True)
-        return attempt(vectorized=False)
+        return vectorized_if_possible(attempt, batches)
 
 
 @dataclass(frozen=True)

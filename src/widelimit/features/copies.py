@@ -12,7 +12,7 @@ from widelimit._util.pytorch import Tensor, torch
 from widelimit.empirical.twin_layers import apply_fixed, attended, fixed_module, merged
 from widelimit.empirical.twin_maps import convolve, lowered, moved, patches
 from widelimit.features.devices import BATCH_GROWTH, on_best_device
-from widelimit.features.ensemble import Copies, Weighted, check_finite
+from widelimit.features.ensemble import Copies, WeightMatrix, check_finite
 from widelimit.networks.activations import Activation, Relu
 from widelimit.networks.containers import Container
 from widelimit.networks.convolutions import Conv, ConvLocal, ConvTranspose
@@ -57,7 +57,7 @@ def run_in_pytorch(copies: Copies, numbers: range, memory: int, x: Array, device
     return result
 
 
-def _step(layer: Layer, weighted: Iterator[Weighted], group: _Group) -> Step:
+def _step(layer: Layer, weighted: Iterator[WeightMatrix], group: _Group) -> Step:
     match layer:
         case Dense() | Conv():
             return _affine(next(weighted), *group)
@@ -93,7 +93,7 @@ def _by_copy(step: Step, x: Tensor) -> Tensor:
     return step(x.movedim(-2, 1).flatten(0, 1)).unflatten(0, (len(x), -1)).movedim(1, -2)
 
 
-def _drawn(spec: Weighted, copies: Copies, numbers: range, device: str) -> list[Tensor]:
+def _drawn(spec: WeightMatrix, copies: Copies, numbers: range, device: str) -> list[Tensor]:
     return [torch.from_numpy(part).to(device) for part in copies.weights(spec, numbers)]
 
 
@@ -109,7 +109,7 @@ def _attention(layer: Attention, projections: list[Step], x: Tensor) -> Tensor:
     return projections[2](attended(layer, keys, values).transpose(1, 2).unflatten(1, x.shape[1:-2]))
 
 
-def _affine(spec: Weighted, copies: Copies, numbers: range, device: str) -> Step:
+def _affine(spec: WeightMatrix, copies: Copies, numbers: range, device: str) -> Step:
     layer, area = spec.layer, [window.size for window in spec.windows]
     weight, bias = _drawn(spec, copies, numbers, device)
     drawn = weight.shape[1]

@@ -26,9 +26,9 @@ from widelimit.networks.layers import (
     Layer,
     LayerNorm,
     Positions,
+    Weighted,
     check_layer,
 )
-from widelimit.networks.layers import Weighted as WithWeights
 from widelimit.networks.lowering import Signal, after, entering, lower
 from widelimit.networks.plan import Join, Mask, Window, walk
 
@@ -40,8 +40,8 @@ _MOST_TOKENS = 1 << 24  # float32 holds them exactly
 _DRAWS_PER_STEP = 16  # of Philox's counter
 
 
-class Weighted(NamedTuple):
-    """A matrix of weights. Any other layer's are drawn as those of a Dense would be."""
+class WeightMatrix(NamedTuple):
+    """That of a Dense or a convolution. Any other layer's are drawn as those of a Dense would be."""
 
     layer: Dense | Conv | ConvTranspose
     number: int
@@ -55,12 +55,12 @@ class Copies:
     seed: int
     body: Serial  # one copy, up to its features
     input_shape: tuple[int, ...]
-    weighted: tuple[Weighted, ...]
+    weighted: tuple[WeightMatrix, ...]
     columns_per_copy: int
     parameters: int  # of one copy
     largest_values: int  # in any layer, for one sample
 
-    def weights(self, spec: Weighted, numbers: range) -> tuple[Array, Array]:
+    def weights(self, spec: WeightMatrix, numbers: range) -> tuple[Array, Array]:
         """Of one layer, scaled: (copies, drawn channels, fan_in), by tap and then by input channel, and the biases."""
         layer, fan_in = spec.layer, math.prod(window.size for window in spec.windows) * spec.channels
         drawn = layer.width // (1 + spec.paired)
@@ -116,7 +116,7 @@ def plain_copies(net: Layer, input_shape: tuple[int, ...], seed: int) -> Copies:
 
 
 def _copies(layers: list[Layer], input_shape: tuple[int, ...], seed: int, *, pairs: bool) -> Copies:
-    weighted: list[Weighted] = []
+    weighted: list[WeightMatrix] = []
     shapes, body = [input_shape], Serial(*layers)
     (columns,) = _follow(layers, input_shape, shapes, weighted)
     specs = tuple(spec._replace(paired=spec.paired and pairs) for spec in weighted)
@@ -127,7 +127,7 @@ def _copies(layers: list[Layer], input_shape: tuple[int, ...], seed: int, *, pai
 def build_ensemble(net: Layer, input_shape: tuple[int, ...], count: int, last_width: int, seed: int) -> Ensemble:
     lower(net, input_shape)
     layers = _flat(net)
-    mixing = [at for at, layer in enumerate(layers) if isinstance(layer, WithWeights)]
+    mixing = [at for at, layer in enumerate(layers) if isinstance(layer, Weighted)]
     # The last Dense is applied exactly, provided that the channels before it are random and so all alike.
     head = layers.pop() if len(mixing) > 1 and isinstance(layers[-1], Dense) else Dense(1)
     assert isinstance(head, Dense)
@@ -161,7 +161,7 @@ def _has_unlike_channels(copies: Copies) -> bool:
     return signal.uneven and (branched or Mask() in steps)
 
 
-def _follow(layers: list[Layer], shape: Shape, held: list[Shape], weighted: list[Weighted]) -> Shape:
+def _follow(layers: list[Layer], shape: Shape, held: list[Shape], weighted: list[WeightMatrix]) -> Shape:
     """The shape after them. `held` gets those of all the values on the way."""
     for at, layer in enumerate(layers):
         if isinstance(layer, Container):
@@ -172,16 +172,16 @@ def _follow(layers: list[Layer], shape: Shape, held: list[Shape], weighted: list
         if isinstance(layer, Dense | Conv | ConvTranspose):
             following = next((later for later in layers[at + 1 :] if not isinstance(later, LayerNorm)), None)
             paired = isinstance(following, Relu) and layer.width % 2 == 0
-            weighted.append(Weighted(layer, len(weighted), shape[-1], signal.windows, paired))
+            weighted.append(WeightMatrix(layer, len(weighted), shape[-1], signal.windows, paired))
         for matrix, inputs in _as_dense(layer, shape, signal):
-            weighted.append(Weighted(matrix, len(weighted), inputs, (), False))
+            weighted.append(WeightMatrix(matrix, len(weighted), inputs, (), False))
         held += [_inner_values(layer, shape, signal), signal.shape]
         shape = signal.shape
     return shape
 
 
 def _as_dense(layer: Layer, shape: Shape, signal: Signal) -> Iterable[tuple[Dense, int]]:
-    """The matrices of a layer that has no `Weighted` of its own, and their inputs."""
+    """The matrices of a layer that has no `WeightMatrix` of its own, and their inputs."""
     match layer:
         case Attention():
             return zip(layer._projections, (shape[-1], shape[-1], layer._inner_width), strict=True)

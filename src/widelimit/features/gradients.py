@@ -1,7 +1,6 @@
 """Columns from the gradients of a user's module."""
 
 import math
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -11,14 +10,14 @@ from widelimit._util.checks import Array, spans, whole_number
 from widelimit._util.lazy import lazy_property
 from widelimit._util.memory import require
 from widelimit._util.pytorch import nn, torch
-from widelimit._util.rows import ModuleRows, dense, is_dataset, is_sparse, plain
+from widelimit._util.rows import ModuleRows, dense, is_dataset
 from widelimit.empirical.batches import Batch
 from widelimit.empirical.datasets import Items
 from widelimit.empirical.function import ModuleFunction, Output, Parameters, check_finite, differentiating
 from widelimit.empirical.identity import description, digest, operations
-from widelimit.empirical.jacobians import Differentiator, Jacobians, NotVectorizableError
-from widelimit.empirical.kernel import ModuleKernel
-from widelimit.empirical.matrices import allowed_bytes, surveyed
+from widelimit.empirical.jacobians import Differentiator, Jacobians
+from widelimit.empirical.kernel import ModuleKernel, is_plain_array
+from widelimit.empirical.matrices import allowed_bytes, surveyed, vectorized_if_possible
 from widelimit.empirical.projection import Projection
 from widelimit.empirical.sample_parts import Parts
 from widelimit.empirical.survey import same_outputs
@@ -99,8 +98,7 @@ class GradientFeatures(ModuleKernel, FeatureKernel):
     def _as_arrays(self, x1: Any, x2: Any) -> tuple[BaseKernel, Any, Any]:
         """Arrays stay as they are, so that a store finds their features again whatever they are paired with."""
         given = [x for x in (x1, x2) if x is not None]
-        tabular = all(is_sparse(plain(x)) or (isinstance(x, np.ndarray) and 2 <= x.ndim <= 4) for x in given)
-        if tabular and x1.shape[1:] == given[-1].shape[1:]:
+        if all(map(is_plain_array, given)) and x1.shape[1:] == given[-1].shape[1:]:
             return self, x1, x2
         if x2 is None or x2 is x1:
             return self, self._bundled("x", x1), None
@@ -117,14 +115,9 @@ class GradientFeatures(ModuleKernel, FeatureKernel):
         with differentiating():
             function = self._function.runnable()
             for rows, inputs in self._bundled("x", x).groups():
-                result[rows] = self._of_batch(function, function.checked("x", inputs), memory)
+                batch = function.checked("x", inputs)
+                result[rows] = vectorized_if_possible(partial(self._projected, function, batch, memory), [batch])
         return result
-
-    def _of_batch(self, function: ModuleFunction, batch: Batch, memory: int) -> Array:
-        if batch.suits_vmap:
-            with suppress(NotVectorizableError):
-                return self._projected(function, batch, memory, vectorized=True)
-        return self._projected(function, batch, memory, vectorized=False)
 
     def _projected(self, function: ModuleFunction, batch: Batch, memory: int, *, vectorized: bool) -> Array:
         survey = surveyed(function, [batch], vectorized=vectorized, stacklevel=2)

@@ -77,7 +77,7 @@ class Gram:
             A float64 array of shape (n,).
         """
         if not self._symmetric:
-            raise WidelimitError("Only the Gram matrix of one set of samples has a diagonal.")
+            raise WidelimitError("Only the Gram matrix of one set of samples has a diagonal. Use gram(kernel, x).")
         return self._diagonal().copy()
 
     def block(self, rows: ArrayLike | slice, columns: ArrayLike | slice) -> Array:

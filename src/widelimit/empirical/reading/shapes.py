@@ -10,7 +10,7 @@ from torch import Tensor
 from widelimit.empirical.reading.calls import Call, Reader
 from widelimit.empirical.reading.flows import Flow
 from widelimit.empirical.reading.values import Value, renumbered
-from widelimit.empirical.reading.windows import first_of, setting
+from widelimit.empirical.reading.windows import TAKES_MAXIMUM, first_of, setting
 from widelimit.networks.pools import AvgPool, Flatten, GlobalAvgPool, GlobalSumPool, Select, SumPool
 
 _REARRANGING = (
@@ -80,7 +80,7 @@ def _reduced(call: Call, x: Value, dims: Any = None, keeps_dims: Any = False, *_
     if axes is None or axes & {0, len(x.spatial) + 1}:
         call.refuse("reduces over something other than whole axes of positions, which no layer does.")
     if "max" in call.name and axes:
-        call.change("takes a maximum, which has no kernel in closed form", "it takes the mean")
+        call.change(TAKES_MAXIMUM, "it takes the mean")
     sizes, flow = [length if axis in axes else 1 for axis, length in enumerate(x.spatial, 1)], x.flow
     if x.spatial and tuple(sizes) == x.spatial and (axes or len(dims) >= len(sizes)):
         flow = flow.then(GlobalSumPool() if call.name == "sum" else GlobalAvgPool())

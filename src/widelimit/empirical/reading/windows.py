@@ -11,7 +11,7 @@ from widelimit.empirical.reading.values import Ends, Value
 from widelimit.networks.convolutions import Size
 from widelimit.networks.pools import AvgPool, GlobalAvgPool, Resize, Select, SumPool
 
-_NO_LIMIT = "takes a maximum, which has no kernel in closed form"
+TAKES_MAXIMUM = "takes a maximum, which has no kernel in closed form"
 
 
 def image(call: Call, x: Value, axes: int) -> list[int]:
@@ -115,7 +115,7 @@ def _average(
 
 
 def _maximum(call: Call, x: Value, size: Any, stride: Any, padding: Any, dilation: Any, _: bool) -> Value:
-    call.change(_NO_LIMIT, "it takes the mean")
+    call.change(TAKES_MAXIMUM, "it takes the mean")
     axes = int(call.name[-2])
     spans = [(taps - 1) * gap + 1 for taps, gap in zip(per_axis(size, axes), per_axis(dilation, axes), strict=True)]
     return _pool(call, x, spans, stride or size, padding)
@@ -123,7 +123,7 @@ def _maximum(call: Call, x: Value, size: Any, stride: Any, padding: Any, dilatio
 
 def _adaptive(call: Call, x: Value, _: object) -> Value:
     if "max" in call.name:
-        call.change(_NO_LIMIT, "it takes the mean")
+        call.change(TAKES_MAXIMUM, "it takes the mean")
     shape = first_of(call.result).shape
     if shape == x.places.shape and not x.spatial:
         return x

@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 from widelimit._llvm.machine import host
 from widelimit._llvm.vectors import Format, Vec
 from widelimit._llvm.writer import Code, Index, Pointer
-from widelimit.features.ensemble import Copies, Weighted
+from widelimit.features.ensemble import Copies, WeightMatrix
 from widelimit.features.narrow.convolutions import Convolution, pointwise_windows, quickest
 from widelimit.features.narrow.maths import VectorMaths, reciprocal
 from widelimit.features.narrow.values import Buffer, Scratch, Shape, Values
@@ -41,7 +41,7 @@ _COMPILED = Affine | Scale | Pointwise | Normalize | Average | Resample | Collap
 class Placed(NamedTuple):
     """A layer's weights, and then its biases, in a copy's row of numbers."""
 
-    spec: Weighted
+    spec: WeightMatrix
     convolution: Convolution
     start: int
 
@@ -100,7 +100,7 @@ def forward_pass(copies: Copies) -> Forward:
 
 
 class _Writer:
-    def __init__(self, scratch: Scratch, plan: Plan, weighted: tuple[Weighted, ...], sums: int) -> None:
+    def __init__(self, scratch: Scratch, plan: Plan, weighted: tuple[WeightMatrix, ...], sums: int) -> None:
         self._scratch, self._plan, self._weighted, self._sums = scratch, plan, weighted, sums
         self.layers: list[Placed] = []
         self._padded_ahead: Buffer | None = None  # the input of the next layer with weights, if it is written already
