@@ -39,7 +39,7 @@ START_CLOCK = """label => {
 def redraw_times(tab, page, slider: Slider, moves: int) -> list[float]:
     """The slider goes up to its end and then down, a step at a time."""
     name, position, direction, times = f"#{page.path}-{slider.name}", slider.values.index(slider.start), 1, []
-    tab.focus(f"{name} [role=slider]")
+    tab.focus(name)
     for _ in range(moves):
         direction = direction if 0 <= position + direction < len(slider.values) else -direction
         position += direction

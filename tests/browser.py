@@ -4,7 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
 import pytest
 from playwright.sync_api import sync_playwright
@@ -51,8 +51,11 @@ def browser_for_tests():
 
 
 @contextmanager
-def watched_page(browser, home, viewport=LAPTOP):
-    """A tab that fails if the console shows an error, or if it asks for anything outside `home`, which is blocked."""
+def watched_page(browser, home, viewport=LAPTOP, expected=None):
+    """A tab that fails if the console shows an error, or if it asks for anything outside `home`, which is blocked.
+
+    An error that contains the text `expected` is let pass.
+    """
     page, problems = browser.new_page(viewport=viewport), []
 
     def refuse(route):
@@ -68,7 +71,7 @@ def watched_page(browser, home, viewport=LAPTOP):
         yield page
     finally:
         page.close()
-    assert not problems, problems
+    assert all(expected and expected in problem for problem in problems), problems
 
 
 def plotted(page):
@@ -79,6 +82,18 @@ def plotted(page):
 def buttons(page):
     """The names of those that Plotly shows over a plot."""
     return set(page.eval_on_selector_all(".modebar-btn", "all => all.map(button => button.dataset.title)"))
+
+
+def announced(page, *roles):
+    """The role, the name and the value's text of such elements, from the tree that screen readers get."""
+    found = []
+    for node in page.context.new_cdp_session(page).send("Accessibility.getFullAXTree")["nodes"]:
+        if (role := node.get("role", {}).get("value")) in roles:
+            text = next((one["value"]["value"] for one in node["properties"] if one["name"] == "valuetext"), "")
+            with suppress(UnicodeError):  # Chromium's protocol reads this one property's UTF-8 as Latin-1
+                text = text.encode("latin-1").decode()
+            found.append((role, node["name"]["value"], text))
+    return found
 
 
 def is_wider_than_its_window(page):

@@ -12,6 +12,7 @@ import pytest
 import torch
 from browser import (
     PHONE,
+    announced,
     browser_for_tests,
     buttons,
     explorer,
@@ -27,6 +28,12 @@ from typer.testing import CliRunner
 import widelimit as wl
 from widelimit.cli.app import app
 from widelimit.views.explorer import width
+from widelimit.views.explorer.app import PAGES
+
+WATCH_TITLES = """() => {
+    window.titles = [];
+    new MutationObserver(() => titles.push(document.title)).observe(document.querySelector("title"), {childList: true});
+}"""
 
 expect.set_options(timeout=60_000)
 browser = pytest.fixture(browser_for_tests, scope="module")
@@ -51,7 +58,7 @@ class Reader:
             """() => {
                 const plots = [...document.querySelectorAll(".js-plotly-plot")];
                 return plots.length && plots.every(plot => plot._fullData?.length && plot.data !== plot.seen)
-                    && !document.querySelector(".busy, .progress progress");
+                    && !document.querySelector(".busy");
             }""",
             timeout=60_000,
         )
@@ -59,7 +66,7 @@ class Reader:
 
     def slide(self, name, *keys, to):
         for key in keys:
-            self.tab.press(f"#{self.path}-{name} [role=slider]", key)
+            self.tab.press(f"#{self.path}-{name}", key)
             self.wait()
         expect(self.tab.locator(f"#{self.path}-{name}-value")).to_have_text(to)
         self.moved.add(f"{self.path}-{name}")
@@ -77,8 +84,17 @@ class Reader:
     def plots(self):
         return plotted(self.tab)
 
+    @property
+    def settings(self):
+        """As the controls show them."""
+        return self.tab.eval_on_selector_all(
+            ".slider b, .choice :checked", "all => all.map(one => one.value ?? one.textContent)"
+        )
+
     def assert_moved_every_control(self):
-        assert self.moved == set(self.tab.eval_on_selector_all("fieldset > div", "all => all.map(one => one.id)"))
+        assert self.moved == set(
+            self.tab.eval_on_selector_all(".choice > div, .slider input", "all => all.map(one => one.id)")
+        )
 
 
 @pytest.fixture
@@ -89,6 +105,10 @@ def tab(browser, address):
 
 def trace(plot, name):
     return {key: np.array(value) for key, value in next(one for one in plot if one["name"] == name).items()}
+
+
+def terms(tab):
+    return dict(zip(tab.locator("dt").all_inner_texts(), tab.locator("dd").all_inner_texts(), strict=True))
 
 
 def ridge_with_intercept(gram, cross, y, ridge):
@@ -150,22 +170,27 @@ def test_convexity(tab, address):
         descent = trace(surface, "gradient descent")
         assert_allclose(np.column_stack([descent["x"], descent["y"]]), path, atol=1e-10)
 
-    check(0.9, 1.05)
-    reader.slide("first", "Home", to="−2")
-    check(-2, 1.05)
-    reader.slide("second", "ArrowLeft", to="1")
-    check(-2, 1)
+    check(-1, 1.5)
+    path = tab.locator("#convexity-plot1 .trace .js-line[style*='stroke-width: 3px']").bounding_box()
+    assert min(path["width"], path["height"] / 3) > 40  # pixels: it opens far longer than the marks at its ends
+    reader.slide("theta1", "Home", to="−2")
+    check(-2, 1.5)
+    reader.slide("theta2", "ArrowLeft", to="1.45")
+    check(-2, 1.45)
     reader.assert_moved_every_control()
 
     # A drag asks for many redraws at once, and the last one must be the one that stays.
-    tab.hover("#convexity-first [role=slider]")
+    entries = tab.evaluate("history.length")
+    tab.hover("#convexity-theta1")
     tab.mouse.down()
     tab.mouse.move(1270, 300, steps=15)
     tab.mouse.up()
-    expect(tab.locator("#convexity-first-value")).to_have_text("2")
+    expect(tab.locator("#convexity-theta1-value")).to_have_text("2")
     tab.wait_for_function("document.querySelectorAll('.js-plotly-plot')[1]._fullData.at(-2).x[0] === 2")
     reader.wait()
-    check(2, 1)
+    check(2, 1.45)
+    expect(tab).to_have_url(f"{address}convexity?theta1=2&theta2=1.45")
+    assert tab.evaluate("history.length") == entries
 
     surface, mixed = reader.plots[1], -2 * np.mean(x * y)
     first, second = np.meshgrid(surface[0]["x"], surface[0]["y"])
@@ -206,6 +231,8 @@ def test_finite_against_infinite(tab, address):
         assert (
             f"is {np.linalg.norm(empirical['z'] - gram) / np.linalg.norm(gram):,.1%} from the limit" in reader.finding
         )
+        inside = np.mean(np.abs(drawn - expected.mean) <= 2 * expected.std)
+        assert float(reader.finding.partition("% of the points")[0]) == pytest.approx(100 * inside, abs=0.7)
         assert ("does not converge to this limit" in reader.finding) == (parametrization != "ntk")
 
     reader.slide("steps", *["ArrowLeft"] * 4, to="32")
@@ -219,8 +246,11 @@ def test_finite_against_infinite(tab, address):
     reader.choose("parametrization", "standard")
     check(wl.mlp(2, activation=wl.Gelu(), width=128, b_std=1), 32, "standard")
     reader.assert_moved_every_control()
+    offered = tab.locator("#width-parametrization label").all_inner_texts()
+    assert set(terms(tab)) >= {f"“{name.strip()}”" for name in offered}
+    assert "95% of the points" in terms(tab)["Inside the band"]
 
-    tab.press("#width-steps [role=slider]", "End")
+    tab.press("#width-steps", "End")
     expect(tab.locator(".progress")).to_contain_text("of 4,096 steps")
     first_seen = tab.inner_text(".progress")
     expect(tab.locator(".progress")).not_to_have_text(first_seen)
@@ -255,9 +285,16 @@ def test_modular_addition(tab, address):
             assert row[int(text[1:])] == pytest.approx(row.max(), abs=1e-5)
         assert (f"Of the {unseen} held-out pairs it gets 0 right" in reader.finding) == bool(unseen)
         assert ("it fails" in reader.finding) == bool(unseen)
+        for pair in np.flatnonzero(~seen)[:1]:
+            mark = np.ravel(answers["text"])[pair]
+            assert (
+                f"{mark} at a = {a[pair]}, b = {b[pair]} says that it answers {mark[1:]}, not {sums[pair]}."
+                in reader.finding
+            )
 
     ntk = wl.Kernel(wl.mlp(3), engine="reference")
     check(ntk, 7, 10)
+    assert "answers 6" in terms(tab)["✗6"]
     reader.slide("p", "ArrowRight", to="8")
     check(ntk, 8, 13)
     reader.choose("kernel", "NNGP")
@@ -297,36 +334,129 @@ def test_solvers(tab, address):
     check(False, 0, 16)
     reader.slide("block_size", "ArrowLeft", to="8")
     check(False, 0, 8)
-    reader.choose("singular", "singular")
+    reader.choose("system", "singular")
     check(True, 0, 8)
     reader.slide("ridge", "ArrowRight", "ArrowRight", to="0.01")
     check(True, 0.01, 8)
     reader.assert_moved_every_control()
 
 
-def test_a_slow_redraw_shows_a_bar(tab, address):
+def test_a_slow_redraw_shows_a_bar_and_the_label_does_not_wait_for_it(tab, address):
     reader, held = Reader(tab, address, "ridge"), []
-    tab.route("**/_dash-update-component*", lambda route: held.append(route))
-    expect(tab.locator(".waiting")).to_be_hidden()
-    tab.press("#ridge-sigma [role=slider]", "ArrowRight")
-    expect(tab.locator(".waiting progress")).to_be_visible()
+    tab.route("**/_drawing*", lambda route: held.append(route), times=1)
+    expect(tab.locator(".progress")).to_be_hidden()
+    tab.press("#ridge-sigma", "ArrowRight")
+    expect(tab.get_by_role("progressbar", name="Computing…")).to_be_visible()
+    tab.press("#ridge-sigma", "ArrowRight")
+    expect(tab.locator("#ridge-sigma-value")).to_have_text("0.5")
+    assert announced(tab, "slider") == [("slider", "σ", "0.5"), ("slider", "λ", "0.05")]
     held[0].continue_()
     reader.wait()
-    expect(tab.locator(".waiting")).to_be_hidden()
+    expect(tab.locator(".progress")).to_be_hidden()
 
 
-def test_every_page_is_linked_and_fits_a_phone(browser, address):
+def test_the_address_keeps_the_settings(tab, address):
+    reader = Reader(tab, address, "ridge", at="ridge?kind=NTK&sigma=1.5&ridge=0.0002")
+    assert reader.settings == ["NTK", "1.5", "0.0002"]
+    reader.slide("ridge", "ArrowRight", to="0.0005")
+    reader.choose("kind", "RBF")
+    expect(tab).to_have_url(link := f"{address}ridge?kind=RBF&sigma=1.5&ridge=0.0005")
+    x, _ = wl.datasets.noisy_sine()
+
+    def check(sigma, ridge):
+        reader.wait()
+        assert reader.settings == ["RBF", sigma, ridge]
+        assert_allclose(reader.plots[1][0]["z"], np.exp(-((x - x.T) ** 2) / (2 * float(sigma) ** 2)), atol=1e-12)
+
+    tab.reload()
+    check("1.5", "0.0005")
+    tab.get_by_role("link", name="Kernel ridge").click()  # the same page, at its start
+    check("0.4", "0.05")
+    tab.go_back()
+    check("1.5", "0.0005")
+    tab.get_by_role("link", name="Modular addition").click()
+    reader.wait()
+    tab.press("#addition-p", "Home")
+    expect(tab).to_have_url(f"{address}addition?kernel=NTK&p=3&percent=20")
+    reader.wait()
+    tab.go_back()
+    check("1.5", "0.0005")
+    assert (tab.url, tab.title()) == (link, "Kernel ridge regression · widelimit")
+    tab.go_forward()
+    reader.wait()
+    assert (reader.settings, len(reader.plots[1][0]["z"])) == (["NTK", "3", "20"], 3)
+
+
+def test_a_hand_edited_address_gives_the_nearest_setting_or_else_the_start(tab, address):
+    markup = "<img src=x onerror=alert(1)>"
+    reader = Reader(tab, address, "width", at=f"width/?width=1e9&steps=5&depth={markup}&activation=relu&page=ridge&x")
+    assert reader.settings == ["256", "4", "1", "ReLU", "ntk"]
+    expect(tab).to_have_url(f"{address}width/?width=256&steps=4&depth=1&activation=ReLU&parametrization=ntk")
+    assert "onerror" not in tab.content()
+
+
+def test_every_setting_reads_back_from_an_address_and_nonsense_gives_the_start():
+    for page in PAGES:
+        for control, start in page.settings({}):
+            assert [control.option(text) for text in control.options] == list(control.options)
+            assert {control.option(text) for text in ("nan", "inf", "-1e999", "99999", "-3", "1,5", "\0")} == {start}
+
+
+def test_a_document_arrives_with_its_title_and_an_unknown_address_says_so(browser, address):
+    opener = build_opener(ProxyHandler({}))
+    for path, page in {"": PAGES[0], **{page.path: page for page in PAGES}}.items():
+        with opener.open(address + path) as response:
+            assert f"<title>{page.title} · widelimit</title>" in response.read().decode()
+    with watched_page(browser, address, expected="status of 404") as tab:
+        assert tab.goto(f"{address}ridge/<img src=x onerror=alert(1)>").status == 404
+        expect(tab.locator("h1")).to_have_text("No such page")
+        assert tab.title() == "No such page · widelimit"
+        tab.get_by_role("link", name="Solvers").click()
+        expect(tab.locator(".finding")).to_contain_text("Conjugate gradients")
+
+
+def test_a_failed_request_says_so_and_the_page_recovers(browser, address):
+    with watched_page(browser, address, expected="Failed to load resource") as tab:
+        reader, alert = Reader(tab, address, "ridge"), tab.get_by_role("alert")
+        before = reader.finding
+        tab.route("**/_drawing*", lambda route: route.fulfill(status=500))
+        tab.press("#ridge-sigma", "End")
+        expect(alert).to_contain_text("error 500")
+        expect(tab.locator(".finding")).to_be_hidden()  # it is of the old settings
+        expect(tab.get_by_text("Computing…")).to_be_hidden()
+        tab.unroute("**/_drawing*")
+        reader.wait()
+        assert reader.finding != before
+        expect(alert).to_be_empty()
+
+        tab.context.set_offline(True)
+        tab.get_by_role("link", name="Solvers").click()
+        expect(alert).to_contain_text("does not answer")
+        tab.context.set_offline(False)
+        expect(tab.locator(".finding")).to_contain_text("Conjugate gradients")
+        expect(alert).to_be_empty()
+
+
+def test_every_page_is_linked_titled_announced_and_fits_a_phone(browser, address):
     with watched_page(browser, address, PHONE) as tab:
-        reader = Reader(tab, address, "solvers")
+        reader, titles = Reader(tab, address, "solvers"), []
+        tab.evaluate(WATCH_TITLES)
         for number, plots in enumerate([2, 2, 3, 4, 2]):
             tab.locator("nav a").nth(number).click()
-            expect(tab.locator("nav a").nth(number)).to_have_class("current")
+            expect(tab.locator("nav a").nth(number)).to_have_attribute("aria-current", "page")
             reader.wait()
             expect(tab.locator(".formulas svg").first).to_be_visible()
             expect(tab.locator(".xtitle")).to_have_count(plots)
             expect(tab.locator(".ytitle")).to_have_count(plots)
             assert buttons(tab) == {"Download plot as a PNG", "Zoom", "Pan", "Reset axes"}
             assert not is_wider_than_its_window(tab)
+            titles.append(f"{tab.inner_text('h1')} · widelimit")
+            controls = announced(tab, "slider", "listbox", "radio")
+            assert all(name for _, name, _ in controls)
+            labels = [text.strip() for text in tab.locator(".slider").all_inner_texts()]
+            assert [f"{name} = {value}" for role, name, value in controls if role == "slider"] == labels
+        assert tab.evaluate("titles") == titles
+        assert len(set(titles)) == 5
 
 
 def test_without_pytorch_two_pages_say_so_and_the_others_work(browser):
@@ -335,9 +465,9 @@ def test_without_pytorch_two_pages_say_so_and_the_others_work(browser):
         assert reader.finding
         for path in ("convexity", "addition", "width", "solvers"):  # by the links, since a load takes seconds
             tab.click(f"nav a[href='/{path}']")
-            expect(tab.locator("nav a.current")).to_have_attribute("href", f"/{path}")
+            expect(tab.locator("nav a[aria-current=page]")).to_have_attribute("href", f"/{path}")
             if path in ("convexity", "width"):
-                expect(tab.get_by_role("alert")).to_contain_text('pip install ".[torch]"')
+                expect(tab.locator("#page").get_by_role("alert")).to_contain_text('pip install ".[torch]"')
             else:
                 reader.wait()
                 assert reader.finding

@@ -36,7 +36,11 @@ def draw(kernel: wl.Kernel | wl.Rbf, p: int, percent: int) -> Drawing:
     for two_valued in figures[:2]:
         two_valued.data[0].showscale = False
     figures[3].data[0].update(zmin=min(support.min(), 0), zmax=max(support.max(), 1))
-    return Drawing(figures, _finding(right[seen], right[held_out], p))
+    finding = _finding(right[seen], right[held_out], p)
+    for pair in np.flatnonzero(~right)[:1]:
+        a, b = divmod(pair, p)
+        finding += f" The mark {marked[pair]} at a = {a}, b = {b} says that it answers {answers[pair]}, not {y[pair]}."
+    return Drawing(figures, finding)
 
 
 def _finding(seen: Array, unseen: Array, p: int) -> str:
@@ -57,7 +61,6 @@ PAGE = Page(
         "A pair (a, b) is two one-hot vectors side by side, and its class is the sum modulo p. With none held out, the "
         "p² pairs each have mass 1/p². The kernel sees only whether two pairs share a or share b, and pairs that share "
         "just one never have the same sum. So a held-out pair's most similar training pairs all vote for wrong answers."
-        " Of answers that tie, the smallest is shown."
     ),
     formulas=[
         r"x = (e_a, e_b) \in \mathbb{R}^{2p}",
@@ -74,7 +77,15 @@ PAGE = Page(
         "The one-hot inputs: dark is 1",
         "The empirical distribution: dark is 1/N, light is held out",
         "The kernel matrix",
-        "The answers on held-out pairs, right (✓) or wrong (✗)",
+        "The model’s answers on held-out pairs, right (✓) or wrong (✗)",
     ],
     draw=draw,
+    terms={
+        "✗6": (
+            "The model answers 6 for the pair in that row a and column b, which is wrong. ✓6 would be a right answer. "
+            "The answer is the sum with the largest output, and the smallest of those that tie."
+        ),
+        "No mark": "A training pair that the model gets right.",
+        "A cell’s colour": "The model’s output for the true sum. Training asks for 1 there, and 0 for every other sum.",
+    },
 )

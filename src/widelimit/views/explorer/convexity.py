@@ -43,9 +43,9 @@ def _descent(start: tuple[float, float], x: Array, y: Array) -> Array:
     return torch.stack(path).numpy()
 
 
-def draw(first: float, second: float) -> Drawing:
+def draw(theta1: float, theta2: float) -> Drawing:
     (x, y), (losses, hessian) = wl.datasets.tanh_neuron(), _landscape()
-    path = _descent((first, second), x, y)
+    path = _descent((theta1, theta2), x, y)
     now, later = (wl.function_space.realization(_neuron, theta) for theta in path[[0, -1]])
     functions = curves({"the network at θ": now, f"after {_STEPS} steps": later}, x, y)
     functions.layout.yaxis.range = (-2.1, 2.1)
@@ -75,7 +75,8 @@ PAGE = Page(
         r"\nabla^2 L(0) = \begin{bmatrix} 0 & H \\ H & 0 \end{bmatrix}",
         r"H = -\tfrac2N \sum\nolimits_i x_i y_i",
     ],
-    controls=[Slider("first", "θ₁", _POSITIONS, 0.9), Slider("second", "θ₂", _POSITIONS, 1.05)],
+    # From this start the path runs down to the saddle, and turns there towards a minimum.
+    controls=[Slider("theta1", "θ₁", _POSITIONS, -1), Slider("theta2", "θ₂", _POSITIONS, 1.5)],
     headings=["The function", "The loss over the parameters"],
     draw=draw,
     needs_torch=True,

@@ -26,7 +26,8 @@ def _problem(singular: bool) -> tuple[Array, Array]:
     return wl.Kernel(wl.mlp(2), engine="reference")(x), y
 
 
-def draw(singular: bool, ridge: float, block_size: int) -> Drawing:
+def draw(system: str, ridge: float, block_size: int) -> Drawing:
+    singular = system == "singular"
     gram, y = _problem(singular)
     rate = 1 / (np.linalg.norm(gram, 2) + ridge)
     with warnings.catch_warnings():
@@ -79,7 +80,7 @@ PAGE = Page(
         r"\text{residual} = \|(K + \lambda I)\, \alpha - y\| \,/\, \|y\|",
     ],
     controls=[
-        Choice("singular", "K", {"regular": False, "singular": True}),
+        Choice("system", "K", {name: name for name in ("regular", "singular")}),
         Slider("ridge", "λ", (0, 0.001, 0.01, 0.1, 1, 10), 0),
         Slider("block_size", "block size", (2, 4, 8, 16, 32), 16),
     ],

@@ -20,6 +20,16 @@ _KEPT_STEPS = (0, *(2**power for power in range(13)))
 _DIVERGED = 1e3
 _SAMPLES = 12
 _SECONDS_PER_CALL = 0.4
+_PARAMETRIZATIONS = {
+    "ntk": "Weights and biases start as N(0, 1), and a layer of n inputs multiplies its weights by a factor ∝ 1/√n.",
+    "standard": (
+        "The same networks at the start, but that factor is part of the weights. So the gradients, and the kernel, "
+        "grow with the width."
+    ),
+    "lecun": "No factor. Weights start as N(0, 1/n), and biases at 0.",
+    "he": "No factor. Weights start as N(0, 2/n), and biases at 0.",
+    "torch": "PyTorch’s default. No factor, and weights and biases start uniform within ±1/√n.",
+}
 
 
 class _Moment(NamedTuple):
@@ -85,8 +95,13 @@ def draw(width: int, steps: int, depth: int, activation: Layer, parametrization:
 
     (x, y), (outputs, empirical) = wl.datasets.noisy_sine(_SAMPLES), ensemble.moments[steps]
     networks = [partial(np.interp, xp=plotted_grid(x), fp=values) for values in outputs.values()]
-    functions = training(wl.Dynamics(net, x, y, rate=ensemble.limit_rate), x, y, steps, networks=networks)
+    dynamics = wl.Dynamics(net, x, y, rate=ensemble.limit_rate)
+    functions = training(dynamics, x, y, steps, networks=networks)
     limit, findings = wl.Kernel(net, engine="reference")(x), []
+    if outputs:
+        band = dynamics.predict(plotted_grid(x)[:, None], steps)
+        inside = np.mean([np.abs(values - band.mean) <= 2 * band.std for values in outputs.values()])
+        findings.append(f"{inside:.0%} of the points on the networks’ curves lie inside the band.")
     if len(outputs) < _NETWORKS:
         findings.append(f"{_NETWORKS - len(outputs)} of the {_NETWORKS} networks diverged, and are not drawn.")
     limits = None
@@ -116,7 +131,7 @@ PAGE = Page(
         f"Here {_NETWORKS} networks are really trained, by t steps of gradient descent at rate η on ½‖f(X) − y‖². "
         "The mean and the band come from the infinite network's kernels alone, with no training. As the width grows, "
         "the empirical NTK approaches its limit Θ and stops moving, and the networks become draws from the band. Only "
-        "the parametrization “ntk” converges to that limit."
+        "the parametrization “ntk” converges to that limit. The terms are explained under the plots."
     ),
     formulas=[
         r"\bar f_t(z) = \Theta(z, X)\, \Theta^{-1} (I - e^{-\eta t \Theta})\, y",
@@ -127,11 +142,19 @@ PAGE = Page(
         Slider("steps", "time t", _KEPT_STEPS, 512),
         Choice("depth", "hidden layers", {"1": 1, "2": 2, "3": 3}),
         Choice("activation", "activation", {"erf": wl.Erf(), "ReLU": wl.Relu(), "GELU": wl.Gelu(), "sin": wl.Sin()}),
-        Choice(
-            "parametrization", "parametrization", {name: name for name in ("ntk", "standard", "lecun", "he", "torch")}
-        ),
+        Choice("parametrization", "parametrization", {name: name for name in _PARAMETRIZATIONS}),
     ],
     headings=["Trained networks, and the prediction", "The empirical NTK of one of them, at time t", "Its limit Θ"],
     draw=draw,
+    terms={
+        "Inside the band": (
+            "The band is the mean ± 2 standard deviations of infinitely wide networks, over their random starts. On "
+            f"average it holds 95% of the points on their curves. The share of just {_NETWORKS} networks can be well "
+            "above or below that, since a curve that leaves the band stays out for a stretch. Narrow networks stray "
+            "more, above all where training has made the band thin."
+        ),
+        "Parametrization": "How the weights start, and where their scale is kept. It changes what a step does.",
+        **{f"“{name}”": meaning for name, meaning in _PARAMETRIZATIONS.items()},
+    },
     needs_torch=True,
 )

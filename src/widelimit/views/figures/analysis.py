@@ -32,9 +32,22 @@ class _Panel(NamedTuple):
 
 
 def spectrum(spectra: Spectrum | Mapping[str, Spectrum], *, ridge: float = 0.0) -> "theme.Figure":
-    """The eigenvalues of a `Spectrum`, or of a dictionary of them.
+    """The eigenvalues of a kernel matrix, from the largest down to those that rounding hides.
 
-    With targets, also the share of ‖y‖² along the first n eigenvectors, and the learning curve at `ridge`.
+    With targets, also the share of ‖y‖² along the first n eigenvectors, and the learning curve.
+
+    Args:
+        spectra: What `wl.spectrum` returns, or a dictionary of such by name.
+        ridge: That of the learning curve.
+
+    Returns:
+        A Plotly figure, with three panels if every spectrum has targets, and else with one.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> figure = wl.plot.spectrum(wl.spectrum([[2.0, 1.0], [1.0, 2.0]]))
+        >>> figure.data[0].y.round(6).tolist()
+        [3.0, 1.0]
     """
     given, ridge = _results("spectra", spectra, Spectrum, "spectrum"), real_number("ridge", ridge, minimum=0)
     found = given.values()
@@ -60,7 +73,19 @@ def _learning_curve(found: Spectrum, ridge: float) -> tuple[Array, Array]:
 def propagation(results: Propagation | Mapping[str, Propagation]) -> "theme.Figure":
     """The variance, the correlation and the gradient's gain after each layer with weights.
 
-    `results` is a `Propagation`, or a dictionary of them.
+    Args:
+        results: What `wl.propagation` returns, or a dictionary of such by name.
+
+    Returns:
+        A Plotly figure of three panels. A single result has its advice on top.
+
+    Examples:
+        Each linear layer multiplies the variance by `w_std`².
+
+        >>> import widelimit as wl
+        >>> net = wl.Serial(wl.Dense(8, w_std=2.0, b_std=0.0), wl.Dense(1, w_std=2.0, b_std=0.0))
+        >>> wl.plot.propagation(wl.propagation(net)).data[0].y.round(6).tolist()
+        [1.0, 4.0, 16.0]
     """
     given = _results("results", results, Propagation, "propagation")
     found, panels = list(given.values()), []
@@ -102,9 +127,25 @@ def _stacked(names: list[str], panels: list[_Panel], x_axis: theme.Settings, not
 def selection(
     pool: ArrayLike, chosen: ArrayLike, *, known: ArrayLike | None = None, most: int = 2000
 ) -> "theme.Figure":
-    """The rows that `select` has `chosen`, among at `most` so many others. `known` is as it was given there.
+    """The samples that `wl.select` chose, among the others. The first 20 are numbered in their order.
 
     Samples of more than two values are drawn along the pool's first two principal components.
+
+    Args:
+        pool: Samples of one shape, as an array of shape (n, ...).
+        chosen: Row numbers of `pool`, as `wl.select` returns them.
+        known: The samples that had labels already, or their row numbers, as given to `wl.select`.
+        most: How many of the pool are drawn, at random with a fixed seed.
+
+    Returns:
+        A Plotly figure.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> pool = [[0.0], [1.0], [2.0], [3.0], [4.0]]
+        >>> figure = wl.plot.selection(pool, wl.select(wl.Rbf(2.0), pool, 2, known=[0]), known=[0])
+        >>> {trace.name: trace.x.tolist() for trace in figure.data[1:]}
+        {'known': [0.0], 'chosen': [4.0, 2.0]}
     """
     x, most = of_one_shape("pool", samples("pool", pool), "This figure"), whole_number("most", most)
     if (picks := row_numbers("chosen", chosen, len(x))) is None or not len(picks):

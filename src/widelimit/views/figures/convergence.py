@@ -23,12 +23,21 @@ _MOST_STEPS_ON_A_PLAIN_AXIS = 200
 
 
 def convergence(histories: History | Mapping[str, History], *, floor: float | None = None) -> "theme.Figure":
-    """The relative residual after each step of a solver. `floor` marks the least that any coefficients can reach.
+    """The relative residual after each step of a solver, on a logarithmic axis.
 
-    `histories` is a `Solution.history` or a model's `history_`, or rows of (step, residual), or a dictionary of them.
+    Args:
+        histories: A `Solution`, its `history` or a model's `history_` of shape (steps,), or rows of (step, residual)
+            of shape (n, 2). Or a dictionary of such by name.
+        floor: The least residual that any coefficients can reach, drawn as a dotted line.
 
-    >>> convergence({"halving": [0.5, 0.25, 0.125]}).data[0].x.tolist()
-    [1.0, 2.0, 3.0]
+    Returns:
+        A Plotly figure.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> line = wl.plot.convergence({"halving": [0.5, 0.25, 0.125]}).data[0]
+        >>> line.name, line.x.tolist(), line.y.tolist()
+        ('halving', [1.0, 2.0, 3.0], [0.5, 0.25, 0.125])
     """
     given: Mapping[str, History] = named("histories", histories, "solver")
     runs = {name: _steps_and_residuals(str(name), run) for name, run in given.items()}
@@ -61,7 +70,21 @@ def _steps_and_residuals(name: str, history: History) -> Array:
 
 
 def ridge_search(model: Model | Pipeline) -> "theme.Figure":
-    """The leave-one-out error at each ridge that a fitted model tried, and the ridge that it chose."""
+    """The leave-one-out error at each ridge that a model tried, and the ridge that it chose.
+
+    Args:
+        model: An estimator that was fitted with `ridge="auto"`, or a pipeline that ends in one.
+
+    Returns:
+        A Plotly figure.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> model = wl.KernelRegressor(wl.Rbf(0.5), ridge="auto").fit(*wl.datasets.noisy_sine())
+        >>> errors, chosen = wl.plot.ridge_search(model).data
+        >>> bool(chosen.y[0] == errors.y.min())
+        True
+    """
     estimator = Fitted.of(model).estimator
     if estimator.ridge_search_ is None:
         raise WidelimitError(

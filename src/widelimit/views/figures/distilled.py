@@ -19,9 +19,25 @@ _WIDTH, _MARGINS = 700, 110  # of a figure, in pixels
 def distilled(
     x_small: ArrayLike, y_small: ArrayLike | None = None, *, classes: ArrayLike | None = None
 ) -> "theme.Figure":
-    """Distilled images side by side, or rows as colours, with each column standardized and `y_small` on the right.
+    """What `wl.distill` made: images side by side, or else rows as colours, with each column standardized.
 
-    `classes` is `np.unique(y)` of a classification. It gives each class's images a column under its name.
+    Args:
+        x_small: Images of shape (n, height, width, channels), where grey ones may lack the last axis, or other
+            samples of one shape.
+        y_small: Their targets, of shape (n,) or (n, c). They are drawn to the right of rows, and not with images.
+        classes: `np.unique(y)` of a classification. It gives each class's images a column under its name.
+
+    Returns:
+        A Plotly figure.
+
+    Examples:
+        >>> import numpy as np
+        >>> import widelimit as wl
+        >>> images = np.random.default_rng(0).random((4, 8, 8, 3))
+        >>> wl.plot.distilled(images, classes=["cat", "dog"]).layout.xaxis.ticktext
+        ('cat', 'dog')
+        >>> wl.plot.distilled([[0.0, 30.0], [2.0, 10.0]], [5.0, 7.0]).data[0].z.tolist()
+        [[-1.0, 1.0, -1.0], [1.0, -1.0, 1.0]]
     """
     x = np.asarray(dense(of_one_shape("x_small", samples("x_small", x_small), "This figure"), "This figure"))
     y = np.empty((len(x), 0)) if y_small is None else real_array("y_small", y_small)

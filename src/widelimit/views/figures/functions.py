@@ -21,12 +21,23 @@ _GRID_POINTS = 201
 
 
 def curves(models: Curve | Mapping[str, Curve], x: ArrayLike, y: ArrayLike) -> "theme.Figure":
-    """Functions of one variable over the points (x, y).
+    """Functions of one variable, over their data and a little beyond.
 
-    `models` is a fitted regressor, a PyTorch module or a function of an (n, 1) array, or a dictionary of them by name.
+    Args:
+        models: A fitted regressor, a PyTorch module or a function of an (m, 1) array, or a dictionary of such by name.
+        x: The data's inputs, of shape (n,) or (n, 1).
+        y: Their targets, of shape (n,) or (n, 1).
 
-    >>> [trace.name for trace in curves({"sine": np.sin}, [0, 1, 2], [0.1, 0.8, 0.9]).data]
-    ['sine', 'data']
+    Returns:
+        A Plotly figure.
+
+    Examples:
+        >>> import numpy as np
+        >>> import widelimit as wl
+        >>> x, y = wl.datasets.noisy_sine()
+        >>> models = {"fit": wl.KernelRegressor(wl.Rbf(0.5)).fit(x, y), "truth": lambda x: np.sin(2 * x)}
+        >>> [trace.name for trace in wl.plot.curves(models, x, y).data]
+        ['fit', 'truth', 'data']
     """
     grid, data = _grid_and_data(x, y)
     lines = [
@@ -39,9 +50,27 @@ def curves(models: Curve | Mapping[str, Curve], x: ArrayLike, y: ArrayLike) -> "
 def training(
     dynamics: Dynamics, x: ArrayLike, y: ArrayLike, time: float = math.inf, *, networks: Sequence[Curve] = ()
 ) -> "theme.Figure":
-    """The mean that `dynamics` predicts after `time`, in a band of two standard deviations, over its data (x, y).
+    """The mean of infinitely wide networks after training, in a band of two standard deviations, over their data.
 
-    `networks` are drawn on top. Each is anything that `curves` takes, such as a module that was really trained.
+    Args:
+        dynamics: A `Dynamics` with one input and one output.
+        x: Its training inputs, of shape (n,) or (n, 1).
+        y: Their targets, of shape (n,) or (n, 1).
+        time: One time of training, as `Dynamics.predict` takes it. The default is the end.
+        networks: Drawn on top. Each is a model that `curves` takes, such as a module that was really trained.
+
+    Returns:
+        A Plotly figure.
+
+    Examples:
+        At the end of training, the mean passes through the data.
+
+        >>> import numpy as np
+        >>> import widelimit as wl
+        >>> x, y = [[-1.0], [0.0], [1.0]], [1.0, 3.0, 2.0]
+        >>> band, mean, data = wl.plot.training(wl.Dynamics(wl.mlp(1, b_std=1.0), x, y), x, y).data
+        >>> float(np.interp(0.0, mean.x, mean.y).round(2))
+        3.0
     """
     if not isinstance(dynamics, Dynamics):
         raise WidelimitError(f"dynamics must be a Dynamics, not {dynamics!r:.80}.")

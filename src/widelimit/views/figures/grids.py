@@ -21,12 +21,23 @@ def matrix(
     text: ArrayLike | None = None,
     limits: tuple[float, float] | None = None,
 ) -> "theme.Figure":
-    """An array or a Gram as colours, with row 0 on top. `rows`, `columns` and `entries` name the axes and the colours.
+    """A matrix as colours, with row 0 on top.
 
-    `text` is written in the cells. `limits` are the ends of the colour scale, by which two figures can share one.
+    Args:
+        values: An array or a Gram of shape (n, m).
+        rows: The title of the vertical axis.
+        columns: The title of the horizontal axis.
+        entries: The title of the colour scale.
+        text: What is written in the cells, of shape (n, m).
+        limits: The ends of the colour scale, by which two figures can share one.
 
-    >>> matrix([[2, 1], [1, 2]]).data[0].z.tolist()
-    [[2.0, 1.0], [1.0, 2.0]]
+    Returns:
+        A Plotly figure.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> wl.plot.matrix(wl.Rbf(1.0)([[0.0], [1.0]]), limits=(0, 1)).data[0].z.round(3).tolist()
+        [[1.0, 0.607], [0.607, 1.0]]
     """
     cells, (rows, columns, entries) = table("values", values), map(theme.literal, (rows, columns, entries))
     trace: theme.Trace = {
@@ -63,10 +74,29 @@ def loss_surface(
     saddle: ArrayLike | None = None,
     hessian: ArrayLike | None = None,
 ) -> "theme.Figure":
-    """The contours of what `function_space.loss_surface` returned for the grid `first`, `second`.
+    """The contours of a loss over two parameters. They cover the lowest 60% or so of the grid.
 
-    `path` has a row (θ₁, θ₂) for each step, and its start is marked. `saddle` is a point to mark, and `hessian` the
-    (2, 2) matrix there, whose eigenvectors are drawn through it.
+    Args:
+        losses: Of shape (len(second), len(first)), as `wl.function_space.loss_surface` returns them.
+        first: The grid's values of θ₁, which runs across.
+        second: The grid's values of θ₂, which runs up.
+        path: A row (θ₁, θ₂) for each step of training. Its start is marked.
+        saddle: A point (θ₁, θ₂) to mark.
+        hessian: The (2, 2) matrix at `saddle`, whose eigenvectors are drawn through it.
+
+    Returns:
+        A Plotly figure.
+
+    Examples:
+        The loss (θ₁θ₂ − 1)² has a saddle at 0.
+
+        >>> import numpy as np
+        >>> import widelimit as wl
+        >>> grid = np.linspace(-2, 2, 21)
+        >>> losses = (np.outer(grid, grid) - 1) ** 2
+        >>> figure = wl.plot.loss_surface(losses, grid, grid, saddle=(0, 0), hessian=[[0, -2], [-2, 0]])
+        >>> [trace.name for trace in figure.data[1:]]
+        ['curvature −2', 'curvature +2', 'saddle']
     """
     across, up = column("first", first), column("second", second)
     heights = table("losses", losses, (len(up), len(across)))
