@@ -20,7 +20,8 @@ async function ask(route, page, query) {
   const cause = response?.ok === false
     ? `failed with error ${response.status}. Its terminal says why, and other settings may work.`
     : "does not answer. If it has stopped, run “widelimit explore” again, on the same port.";
-  const failure = document.getElementById("failure"), text = answer ? "" : `The explorer ${cause} This page keeps trying.`;
+  const failure = document.getElementById("failure");
+  const text = answer ? "" : `The explorer ${cause} This page keeps trying.`;
   if (failure.textContent !== text) failure.textContent = text; // or a screen reader would repeat it
   if (!answer) await new Promise(resolve => setTimeout(resolve, RETRY_MS));
   return answer;
@@ -74,7 +75,8 @@ async function redraw(page, own) {
   set("results", {className: "busy"});
   showProgress({});
   while (own === visit && own.drawing) {
-    const query = own.query, slow = setTimeout(() => own === visit && set("results", {className: "busy slow"}), SLOW_MS);
+    const query = own.query;
+    const slow = setTimeout(() => own === visit && set("results", {className: "busy slow"}), SLOW_MS);
     const answer = await ask("/_drawing", page, query);
     clearTimeout(slow);
     if (!answer) continue;
@@ -89,8 +91,8 @@ async function redraw(page, own) {
 
 function showProgress({done, total, work}) {
   const count = number => number.toLocaleString("en");
-  document.getElementById("work").textContent = work ? `${work}: ${count(done)} of ${count(total)} steps` : "Computing…";
-  const bar = document.getElementById("bar");
+  const label = document.getElementById("work"), bar = document.getElementById("bar");
+  label.textContent = work ? `${work}: ${count(done)} of ${count(total)} steps` : "Computing…";
   if (work) bar.value = done / total;
   else bar.removeAttribute("value");
 }
