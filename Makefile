@@ -7,13 +7,17 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 QUIET_THREADS := OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4
 PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo examples test test-peer test-lowest lint bench-gpu reproduce peer-values clean
+.PHONY: demo examples figures test test-peer test-lowest lint bench-gpu reproduce peer-values clean
 
 demo: .venv/.base
 	$(BIN)/widelimit demo
 
 examples: .venv/.examples
 	for example in examples/real_data/*.py; do $(BIN)/python $$example || exit; done
+
+# Runs the tutorials and draws their figures again, in Chromium. FLAGS may name some, such as `photos`.
+figures: .venv/.dev
+	$(BIN)/python tests/tutorials.py $(FLAGS)
 
 # Many tests start Python, which may be told not to keep the bytecode that it compiles.
 test: .venv/.dev

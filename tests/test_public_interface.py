@@ -20,7 +20,7 @@ def test_importing_loads_no_heavy_library(program):
     assert not loaded & {"numpy", "scipy", "sklearn", "llvmlite", "pyarrow", "torch"}
 
 
-@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))], ids=lambda page: page.name)
 def test_the_manuals_links_lead_somewhere(page):
     text = page.read_text(encoding="utf-8")
     for link, anchor in re.findall(r"\]\(([\w./-]*)(?:#([\w-]+))?\)", text):
