@@ -1,7 +1,6 @@
 import csv
 import io
 import json
-import re
 import tracemalloc
 from pathlib import Path
 
@@ -10,6 +9,7 @@ import pandas as pd
 import pytest
 import xlsxwriter
 from browser import PHONE, browser_for_tests, is_wider_than_its_window, watched_page
+from paper import printed
 from PIL import Image
 from python_calamine import CalamineWorkbook
 from sklearn.datasets import load_digits, load_sample_image
@@ -261,6 +261,7 @@ def test_the_page_shows_pictures_and_their_copies(browser):
         one, other = (picture.bounding_box() for picture in page.locator("#duplicates img").all())
         assert (one["y"], one["x"] + one["width"] <= other["x"]) == (other["y"], True)
         assert page.evaluate("[...document.images].every(image => image.naturalWidth >= 64)")
+        printed(page, "Letter")
 
 
 def test_the_page_of_a_table_keeps_text_as_text_and_fits_phones_and_paper(browser):
@@ -275,6 +276,4 @@ def test_the_page_of_a_table_keeps_text_as_text_and_fits_phones_and_paper(browse
         assert near.locator("tr").first.inner_text().split() == ["row", "3", "row", "95"]
         assert near.locator(".differs").last.inner_text().split() == ["p", cells[2], cells[94]]
         assert not is_wider_than_its_window(page)
-        page.emulate_media(media="print")
-        assert page.evaluate("getComputedStyle(document.querySelector('article')).breakInside") == "avoid"
-        assert len(re.findall(rb"/Type /Page\b", page.pdf(format="A4"))) <= 3
+        assert len(printed(page, "A4")) <= 3

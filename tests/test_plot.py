@@ -100,10 +100,11 @@ def test_confusion_counts_as_scikit_learn_does():
 def test_of_many_classes_the_most_confused_are_shown():
     truth = np.repeat(np.arange(300), 10)
     predicted = truth.copy()
-    predicted[2000:2006], predicted[90:94], predicted[500] = 31, 100, 51
+    predicted[2000:2006], predicted[90:94], predicted[[500, 310, 700]] = 31, 100, [51, 52, 9]
     figure = wl.plot.confusion(truth, predicted, most=4)
-    assert figure.layout.xaxis.ticktext == ("9", "31", "100", "200")
-    assert counts(figure).tolist() == [[6, 0, 4, 0], [0, 10, 0, 0], [0, 0, 10, 0], [0, 6, 0, 4]]
+    assert figure.layout.xaxis.ticktext == ("9", "31", "100", "200", "(296 other classes)")
+    shown = [[6, 0, 4, 0, 0], [0, 9, 0, 0, 1], [0, 0, 10, 0, 0], [0, 6, 0, 4, 0], [1, 0, 0, 0, 2959]]
+    assert counts(figure).tolist() == shown
     assert figure.layout.title.text == "The 4 most confused of 300 classes"
 
 

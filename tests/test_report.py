@@ -85,11 +85,11 @@ def test_a_tables_regression(browser):
         assert figures["R²"] == f"{r2_score(truth, mean):.4f}"
         assert figures["inside the 95% interval"] == f"{np.mean(np.abs(mean - truth) < 1.96 * std):.1%}"
         worst = np.argsort(-squares)[:12]
-        assert texts(page, "article h3") == [f"sample {row}" for row in rows[worst]]
+        assert texts(page, "article h3") == [f"line {row + 2}" for row in rows[worst]]
         assert_allclose(list(map(number, texts(page, ".predicted b"))), mean[worst], rtol=1e-3)
-        assert texts(page, ".cells li")[1] == f"area {new['area'][rows[worst[0]]]:g}"
+        assert texts(page, ".cells li")[1] == f"area {new['area'][rows[worst[0]]]}"
         row, target, _ = texts(page, "article td")[:3]
-        assert number(target) == pytest.approx(price[int(row)], rel=1e-3)
+        assert number(target) == pytest.approx(price[int(row.removeprefix("line ")) - 2], rel=1e-3)
         assert shlex.split(page.inner_text("#command")) == ["widelimit", *command, "--report", "report.html"]
         assert page.inner_text("#code") == "AutoRegressor(net='mlp')"
         assert buttons(page) == {"Download plot as a PNG", "Zoom", "Pan", "Reset axes"}
@@ -132,7 +132,7 @@ def test_pictures_come_with_the_training_pictures_that_caused_the_mistake(browse
         assert texts(first, "h3, b") == [f"{truth[worst]}/{worst:03}.png", truth[worst], predicted[worst]]
         sources = first.locator("img").evaluate_all("all => all.map(image => image.src.split(',')[1])")
         own, *others = (np.asarray(Image.open(io.BytesIO(base64.b64decode(one))))[::12, ::12] for one in sources)
-        causes, captions = np.argsort(-pushes)[:5], texts(first, "figcaption div")
+        causes, captions = np.argsort(-pushes)[:5], texts(first, ".target, .score")
         assert np.array_equal([own, *others], [new[worst], *images[causes]])
         assert captions[::2] == list(y[causes])
         assert_allclose([float(text[:-1]) for text in captions[1::2]], 100 * pushes[causes] / pushes.sum(), atol=0.51)
@@ -163,7 +163,7 @@ def test_without_influence_the_page_has_the_most_similar_samples_and_says_so(cou
     wl.plot.report(model, x[[7]], [50], "report.html")
     page = " ".join(Path("report.html").read_text("utf-8").split('<section id="mistakes">')[1][:3000].split())
     assert all(text in page for text in (reason, "finds most similar", "<th>similarity</th>"))
-    assert set(re.findall(r'<tr> <td class="nowrap">(\d+)', page)) == {"6", "7", "8"}
+    assert set(re.findall(r'<tr> <td class="nowrap">row (\d+)', page)) == {"6", "7", "8"}
     assert wl.plot.mistakes(model, x[[7]], [50]).data[0].header.values[3] == "<b>most similar training samples</b>"
 
 
@@ -221,7 +221,7 @@ def test_several_targets_and_many_classes_stay_small(browser):
         assert texts(page, "article h3, article header div.quiet")[:2] == ["sample 4700", MARKUP[0]]
         assert page.inner_text("#code") == "make_pipeline(Standardize(), KernelRegressor(kernel=Rbf(sigma=1.5)))"
     with opened(browser, "classes.html", PHONE) as page:
-        assert texts(page, ".gtitle") == ["The 20 most confused of 310 classes"]
+        assert texts(page, ".gtitle") == ["The 30 most confused of 310 classes"]
         assert f"count as mistakes: {np.sum(labels[300:] >= 300)}." in page.inner_text("#results")
 
 
@@ -318,10 +318,10 @@ def test_rows_are_numbered_as_in_the_files_whatever_was_skipped_or_sampled(tmp_p
     ):
         assert CliRunner().invoke(app, command.split(), catch_exceptions=False).exit_code == 0
     text = (tmp_path / "r.html").read_text(encoding="utf-8")
-    assert re.search(r"<h3>(sample \d+)", text)[1] == "sample 8"
-    neighbours = re.findall(r'<td class="nowrap">(\d+)</td>\s*<td>1,0(\d\d)', text)
+    assert re.search(r"<h3>(line \d+)", text)[1] == "line 10"
+    neighbours = re.findall(r'<td class="nowrap">line (\d+)</td>\s*<td>10(\d\d)', text)
     assert len(neighbours) >= 3
-    assert all(int(row) == int(target) for row, target in neighbours)
+    assert all(int(row) - 2 == int(target) for row, target in neighbours)
     assert "train.csv" in text
 
 

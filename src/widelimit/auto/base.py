@@ -39,7 +39,11 @@ _OF_THE_ESTIMATOR = (
     *("residual_", "converged_", "history_", "ridge_search_", "y_train_", "log_marginal_likelihood_"),
 )
 _NO_BACKBONE = {"backbone_": None, "backbone_views_": ("none", 0), "thumbnails_": None}
-_OF_A_FILE = {"target_name_": None, "data_name_": None, "conventions_": (None, None)}
+_OF_A_FILE = {
+    **dict.fromkeys(("target_name_", "data_name_", "command_", "place_unit_", "training_places_", "target_texts_")),
+    "conventions_": (None, None),
+    "ignored_": (),
+}
 
 
 class AutoModel(AutoSettings):
@@ -55,9 +59,14 @@ class AutoModel(AutoSettings):
     backbone_: Pretrained | None
     backbone_views_: tuple[str, int]  # the fields of its `Augmentation`
     thumbnails_: Array | None  # of the pictures whose features the estimator has, for reports
-    target_name_: str | None  # the command line gives these three
+    target_name_: str | None  # the command line gives this and those below, from the file that it read
     data_name_: str | None
     conventions_: tuple[str | None, ...]
+    command_: str | None
+    ignored_: tuple[tuple[str, str], ...]  # each column that the fit never saw, and the flag that left it out
+    place_unit_: str | None  # `Data.unit`
+    training_places_: Array | None  # each fitted sample's line, row or path
+    target_texts_: Array | None  # each one's number to predict, as the file spells it
     _added: ClassVar = {
         "keep": (),
         "backbone": None,

@@ -63,7 +63,7 @@ def run_audit(
 
 
 def _columns(findings: Findings) -> Columns:
-    found, names = findings.audit, findings.names
+    found, names = findings.audit, findings.data.places
     columns = {
         "file" if findings.data.files else "row": names,
         "label": findings.labels,

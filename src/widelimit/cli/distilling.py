@@ -11,6 +11,7 @@ from widelimit._util.checks import real_number
 from widelimit._util.errors import WidelimitError
 from widelimit._util.extras import require_extra
 from widelimit.auto.distilled import fit_distilled
+from widelimit.cli.commands import changed_flags, command_line, reading_flags
 from widelimit.cli.fitting import check_output, input_files, name_source, read_for, unfitted_model
 from widelimit.cli.flags import Distilling, Placement, Recipe
 from widelimit.cli.output import Outcome, say, score_text
@@ -44,7 +45,8 @@ def run_distill(request: Request, output: Path, flags: Distilling) -> Outcome:
             say(f"The same command continues from {checkpoint}.")
         raise
 
-    name_source(model, request, data)
+    command = command_line("distill", [request.path], reading_flags(request) | changed_flags(flags), output)
+    name_source(model, request, recipe, data, command)
     more = {"classes": model.classes_.astype(y.dtype)} if model._classifies else {"intercept": model.intercept_}
     with replacing(output) as temporary, temporary.open("wb") as file:
         np.savez(file, x=found.x, y=found.y, **more)

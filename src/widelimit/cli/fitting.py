@@ -12,13 +12,15 @@ from widelimit._util.atomic import check_writable
 from widelimit._util.checks import Array, one_of, real_array, real_number
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import budget
+from widelimit._util.names import shortened
 from widelimit.auto.base import AutoModel
 from widelimit.auto.forecast import forecast_fit
 from widelimit.auto.recipes import PRESET_NAMES, is_preset
+from widelimit.cli.commands import changed_flags, command_line, engine_flag, reading_flags
 from widelimit.cli.estimates import dry_run
 from widelimit.cli.flags import Placement, Recipe
 from widelimit.cli.hints import suggest_backbone
-from widelimit.cli.holding_out import taken_out, with_their_columns
+from widelimit.cli.holding_out import ignored_columns, taken_out, with_their_columns
 from widelimit.cli.output import Outcome, say, score_text
 from widelimit.cluster.connection import cluster_of
 from widelimit.data.images.shaping import Size, checked_size
@@ -36,6 +38,7 @@ _PASSED_ON = ("kind", "features", "width", "patches", "backbone", "preprocess", 
 _READER_BYTES, _BYTES_PER_CELL, _FILE_COPIES = 4_000_000, 140, 6  # measured on narrow and wide tables, rounded up
 _MOST_NUMERIC_CLASSES = 20
 _MOST_SHARES, _SMALLEST_SHARE = 8, 0.01
+_MOST_TARGET_TEXTS = 100_000  # they stand in a model file's header, which every prediction reads
 
 
 def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Placement) -> Outcome:
@@ -44,20 +47,19 @@ def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Pl
         check_output(output, *input_files(request, recipe))
     elif not placement.dry_run:
         raise WidelimitError("Say where to save the model, with -o MODEL.")
-    model, data, y = read_for(model, request, recipe)
+    model, data, y = read_for(model, replace(request, spelled=True), recipe)
+    texts, data = None if model._classifies else data.target_texts, data._replace(cells=None)
     data, groups, order = taken_out(request, recipe, data)
     suggest_backbone("fit", request, output or Path("model.wl"), recipe, data)
     if placement.dry_run or not output:
         return dry_fit(model, request, data, y, groups, order)
 
     model.fit(data.x, y, groups=groups, order=order, progress=True)
-    name_source(model, request, data)
-    if data.rows is not None:
-        model.training_rows_ = data.rows[model.training_rows_]
+    flags = reading_flags(request) | changed_flags(recipe) | engine_flag(placement.engine)
+    name_source(model, request, recipe, data, command_line("fit", [request.path], flags, output))
+    _name_samples(model, data, texts)
     model.estimator_._add_weights(progress=True)
-    shares = (
-        model._ranked_importances() if model._may_search else {}
-    )  # they could take longer than a fit with no search
+    shares = model._ranked_importances() if model._may_search else {}  # they could outlast a fit with no search
     wl.save(model, output)
     task = "classify" if model._classifies else "regress"
     if task == "regress":  # after saving, so that Ctrl-C loses nothing
@@ -68,7 +70,8 @@ def run_fit(request: Request, output: Path | None, recipe: Recipe, placement: Pl
     lines = [text, f"Held-out estimate{held}. {score_text(model.held_out_)}"] if model.held_out_ else [text]
     if model.held_out_ and count > LARGEST_RIDGE_SEARCH and model.estimator_.solved_rows_ is None:
         say(f"The estimate is for a model of at most {LARGEST_RIDGE_SEARCH:,} samples. This one usually does better.")
-    if shown := [f"{name:.40} {share:.0%}" for name, share in shares.items() if share >= _SMALLEST_SHARE]:
+    short = shortened(shares, 40)
+    if shown := [f"{short[name]} {share:.0%}" for name, share in shares.items() if share >= _SMALLEST_SHARE]:
         lines.insert(1, f"Importance: {listed(shown, _MOST_SHARES)}.")
     figures = {"n": count, "task": task, "kernel": model.kernel_name_, "held_out": model.held_out_}
     figures |= {"ridge": model.ridge_, "solver": solver, "residual": model.residual_, "converged": model.converged_}
@@ -98,9 +101,21 @@ def read_for(model: AutoModel, request: Request, recipe: Recipe) -> tuple[AutoMo
     return model, data, y
 
 
-def name_source(model: AutoModel, request: Request, data: Data) -> None:
+def name_source(model: AutoModel, request: Request, recipe: Recipe, data: Data, command: str) -> None:
     model.target_name_, model.conventions_ = data.target, tuple(data.conventions)
-    model.data_name_ = request.path.resolve().name
+    model.data_name_, model.command_, model.ignored_ = request.path.resolve().name, command, ignored_columns(recipe)
+
+
+def _name_samples(model: AutoModel, data: Data, target_texts: Array | None) -> None:
+    """As the user's file does, for reports."""
+    rows = model.training_rows_
+    assert rows is not None
+    if data.unit:
+        model.training_places_, model.place_unit_ = data.places[rows], data.unit
+    if target_texts is not None and len(rows) <= _MOST_TARGET_TEXTS:
+        model.target_texts_ = target_texts[rows].astype(object)
+    if data.rows is not None:
+        model.training_rows_ = data.rows[rows]
 
 
 def _reading_bytes(path: Path, data: Data) -> int:

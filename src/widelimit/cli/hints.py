@@ -1,12 +1,12 @@
 """What `fit` and `audit` suggest, and do not do unasked."""
 
-import shlex
 from pathlib import Path
 
 import numpy as np
 
+from widelimit.cli.commands import command_line
 from widelimit.cli.flags import Recipe
-from widelimit.cli.output import flag, say
+from widelimit.cli.output import say
 from widelimit.data.request import Data, Request
 
 _BACKBONE = "facebook/dinov2-small"
@@ -22,9 +22,9 @@ def suggest_backbone(command: str, request: Request, output: Path | None, recipe
     if in_colour and min(x.shape[1:3]) >= _SMALLEST_PHOTO and min(len(x), recipe.limit or len(x)) <= _FEW_PHOTOS:
         kept = {"target": request.target, "split": request.split}
         kept |= {name: vars(recipe)[name] for name in ("task", "limit", "seed", "flips", "augment")}
-        flags = [flag(name, value) for name, value in kept.items() if value]
-        flags += [flag("ignore", name) for name in recipe.ignore or ()]
-        path = f"./{request.path}" if str(request.path).startswith("-") else str(request.path)
+        flags = {name: value for name, value in kept.items() if value} | {
+            "ignore": recipe.ignore,
+            "backbone": _BACKBONE,
+        }
         say("On a few photos, a pretrained model does far better. With the extra 'pretrained', this downloads one:")
-        start = shlex.join(["widelimit", command, path, *(["-o", str(output)] if output else [])])
-        say("  " + " ".join([start, *flags, flag("backbone", _BACKBONE)]))
+        say(f"  {command_line(command, [request.path], flags, output)}")

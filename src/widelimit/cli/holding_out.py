@@ -35,5 +35,14 @@ def taken_out(request: Request, recipe: Recipe, data: Data) -> tuple[Data, pd.Se
     return data._replace(x=frame.drop(columns=list(unused))), groups, order
 
 
+def ignored_columns(recipe: Recipe) -> tuple[tuple[str, str], ...]:
+    """Those that the flags keep from the model, each with its flag."""
+    flags = {name: "--order" if _is_among(name, [recipe.order or ""]) else "--ignore" for name in recipe.ignore or ()}
+    if recipe.group is not None and not _is_among(recipe.group, recipe.keep):
+        flags = {name: flag for name, flag in flags.items() if not _is_among(name, [recipe.group])}
+        flags[recipe.group] = "--group"
+    return tuple(flags.items())
+
+
 def _is_among(name: str, names: list[str] | None) -> bool:
     return positions([name], names or [], caseless) != [-1]

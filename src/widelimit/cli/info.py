@@ -28,7 +28,7 @@ def run_info(path: Path) -> Outcome:
 
 def _facts(model: Fitted) -> dict[str, object]:
     estimator, encoding = model.estimator, model.encoding
-    return ({"columns": encoding.columns, "dropped": encoding.dropped} if encoding else {}) | {
+    return ({"columns": encoding.columns, "dropped": list(model.dropped)} if encoding else {}) | {
         "task": "classify" if is_classifier(estimator) else "regress",
         "target": model.last.target_name_,
         "classes": estimator.classes_.tolist() if is_classifier(estimator) else None,

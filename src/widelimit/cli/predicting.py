@@ -1,7 +1,6 @@
 """`widelimit evaluate` and `widelimit predict`."""
 
-import shlex
-from dataclasses import fields, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -15,28 +14,33 @@ from widelimit._util.ragged import holds_samples
 from widelimit.auto.backbones import as_pictures
 from widelimit.auto.forecast import forecast_prediction
 from widelimit.auto.recipes import on_engine
+from widelimit.cli.commands import command_line, engine_flag, reading_flags
 from widelimit.cli.estimates import dry_run
 from widelimit.cli.fitting import check_output, check_placement, factor_cache, read_labelled, refuse_overwriting
-from widelimit.cli.flags import Placement, Reading
-from widelimit.cli.output import Outcome, flag, say, score_text
+from widelimit.cli.flags import Placement
+from widelimit.cli.output import Outcome, say, score_text
 from widelimit.cli.prediction_files import Columns, check_length, format_of, print_columns, save_columns
 from widelimit.data.parquet import DASK_INDEX
 from widelimit.data.reading import read_request
 from widelimit.data.request import Conventions, Data, Inputs, Request
 from widelimit.data.tables.spellings import caseless, cell_text, positions
 from widelimit.estimators.intervals import checked_coverage
-from widelimit.estimators.scores import accuracy_score, error_score
+from widelimit.estimators.scores import Score, accuracy_score, error_score
 from widelimit.saving import load
+from widelimit.views.coverage import coverage_warnings
 from widelimit.views.evaluation import (
     Fitted,
     Model,
     Predictor,
+    Regressed,
     Samples,
     comparable,
     evaluate_samples,
     flattened,
     predictions,
 )
+
+_MOST_ROWS_FOR_QUICK_BARS = 5000  # of a training table, whose error bars then take seconds even with no cached factor
 
 
 def run_evaluate(
@@ -54,7 +58,8 @@ def run_evaluate(
         refuse_overwriting("--report", report, path, request.path)
         check_destination(report)
     saved = _opened(path, placement, backbone)
-    model, (data, targets) = saved.estimator, read_labelled(_as_in_training(saved, request))
+    model = saved.estimator
+    data, targets = read_labelled(replace(_as_in_training(saved, request), spelled=bool(report)))
     (y, names), given, chosen = comparable(saved, targets, request.path), data.x, np.arange(len(targets))
     if is_classifier(model) and len(names) > (known := len(model.classes_)):
         say(f"Warning: {np.sum(y >= known):,} samples have a class that the model never saw, such as {names[known]!r}.")
@@ -64,20 +69,33 @@ def run_evaluate(
     if placement.dry_run:
         return _dry_run(saved, given)
     x = _inputs(saved, given)
+    if not (report or _has_quick_error_bars(saved)):
+        score = _score(model, x, y)
+        return Outcome([score_text(score)], score)
+    evaluation = evaluate_samples(saved, Samples.of_file(data, chosen, given, x), y, names, True)
+    for warning in coverage_warnings(evaluation) if isinstance(evaluation, Regressed) else ():
+        say(f"Warning: {warning}")
     if report:
-        rows = chosen if data.rows is None else data.rows[chosen]
-        samples = Samples(given, x, [data.files[at] for at in chosen] if data.files else rows)
-        evaluation = evaluate_samples(saved, samples, y, names, True)
-        command = _evaluate_command(path, request, limit, seed, placement.engine, backbone, report)
+        flags = reading_flags(request) | {"limit": limit, "seed": seed if limit else None}
+        flags |= engine_flag(placement.engine) | {"backbone": backbone, "report": report}
+        command = command_line("evaluate", [path, request.path], flags)
         write_report(evaluation, report, True, title=f"{path.name} on {request.path.resolve().name}", command=command)
         say(f"Wrote the report to {report}.")
-        return Outcome([score_text(evaluation.score)], {**evaluation.score, "report": str(report)})
+    return Outcome([score_text(evaluation.score)], {**evaluation.score, **({"report": str(report)} if report else {})})
+
+
+def _has_quick_error_bars(saved: Fitted) -> bool:
+    """Others can take as long as the fit, so only a report checks them."""
+    model = saved.estimator
+    of_a_table = saved.auto._has_columns if saved.auto else len(model.input_shape_) == 1
+    return of_a_table and not is_classifier(model) and len(model.support_) <= _MOST_ROWS_FOR_QUICK_BARS
+
+
+def _score(model: Predictor, x: Array, y: Array) -> Score:
     predicted = np.asarray(model.predict(x, progress=True))
     if is_classifier(model):
-        score = accuracy_score(y, np.searchsorted(model.classes_, predicted))
-    else:
-        score = error_score(y, predicted.reshape(y.shape))
-    return Outcome([score_text(score)], score)
+        return accuracy_score(y, np.searchsorted(model.classes_, predicted))
+    return error_score(y, predicted.reshape(y.shape))
 
 
 def run_predict(
@@ -203,17 +221,3 @@ def _identifiers(saved: Fitted, data: Data, taken: set[str]) -> Columns:
         for column in (*(data.x[name] for name in names), *index)
         if column.name not in {"std", *taken}
     ]
-
-
-def _evaluate_command(
-    path: Path, request: Request, limit: int | None, seed: int, engine: str, backbone: str | None, report: Path
-) -> str:
-    """It leaves out where the work ran, except for the engine, which can change the last digits."""
-    flags = {name: vars(request)[name] for name in ("target", *(field.name for field in fields(Reading)))}
-    flags |= {"limit": limit, "seed": seed if limit else None, "engine": None if engine == "auto" else engine}
-    flags |= {"backbone": backbone, "report": report}
-    if request.delimiter == "\t":
-        flags["delimiter"] = "tab"
-    paths = [f"./{one}" if str(one).startswith("-") else str(one) for one in (path, request.path)]
-    options = [flag(name, value) for name, value in flags.items() if value is not None]
-    return " ".join([shlex.join(["widelimit", "evaluate", *paths]), *options])

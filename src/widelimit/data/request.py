@@ -13,6 +13,7 @@ from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, one_of, whole_number
 from widelimit._util.errors import FileFormatError, WidelimitError, explained
 from widelimit._util.memory import budget, require
+from widelimit._util.names import shortened
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -37,7 +38,8 @@ def split_of(path: Path) -> str | None:
 
 
 def listed(names: Collection[object], most: int = 30) -> str:
-    shown = ", ".join(f"{name!s:.60}" for name in list(names)[:most]) or "none"
+    short = shortened(first := list(names)[:most], 60)
+    shown = ", ".join(short[str(name)] for name in first) or "none"
     return shown if len(names) <= most else f"{shown} and {len(names) - most:,} more"
 
 
@@ -61,11 +63,19 @@ class Data(NamedTuple):
     lines: Array | None = None  # where each begins in a text file, or its row in a sheet, counting from 1
     cells: "pd.DataFrame | None" = None  # on request, all the samples' columns as the table's file spells them
     originals: "Inputs | None" = None  # a folder's `Pictures`, at their own sizes
+    unit: str | None = None  # what `places` are: "line", "row" of a sheet, or "file". With None they count from 0
 
     @property
-    def row_numbers(self) -> Array:
-        """By which a user finds the samples: their lines, or in a file that has none, their places from 0."""
+    def places(self) -> Array:
+        """By which a user finds the samples: their files or lines, or else their positions from 0."""
+        if self.files:
+            return np.array(self.files, object)
         return next((known for known in (self.lines, self.rows) if known is not None), np.arange(len(self.x)))
+
+    @property
+    def target_texts(self) -> Array | None:
+        """The targets as the file spells them, if it is text and `cells` were asked for."""
+        return None if self.cells is None or self.lines is None else self.cells[self.target].to_numpy(str)
 
 
 @dataclass(frozen=True)

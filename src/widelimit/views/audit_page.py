@@ -16,6 +16,11 @@ from widelimit.views.previews import LARGEST_SIDE, first_cells, painter, value_t
 from widelimit.views.sheets import are_pictures
 
 _SUSPECTS, _SETS, _MEMBERS, _COLUMNS = 24, 24, 4, 8
+_NUMBERING = {
+    "line": "A row's number is its line in the file.",
+    "row": "Rows have the sheet's numbers.",
+    None: "Rows count from 0.",
+}
 
 
 class _Sample(NamedTuple):
@@ -39,7 +44,7 @@ class _Set(NamedTuple):
 
 
 def write_audit_page(findings: Findings, path: Path, title: str, kernel: str) -> None:
-    data, audit, numbers, names = findings.data, findings.audit, findings.set_numbers, findings.names
+    data, audit, numbers, names = findings.data, findings.audit, findings.set_numbers, findings.data.places
     suspects = audit.ranking[findings.disputed[audit.ranking]][:_SUSPECTS]
     sets = [np.flatnonzero(numbers == number) for number in range(1, min(numbers.max(), _SETS) + 1)]
     shown = [_telling(rows, findings.labels) for rows in sets]
@@ -67,11 +72,7 @@ def write_audit_page(findings: Findings, path: Path, title: str, kernel: str) ->
         warning=findings.warning,
         several=findings.has_several_targets,
         disputed_error=DISPUTED_ERROR,
-        numbering=None
-        if data.files
-        else "Rows count from 0."
-        if data.lines is None
-        else "Rows have the file's numbers.",
+        numbering=_NUMBERING.get(data.unit),
         suspects=list(map(sample, suspects)),
         sets=list(map(copies, sets, shown)),
     )

@@ -1,8 +1,9 @@
 """A fitted model as the views see it, and its predictions on labelled samples, computed once for all that is shown."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
-from typing import Self, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -18,7 +19,7 @@ from widelimit._util.progress import Progress
 from widelimit.auto.backbones import Embedder
 from widelimit.auto.base import AutoModel
 from widelimit.auto.inputs import plain_labels
-from widelimit.data.request import Inputs
+from widelimit.data.request import Data, Inputs
 from widelimit.data.tables.encoding import TableEncoding
 from widelimit.data.tables.spellings import cell_text, positions
 from widelimit.estimators.kernel_models import KernelClassifier, KernelRegressor
@@ -34,6 +35,16 @@ def flattened(model: BaseEstimator) -> list[BaseEstimator]:
     if isinstance(model, Pipeline):
         return [leaf for _, step in model.steps if step not in (None, "passthrough") for leaf in flattened(step)]
     return [model]
+
+
+class Places(NamedTuple):
+    """Where a user finds some samples."""
+
+    values: Array
+    unit: str | None = None  # as `Data.unit`
+
+    def name(self, at: int, usual_unit: str) -> str:
+        return self.values[at] if self.unit == "file" else f"{self.unit or usual_unit} {self.values[at]}"
 
 
 @dataclass(frozen=True)
@@ -90,6 +101,18 @@ class Fitted:
         chosen = self.auto.training_rows_ if self.auto else None
         return self.estimator.support_ if chosen is None else chosen
 
+    @property
+    def training_places(self) -> Places:
+        if self.auto and self.auto.training_places_ is not None:
+            return Places(self.auto.training_places_, self.auto.place_unit_)
+        return Places(self.training_rows)
+
+    @property
+    def dropped(self) -> dict[str, str]:
+        """The columns that are no inputs, and why."""
+        unused = dict.fromkeys(self.encoding.dropped if self.encoding else (), "by the fit")
+        return dict(self.auto.ignored_ if self.auto else ()) | unused
+
     def inputs(self, x: Inputs, progress: Progress = None) -> Array:
         """What the estimator takes."""
         for step in self.steps:
@@ -122,11 +145,25 @@ def class_numbers(
     return found[codes], known + others
 
 
+def sorted_classes(numbers: Array, classes: list[Label]) -> Array:
+    """Positions in `classes`, in the order of their names."""
+    return np.array(sorted(numbers, key=lambda at: (isinstance(classes[at], str), classes[at])))
+
+
 @dataclass(frozen=True)
 class Samples:
     given: Inputs  # as the user knows them
     inputs: Array  # as the kernel model takes them
-    labels: list[str] | Array  # a file's name, or a position in the data
+    places: Places
+    target_texts: Array | None = None  # as a file spells them
+    decimal_comma: bool = False
+
+    @classmethod
+    def of_file(cls, data: Data, chosen: Array, given: Inputs, inputs: Array) -> Self:
+        """`given` and `inputs` are the `chosen` samples of `data`."""
+        cells = given if data.cells is None else data.cells.iloc[chosen].drop(columns=data.target)
+        texts = None if (texts := data.target_texts) is None else texts[chosen]
+        return cls(cells, inputs, Places(data.places[chosen], data.unit), texts, data.conventions.number == ",")
 
 
 @dataclass(frozen=True)
@@ -137,9 +174,16 @@ class Classified:
     truth: Array  # positions in `classes`
     probabilities: Array
 
-    @property
+    @cached_property
     def predicted(self) -> Array:
         return self.probabilities.argmax(axis=1)
+
+    @cached_property
+    def class_texts(self) -> list[str]:
+        """`classes`, as the samples' file first spells them."""
+        texts = self.samples.target_texts
+        spelled = {} if texts is None else dict(zip(self.truth[::-1].tolist(), texts[::-1].tolist(), strict=True))
+        return [spelled.get(at, str(name)) for at, name in enumerate(self.classes)]
 
     @property
     def score(self) -> Score:
@@ -187,7 +231,7 @@ def evaluate(model: Model | Pipeline, x: Inputs, y: ArrayLike, progress: Progres
     truth, names = comparable(fitted, y)
     if len(truth) != count:
         raise WidelimitError(f"x has {count:,} samples and y has {len(truth):,}. Give each sample one target.")
-    return evaluate_samples(fitted, Samples(x, inputs, np.arange(count)), truth, names, progress)
+    return evaluate_samples(fitted, Samples(x, inputs, Places(np.arange(count))), truth, names, progress)
 
 
 def comparable(model: Fitted, y: ArrayLike, file: Path | None = None) -> tuple[Array, list[Label]]:

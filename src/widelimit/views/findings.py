@@ -45,10 +45,6 @@ class Findings(NamedTuple):
         return cls(data, audit, labels, suggestions, disputed, audit.duplicates.differ_in(data.y))
 
     @property
-    def names(self) -> Array:
-        return np.array(self.data.files, object) if self.data.files else self.data.row_numbers
-
-    @property
     def has_several_targets(self) -> bool:
         return np.size(self.data.y) > len(self.labels)  # type: ignore[arg-type]
 
@@ -86,9 +82,9 @@ def _spelled(data: Data, y: Array) -> Array:
     values = [str(one) if isinstance(one, bool) else one for one in y.tolist()]
     if y.dtype.kind == "f":  # with the digits of their own precision
         values = [int(one) if one.is_integer() and abs(float(one)) < 1e15 else float(str(one)) for one in y]
-    if data.cells is None or data.lines is None:
+    if (spelled := data.target_texts) is None:
         return np.array(values, object)
-    texts = data.cells[data.target].tolist()
+    texts = spelled.tolist()
     return np.array(values if texts == list(map(cell_text, values)) else texts, object)
 
 

@@ -4,6 +4,7 @@ from pathlib import Path
 
 from widelimit import __version__
 from widelimit._util.atomic import replacing
+from widelimit._util.names import shortened
 from widelimit.views import theme
 
 
@@ -14,7 +15,7 @@ def write_page(path: Path, name: str, **values: object) -> None:
     environment = jinja2.Environment(
         autoescape=True, undefined=jinja2.StrictUndefined, trim_blocks=True, lstrip_blocks=True
     )
-    environment.filters["shortened"] = theme.shortened
+    environment.filters["shortened"] = shortened
     style = "".join(theme.asset(f"{sheet}.css") for sheet in dict.fromkeys(("shared", "report", name)))
     page = environment.from_string(theme.asset(f"{name}.html")).render(version=__version__, style=style, **values)
     with replacing(path) as temporary:

@@ -16,6 +16,7 @@ from widelimit.data.request import Inputs
 
 LARGEST_SIDE = 96
 _MOST_COLUMNS = 8
+_LONGEST_TYPED_NUMBER = 14  # one of more characters was computed, and its last digits say nothing
 
 
 def first_cells(samples: Inputs, row: int, identifiers: tuple[str, ...]) -> list[tuple[str, str]]:
@@ -58,8 +59,10 @@ def painter(*samples: Array) -> Callable[[Array], str]:
 
 
 def value_text(value: object) -> str:
-    if pd.isna(value) is True:
+    if pd.isna(value) is True or (isinstance(value, str) and not value):
         return "missing"
     if isinstance(value, float | np.floating):
-        return f"{value:.0f}" if float(value).is_integer() and abs(float(value)) < 1e15 else f"{value:.6g}"
+        if float(value).is_integer() and abs(float(value)) < 1e15:
+            return f"{value:.0f}"
+        return str(value) if len(str(value)) <= _LONGEST_TYPED_NUMBER else f"{value:.6g}"
     return str(value).removesuffix(" 00:00:00") if isinstance(value, pd.Timestamp) else str(value)

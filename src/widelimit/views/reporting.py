@@ -1,35 +1,46 @@
 """One HTML file that shows how a model does on labelled data."""
 
+import html
 import json
 import os
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import BaseEstimator
 from sklearn.pipeline import Pipeline
 
 from widelimit._util.atomic import check_writable
 from widelimit._util.checks import file_path
 from widelimit._util.errors import WidelimitError
 from widelimit._util.extras import require_extra
+from widelimit._util.names import shortened
 from widelimit._util.progress import Progress
-from widelimit.data.request import Inputs, listed
+from widelimit.data.request import Inputs
 from widelimit.estimators.scores import accuracy_text, error_score
 from widelimit.planning.fit import LARGEST_RIDGE_SEARCH
 from widelimit.views import theme
+from widelimit.views.classes import ClassScore, class_scores
+from widelimit.views.coverage import coverage_warnings, covered
 from widelimit.views.evaluation import Classified, Evaluation, Fitted, Model, Regressed, evaluate
 from widelimit.views.figures.convergence import convergence, ridge_search
-from widelimit.views.figures.scores import DEVIATIONS_IN_95_PERCENT, numbered_confusion, predicted_against_true
+from widelimit.views.figures.scores import LONGEST_TARGET, MOST_WITH_COUNTS, numbered_confusion, predicted_against_true
 from widelimit.views.pages import write_page
+from widelimit.views.settings import facts, model_code
 from widelimit.views.theme import number_text
 from widelimit.views.worst import worst_mistakes
 
 _MISTAKES = 12
-_MOST_CLASSES = _MOST_SHARES = 20
+_MOST_SHARES = 20
+_MOST_CLASSES, _CLASSES_OF_TOO_MANY = 100, 30  # in the matrix. The names of more rows could not be read on one sheet
 _MOST_PLOTTED_TARGETS, _MOST_LISTED_TARGETS = 6, 50
-_PLACEMENT = ("engine", "memory", "store", "client")  # they change no model
+_PLACES = {
+    "line": "are named by their lines in the file, of which the first is 1",
+    "row": "are named by their rows in the sheet",
+    "file": "are named by their files' paths, from the class's folder on",
+    None: "count from 0 in the data as it was given, without any header or blank line",
+}
 
 
 def report(
@@ -37,8 +48,26 @@ def report(
 ) -> None:
     """Write one self-contained HTML page on how a fitted model does on (x, y).
 
-    It has the score and its standard error, a plot of the predictions, the worst mistakes with the training
-    samples that caused them, the ridge search and the solver's convergence, and the model's settings.
+    It has the score and its standard error, a plot of the predictions, each class's precision and recall, the worst
+    mistakes with the training samples that caused them, the ridge search and the solver's convergence, and the model's
+    settings. It warns of error bars that hold far fewer or far more of the true values than they claim.
+
+    Args:
+        model: A fitted regressor or classifier, or a pipeline that ends in one.
+        x: n samples, as the model's `predict` takes them.
+        y: Their classes or numbers, of shape (n,), or (n, targets).
+        path: A name that ends in `.html` or `.htm`. The file takes about 5 MB, and replaces another only when complete.
+        progress: True for a progress bar, or a function of (done, total).
+
+    Examples:
+        >>> import pathlib, tempfile
+        >>> import widelimit as wl
+        >>> model = wl.KernelClassifier(wl.Rbf(1.0), ridge=0.1).fit([[0], [1], [4], [5]], ["a", "a", "b", "b"])
+        >>> with tempfile.TemporaryDirectory() as folder:
+        ...     path = pathlib.Path(folder, "report.html")
+        ...     wl.plot.report(model, [[0.5], [4.5]], ["a", "a"], path)
+        ...     "<dt>mistakes</dt><dd>1</dd>" in path.read_text("utf-8")
+        True
     """
     destination = file_path("path", path)
     check_destination(destination)
@@ -69,43 +98,73 @@ def write_report(
         **worst_mistakes(evaluation, _MISTAKES, progress)._asdict(),
         shares=list(model.auto._ranked_importances().items()) if model.auto else [],
         most_shares=_MOST_SHARES,
+        numbering=_numbering(evaluation),
         fit=_of_the_fit(model),
-        facts=_facts(model),
-        code=_model_code(model),
+        facts=facts(model),
+        code=model_code(model),
+        fit_command=model.auto.command_ if model.auto else None,
         command=command,
         plotly=get_plotlyjs(),
         config=theme.CONFIG,
     )
 
 
+def _numbering(evaluation: Evaluation) -> str:
+    auto, trained = evaluation.model.auto, _PLACES[evaluation.model.training_places.unit]
+    if auto and auto.training_rows_ is None:
+        trained = "count from 0 among those that the model holds, since it has no record of their places in the data"
+    return f"The test samples {_PLACES[evaluation.samples.places.unit]}. The training samples {trained}."
+
+
+class _Plot(NamedTuple):
+    heading: str
+    figure: object  # as plain data
+    least_width: int  # in pixels, like the height
+    height: int
+
+
 @dataclass
 class _Section:
     figures: dict[str, str] = field(default_factory=dict)  # the headline numbers, by what they are
+    warnings: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
-    plots: list[tuple[str, object]] = field(default_factory=list)  # a heading, and a figure as plain data
+    plots: list[_Plot] = field(default_factory=list)
     targets: list[tuple[str, dict[str, str]]] = field(default_factory=list)  # the numbers of each, if there are several
+    classes: list[ClassScore] = field(default_factory=list)
 
-    def show(self, heading: str, figure: "theme.Figure") -> None:
-        self.plots.append((heading, json.loads(figure.to_json())))
+    def show(self, heading: str, figure: "theme.Figure", least_width: int = 0, height: int = 400) -> None:
+        self.plots.append(_Plot(heading, json.loads(figure.to_json()), least_width, height))
 
 
 def _of_classes(evaluation: Classified) -> _Section:
     truth, predicted, score = evaluation.truth, evaluation.predicted, evaluation.score
-    section = _Section(
-        {
-            "accuracy ± standard error": accuracy_text(score),
-            "mistakes": f"{np.count_nonzero(truth != predicted):,}",
-            "samples": f"{len(truth):,}",
-        }
+    figures = {
+        "accuracy ± standard error": accuracy_text(score),
+        "mistakes": f"{np.count_nonzero(truth != predicted):,}",
+        "samples": f"{len(truth):,}",
+    }
+    section = _Section(figures, classes=class_scores(evaluation))
+    section.notes.append(
+        f"Always guessing the commonest class would score {np.bincount(truth).max() / len(truth):.1%}."
     )
     if unseen := np.count_nonzero(truth >= evaluation.probabilities.shape[1]):
         section.notes.append(f"Samples of classes that the model never saw, which count as mistakes: {unseen:,}.")
-    section.show("Confusion matrix", numbered_confusion(truth, predicted, evaluation.classes, _MOST_CLASSES))
+    most = _MOST_CLASSES if len(section.classes) <= _MOST_CLASSES else _CLASSES_OF_TOO_MANY
+    matrix = numbered_confusion(truth, predicted, evaluation.classes, evaluation.class_texts, most)
+    section.show("Confusion matrix", matrix, *_room_for(matrix.layout.yaxis.ticktext))
     return section
 
 
+def _room_for(labels: tuple[str, ...]) -> tuple[int, int]:
+    """The least width and the height at which a confusion matrix of these rows can be read."""
+    if len(labels) > MOST_WITH_COUNTS:
+        return 1000, 100 + round(12.5 * len(labels))
+    side = 18 * len(labels) + 7 * max(len(html.unescape(label)) for label in labels)
+    return side + 130, max(440, side + 70)
+
+
 def _of_numbers(evaluation: Regressed) -> _Section:
-    section, names = _Section(_errors(evaluation, slice(None))), evaluation.targets
+    section, names = _Section(_errors(evaluation, slice(None)), coverage_warnings(evaluation)), evaluation.targets
     section.figures["samples"] = f"{len(evaluation.truth):,}"
     if evaluation.why_no_std:
         section.notes.append(f"The predictions have no intervals. {evaluation.why_no_std}")
@@ -114,11 +173,13 @@ def _of_numbers(evaluation: Regressed) -> _Section:
         section.targets = [(name, _errors(evaluation, at)) for at, name in enumerate(names[:_MOST_LISTED_TARGETS])]
     for most, verb in ((_MOST_LISTED_TARGETS, "listed"), (_MOST_PLOTTED_TARGETS, "plotted")):
         section.notes += [f"The first {most} are {verb}."] * (len(names) > most)
+    short, places = shortened(names, LONGEST_TARGET), evaluation.samples.places
     for at, name in enumerate(names[:_MOST_PLOTTED_TARGETS]):
         std = None if evaluation.std is None else evaluation.std[:, at]
-        figure = predicted_against_true(evaluation.truth[:, at], evaluation.predicted[:, at], std, name=name)
-        if isinstance(numbers := evaluation.samples.labels, np.ndarray):  # as the mistakes are numbered
-            figure.data[0].customdata = numbers[figure.data[0].customdata]
+        figure = predicted_against_true(evaluation.truth[:, at], evaluation.predicted[:, at], std, name=short[name])
+        points = figure.data[0]  # named as the mistakes are
+        points.customdata = [theme.literal(places.name(row, "sample")) for row in points.customdata]
+        points.hovertemplate = points.hovertemplate.removeprefix("sample ")
         section.show(f"Predicted against true: {name}", figure)
     return section
 
@@ -133,8 +194,7 @@ def _errors(evaluation: Regressed, targets: int | slice) -> dict[str, str]:
     if score["r2"] is not None:
         figures["R²"] = f"{score['r2']:.4f}".replace("-", "−")
     if evaluation.std is not None:
-        inside = np.abs(predicted - truth) <= DEVIATIONS_IN_95_PERCENT * evaluation.std[:, targets]
-        figures["inside the 95% interval"] = f"{inside.mean():.1%}"
+        figures["inside the 95% interval"] = f"{covered(evaluation)[:, targets].mean():.1%}"
     return figures
 
 
@@ -157,41 +217,3 @@ def _of_the_fit(model: Fitted) -> _Section:
     elif len(history) > 1:
         section.show("The solver's convergence", convergence({solver: history}))
     return section
-
-
-def _facts(model: Fitted) -> dict[str, str]:
-    """What it takes to fit the model again."""
-    estimator, encoding, steps = model.estimator, model.encoding, list(map(_code, model.preprocessing))
-    if encoding:
-        steps.insert(len(model.steps), "the columns are encoded as numbers, centred and weighted, as the model chose")
-    trained = f"{len(estimator.support_):,} samples of shape {model.last.input_shape_}"
-    facts = {
-        "Training file": model.auto.data_name_ if model.auto else None,
-        "Training data": f"{trained}{model.last._augmentation}",
-        "Target": model.last.target_name_,
-        "Columns": encoding and listed([f"{name} ({kind})" for name, kind in encoding.columns.items()]),
-        "Dropped": encoding and listed(encoding.dropped),
-        "Holding out": str(model.auto._dependence) if model.auto and model.auto._dependence else None,
-        "Preprocessing": listed(steps),
-        "Backbone": model.embedder and repr(model.embedder.backbone),
-        "Choice of kernel": model.auto.kernel_name_ if model.auto else None,
-        "Kernel, on those numbers" if encoding or model.embedder else "Kernel": repr(estimator.kernel_),
-        "Ridge": f"{estimator.ridge_:.15g}",
-        "Solver": repr(estimator.solver_),
-    }
-    return {name: text for name, text in facts.items() if text}
-
-
-def _model_code(model: Fitted) -> str:
-    """The Python expression for the unfitted model."""
-    parts = [_code(step) for step in (*model.steps, model.last)]
-    return f"make_pipeline({', '.join(parts)})" if model.steps else parts[0]
-
-
-def _code(step: object) -> str:
-    if not isinstance(step, BaseEstimator) or not type(step).__module__.startswith("widelimit"):
-        return repr(step)
-    # scikit-learn's own repr drops the middle of a long network.
-    usual, settings = type(step)().get_params(deep=False), step.get_params(deep=False)
-    changed = [name for name, value in settings.items() if name not in _PLACEMENT and repr(value) != repr(usual[name])]
-    return f"{type(step).__name__}({', '.join(f'{name}={settings[name]!r}' for name in changed)})"

@@ -2,13 +2,14 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from importlib.resources import files
 from typing import TYPE_CHECKING, TypeAlias
 
 from numpy.typing import ArrayLike
 
 from widelimit._util.extras import require_extra
+from widelimit._util.names import shortened
 
 if TYPE_CHECKING:
     from plotly.graph_objects import Figure
@@ -80,15 +81,14 @@ def asset(name: str) -> str:
     return (files("widelimit.views") / "assets" / name).read_text("utf-8")
 
 
-def shortened(value: object, most: int) -> str:
-    """The middle goes, since names often differ only in their ends."""
-    text = str(value)
-    return text if len(text) <= most else f"{text[: most // 2]}…{text[-((most - 1) // 2) :]}"
-
-
-def literal(value: object, most: int = 80) -> str:
+def literal(value: object) -> str:
     """Text in which Plotly finds no tag, entity, template or TeX."""
-    return re.sub(r"[&<>%$]", lambda found: f"&#{ord(found[0])};", shortened(value, most))
+    return re.sub(r"[&<>%$]", lambda found: f"&#{ord(found[0])};", str(value))
+
+
+def short_literals(names: Iterable[object], most: int) -> dict[str, str]:
+    """By each name's text. Give all the names that a reader must tell apart."""
+    return {name: literal(short) for name, short in shortened(names, most).items()}
 
 
 def number_text(value: float, detail: float = 0) -> str:

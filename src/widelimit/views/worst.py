@@ -16,7 +16,7 @@ from widelimit._util.ragged import Ragged, as_ragged_if_needed
 from widelimit._util.rows import SparseRows, is_sparse, plain
 from widelimit.auto.backbones import as_pictures, reduced
 from widelimit.data.request import Inputs
-from widelimit.views.evaluation import Classified, Evaluation, Fitted, Label, Regressed
+from widelimit.views.evaluation import Classified, Evaluation, Fitted, Regressed
 from widelimit.views.previews import LARGEST_SIDE, first_cells, painter
 from widelimit.views.sheets import are_pictures
 from widelimit.views.theme import number_text
@@ -28,7 +28,7 @@ _MOST_FACTORED = 10_000  # training samples; influence needs their whole matrix,
 
 @dataclass(frozen=True)
 class Neighbour:
-    row: int  # of the training data
+    place: str  # in the training data
     score: str  # its share of the push towards the mistake, or its similarity
     target: str | None  # older model files lack it
     picture: str | None
@@ -72,25 +72,24 @@ def worst_mistakes(evaluation: Evaluation, count: int, progress: Progress) -> Wo
         others, reason = _most_similar(evaluation.model, inputs, wanted, progress), str(error)
     places = [other for scores in others for other in scores]
     paint = painter(*shown, *(trained[places] if trained is not None and places else ())) if pictured else None
-    known, training_rows = estimator.y_train_, evaluation.model.training_rows
+    trained_at = evaluation.model.training_places
     identifiers = encoding.identifiers if (encoding := evaluation.model.encoding) else ()
 
     mistakes = []
     for at, (row, verdict) in enumerate(zip(rows, verdicts, strict=True)):
         neighbours = [
             Neighbour(
-                int(training_rows[other]),
+                trained_at.name(other, "row"),
                 score,
-                None if known is None else verdict.spell(known[other]),
+                None if estimator.y_train_ is None else verdict.target_of(other),
                 paint(trained[other]) if paint and trained is not None else None,
             )
             for other, score in others[at].items()
         ]
-        label, cells = samples.labels[row], [] if pictured else first_cells(samples.given, row, identifiers)
-        name = label if isinstance(label, str) else f"sample {label}"
-        truth, predicted = map(verdict.spell, (verdict.truth, verdict.predicted))
+        cells = [] if pictured else first_cells(samples.given, row, identifiers)
+        said = verdict.target, verdict.truth, verdict.predicted, verdict.confidence
         picture = paint(shown[at]) if paint else None
-        mistakes.append(Mistake(name, verdict.target, truth, predicted, verdict.confidence, picture, cells, neighbours))
+        mistakes.append(Mistake(samples.places.name(row, "sample"), *said, picture, cells, neighbours))
     return Worst(mistakes, reason)
 
 
@@ -135,28 +134,45 @@ def _taken(samples: Inputs, rows: Array) -> Inputs:
 
 
 class _Verdict(NamedTuple):
-    truth: Label | Array
-    predicted: Label | Array
-    spell: Callable[[Label | Array], str]  # these two, and the targets of training samples
+    truth: str
+    predicted: str
+    target_of: Callable[[int], str]  # a training sample
     confidence: str
     wrong_way: Array  # the weights of the outputs in a sum that grows with the mistake
     target: str | None = None
 
 
 def _of_class(evaluation: Classified, row: int) -> _Verdict:
-    shares, names = evaluation.probabilities[row], evaluation.classes
+    shares, names = evaluation.probabilities[row], evaluation.class_texts
     truth, predicted, outputs = evaluation.truth[row], shares.argmax(), np.arange(len(shares))
     wrong_way = 1.0 * (outputs == predicted) - (outputs == truth)
-    return _Verdict(names[truth], names[predicted], str, f"p = {shares.max():.2f}", wrong_way)
+
+    def class_of(other: int) -> str:
+        return names[evaluation.classes.index(np.asarray(evaluation.model.estimator.y_train_)[other])]
+
+    return _Verdict(names[truth], names[predicted], class_of, f"p = {shares.max():.2f}", wrong_way)
 
 
 def _of_number(evaluation: Regressed, row: int) -> _Verdict:
     truth, predicted, at = evaluation.truth[row], evaluation.predicted[row], evaluation.relative_errors[row].argmax()
+    model, samples, error = evaluation.model, evaluation.samples, abs(truth[at] - predicted[at])
+    spelled = "" if samples.target_texts is None else str(samples.target_texts[row])
+
+    def written(number: float, detail: float = 0) -> str:
+        """In the manner of the true value that it stands beside."""
+        text = f"{number_text(100 * number, 100 * detail)}%" if "%" in spelled else number_text(number, detail)
+        return text.replace(",", "").replace(".", ",") if samples.decimal_comma else text
+
+    def target_of(other: int) -> str:
+        if model.auto and model.auto.target_texts_ is not None:
+            return model.auto.target_texts_[other]
+        return written(float(np.ravel(np.asarray(model.estimator.y_train_)[other])[at]), error)
+
     return _Verdict(
-        truth,
-        predicted,
-        lambda targets: number_text(float(np.ravel(targets)[at]), abs(truth[at] - predicted[at])),
-        "" if evaluation.std is None else f"std {number_text(evaluation.std[row, at])}",
+        spelled or written(truth[at], error),
+        written(predicted[at], error),
+        target_of,
+        "" if evaluation.std is None else f"std {written(evaluation.std[row, at])}",
         np.sign(predicted - truth) * (np.arange(len(truth)) == at),
         evaluation.targets[at] if len(evaluation.targets) > 1 else None,
     )

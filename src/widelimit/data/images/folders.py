@@ -57,7 +57,8 @@ def read_pictures(request: Request, files: Sequence[Path]) -> Data:
             except ValueError:
                 raise request.problem("a regression needs the pictures' folders to be named by numbers.") from None
     images = Pictures.of(pictures)
-    return Data(images.as_requested(request), labels, files=[name.as_posix() for name in names], originals=images)
+    paths = [name.as_posix() for name in names]
+    return Data(images.as_requested(request), labels, files=paths, originals=images, unit="file")
 
 
 def _inside_wrappers(folder: Path, pictures: list[Path]) -> Path:

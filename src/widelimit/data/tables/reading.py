@@ -82,15 +82,16 @@ def table_data(
         y = y.mask(y.isin(_marks_of_no_class(request, y, cells)))
     frame = frame.astype({name: "category" for name in categorical if name in frame})
     frame = frame.set_index(labels) if labels else frame.reset_index(drop=True)
-    lines = cells.index.to_numpy() if cells.index.name else None
+    lines = cells.index.to_numpy() if (unit := cells.index.name) else None
     if y is None or y.isna().all():
-        return Data(frame, None, conventions=conventions, lines=lines, cells=cells if request.spelled else None)
+        spelled = cells if request.spelled else None
+        return Data(frame, None, conventions=conventions, lines=lines, cells=spelled, unit=unit)
     if (absent := y.isna().to_numpy()).any():
         _log.warning("Skipping %d row(s) with no '%s', first in %s.", absent.sum(), target, place(y, absent.argmax()))
     x = frame[~absent] if labels else frame[~absent].reset_index(drop=True)
     rows = np.flatnonzero(~absent)
     origins = rows, None if lines is None else lines[rows], cells.iloc[rows] if request.spelled else None
-    return Data(x, _target_array(request, y[~absent]), target, None, conventions, *origins)
+    return Data(x, _target_array(request, y[~absent]), target, None, conventions, *origins, unit=unit)
 
 
 def _refuse_faults(request: Request, frame: pd.DataFrame, used: Set[str], faults: Mapping[str, str]) -> None:

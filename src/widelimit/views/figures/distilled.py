@@ -41,7 +41,8 @@ def distilled(
     """
     x = np.asarray(dense(of_one_shape("x_small", samples("x_small", x_small), "This figure"), "This figure"))
     y = np.empty((len(x), 0)) if y_small is None else real_array("y_small", y_small)
-    names = [] if classes is None else [theme.literal(name, 16) for name in np.ravel(classes)]
+    texts = [] if classes is None else list(map(str, np.ravel(classes)))
+    names = list(map(theme.short_literals(texts, 16).__getitem__, texts))
     if len(y) != len(x) or y.ndim > 2:
         raise WidelimitError(f"y_small must have shape ({len(x)},) or ({len(x)}, c), as x_small has, not {y.shape}.")
     if classes is not None and not (names and y[0].size in (0, len(names))):

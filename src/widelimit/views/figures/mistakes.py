@@ -21,8 +21,24 @@ def mistakes(
     """A fitted model's `count` worst mistakes on (x, y), each with the training samples that caused it.
 
     Those have the largest shares of the `influence` towards the wrong answer. Where that is not to be had, they are
-    the most similar ones, and the figure says so. Images are shown as pictures, and other samples in a table. For
-    classes, the worst are the most confident.
+    the most similar ones, and the figure says so. For classes, the worst are the most confident.
+
+    Args:
+        model: A fitted regressor or classifier, or a pipeline that ends in one.
+        x: n samples, as the model's `predict` takes them.
+        y: Their classes or numbers, of shape (n,), or (n, targets).
+        count: The most mistakes to show.
+        progress: True for a progress bar, or a function of (done, total).
+
+    Returns:
+        A Plotly figure: pictures for images, and otherwise a table. Its samples and training rows count from 0.
+
+    Examples:
+        >>> import widelimit as wl
+        >>> model = wl.KernelClassifier(wl.Rbf(1.0), ridge=0.1).fit([[0], [1], [4], [5]], ["a", "a", "b", "b"])
+        >>> table = wl.plot.mistakes(model, [[0.5], [4.5]], ["a", "a"]).data[0]
+        >>> table.cells.values[0], table.cells.values[1]
+        (['sample 1'], ['a'])
     """
     require_extra("plot", "plotly")
     count = whole_number("count", count)
@@ -33,10 +49,10 @@ def mistakes(
 
 
 def _gallery(worst: list[Mistake], heading: str, measure: str) -> "theme.Figure":
-    images, captions = [], []
+    images, captions, short = [], [], _short_targets(worst, 16)
     for row, mistake in enumerate(worst):
-        verdict = f"<b>true {theme.literal(mistake.truth, 14)}<br>predicted {theme.literal(mistake.predicted, 14)}</b>"
-        others = [(other.picture, _neighbour_text(other, measure, "<br>")) for other in mistake.neighbours]
+        verdict = f"<b>true {short[mistake.truth]}<br>predicted {short[mistake.predicted]}</b>"
+        others = [(other.picture, "<br>".join(_about(other, measure, short))) for other in mistake.neighbours]
         for column, (picture, caption) in enumerate([(mistake.picture, verdict), *others]):
             place = {"x": column, "xref": "x", "yref": "y", "xanchor": "center", "yanchor": "top"}
             images.append({"source": picture, "y": row, "sizex": 0.9, "sizey": 0.65, **place})
@@ -56,12 +72,16 @@ def _gallery(worst: list[Mistake], heading: str, measure: str) -> "theme.Figure"
 
 def _table(worst: list[Mistake], heading: str, measure: str) -> "theme.Figure":
     header = ["sample", "true", "predicted", heading]
+    short = _short_targets(worst, 30)
     rows = [
         [
             theme.literal(mistake.sample if mistake.target is None else f"{mistake.sample}, {mistake.target}"),
-            theme.literal(mistake.truth),
-            theme.literal(mistake.predicted) + (f" ({mistake.confidence})" if mistake.confidence else ""),
-            "<br>".join(f"row {other.row}: {_neighbour_text(other, measure, ', ')}" for other in mistake.neighbours),
+            short[mistake.truth],
+            short[mistake.predicted] + (f" ({mistake.confidence})" if mistake.confidence else ""),
+            "<br>".join(
+                f"{theme.literal(other.place)}: {', '.join(_about(other, measure, short))}"
+                for other in mistake.neighbours
+            ),
         ]
         for mistake in worst
     ]
@@ -75,6 +95,10 @@ def _table(worst: list[Mistake], heading: str, measure: str) -> "theme.Figure":
     return theme.figure([trace], height=80 + 68 * len(worst), margin=_MARGIN)
 
 
-def _neighbour_text(neighbour: Neighbour, measure: str, separator: str) -> str:
-    target = [] if neighbour.target is None else [theme.literal(neighbour.target, 14)]
-    return separator.join([*target, f"{measure} {neighbour.score}"])
+def _short_targets(worst: list[Mistake], most: int) -> dict[str, str]:
+    own = [text for mistake in worst for text in (mistake.truth, mistake.predicted)]
+    return theme.short_literals(own + [other.target for mistake in worst for other in mistake.neighbours], most)
+
+
+def _about(neighbour: Neighbour, measure: str, short: dict[str, str]) -> list[str]:
+    return [*([] if neighbour.target is None else [short[neighbour.target]]), f"{measure} {neighbour.score}"]
