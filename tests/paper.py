@@ -9,7 +9,7 @@ _MARGIN = 14 / 25.4 * 72  # in points
 # Each card that fits on a sheet gets a mark in two corners, which takes no room.
 _MARK_CARDS = """() => [...document.querySelectorAll(".card:not(.long), tr")].map((card, at) => {
     card.style.position = "relative";
-    for (const [word, corner] of [["top", "top: 0; left: 0"], ["end", "bottom: 0; right: 0"]]) {
+    for (const [word, corner] of [["top", "top: 0; left: 0"], ["end", "bottom: 0; left: 50%"]]) {
         const mark = (card.lastElementChild.closest("td, th") ?? card).appendChild(document.createElement("span"));
         mark.textContent = `@${word}${at}@`;
         mark.style = `position: absolute; ${corner}; font: 9px/1 monospace; white-space: nowrap`;

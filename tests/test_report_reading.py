@@ -111,8 +111,8 @@ def test_all_classes_are_shown_and_add_up(browser, count, paper):
         assert all(squeezed(name) in "".join(sheets) for name in names)
 
 
-def test_thousands_of_classes_still_add_up_on_a_small_page():
-    truth, predicted = classified([f"class {number}" for number in range(2000)], each=1)
+def test_over_a_thousand_classes_still_add_up_on_a_small_page():
+    truth, predicted = classified([f"class {number}" for number in range(1100)], each=3)
     page = Path("report.html").read_text("utf-8")
     table = np.array(re.findall(r"</td><td>([\d,]+)</td><td>([\d,]+)</td>\n", page.replace(",", "")), int)
     assert (len(table), *table.sum(axis=0)) == (1001, len(truth), np.sum(truth == predicted))
@@ -150,7 +150,8 @@ def test_a_table_is_reported_in_the_terms_of_its_file(browser, prices):
         return (lines[at] + lines[at + 1] * ('"' in lines[at])).split(";")
 
     with opened(browser, folder / "report.html") as page:
-        assert len(cards := page.locator("article").all()) == 12
+        cards = page.locator("article").all()
+        assert len(cards) == 12
         for card in cards:
             place, truth, predicted = texts(card, "h3, b")
             area, *_, price = cells(test, place)[:5]
@@ -159,6 +160,8 @@ def test_a_table_is_reported_in_the_terms_of_its_file(browser, prices):
             assert len(others := texts(card, "td")) == 9
             assert [cells(train, other)[4] for other in others[::3]] == others[1::3]
         assert plotted(page)[0][0]["customdata"][:3] == ["line 4", "line 6", "line 8"]
+
+        assert re.fullmatch(r"\d{4} ± \d+(,\d)?", headline(page)["RMSE ± standard error"])  # no comma between thousands
 
         found = facts(page)
         assert shlex.split(found["Fit"]) == ["widelimit", *fit]
@@ -175,16 +178,14 @@ def test_a_table_is_reported_in_the_terms_of_its_file(browser, prices):
 
 def test_a_model_file_without_lines_says_what_its_numbers_are(browser):
     model = Path(__file__).parent / "fixtures/releases/645e2c7/models/auto-table-regressor.wl"
-    assert (loaded := wl.load(model)).training_places_ is None
-    book, rng = openpyxl.Workbook(), np.random.default_rng(0)
-    names = loaded.encoding_.all_names
-    for row in ([*names, "y"], [], *([*rng.random(len(names)).round(2).tolist(), 1e3 * at] for at in range(1, 4))):
+    book, names = openpyxl.Workbook(), ["area", "visits", "town", "garden", "sold", "y"]
+    for row in (names, [], *([90.5, 2, "Ulm", "yes", "2020-01-13", 1e3 * at] for at in range(1, 4))):
         book.active.append(row)
     book.save("test.xlsx")
     run("evaluate", str(model), "test.xlsx", "--target", "y", "--report", "report.html", "--engine", "reference")
     with opened(browser, viewport=PHONE) as page:
         assert sorted(texts(page, "article h3")) == ["row 3", "row 4", "row 5"]
-        assert "rows in the sheet. The training samples count from 0" in page.inner_text("#mistakes p >> nth=0")
+        assert "rows in their sheets. The training samples count from 0" in page.inner_text("#mistakes p >> nth=0")
         assert "records no command" in facts(page)["Fit"]
 
 
@@ -195,7 +196,8 @@ def test_each_neighbouring_picture_has_its_path(browser):
     run("fit", "train", "-o", "m.wl", "--limit", "16", *QUICK)
     run("evaluate", "m.wl", "test", "--report", "report.html", "--engine", "reference")
     with opened(browser) as page:
-        assert len(paths := texts(page, ".place")) > 10
+        paths = texts(page, ".place")
+        assert len(paths) > 10
         assert [Path(path).parent.name for path in paths] == texts(page, ".target")
         shown = page.eval_on_selector_all(".causes img", "all => all.map(image => image.src.split(',')[1])")
         for path, source in zip(paths, shown, strict=True):

@@ -25,6 +25,7 @@ from widelimit.data.tables.spellings import cell_text, positions
 from widelimit.estimators.kernel_models import KernelClassifier, KernelRegressor
 from widelimit.estimators.scores import Score, accuracy_score, error_score
 from widelimit.kernels.users import as_kernel
+from widelimit.views import theme
 
 Label: TypeAlias = str | float
 Predictor: TypeAlias = KernelClassifier | KernelRegressor
@@ -164,6 +165,11 @@ class Samples:
         cells = given if data.cells is None else data.cells.iloc[chosen].drop(columns=data.target)
         texts = None if (texts := data.target_texts) is None else texts[chosen]
         return cls(cells, inputs, Places(data.places[chosen], data.unit), texts, data.conventions.number == ",")
+
+    def number_text(self, value: float, detail: float = 0) -> str:
+        """With the file's decimal mark. Beside its cells, a comma between thousands would read as one."""
+        text = theme.number_text(value, detail)
+        return text.replace(",", "").replace(".", ",") if self.decimal_comma else text
 
 
 @dataclass(frozen=True)

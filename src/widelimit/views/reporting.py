@@ -28,7 +28,6 @@ from widelimit.views.figures.convergence import convergence, ridge_search
 from widelimit.views.figures.scores import LONGEST_TARGET, MOST_WITH_COUNTS, numbered_confusion, predicted_against_true
 from widelimit.views.pages import write_page
 from widelimit.views.settings import facts, model_code
-from widelimit.views.theme import number_text
 from widelimit.views.worst import worst_mistakes
 
 _MISTAKES = 12
@@ -36,8 +35,8 @@ _MOST_SHARES = 20
 _MOST_CLASSES, _CLASSES_OF_TOO_MANY = 100, 30  # in the matrix. The names of more rows could not be read on one sheet
 _MOST_PLOTTED_TARGETS, _MOST_LISTED_TARGETS = 6, 50
 _PLACES = {
-    "line": "are named by their lines in the file, of which the first is 1",
-    "row": "are named by their rows in the sheet",
+    "line": "are named by their lines in their files",
+    "row": "are named by their rows in their sheets",
     "file": "are named by their files' paths, from the class's folder on",
     None: "count from 0 in the data as it was given, without any header or blank line",
 }
@@ -113,7 +112,9 @@ def _numbering(evaluation: Evaluation) -> str:
     auto, trained = evaluation.model.auto, _PLACES[evaluation.model.training_places.unit]
     if auto and auto.training_rows_ is None:
         trained = "count from 0 among those that the model holds, since it has no record of their places in the data"
-    return f"The test samples {_PLACES[evaluation.samples.places.unit]}. The training samples {trained}."
+    if (tested := _PLACES[evaluation.samples.places.unit]) == trained:
+        return f"Test and training samples {tested}."
+    return f"The test samples {tested}. The training samples {trained}."
 
 
 class _Plot(NamedTuple):
@@ -186,7 +187,7 @@ def _of_numbers(evaluation: Regressed) -> _Section:
 
 def _errors(evaluation: Regressed, targets: int | slice) -> dict[str, str]:
     truth, predicted = evaluation.truth[:, targets], evaluation.predicted[:, targets]
-    score = error_score(truth, predicted)
+    score, number_text = error_score(truth, predicted), evaluation.samples.number_text
     rmse = number_text(score["rmse"] or 0)
     figures = {"RMSE": rmse}
     if (error := score["standard_error"]) is not None:
@@ -205,7 +206,9 @@ def _of_the_fit(model: Fitted) -> _Section:
         part = "a sample of " if len(estimator.support_) > LARGEST_RIDGE_SEARCH else ""
         method = f"Holding out {model.auto._dependence}" if model.auto and model.auto._dependence else "Leave-one-out"
         section.notes.append(f"{method} on {part}the training data chose the ridge {estimator.ridge_:.3g}.")
-        section.show("Ridge search", ridge_search(estimator))
+        search = ridge_search(estimator)
+        search.data[0].name = method.lower()
+        section.show("Ridge search", search)
     else:
         section.notes.append(f"The ridge is {estimator.ridge_:.3g}.")
     outcome = "left" if estimator.converged_ else "did not converge, and left"

@@ -19,7 +19,6 @@ from widelimit.data.request import Inputs
 from widelimit.views.evaluation import Classified, Evaluation, Fitted, Regressed
 from widelimit.views.previews import LARGEST_SIDE, first_cells, painter
 from widelimit.views.sheets import are_pictures
-from widelimit.views.theme import number_text
 
 _log = logging.getLogger(__name__)
 _SHOWN_PICTURES, _SHOWN_ROWS = 5, 3
@@ -160,8 +159,8 @@ def _of_number(evaluation: Regressed, row: int) -> _Verdict:
 
     def written(number: float, detail: float = 0) -> str:
         """In the manner of the true value that it stands beside."""
-        text = f"{number_text(100 * number, 100 * detail)}%" if "%" in spelled else number_text(number, detail)
-        return text.replace(",", "").replace(".", ",") if samples.decimal_comma else text
+        scale, sign = (100, "%") if "%" in spelled else (1, "")
+        return samples.number_text(scale * number, scale * detail) + sign
 
     def target_of(other: int) -> str:
         if model.auto and model.auto.target_texts_ is not None:
