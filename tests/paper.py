@@ -18,7 +18,7 @@ _MARK_CARDS = """() => [...document.querySelectorAll(".card:not(.long), tr")].ma
 
 
 def squeezed(text):
-    return "".join(text.split())
+    return "".join(text.replace("\u200b", "").split())  # Plotly puts spaces of no width around an exponent
 
 
 def printed(page, paper):
@@ -35,7 +35,8 @@ def printed(page, paper):
         assert all(max(right - left, top - bottom) > 4 for left, bottom, right, top in digits)  # of a 5.5-point font
     for at in range(cards):
         assert any(f"@top{at}@" in sheet and f"@end{at}@" in sheet for sheet in sheets), f"Card {at} is split."
-    assert not [label for label in labels if squeezed(label) not in "".join(sheets)]
+    lost = [label for label in labels if squeezed(label) not in "".join(sheets)]
+    assert not lost, lost
     return sheets
 
 

@@ -265,12 +265,15 @@ def test_the_page_shows_pictures_and_their_copies(browser):
 
 
 def test_the_page_of_a_table_keeps_text_as_text_and_fits_phones_and_paper(browser):
-    with_copies(blobs(names=(MARKUP, "b" * 200, "c"))).to_csv("table.csv", float_format="%.5f")
+    with_copies(blobs(names=(MARKUP, *(f"{'b' * 100}{middle}{'b' * 100}" for middle in "xy")))).to_csv(
+        "table.csv", float_format="%.5f"
+    )
     run("table.csv --net mlp --report page.html")
     with watched_page(browser, address := Path("page.html").resolve().as_uri(), PHONE) as page:
         page.goto(address)
         assert page.locator(".figures dd").all_inner_texts() == ["95", "5", "3", "1"]
         assert MARKUP in page.locator("#suspects .suggestion b").all_inner_texts()
+        assert len(set(page.locator("#suspects b").all_inner_texts())) == 3
         near = page.locator("#duplicates article").last
         cells = [line.split(",")[1] for line in Path("table.csv").read_text().splitlines()]
         assert near.locator("tr").first.inner_text().split() == ["row", "3", "row", "95"]

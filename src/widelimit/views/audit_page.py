@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 
 from widelimit._util.checks import Array
+from widelimit._util.names import shortened
 from widelimit.auto.backbones import reduced
 from widelimit.data.images.pictures import Pictures
 from widelimit.data.request import Data
@@ -16,6 +17,7 @@ from widelimit.views.previews import LARGEST_SIDE, first_cells, painter, value_t
 from widelimit.views.sheets import are_pictures
 
 _SUSPECTS, _SETS, _MEMBERS, _COLUMNS = 24, 24, 4, 8
+_LONGEST_LABEL = 60
 _NUMBERING = {
     "line": "A row's number is its line in the file.",
     "row": "Rows have the sheet's numbers.",
@@ -48,7 +50,8 @@ def write_audit_page(findings: Findings, path: Path, title: str, kernel: str) ->
     suspects = audit.ranking[findings.disputed[audit.ranking]][:_SUSPECTS]
     sets = [np.flatnonzero(numbers == number) for number in range(1, min(numbers.max(), _SETS) + 1)]
     shown = [_telling(rows, findings.labels) for rows in sets]
-    pictures = _pictures(data, np.unique(np.concatenate([suspects, *shown])))
+    on_page = np.unique(np.concatenate([suspects, *shown]))
+    pictures = _pictures(data, on_page)
 
     def sample(row: int) -> _Sample:
         name = names[row] if data.files else f"row {names[row]}"
@@ -72,6 +75,7 @@ def write_audit_page(findings: Findings, path: Path, title: str, kernel: str) ->
         warning=findings.warning,
         several=findings.has_several_targets,
         disputed_error=DISPUTED_ERROR,
+        labels=shortened([*findings.labels[on_page], *findings.suggestions[suspects]], _LONGEST_LABEL),
         numbering=_NUMBERING.get(data.unit),
         suspects=list(map(sample, suspects)),
         sets=list(map(copies, sets, shown)),

@@ -12,7 +12,7 @@ from widelimit.views.evaluation import Label, class_numbers, sorted_classes
 from widelimit.views.figures.arguments import column
 
 MOST_WITH_COUNTS = 40  # classes. The cells of more are too narrow for a number, and their columns for a name
-_LONGEST_CLASS, LONGEST_TARGET = 24, 36
+_LONGEST_CLASS, LONGEST_TARGET = 24, 28
 
 
 def confusion(truth: ArrayLike, predicted: ArrayLike, *, most: int = 20) -> "theme.Figure":
