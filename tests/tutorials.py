@@ -22,7 +22,7 @@ FOLDER = Path(__file__).resolve().parent.parent / "docs/tutorials"
 PAGES = {page.stem: page for page in sorted(FOLDER.glob("*.md"))}
 PART = re.compile(r"^```(\w*)\n(.*?)^```$|^!\[[^\]]+\]\((.*?)\)$", re.MULTILINE | re.DOTALL)
 NUMBER = re.compile(r"((?:± |-)?\d+(?:,\d{3})*(?:\.\d+)?%?)")
-REPORT_VIEW = {"width": 900, "height": 900}
+REPORT_VIEW = {"width": 900, "height": 830}
 
 
 @dataclass
