@@ -221,7 +221,10 @@ def test_several_targets_and_many_classes_stay_small(browser):
         assert texts(page, "article h3, article header div.quiet")[:2] == ["sample 4700", MARKUP[0]]
         assert page.inner_text("#code") == "make_pipeline(Standardize(), KernelRegressor(kernel=Rbf(sigma=1.5)))"
     with opened(browser, "classes.html", PHONE) as page:
-        assert texts(page, ".gtitle") == ["The 30 most confused of 310 classes"]
+        assert texts(page, ".gtitle") == ["The 20 most confused of 310 classes"]
+        counts = page.locator(".heatmap-label text")
+        assert sum(map(int, counts.all_text_contents())) == 10_000
+        assert counts.first.evaluate("count => parseFloat(getComputedStyle(count).fontSize)") >= 9
         assert f"count as mistakes: {np.sum(labels[300:] >= 300)}." in page.inner_text("#results")
 
 

@@ -176,6 +176,18 @@ def test_a_table_is_reported_in_the_terms_of_its_file(browser, prices):
     assert "owner's note, year, street" in run("info", str(folder / "m.wl")).stdout
 
 
+@pytest.mark.parametrize(
+    ("spell", "pattern"), [("{:.1%}".format, r"\d\d\.\d+%"), (lambda y: f"{y > 0.3}".upper(), "TRUE|FALSE")]
+)
+def test_a_prediction_is_spelled_as_the_values_beside_it(spell, pattern):
+    x, noise = np.random.default_rng(0).standard_normal((2, 30))
+    pd.DataFrame({"x": x, "y": list(map(spell, 0.3 + 0.02 * (x + noise)))}).to_csv("data.csv", index=False)
+    run("fit", "data.csv", "-o", "m.wl", *QUICK)
+    run("evaluate", "m.wl", "data.csv", "--report", "report.html", "--engine", "reference")
+    values = re.findall(r"(?:true|predicted) <b>(.*?)</b>", Path("report.html").read_text("utf-8"))
+    assert {bool(re.fullmatch(pattern, value)) for value in values} == {True}
+
+
 def test_a_model_file_without_lines_says_what_its_numbers_are(browser):
     model = Path(__file__).parent / "fixtures/releases/645e2c7/models/auto-table-regressor.wl"
     book, names = openpyxl.Workbook(), ["area", "visits", "town", "garden", "sold", "y"]

@@ -237,4 +237,6 @@ def test_a_bad_file_is_explained(arrays, message, tmp_path):
 
 def test_mistakes_on_images_of_unequal_size_are_pictured():
     model = regressor(reference(POOLED)).fit(images(8), Y)
-    assert len(wl.plot.mistakes(model, images(2, seed=1), Y[:2]).layout.images) == 2 * 6
+    new = images(2, seed=1)
+    causes = np.sum(model.influence(new) * (model.predict(new) - Y[:2])[:, None] > 0, axis=1)
+    assert len(wl.plot.mistakes(model, new, Y[:2]).layout.images) == 2 + np.minimum(causes, 5).sum() > 2

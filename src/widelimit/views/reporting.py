@@ -32,7 +32,7 @@ from widelimit.views.worst import worst_mistakes
 
 _MISTAKES = 12
 _MOST_SHARES = 20
-_MOST_CLASSES, _CLASSES_OF_TOO_MANY = 100, 30  # in the matrix. The names of more rows could not be read on one sheet
+_MOST_CLASSES, _CLASSES_OF_TOO_MANY = 100, 20  # in the matrix. The names of more rows could not be read on one sheet
 _MOST_PLOTTED_TARGETS, _MOST_LISTED_TARGETS = 6, 50
 _PLACES = {
     "line": "are named by their lines in their files",
@@ -152,16 +152,17 @@ def _of_classes(evaluation: Classified) -> _Section:
         section.notes.append(f"Samples of classes that the model never saw, which count as mistakes: {unseen:,}.")
     most = _MOST_CLASSES if len(section.classes) <= _MOST_CLASSES else _CLASSES_OF_TOO_MANY
     matrix = numbered_confusion(truth, predicted, evaluation.classes, evaluation.class_texts, most)
-    section.show("Confusion matrix", matrix, *_room_for(matrix.layout.yaxis.ticktext))
+    section.show("Confusion matrix", matrix, *_room_for(matrix))
     return section
 
 
-def _room_for(labels: tuple[str, ...]) -> tuple[int, int]:
-    """The least width and the height at which a confusion matrix of these rows can be read."""
+def _room_for(matrix: "theme.Figure") -> tuple[int, int]:
+    """The least width and the height at which it can be read. Plotly shrinks all counts until the longest fits."""
+    labels, digits = matrix.layout.yaxis.ticktext, max(len(count) for row in matrix.data[0].text for count in row)
     if len(labels) > MOST_WITH_COUNTS:
         return 1000, 100 + round(12.5 * len(labels))
-    side = 18 * len(labels) + 7 * max(len(html.unescape(label)) for label in labels)
-    return side + 130, max(440, side + 70)
+    names = 7 * max(len(html.unescape(label)) for label in labels)
+    return max(18, 7 * digits) * len(labels) + names + 130, max(440, 18 * len(labels) + names + 70)
 
 
 def _of_numbers(evaluation: Regressed) -> _Section:
