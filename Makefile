@@ -7,7 +7,7 @@ INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt
 QUIET_THREADS := OMP_WAIT_POLICY=passive OPENBLAS_THREAD_TIMEOUT=4
 PYTEST := -m pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
-.PHONY: demo examples figures test test-peer test-lowest lint bench-gpu reproduce peer-values clean
+.PHONY: demo docs examples figures test test-peer test-lowest lint bench-gpu reproduce peer-values clean
 
 demo: .venv/.base
 	$(BIN)/widelimit demo
@@ -29,6 +29,9 @@ test-peer: .venv/.dev
 
 test-lowest: $(LOWEST)/.installed
 	$(QUIET_THREADS) $(LOWEST)/bin/python $(PYTEST) $(FLAGS)
+
+docs: .venv/.dev
+	$(BIN)/mkdocs build --strict $(FLAGS)
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

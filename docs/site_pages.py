@@ -1,0 +1,60 @@
+"""MkDocs hooks for what the site has and the folder docs lacks: the README, the examples and the generated reference."""
+
+import inspect
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from mkdocs.config.defaults import MkDocsConfig
+from mkdocs.structure.files import File, Files
+
+import widelimit as wl
+
+ROOT = Path(__file__).parent.parent
+ERRORS = "Errors and warnings"
+
+
+def topics() -> Iterator[tuple[str, list[str]]]:
+    """The rows of reference.md: a title, and the public names."""
+    text = (ROOT / "docs/reference.md").read_text(encoding="utf-8")
+    for names, title in re.findall(r"^\| (`.*`) \| \[(.*?)\]", text, re.MULTILINE):
+        if public := [name for name in re.findall(r"`(\w+)`", names) if name in wl.__all__]:
+            yield title.replace("`", ""), public
+    yield ERRORS, re.findall(r"^\| `(\w+(?:Error|Warning))` \|", text, re.MULTILINE)
+
+
+def address(title: str) -> str:
+    return f"api/{'-'.join(re.findall(r'[a-z]+', title.lower()))}.md"
+
+
+def entries(name: str, value: object) -> Iterator[str]:
+    """Each is taken from the private module that defines it, and is shown under its public name."""
+    if inspect.ismodule(value):
+        yield f"## wl.{name} {{#{name}}}\n\n{inspect.getdoc(value)}\n"
+        for member in value.__all__:
+            yield from entries(f"{name}.{member}", getattr(value, member))
+        return
+    heading = f"heading: wl.{name}\n      toc_label: {name}\n      heading_level: {2 + name.count('.')}"
+    yield f"[](){{#{name}}}\n\n::: {value.__module__}.{value.__name__}\n    options:\n      {heading}\n"
+
+
+def on_config(config: MkDocsConfig) -> None:
+    config.nav.insert(-1, {"Python names": [{title: address(title)} for title, _ in topics()]})
+
+
+def on_files(files: Files, config: MkDocsConfig) -> None:
+    pages = {"index.md": (ROOT / "README.md").read_text(encoding="utf-8").replace("](docs/", "](")}
+    for title, names in topics():
+        parts = (entry for name in names for entry in entries(name, getattr(wl, name)))
+        pages[address(title)] = "\n".join([f"# {title}\n", *parts])
+    for place, text in pages.items():
+        files.append(File.generated(config, place, content=text))
+    for path in (ROOT / "CITATION.cff", *ROOT.glob("examples/**/*.py")):
+        files.append(File.generated(config, path.relative_to(ROOT).as_posix(), abs_src_path=str(path)))
+
+
+def on_page_markdown(markdown: str, page: object, **_: object) -> str:
+    if page.file.src_uri == "reference.md":
+        for title, names in topics():
+            markdown = re.sub(f"`({'|'.join(names)})`", rf"[`\1`]({address(title)}#\1)", markdown)
+    return markdown.replace("../examples/", "examples/")  # the site has them one folder nearer
