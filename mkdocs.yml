@@ -25,7 +25,10 @@ markdown_extensions:
   - tables
   - pymdownx.highlight
   - pymdownx.superfences
-  - toc: { permalink: true }
+  - toc:
+      permalink: true
+      # The same anchors as in a repository's view of a page.
+      slugify: !!python/object/apply:pymdownx.slugs.slugify { kwds: { case: lower } }
 
 plugins:
   - search
@@ -39,6 +42,7 @@ plugins:
             filters: ["!^_", "^__call__$"]
             inherited_members: true
             merge_init_into_class: true
+            separate_signature: true
             show_bases: false
             show_root_heading: true
             show_source: false

@@ -1,4 +1,4 @@
-"""MkDocs hooks for what the site has and the folder docs lacks: the README, the examples and the generated reference."""
+"""MkDocs hooks that add to the pages of this folder: the README, the examples and the generated reference."""
 
 import inspect
 import re
