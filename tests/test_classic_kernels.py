@@ -4,6 +4,7 @@ import math
 from fractions import Fraction
 
 import numpy as np
+import pandas as pd
 import pytest
 from scipy import sparse
 
@@ -76,3 +77,12 @@ def test_linear_refuses_what_float64_cannot_hold(form):
         with pytest.raises(wl.WidelimitError, match="overflows"):
             call(form(1e160 * NOISE))
     np.testing.assert_allclose(wl.Linear()(form(1e-160 * NOISE), form(NOISE)), 1e-160 * NOISE @ NOISE.T, rtol=1e-11)
+
+
+def test_data_frames_with_the_same_columns_are_matched_by_name():
+    table = pd.DataFrame([[1.0, 2.0], [0.0, 4.0]], columns=["a", "b"])
+    swapped, expected = table[["b", "a"]], [[5, 8], [8, 16]]
+    np.testing.assert_allclose(wl.Linear()(swapped, table), expected)
+    np.testing.assert_allclose(wl.gram(wl.Linear(), table, swapped), expected)
+    np.testing.assert_allclose(wl.gram(wl.Linear(), swapped, table, preprocess=wl.Standardize()), [[2, -2], [-2, 2]])
+    np.testing.assert_allclose(wl.Linear()(swapped.set_axis(["c", "d"], axis=1), table), [[4, 4], [4, 0]])

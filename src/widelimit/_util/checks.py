@@ -171,13 +171,25 @@ def shapes_of_pair(first: Array, second: Array) -> str:
     return f"The samples of x1 have shape {shape_text(first)} and those of x2 {shape_text(second)}."
 
 
+def column_names(table: object) -> list[str]:
+    """Those of a data frame. As in scikit-learn, they count only if all are text."""
+    names = list(getattr(table, "columns", ()))
+    return names if all(isinstance(name, str) for name in names) else []
+
+
+def in_order_of(other: object, table: Any) -> Any:
+    """`table`, with its columns in the other's order if they have the same names."""
+    wanted, found = column_names(other), column_names(table)
+    return table[wanted] if wanted != found and sorted(set(wanted)) == sorted(found) == sorted(wanted) else table
+
+
 def sample_pair(x1: object, x2: object, *, unequal: bool = False) -> tuple[Array, Array | None]:
     """With `unequal`, samples may be graphs, and may differ in size within each set and between them."""
 
     def checked(name: str, values: object) -> Array:
         return samples(name, values) if unequal else of_one_shape(name, samples(name, values), "This function")
 
-    first, second = checked("x1", x1), None if x2 is None else checked("x2", x2)
+    first, second = checked("x1", in_order_of(x2, x1)), None if x2 is None else checked("x2", x2)
     if second is None or not needs_groups(first, second) or (unequal and differ_only_in_size(first, second)):
         return first, second
     raise WidelimitError(f"{shapes_of_pair(first, second)} Reshape or resize them to match.")

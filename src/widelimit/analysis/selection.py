@@ -8,7 +8,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._util.checks import Array, real_number, samples, shape_text, spans, whole_number
+from widelimit._util.checks import (
+    Array,
+    column_names,
+    in_order_of,
+    real_number,
+    samples,
+    shape_text,
+    spans,
+    whole_number,
+)
 from widelimit._util.errors import WidelimitError
 from widelimit._util.memory import Memory, budget, require
 from widelimit._util.progress import Progress, tracked
@@ -90,7 +99,7 @@ def select(
 
 def _checked(kernel: BaseKernel, pool: Any, known: Any, toward: Any) -> tuple[BaseKernel, Array, Any, Any]:
     """For `known` and for `toward`: the samples, and their row numbers if they were given by those."""
-    known, toward = _in_order_of(pool, "known", known), _in_order_of(pool, "toward", toward)
+    known, toward = _matched(pool, "known", known), _matched(pool, "toward", toward)
     others = [one for one in (known, toward) if not _are_row_numbers(one)]
     wrapped, x, converted = kernel._as_arrays(pool, others[0] if others else None)
     if wrapped is not kernel and x is not pool and len(others) > 1:
@@ -108,16 +117,13 @@ def _checked(kernel: BaseKernel, pool: Any, known: Any, toward: Any) -> tuple[Ba
     return wrapped, x, checked("known", known), checked("toward", toward)
 
 
-def _in_order_of(pool: Any, name: str, given: Any) -> Any:
-    """A data frame's columns in the order of the pool's, if both have names. As in scikit-learn, those are text."""
-    wanted, found = (list(getattr(table, "columns", ())) for table in (pool, given))
-    if wanted == found or not (wanted and found and all(isinstance(column, str) for column in wanted + found)):
-        return given
-    if unmatched := sorted(set(wanted) ^ set(found)):
+def _matched(pool: Any, name: str, given: Any) -> Any:
+    wanted, found = column_names(pool), column_names(given)
+    if wanted and found and (unmatched := sorted(set(wanted) ^ set(found))):
         raise WidelimitError(
             f"pool and {name} differ in the columns {', '.join(map(repr, unmatched)):.200}. Give both the same ones."
         )
-    return given[wanted]
+    return in_order_of(pool, given)
 
 
 def row_numbers(name: str, given: Any, size: int) -> Array | None:

@@ -26,7 +26,7 @@ def dry_run(job: Forecast) -> Outcome:
     if isinstance(samples.raw, Ragged):  # a file may be sorted by length
         samples = Samples(samples.raw[np.random.default_rng(0).permutation(len(samples))[:_MOST_TIMED]], samples.step)
     if form := kernel._feature_form:
-        path = "features: compiled in float32" if form.map._series else "features: PyTorch in float32"
+        path = "features: compiled in float32" if form.map._series else "features in float32"
         each = _seconds_per_sample(form, samples)
     else:
         path = kernel.path(first_shape(samples.raw)) if isinstance(kernel, Kernel) else "NumPy in float64"

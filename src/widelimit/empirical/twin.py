@@ -25,7 +25,7 @@ from widelimit.empirical.twin_layers import (
 )
 from widelimit.empirical.twin_layers import Fixed as Fixed  # older pickles look for it here
 from widelimit.empirical.twin_network import FiniteNetwork, GeneralNetwork
-from widelimit.networks.activations import refuse_own_activations
+from widelimit.networks.activations import refuse_elementwise
 from widelimit.networks.containers import Container, Residual, Serial, leaves
 from widelimit.networks.convolutions import Conv, ConvLocal, ConvTranspose
 from widelimit.networks.layers import Aggregate, Attention, Dense, Dropout, Embedding, Layer, Positions, check_layer
@@ -62,7 +62,7 @@ def to_torch(
         torch.Size([4, 3])
     """
     check_layer("net", net)
-    refuse_own_activations(net, "to_torch")
+    refuse_elementwise(net, "to_torch")
     dtype = torch.get_default_dtype() if dtype is None else dtype
     if not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise WidelimitError(f"dtype must be a floating-point type of PyTorch, such as torch.float64, not {dtype!r}.")

@@ -14,7 +14,7 @@ from scipy.special import ndtri
 
 from widelimit._util.checks import Array, whole_number
 from widelimit._util.errors import ArchitectureError, WidelimitError
-from widelimit.networks.activations import Relu, refuse_own_activations
+from widelimit.networks.activations import Relu, refuse_elementwise
 from widelimit.networks.containers import Container, Serial, leaves
 from widelimit.networks.convolutions import Conv, ConvLocal, ConvTranspose
 from widelimit.networks.layers import (
@@ -89,7 +89,7 @@ class Ensemble(Copies):
 
 def checked_draw(owner: str, net: Layer, n_features: int, seed: int) -> dict[str, int]:
     check_layer("net", net)
-    refuse_own_activations(net, owner)
+    refuse_elementwise(net, owner)
     for layer in leaves(net):
         if isinstance(layer, Aggregate | Dropout) or (isinstance(layer, Embedding) and layer.vocabulary > _MOST_TOKENS):
             raise ArchitectureError(f"{owner} cannot run {layer!r}. Use Kernel, which is exact.")

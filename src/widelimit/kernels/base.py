@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Self, TypeAlias
 import numpy as np
 from numpy.typing import ArrayLike
 
-from widelimit._util.checks import Array, differ_only_in_size, of_one_shape, samples, shapes_of_pair
+from widelimit._util.checks import Array, differ_only_in_size, in_order_of, of_one_shape, samples, shapes_of_pair
 from widelimit._util.errors import WidelimitError, prefixed
 from widelimit._util.memory import Memory, budget
 from widelimit._util.progress import Progress
@@ -133,7 +133,7 @@ class BaseKernel:
 
     def _sample_pair(self, x1: object, x2: object) -> tuple[Array, Array | None]:
         """The two inputs of a call, checked."""
-        first, second = samples("x1", x1), None if x2 is None else samples("x2", x2)
+        first, second = samples("x1", in_order_of(x2, x1)), None if x2 is None else samples("x2", x2)
         self._check_samples("x1", first)
         if second is not None:
             self._check_samples("x2", second)

@@ -20,7 +20,7 @@ from widelimit.engines.tiling import kernel_blocks
 from widelimit.kernels.base import digest
 from widelimit.kernels.of_network import NetworkKernel
 from widelimit.kernels.tiled import TiledKernel
-from widelimit.networks.activations import own_values, refuse_own_activations
+from widelimit.networks.activations import own_values, refuse_elementwise
 from widelimit.networks.containers import has_dropout
 from widelimit.networks.layers import Layer, check_layer
 from widelimit.networks.lowering import lower, outline, sample_shape
@@ -112,7 +112,7 @@ class Kernel(TiledKernel, NetworkKernel):
         from widelimit.engines.differentiable.kernel import differentiable_kernel
         from widelimit.engines.differentiable.stand_ins import tracked_network
 
-        refuse_own_activations(self.net, "Kernel.torch")
+        refuse_elementwise(self.net, "Kernel.torch")
         net, tracked = tracked_network(self.net, {} if settings is None else settings)
         plan_for = partial(lower, net, standard=self._is_standard)
         return differentiable_kernel(plan_for, tracked, self.kind == "ntk", self.engine, x1, x2, memory)

@@ -444,6 +444,6 @@ def own_values(net: Layer) -> list[object]:
     return values
 
 
-def refuse_own_activations(net: Layer, purpose: str) -> None:
+def refuse_elementwise(net: Layer, purpose: str) -> None:
     if any(isinstance(layer, Elementwise) for layer in leaves(net)):
         raise ArchitectureError(f"Elementwise holds NumPy functions, which {purpose} cannot run. Use a built-in one.")
