@@ -4,8 +4,9 @@ site_dir: build/site
 use_directory_urls: false # so that the pages also open from the disk
 hooks: [docs/site_pages.py]
 exclude_docs: |
-  /site_pages.py
+  /site_*.py
   __pycache__/
+extra_css: [site.css]
 
 theme:
   name: material
@@ -39,7 +40,9 @@ plugins:
           options:
             # Layers become dataclasses at run time, and the public names load lazily, so reading the source is not enough.
             force_inspection: true
-            filters: ["!^_", "^__call__$"]
+            extensions: [docs/site_docstrings.py]
+            filters: ["!^_", "^__call__$", "!^[gs]et_params$"] # the last are scikit-learn's
+            docstring_section_style: list
             inherited_members: true
             merge_init_into_class: true
             separate_signature: true

@@ -1,6 +1,7 @@
 """MkDocs hooks that add to the pages of this folder: the README, the examples and the generated reference."""
 
 import inspect
+import json
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -34,8 +35,10 @@ def entries(name: str, value: object) -> Iterator[str]:
         for member in value.__all__:
             yield from entries(f"{name}.{member}", getattr(value, member))
         return
-    heading = f"heading: wl.{name}\n      toc_label: {name}\n      heading_level: {2 + name.count('.')}"
-    yield f"[](){{#{name}}}\n\n::: {value.__module__}.{value.__name__}\n    options:\n      {heading}\n"
+    options = {"heading": f"wl.{name}", "toc_label": name, "heading_level": 2 + name.count(".")}
+    if inspect.isclass(value) and wl.Activation in value.__mro__[1:]:
+        options["members"] = False  # they stand once, under Activation
+    yield f"[](){{#{name}}}\n\n::: {value.__module__}.{value.__name__}\n    options: {json.dumps(options)}\n"
 
 
 def on_config(config: MkDocsConfig) -> None:
