@@ -31,6 +31,7 @@ def spelled(kind: Any) -> str:
 
 class Tidy(griffe.Extension):
     def on_function_instance(self, *, node: griffe.ObjectNode, func: griffe.Function, **_: object) -> None:
+        func.parameters = griffe.Parameters(*(each for each in func.parameters if not each.name.startswith("_")))
         written = inspect.get_annotations(node.obj)
         for parameter in func.parameters:
             if parameter.name in written:

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 import re
 from collections.abc import Iterator
 from pathlib import Path
@@ -37,7 +38,7 @@ def entries(name: str, value: object) -> Iterator[str]:
         return
     options = {"heading": f"wl.{name}", "toc_label": name, "heading_level": 2 + name.count(".")}
     if inspect.isclass(value) and wl.Activation in value.__mro__[1:]:
-        options["members"] = False  # they stand once, under Activation
+        options["filters"] = ["!."]  # its methods stand once, under Activation
     yield f"[](){{#{name}}}\n\n::: {value.__module__}.{value.__name__}\n    options: {json.dumps(options)}\n"
 
 
@@ -61,3 +62,10 @@ def on_page_markdown(markdown: str, page: object, **_: object) -> str:
         for title, names in topics():
             markdown = re.sub(f"`({'|'.join(names)})`", rf"[`\1`]({address(title)}#\1)", markdown)
     return markdown.replace("../examples/", "examples/")  # the site has them one folder nearer
+
+
+def on_page_content(html: str, page: object, **_: object) -> None:
+    """A warning fails the strict build."""
+    names = set(re.findall(r"(?<![\w)])_\w+", re.sub(r"<[^>]*>", " ", html))) - {"__call__", "__name__"}
+    if names and page.file.src_uri.startswith("api/"):
+        logging.getLogger("mkdocs.hooks").warning("%s shows private names: %s", page.file.src_uri, sorted(names))
