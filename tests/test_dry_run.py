@@ -110,7 +110,7 @@ def test_the_fit_does_what_was_announced(job, monkeypatch):
         del plans[-copies:], solves[-copies:], searches[-3 * (not model.ridge_) or len(searches) :]
     del plans[len(plans) - members :], solves[len(solves) - members :]
     (_, foreseen), (_, plan) = plans
-    if "Kernel: by a search." in dry.stderr and plan.ridge:  # it comes from the search
+    if "Trying kernels" in dry.stderr and plan.ridge:  # it comes from the search
         foreseen = foreseen._replace(ridge=plan.ridge)
     assert foreseen == plan
     (((system, *_), solution),) = solves
@@ -121,7 +121,7 @@ def test_the_fit_does_what_was_announced(job, monkeypatch):
 
     assert announced["n"] == done["n"] == len(model.training_rows_)
     assert announced["solver"] == done["solver"]
-    assert f"Kernel: {done['kernel']}." in dry.stderr or "Kernel: by a search." in dry.stderr
+    assert f"Kernel: {done['kernel']}." in dry.stderr or "Trying kernels" in dry.stderr
     if isinstance(kernel := model.kernel_, wl.Kernel):
         kernel = replace(kernel, engine="reference") if "--engine" in job else kernel  # a file holds no engine
         assert announced["path"] == kernel.path(model.estimator_.input_shape_)
@@ -133,7 +133,7 @@ def test_the_fit_does_what_was_announced(job, monkeypatch):
     assert peak <= announced["memory_bytes"]
     # The figure includes the 200 MB that an engine's tiles may take.
     assert announced["memory_bytes"] <= 2 * peak + 200e6
-    if "--memory" in job and "by a search" not in dry.stderr:  # two megabytes are for the program itself
+    if "--memory" in job and "Trying kernels" not in dry.stderr:  # two megabytes are for the program itself
         limit = budget(job.split("--memory")[1].split()[0])
         assert announced["memory_bytes"] <= limit + model.estimator_.x_train_.nbytes + 2.1e6
 

@@ -2,6 +2,7 @@
 
 import base64
 import io
+import json
 import re
 import shlex
 import warnings
@@ -72,6 +73,12 @@ def test_short_names_keep_where_they_differ():
     short = shortened(NAMES[:10], 14)
     assert [short[f"Tomato___{when}_blight"] for when in ("Early", "Late")] == ["Tom…Early…ight", "Tom…Late_…ight"]
     assert all(re.search(r"kind_(\d+)", name)[1] in form for name, form in shortened(NAMES[10::5], 24).items())
+
+
+def test_short_names_keep_two_places_where_they_differ():
+    middles = [f"{when}_{what}" for when in ("Early", "Late", "Septoria") for what in ("blight", "spot", "mold")]
+    short = shortened([f"Tomato___{middle}_on_older_leaves" for middle in middles], 24)
+    assert list(short.values()) == [f"Tomato…{middle}…" for middle in middles]
 
 
 def test_figures_keep_names_apart():
@@ -172,6 +179,8 @@ def test_a_table_is_reported_in_the_terms_of_its_file(browser, prices):
         (warning,) = texts(page, ".warning")
         assert f"too narrow: the 95% intervals hold {headline(page)['inside the 95% interval']} of the 44" in warning
         assert all(f"Warning: {warning}" in text for text in said)
+        flags = "all => all.filter(word => word.textContent.startsWith('--')).map(word => word.offsetHeight)"
+        assert set(page.eval_on_selector_all("#fit-command span", flags)) == {22}  # one line each
         assert squeezed(found["Fit"]) in "".join(printed(page, "A4"))
     assert "owner's note, year, street" in run("info", str(folder / "m.wl")).stdout
 
@@ -191,7 +200,7 @@ def test_a_prediction_is_spelled_as_the_values_beside_it(spell, pattern):
 def test_a_model_file_without_lines_says_what_its_numbers_are(browser):
     model = Path(__file__).parent / "fixtures/releases/645e2c7/models/auto-table-regressor.wl"
     book, names = openpyxl.Workbook(), ["area", "visits", "town", "garden", "sold", "y"]
-    for row in (names, [], *([90.5, 2, "Ulm", "yes", "2020-01-13", 1e3 * at] for at in range(1, 4))):
+    for row in (names, [], *([90.125, 2, "Ulm", "yes", "2020-01-13", 1e3 * at] for at in range(1, 4))):
         book.active.append(row)
     book.save("test.xlsx")
     run("evaluate", str(model), "test.xlsx", "--target", "y", "--report", "report.html", "--engine", "reference")
@@ -199,6 +208,8 @@ def test_a_model_file_without_lines_says_what_its_numbers_are(browser):
         assert sorted(texts(page, "article h3")) == ["row 3", "row 4", "row 5"]
         assert "rows in their sheets. The training samples count from 0" in page.inner_text("#mistakes p >> nth=0")
         assert "records no command" in facts(page)["Fit"]
+        assert set(texts(page, "article li:first-child")) == {"area 90.125"}
+        assert re.fullmatch(r"\d+ rows", facts(page)["Training data"])
 
 
 def test_each_neighbouring_picture_has_its_path(browser):
@@ -229,6 +240,7 @@ def test_each_targets_numbers_stand_under_their_headings(browser):
         assert (constant["target"], constant["R²"], constant["inside the 95% interval"]) == (names[0], "–", "100.0%")
         assert all(0.9 < float(one["R²"]) <= 1 and one["inside the 95% interval"].endswith("%") for one in others)
         assert len(set(texts(page, "#results .xtitle"))) == 3
+        assert "The RMSE pools all 3 targets." in page.inner_text("#results")  # the constant one leaves no mean R²
         printed(page, "Letter")
 
 
@@ -243,6 +255,43 @@ def test_error_bars_are_doubted_beyond_chance(count, inside, fault):
     truth = np.where(np.arange(count) < inside, 1.9, 2.0)[:, None] * np.where(np.arange(count) % 2, 1, -1)[:, None]
     found = coverage_warnings(Regressed(None, None, ["y"], truth, 0 * truth, 1 + 0 * truth, None))
     assert [re.search(r"too (\w+)", text)[1] for text in found] == [fault] * bool(fault)
+
+
+def test_a_plain_evaluation_checks_few_error_bars_and_only_with_room(monkeypatch):
+    x = np.random.default_rng(0).standard_normal((1200, 2))
+    wl.save(model := wl.KernelRegressor(wl.Rbf(2), ridge=0.1).fit(x[:400], x[:400, 0]), "m.wl")
+    np.savez("test.npz", x=x[400:], y=(y := x[400:, 0] + np.arange(800)))
+    asked, predict = [], wl.KernelRegressor.predict
+
+    def recording(self, x, **options):
+        asked.extend([len(x)] * bool(options.get("return_std")))
+        return predict(self, x, **options)
+
+    monkeypatch.setattr(wl.KernelRegressor, "predict", recording)
+    roomy, tight = (run("evaluate", "m.wl", "test.npz", "--json", "--memory", size) for size in ("1GB", "2MB"))
+    assert asked == [500]
+    assert "of the 500 true values checked" in roomy.stderr
+    for result in (roomy, tight):
+        assert json.loads(result.stdout)["rmse"] == pytest.approx(np.mean((model.predict(x[400:]) - y) ** 2) ** 0.5)
+
+
+def test_a_search_is_named_once_and_by_its_method(prices):
+    search = wl.plot.ridge_search(model := wl.load(prices[0] / "m.wl"))
+    assert search.data[0].name == f"holding out {model._dependence}"
+    x = np.random.default_rng(0).standard_normal((40, 2))
+    np.savez("data.npz", x=x, y=np.sin(3 * x[:, 0]))
+    said = run("fit", "data.npz", "-o", "m.wl").stderr
+    assert re.findall(r"^.*mlp.*$", said, re.MULTILINE) == [f"Kernel: {wl.load('m.wl').kernel_name_}."]
+    assert "first sample is row 0" in run("audit", "data.npz", *QUICK).stderr
+
+
+def test_samples_of_any_size_are_described_in_words():
+    x = [np.random.default_rng(side).random((side, side, 3)) for side in (2, 3, 4, 5)]
+    kernel = wl.Kernel(wl.Serial(wl.GlobalAvgPool(), wl.Dense(1)), engine="reference")
+    wl.save(model := wl.KernelRegressor(kernel, ridge=0.1).fit(x, [0, 1, 2, 3]), "m.wl")
+    wl.plot.report(model, x, [0, 1, 2, 3], "report.html")
+    for text in (run("info", "m.wl").stdout, Path("report.html").read_text("utf-8")):
+        assert "samples of any size with 3 channels" in text
 
 
 def test_honest_error_bars_of_many_targets_are_seldom_doubted():

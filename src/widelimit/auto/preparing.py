@@ -210,8 +210,7 @@ class AutoSettings(EstimatorWithClient):
         step = self.preprocess if self.preprocess != "auto" else "none" if encoded.is_final else step
         if reason:
             _log.info("%s", reason)
-        searched = f"{name}, after a search" if reason else "by a search"
-        _log.info("Kernel: %s.", searched if encoded.searches else name)
+        _log.info("%s", "Trying kernels, to see which predicts best." if encoded.searches else f"Kernel: {name}.")
         if not encoded.encoding or step != "none":
             _log.info("Preprocessing: %s.", step)
         if step == "zca":

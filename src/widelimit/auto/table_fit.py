@@ -47,7 +47,6 @@ def fit_table(
         estimator.ridge = found.ridge
     method = "by centres and local models" if job.table.is_large else "exact" if exact else "by random features"
     name = f"{best.name}, {method}"
-    _log.info("%s chose %s.", "The search" if job.dependence else "Leave-one-out", name)
     encoding, x = encoding.weighted(best.weights), x * best.weights
     if job.table.is_large:
         solved = np.sort(rows[: job.table.searched_rows])
@@ -59,7 +58,7 @@ def fit_table(
         add_members(estimator, found.members)
     if learned := [f"{member.name} ({member.share:.0%})" for member in found.members if member.name]:
         name += f", averaged with learned {', '.join(learned)}"
-        _log.info("Kernel: %s.", name)
+    _log.info("Kernel: %s.", name)
     return encoding, x, name, found
 
 

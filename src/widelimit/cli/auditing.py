@@ -42,7 +42,7 @@ def run_audit(
 
     findings = Findings.of(data._replace(y=y), audit(model, data.x, y, groups, order, progress=True))
     if data.lines is None and not data.files:
-        say("This file has no lines, so its rows count from 0.")
+        say("In the list, the file's first sample is row 0.")
     counts = findings.counts
     lines = [
         f"The model disputes {counts['disputed']:,} of {len(y):,} labels.",

@@ -11,6 +11,7 @@ from widelimit._util.memory import format_bytes
 from widelimit.cli.output import Outcome, score_text
 from widelimit.data.request import listed
 from widelimit.views.evaluation import Fitted, Model, flattened
+from widelimit.views.settings import samples_text
 
 
 def run_info(path: Path) -> Outcome:
@@ -18,7 +19,7 @@ def run_info(path: Path) -> Outcome:
     facts = {"model": type(parts[-1]).__name__, "input_shape": parts[0].input_shape_}
     lines = {
         "Model": f"{facts['model']}, {format_bytes(path.stat().st_size)}",
-        "Inputs": f"samples of shape {facts['input_shape']}",
+        "Inputs": samples_text(parts[0].input_shape_),
     }
     if isinstance(parts[-1], Model):
         facts |= _facts(Fitted.of(model))
@@ -42,7 +43,7 @@ def _facts(model: Fitted) -> dict[str, object]:
         "solver": type(estimator.solver_).__name__,
         "converged": estimator.converged_,
         "held_out": model.auto.held_out_ if model.auto else None,
-        "holds_out": str(model.auto._dependence) if model.auto and model.auto._dependence else None,
+        "holds_out": model.holding_out,
     }
 
 

@@ -10,6 +10,7 @@ from sklearn.base import is_classifier
 import widelimit as wl
 from widelimit._util.checks import Array
 from widelimit._util.errors import WidelimitError
+from widelimit._util.memory import budget
 from widelimit._util.ragged import holds_samples
 from widelimit.auto.backbones import as_pictures
 from widelimit.auto.forecast import forecast_prediction
@@ -27,10 +28,13 @@ from widelimit.data.tables.spellings import caseless, cell_text, positions
 from widelimit.estimators.intervals import checked_coverage
 from widelimit.estimators.scores import Score, accuracy_score, error_score
 from widelimit.saving import load
+from widelimit.solvers.spectrum import eigh_bytes
 from widelimit.views.coverage import coverage_warnings
 from widelimit.views.evaluation import (
+    Evaluation,
     Fitted,
     Model,
+    Places,
     Predictor,
     Regressed,
     Samples,
@@ -38,9 +42,11 @@ from widelimit.views.evaluation import (
     evaluate_samples,
     flattened,
     predictions,
+    taken,
 )
 
-_MOST_ROWS_FOR_QUICK_BARS = 5000  # of a training table, whose error bars then take seconds even with no cached factor
+_MOST_ROWS_FOR_QUICK_BARS = 2000  # of a training table, whose matrix is then factored in a moment
+_CHECKED_ROWS = 500  # of the test data, with no report: an error bar costs many times as much as its prediction
 
 
 def run_evaluate(
@@ -69,26 +75,33 @@ def run_evaluate(
     if placement.dry_run:
         return _dry_run(saved, given)
     x = _inputs(saved, given)
-    if not (report or _has_quick_error_bars(saved)):
+    if not report:
         score = _score(model, x, y)
+        if _has_quick_error_bars(saved):
+            rows = wl.subsample(y, _CHECKED_ROWS, seed=seed, stratify=False)
+            some = taken(x, rows)
+            _warn(evaluate_samples(saved, Samples(some, some, Places(rows)), y[rows], names, None))
         return Outcome([score_text(score)], score)
-    evaluation = evaluate_samples(saved, Samples.of_file(data, chosen, given, x), y, names, True)
+    _warn(evaluation := evaluate_samples(saved, Samples.of_file(data, chosen, given, x), y, names, True))
+    flags = reading_flags(request) | {"limit": limit, "seed": seed if limit else None}
+    flags |= engine_flag(placement.engine) | {"backbone": backbone, "report": report}
+    command = command_line("evaluate", [path, request.path], flags)
+    write_report(evaluation, report, True, title=f"{path.name} on {request.path.resolve().name}", command=command)
+    say(f"Wrote the report to {report}.")
+    return Outcome([score_text(evaluation.score)], {**evaluation.score, "report": str(report)})
+
+
+def _warn(evaluation: Evaluation) -> None:
     for warning in coverage_warnings(evaluation) if isinstance(evaluation, Regressed) else ():
         say(f"Warning: {warning}")
-    if report:
-        flags = reading_flags(request) | {"limit": limit, "seed": seed if limit else None}
-        flags |= engine_flag(placement.engine) | {"backbone": backbone, "report": report}
-        command = command_line("evaluate", [path, request.path], flags)
-        write_report(evaluation, report, True, title=f"{path.name} on {request.path.resolve().name}", command=command)
-        say(f"Wrote the report to {report}.")
-    return Outcome([score_text(evaluation.score)], {**evaluation.score, **({"report": str(report)} if report else {})})
 
 
 def _has_quick_error_bars(saved: Fitted) -> bool:
-    """Others can take as long as the fit, so only a report checks them."""
-    model = saved.estimator
+    """Others can take as long as the fit, or far longer with no room for a factor, so only a report checks them."""
+    model, rows = saved.estimator, len(saved.estimator.support_)
     of_a_table = saved.auto._has_columns if saved.auto else len(model.input_shape_) == 1
-    return of_a_table and not is_classifier(model) and len(model.support_) <= _MOST_ROWS_FOR_QUICK_BARS
+    is_small = rows <= _MOST_ROWS_FOR_QUICK_BARS and 2 * eigh_bytes(rows) <= budget(model.memory)
+    return of_a_table and is_small and not is_classifier(model)
 
 
 def _score(model: Predictor, x: Array, y: Array) -> Score:
@@ -209,7 +222,7 @@ def _predictions(model: Predictor, x: Array, plain: bool, interval: float | None
     ]
 
 
-def _identifiers(saved: Fitted, data: Data, taken: set[str]) -> Columns:
+def _identifiers(saved: Fitted, data: Data, used: set[str]) -> Columns:
     """The columns that name the rows, by which predictions can be joined to them."""
     encoding = saved.encoding
     if not encoding or not isinstance(data.x, pd.DataFrame):
@@ -219,5 +232,5 @@ def _identifiers(saved: Fitted, data: Data, taken: set[str]) -> Columns:
     return [
         (column.name, column.tolist() if column.dtype.kind in "iu" else list(map(cell_text, column)))
         for column in (*(data.x[name] for name in names), *index)
-        if column.name not in {"std", *taken}
+        if column.name not in {"std", *used}
     ]

@@ -31,7 +31,7 @@ def coverage_warnings(evaluation: Regressed) -> list[str]:
 
     def warning(fault: str, found: Array, advice: str) -> list[str]:
         shares = [f"{inside[at] / count:.1%}" + f" ({names[at]})" * (len(names) > 1) for at in np.flatnonzero(found)]
-        held = f"the 95% intervals hold {listed(shares, 6)} of the {count:,} true values"
+        held = f"the 95% intervals hold {listed(shares, 6)} of the {count:,} true values checked"
         return [f"The error bars are too {fault}: {held}. {advice}"] if shares else []
 
     return [

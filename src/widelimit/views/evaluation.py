@@ -16,6 +16,8 @@ from widelimit._util.arguments import argument
 from widelimit._util.checks import Array, real_array
 from widelimit._util.errors import WidelimitError
 from widelimit._util.progress import Progress
+from widelimit._util.ragged import Ragged, as_ragged_if_needed
+from widelimit._util.rows import SparseRows, is_sparse, plain
 from widelimit.auto.backbones import Embedder
 from widelimit.auto.base import AutoModel
 from widelimit.auto.inputs import plain_labels
@@ -109,6 +111,15 @@ class Fitted:
         return Places(self.training_rows)
 
     @property
+    def holding_out(self) -> str | None:
+        """What the fit held out together, if not single samples."""
+        return str(self.auto._dependence) if self.auto and self.auto._dependence else None
+
+    @property
+    def search_method(self) -> str:
+        return f"holding out {self.holding_out}" if self.holding_out else "leave-one-out"
+
+    @property
     def dropped(self) -> dict[str, str]:
         """The columns that are no inputs, and why."""
         unused = dict.fromkeys(self.encoding.dropped if self.encoding else (), "by the fit")
@@ -119,6 +130,14 @@ class Fitted:
         for step in self.steps:
             x = step.transform(x)
         return self.auto._inputs(x, progress) if self.auto else x
+
+
+def taken(samples: Inputs, rows: Array) -> Inputs:
+    if is_sparse(plain(samples)):
+        return SparseRows.of("x", plain(samples))[rows]
+    if isinstance(samples := as_ragged_if_needed("x", samples), Ragged):
+        return samples[rows]
+    return samples.iloc[rows] if isinstance(samples, pd.DataFrame) else np.asarray(samples)[rows]
 
 
 def class_numbers(

@@ -9,7 +9,7 @@ import pandas as pd
 from widelimit._util.checks import Array
 from widelimit.auto.auditing import Audit
 from widelimit.data.request import Data
-from widelimit.data.tables.spellings import cell_text
+from widelimit.data.tables.spellings import cell_text, unpadded
 
 DISPUTED_ERROR = 4  # times the usual one. A normal error exceeds it once in 16,000.
 
@@ -85,7 +85,7 @@ def _spelled(data: Data, y: Array) -> Array:
     if (spelled := data.target_texts) is None:
         return np.array(values, object)
     texts = spelled.tolist()
-    return np.array(values if texts == list(map(cell_text, values)) else texts, object)
+    return np.array(values if texts == [unpadded(cell_text(one)) for one in values] else texts, object)
 
 
 def _rounded(values: Array, y: Array, comma: bool, percent: bool) -> Array:

@@ -171,7 +171,8 @@ def _of_numbers(evaluation: Regressed) -> _Section:
     if evaluation.why_no_std:
         section.notes.append(f"The predictions have no intervals. {evaluation.why_no_std}")
     if len(names) > 1:
-        section.notes.append(f"The RMSE pools all {len(names):,} targets, and R² is the mean of theirs.")
+        mean = ", and R² is the mean of theirs" * ("R²" in section.figures)
+        section.notes.append(f"The RMSE pools all {len(names):,} targets{mean}.")
         section.targets = [(name, _errors(evaluation, at)) for at, name in enumerate(names[:_MOST_LISTED_TARGETS])]
     for most, verb in ((_MOST_LISTED_TARGETS, "listed"), (_MOST_PLOTTED_TARGETS, "plotted")):
         section.notes += [f"The first {most} are {verb}."] * (len(names) > most)
@@ -205,11 +206,9 @@ def _of_the_fit(model: Fitted) -> _Section:
     solver, history = type(estimator.solver_).__name__, estimator.history_
     if estimator.ridge_search_ is not None:
         part = "a sample of " if len(estimator.support_) > LARGEST_RIDGE_SEARCH else ""
-        method = f"Holding out {model.auto._dependence}" if model.auto and model.auto._dependence else "Leave-one-out"
+        method = model.search_method.capitalize()
         section.notes.append(f"{method} on {part}the training data chose the ridge {estimator.ridge_:.3g}.")
-        search = ridge_search(estimator)
-        search.data[0].name = method.lower()
-        section.show("Ridge search", search)
+        section.show("Ridge search", ridge_search(model.last))
     else:
         section.notes.append(f"The ridge is {estimator.ridge_:.3g}.")
     outcome = "left" if estimator.converged_ else "did not converge, and left"

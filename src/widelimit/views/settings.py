@@ -13,14 +13,14 @@ def facts(model: Fitted) -> dict[str, str]:
     estimator, encoding, steps = model.estimator, model.encoding, list(map(_code, model.preprocessing))
     if encoding:
         steps.insert(len(model.steps), "the columns are encoded as numbers, centred and weighted, as the model chose")
-    trained = f"{len(estimator.support_):,} samples of shape {model.last.input_shape_}"
+    trained = f"{len(estimator.support_):,} {'rows' if encoding else samples_text(model.last.input_shape_)}"
     found = {
         "Training file": model.auto.data_name_ if model.auto else None,
         "Training data": f"{trained}{model.last._augmentation}",
         "Target": model.last.target_name_,
         "Columns": encoding and ", ".join(f"{name} ({kind})" for name, kind in encoding.columns.items()),
         "Dropped": ", ".join(f"{name} ({reason})" for name, reason in model.dropped.items()),
-        "Holding out": str(model.auto._dependence) if model.auto and model.auto._dependence else None,
+        "Holding out": model.holding_out,
         "Preprocessing": ", ".join(steps) or "none",
         "Backbone": model.embedder and repr(model.embedder.backbone),
         "Choice of kernel": model.auto.kernel_name_ if model.auto else None,
@@ -29,6 +29,13 @@ def facts(model: Fitted) -> dict[str, str]:
         "Solver": repr(estimator.solver_),
     }
     return {name: text for name, text in found.items() if text}
+
+
+def samples_text(shape: tuple[int | None, ...]) -> str:
+    """None stands for an axis whose length may vary."""
+    if None not in shape:
+        return f"samples of shape {shape}"
+    return "samples of any size" + (f" with {shape[-1]:,} channel{'s' * (shape[-1] > 1)}" if shape[-1] else "")
 
 
 def model_code(model: Fitted) -> str:

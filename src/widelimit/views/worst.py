@@ -7,16 +7,13 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-import pandas as pd
 
 from widelimit._util.checks import Array
 from widelimit._util.errors import WidelimitError
 from widelimit._util.progress import Progress
-from widelimit._util.ragged import Ragged, as_ragged_if_needed
-from widelimit._util.rows import SparseRows, is_sparse, plain
+from widelimit._util.rows import plain
 from widelimit.auto.backbones import as_pictures, reduced
-from widelimit.data.request import Inputs
-from widelimit.views.evaluation import Classified, Evaluation, Fitted, Regressed
+from widelimit.views.evaluation import Classified, Evaluation, Fitted, Regressed, taken
 from widelimit.views.previews import LARGEST_SIDE, first_cells, painter
 from widelimit.views.sheets import are_pictures
 
@@ -57,7 +54,7 @@ def worst_mistakes(evaluation: Evaluation, count: int, progress: Progress) -> Wo
     rows, samples, estimator = evaluation.worst(count), evaluation.samples, evaluation.model.estimator
     if not len(rows):
         return Worst([])
-    inputs = _taken(samples.inputs, rows)
+    inputs = taken(samples.inputs, rows)
     verdicts = [
         (_of_class(evaluation, row) if isinstance(evaluation, Classified) else _of_number(evaluation, row))
         for row in rows
@@ -100,7 +97,7 @@ def _causes(model: Fitted, inputs: Array, wrong_ways: Array, count: int, progres
     if len(estimator.support_) > _MOST_FACTORED:
         raise WidelimitError(f"For more than {_MOST_FACTORED:,} training samples, it is computed only by influence(X).")
     if not estimator._costly.keys() & {"regression", "posterior"}:
-        _log.info("The causes of the mistakes need the training matrix. Unless it is stored, that is as slow as a fit.")
+        _log.info("Looking for the causes of the mistakes, which need the training matrix.")
     pushes = estimator._influence(estimator._matching(inputs), wrong_ways, progress).clip(0)
     return [
         {at: _share_text(push[at] / push.sum()) for at in np.argsort(-push, kind="stable")[:count] if push[at]}
@@ -122,14 +119,6 @@ def _pictures(evaluation: Evaluation, rows: Array, inputs: Array) -> tuple[list[
         return list(plain(inputs)) if are_pictures(inputs.shape[1:]) else [], model.estimator.x_train_
     small = list(reduced(as_pictures(evaluation.samples.given)[np.sort(rows)], LARGEST_SIDE))
     return [small[rank] for rank in rows.argsort().argsort()], model.auto.thumbnails_
-
-
-def _taken(samples: Inputs, rows: Array) -> Inputs:
-    if is_sparse(plain(samples)):
-        return SparseRows.of("x", plain(samples))[rows]
-    if isinstance(samples := as_ragged_if_needed("x", samples), Ragged):
-        return samples[rows]
-    return samples.iloc[rows] if isinstance(samples, pd.DataFrame) else np.asarray(samples)[rows]
 
 
 class _Verdict(NamedTuple):

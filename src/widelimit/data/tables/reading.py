@@ -14,7 +14,7 @@ from widelimit.data.request import Conventions, Data, Request, listed
 from widelimit.data.tables import delimited
 from widelimit.data.tables.columns import check_finite, kind_of, place, typed
 from widelimit.data.tables.layout import text_frame
-from widelimit.data.tables.spellings import as_period, caseless, cell_text, is_missing, is_value, positions
+from widelimit.data.tables.spellings import as_period, caseless, cell_text, is_missing, is_value, positions, unpadded
 
 _log = logging.getLogger(__name__)
 _NO_CLASS = {"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "\\N", "?"}  # None and - are often classes
@@ -29,7 +29,8 @@ def read_workbook(request: Request) -> Data:
     from widelimit.data.tables import excel  # only here, so that other formats start sooner
 
     rows, faults = excel.read_rows(request)
-    return table_data(request, text_frame(request, rows, "row"), faults=faults)
+    data = table_data(request, text_frame(request, rows, "row"), faults=faults)
+    return data if data.cells is None else data._replace(cells=data.cells.map(unpadded))
 
 
 def table_data(

@@ -32,6 +32,7 @@ _DIGITS = {
     )
     for mark, other in (".,", ",.")
 }
+_MAY_GROUP = re.compile(r"-?[1-9]\d{0,2}\.\d{3}")  # its point might group thousands
 _SIMPLE_NUMBER = re.compile(r"-?[0-9]{1,15}(\.([0-9]{1,2}|[0-9]{4,}))?")
 _CLOCK = re.compile(r"(\d{1,3}):([0-5]\d)(?::([0-5]\d(?:\.\d+)?))?(?: ?([ap])m)?", re.IGNORECASE)
 _SECONDS = r"([0-5]\d(?:\.\d+)?)"
@@ -91,7 +92,12 @@ def cell_text(value: object) -> str:
     if isinstance(value, float | np.floating) and value.is_integer() and abs(float(value)) < 1e15:
         return str(int(value))
     text = str(value)
-    return f"{text}0" if re.fullmatch(r"-?[1-9]\d{0,2}\.\d{3}", text) else text  # or the point might group thousands
+    return f"{text}0" if _MAY_GROUP.fullmatch(text) else text
+
+
+def unpadded(text: str) -> str:
+    """Without the 0 that `cell_text` adds, which the user never wrote."""
+    return text[:-1] if text.endswith("0") and _MAY_GROUP.fullmatch(text[:-1]) else text
 
 
 def as_number(text: str) -> Readings[float]:

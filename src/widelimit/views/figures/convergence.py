@@ -70,7 +70,7 @@ def _steps_and_residuals(name: str, history: History) -> Array:
 
 
 def ridge_search(model: Model | Pipeline) -> "theme.Figure":
-    """The leave-one-out error at each ridge that a model tried, and the ridge that it chose.
+    """The held-out error at each ridge that a model tried, and the ridge that it chose.
 
     Args:
         model: An estimator that was fitted with `ridge="auto"`, or a pipeline that ends in one.
@@ -85,7 +85,8 @@ def ridge_search(model: Model | Pipeline) -> "theme.Figure":
         >>> bool(chosen.y[0] == errors.y.min())
         True
     """
-    estimator = Fitted.of(model).estimator
+    fitted = Fitted.of(model)
+    estimator = fitted.estimator
     if estimator.ridge_search_ is None:
         raise WidelimitError(
             f"This model has no record of a search for its ridge. Fit it with {argument('ridge', 'auto')}."
@@ -93,7 +94,7 @@ def ridge_search(model: Model | Pipeline) -> "theme.Figure":
     ridges, errors = estimator.ridge_search_.T
     chosen = np.argmin(np.abs(ridges - estimator.ridge_))
     traces = [
-        theme.line("leave-one-out", ridges, errors, theme.numbered_style(0)),
+        theme.line(fitted.search_method, ridges, errors, theme.numbered_style(0)),
         theme.points(
             f"chosen: {ridges[chosen]:.3g}",
             ridges[[chosen]],
