@@ -210,7 +210,10 @@ class AutoSettings(EstimatorWithClient):
         step = self.preprocess if self.preprocess != "auto" else "none" if encoded.is_final else step
         if reason:
             _log.info("%s", reason)
-        _log.info("%s", "Trying kernels, to see which predicts best." if encoded.searches else f"Kernel: {name}.")
+        if encoded.searches:
+            _log.info("Trying kernels%s, to see which predicts best.", f" such as {name}" if reason else "")
+        else:
+            _log.info("Kernel: %s.", name)
         if not encoded.encoding or step != "none":
             _log.info("Preprocessing: %s.", step)
         if step == "zca":
