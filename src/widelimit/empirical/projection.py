@@ -76,29 +76,21 @@ class _Layout:
         pitch, step = (_next_coprime(start, columns) for start in (width, int(first[0]) % columns))
 
         def axis(places: Array, numbers: Array) -> _Axis:
-            return _Axis(
-                torch.from_numpy(places % columns).to(like.device), torch.from_numpy(numbers % 2 * 2 - 1).to(like)
-            )
+            signs = torch.from_numpy(numbers % 2 * 2 - 1).to(like)
+            return _Axis(torch.from_numpy(places % columns).to(like.device), signs)
 
         def ranked(numbers: Array, stride: int, length: int) -> tuple[_Axis, _Shuffle]:
             order = np.argsort(numbers, kind="stable")
-            own, order = axis(order.argsort() * stride % columns * step, numbers), np.resize(order, length)
-            return own, _Shuffle(
-                at := torch.from_numpy(order).to(like.device),
-                own.signs[at] * (torch.arange(length, device=like.device) < len(numbers)),
-            )
+            own = axis(order.argsort() * stride % columns * step, numbers)
+            padded = torch.from_numpy(np.resize(order, length)).to(like.device)
+            signs = own.signs[padded]
+            signs[len(order) :] = 0
+            return own, _Shuffle(padded, signs)
 
         (rows, ranked_rows), (across, ranked_across) = ranked(drawn[1], pitch, height), ranked(drawn[2], 1, pitch)
-        numbered = np.arange(min(columns, height * pitch))
-        return cls(
-            columns,
-            axis(starts, drawn[0]),
-            rows,
-            across,
-            ranked_rows,
-            ranked_across,
-            axis(numbered * step, np.ones_like(numbered)),
-        )
+        lap = np.arange(min(columns, height * pitch))
+        numbered = axis(lap * step, np.ones_like(lap))
+        return cls(columns, axis(starts, drawn[0]), rows, across, ranked_rows, ranked_across, numbered)
 
     @property
     def pitch(self) -> int:
