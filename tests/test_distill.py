@@ -156,7 +156,7 @@ def test_a_checkpoint_of_another_job_or_version_is_refused_and_kept(tmp_path):
     path.write_bytes(before[:-8] + bytes(8))
     with pytest.raises(wl.FileFormatError, match="damaged"):
         wl.distill(**JOB, checkpoint=path)
-    write_arrays(path, "widelimit-distillation", 2, {}, {})
+    write_arrays(path, "widelimit-distillation", 2, {}, {"small": ROWS})
     with pytest.raises(wl.FileFormatError, match="version 2"):
         wl.distill(**JOB, checkpoint=path)
 

@@ -235,7 +235,7 @@ def test_little_memory_beside_the_result_is_enough(shape):
 
 
 def test_sparse_samples():
-    x = sparse.random_array((20, 500), density=0.01, rng=0)
+    x = sparse.random_array((20, 500), density=0.01, random_state=0)
     plain = x.toarray()
     kernel, expected = 2 * A * B + linear, (2 * gaussian(plain, plain) + 1) * linear(plain, plain)
     assert_close(kernel(x), expected, kernel)

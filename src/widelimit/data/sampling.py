@@ -40,5 +40,5 @@ def subsample(y: ArrayLike, limit: int, *, seed: int = 0, stratify: bool = True)
     quotas, remainders = np.divmod(counts * limit, len(labels))
     # The places left over go first to classes that have none, then by the largest remainder.
     quotas[np.lexsort((-remainders, quotas > 0))[: limit - quotas.sum()]] += 1
-    members = np.split(order[np.argsort(classes, kind="stable")], np.cumsum(counts)[:-1])
+    members = np.split(order[np.argsort(classes.ravel(), kind="stable")], np.cumsum(counts)[:-1])
     return np.sort(np.concatenate([group[:quota] for group, quota in zip(members, quotas, strict=True)]))
